@@ -1,0 +1,102 @@
+#include "load.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "headrace/headrace.hpp"
+#include "terminal.hpp"
+
+namespace headrace::cli {
+namespace {
+
+bool falls_back_to_host(const Arguments& arguments) {
+  return arguments.device == "auto" && gpu_count() == 0;
+}
+
+LoadOptions options_from(const Arguments& arguments) {
+  LoadOptions options;
+  if (!arguments.require.empty()) options.require = parse_route(arguments.require);
+  if (!arguments.names.empty()) options.names = arguments.names;
+  if (!arguments.dtype.empty()) {
+    std::string name = arguments.dtype;
+    std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::toupper(c); });
+    options.dtype = parse_dtype(name);
+    if (!options.dtype) {
+      throw Error(
+          ErrorKind::argument,
+          fmt::format("unknown dtype '{}'; use one such as BF16, F16 or F32", arguments.dtype));
+    }
+  }
+  options.device = falls_back_to_host(arguments)
+                       ? DeviceId()
+                       : DeviceId::parse(arguments.device == "auto" ? "cuda" : arguments.device);
+  return options;
+}
+
+// Pages that stay, as those of tmpfs do, show in the report as the route `cached`.
+void drop_from_page_cache(const Source& source) {
+  const Reader reader(source, {.device = DeviceId()});
+  for (const auto& path : reader.files()) {
+    const int fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    if (fd < 0) continue;
+    ::fdatasync(fd);
+    ::posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
+    ::close(fd);
+  }
+}
+
+std::string sentences(const std::vector<Reason>& reasons) {
+  std::string text;
+  for (const Reason& reason : reasons)
+    text += " " + reason.message + (reason.fix.empty() ? "" : " " + reason.fix);
+  return text;
+}
+
+}  // namespace
+
+LoadResult timed_load(const Arguments& arguments) {
+  LoadOptions options = options_from(arguments);
+  const Source source(arguments.paths());
+  // An empty load starts CUDA, which takes longer than most loads and would hide their rate.
+  if (!options.device->is_host())
+    load(source, {.device = options.device, .names = std::vector<std::string>()});
+  if (arguments.cold) drop_from_page_cache(source);
+  catch_interrupts();
+  ProgressLine progress("Loading");
+  options.progress = [&](std::uint64_t done, std::uint64_t total) { progress.update(done, total); };
+  const Loaded loaded = load(source, options);
+  check_interrupt();
+  return {loaded.report, loaded.tensors.size()};
+}
+
+void print_result(const LoadResult& result) {
+  const Report& report = result.report;
+  const auto bytes = static_cast<double>(report.bytes);
+  fmt::print("Loaded {} tensors, {}, into {} in {:.3f} s: {}\n", result.tensors,
+             format_bytes(report.bytes), report.device == "cpu" ? "host memory" : report.device,
+             report.seconds, bold(fmt::format("{:.2f} GB/s", bytes / report.seconds / 1e9)));
+  for (const auto& [route, count] : report.routes) {
+    fmt::print("  Route {}: {} ({:.0f}%)\n", to_string(route), format_bytes(count),
+               100 * static_cast<double>(count) / bytes);
+  }
+  if (!report.not_direct.empty()) fmt::print("  Not direct:{}\n", sentences(report.not_direct));
+  for (const Reason& reason : report.fallbacks) fmt::print("  Fallback:{}\n", sentences({reason}));
+}
+
+void mention_missing_gpu(const Arguments& arguments) {
+  if (arguments.json || !falls_back_to_host(arguments)) return;
+  fmt::print("{}, so the model goes into host memory.\n",
+             built_with_cuda() ? "There is no GPU" : "This build has no CUDA and can use no GPU");
+}
+
+void run_load(const Arguments& arguments) {
+  const LoadResult result = timed_load(arguments);
+  if (arguments.json) return print_json(Json::parse(result.report.to_json()));
+  mention_missing_gpu(arguments);
+  print_result(result);
+}
+
+}  // namespace headrace::cli

@@ -1,0 +1,23 @@
+// What `load` and `demo` share.
+#pragma once
+
+#include "commands.hpp"
+#include "headrace/report.hpp"
+
+namespace headrace::cli {
+
+struct LoadResult {
+  Report report;
+  std::size_t tensors = 0;
+};
+
+/// Loads, with a progress line, and frees what it loaded.
+LoadResult timed_load(const Arguments& arguments);
+
+/// The rate, the routes, and why they were not direct.
+void print_result(const LoadResult& result);
+
+/// Says so where the automatic device is the host.
+void mention_missing_gpu(const Arguments& arguments);
+
+}  // namespace headrace::cli

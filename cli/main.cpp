@@ -1,0 +1,96 @@
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <functional>
+
+#include "commands.hpp"
+#include "headrace/headrace.hpp"
+#include "terminal.hpp"
+
+namespace headrace::cli {
+namespace {
+
+enum ExitStatus { done = 0, failed = 1, wrong_usage = 2, requirement_not_met = 3 };
+
+int complain(const Arguments& arguments, std::string_view message, ExitStatus status) {
+  if (arguments.json) print_json({{"error", message}, {"status", status}});
+  fmt::print(stderr, "headrace: {}\n", printable(message));
+  return status;
+}
+
+ExitStatus status_of(const Error& error) {
+  if (error.kind() == ErrorKind::route) return requirement_not_met;
+  return error.kind() == ErrorKind::argument ? wrong_usage : failed;
+}
+
+void add_commands(CLI::App& app, Arguments& arguments) {
+  const auto command = [&](const char* name, const char* summary, void (*run)(const Arguments&)) {
+    CLI::App* added =
+        app.add_subcommand(name, summary)->callback([&arguments, run] { run(arguments); });
+    added->add_flag("--json", arguments.json, "Print one JSON object");
+    return added;
+  };
+  CLI::App* load = command("load", "Load a model, and report the rate and the routes", run_load);
+  CLI::App* inspect =
+      command("inspect", "Check a model's headers, and list its tensors", run_inspect);
+  CLI::App* demo = command("demo", "Generate a model in a temporary folder, and load it", run_demo);
+  command("version", "Print the version, and what this build can use", run_version);
+
+  for (CLI::App* reader : {load, inspect}) {
+    reader->add_option("SOURCE", arguments.source, "Safetensors files, an index or a folder")
+        ->required();
+  }
+  for (CLI::App* loader : {load, demo}) {
+    loader->add_option("--device", arguments.device, "auto (a GPU if there is one), cpu or cuda:N");
+  }
+  load->add_option("--require", arguments.require,
+                   "Use only this route: direct, staged, cached or mapped");
+  load->add_flag("--cold", arguments.cold, "Drop the files from the page cache first");
+  load->add_option("--dtype", arguments.dtype, "Convert floating-point tensors, as to BF16 or F32");
+  load->add_option("--name", arguments.names, "Load only this name or glob; may be repeated")
+      ->allow_extra_args(false);
+  demo->add_option("--size", arguments.demo_bytes, "The model's size, such as 2GB (default: 512MB)")
+      ->transform(CLI::AsSizeValue(true));
+}
+
+int run(int argc, char** argv) {
+  Arguments arguments;
+  CLI::App app("Moves model weights from storage to GPU memory, and says which way they went.",
+               "headrace");
+  app.require_subcommand(1);
+  app.set_version_flag("--version", std::string(version()));
+  add_commands(app, arguments);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    arguments.json = std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
+    return complain(arguments, fmt::format("{}; see 'headrace --help'", error.what()), wrong_usage);
+  } catch (const Interrupted&) {
+    die_of_interrupt();
+  } catch (const Error& error) {
+    return complain(arguments, error.what(), status_of(error));
+  } catch (const std::exception& error) {
+    return complain(arguments, error.what(), failed);
+  }
+  if (std::fflush(stdout) == 0) return done;
+  std::perror("headrace: cannot write the result");
+  return failed;
+}
+
+}  // namespace
+
+void run_version(const Arguments& arguments) {
+  if (arguments.json) {
+    return print_json({{"version", version()}, {"cuda", built_with_cuda()}, {"gpus", gpu_count()}});
+  }
+  fmt::print("headrace {} ({})\n", version(),
+             built_with_cuda() ? fmt::format("built with CUDA; GPUs found: {}", gpu_count())
+                               : "built without CUDA");
+}
+
+}  // namespace headrace::cli
+
+int main(int argc, char** argv) { return headrace::cli::run(argc, argv); }

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace headrace {
+
+enum class ErrorKind {
+  not_found,      ///< A file or shard does not exist.
+  storage,        ///< A file could not be read, or changed while it was read.
+  format,         ///< A file is not what it has to be.
+  argument,       ///< A bad argument or option.
+  mismatch,       ///< The targets of load_into do not fit the source.
+  out_of_memory,  ///< The tensors do not fit on the device.
+  route,          ///< A required route is not available.
+  device,         ///< No such GPU, or CUDA failed.
+};
+
+/// Every failure. what() is one line that is safe to print on a terminal.
+class Error : public std::runtime_error {
+ public:
+  Error(ErrorKind kind, std::string_view message, int system_error = 0);
+
+  ErrorKind kind() const { return kind_; }
+  /// The errno behind the failure, or 0.
+  int system_error() const { return system_error_; }
+
+ private:
+  ErrorKind kind_;
+  int system_error_;
+};
+
+/// `text` with control codes, direction overrides and invalid UTF-8 spelled out as escapes.
+/// Pass names from a file through it before you print them.
+std::string printable(std::string_view text);
+
+}  // namespace headrace

@@ -1,0 +1,12 @@
+// Everything that Headrace offers. Start with load.hpp.
+#pragma once
+
+#include "headrace/dtype.hpp"
+#include "headrace/engine.hpp"
+#include "headrace/error.hpp"
+#include "headrace/load.hpp"
+#include "headrace/options.hpp"
+#include "headrace/reader.hpp"
+#include "headrace/report.hpp"
+#include "headrace/tensor.hpp"
+#include "headrace/version.hpp"

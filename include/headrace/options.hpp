@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace headrace {
+
+/// An engine's options. One that is left unset comes from its HEADRACE_* variable, else from the
+/// JSON file that HEADRACE_CONFIG names, else from the default. See docs/options.md.
+struct Options {
+  /// The most threads that copy, for each device. Never more than the usable cores.
+  std::optional<std::uint64_t> threads;
+  /// The most bytes of host memory pinned at once, for each device.
+  std::optional<std::uint64_t> pinned_budget;
+  /// The most bytes of device memory held beyond the tensors that the caller has.
+  std::optional<std::uint64_t> scratch_budget;
+  /// The bytes in one read. Small budgets lower it.
+  std::optional<std::uint64_t> chunk_size;
+  /// The reads in flight on each drive.
+  std::optional<std::uint64_t> queue_depth;
+  /// False reads with a pool of threads instead.
+  std::optional<bool> io_uring;
+  /// False never picks the `mapped` route unless it is required.
+  std::optional<bool> mapped;
+
+  /// Sets an option from text, such as ("pinned_budget", "16MiB"). An unknown key is an error
+  /// that suggests the nearest known one.
+  void set(std::string_view key, std::string_view value);
+};
+
+}  // namespace headrace

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace headrace {
+
+/// A way for bytes to travel. docs/routes.md says when each is chosen.
+enum class Route : std::uint8_t {
+  direct,  ///< Storage to GPU by DMA.
+  staged,  ///< Storage to a pinned slot by O_DIRECT, then to the GPU.
+  cached,  ///< Page cache to a pinned slot by pread, then to the GPU.
+  mapped,  ///< Page cache, pinned in place, to the GPU.
+};
+
+std::string_view to_string(Route route);
+/// Throws if no route has that name.
+Route parse_route(std::string_view name);
+
+/// Why something went as it did. `code` is for programs; the other two are for people.
+struct Reason {
+  std::string code;
+  std::string message;
+  std::string fix;  ///< Empty where none is needed or known.
+};
+
+/// What a job did.
+struct Report {
+  std::uint64_t bytes = 0;          ///< Delivered into tensors.
+  std::uint64_t storage_bytes = 0;  ///< Read to deliver them, not counting headers.
+  double seconds = 0;
+  double cpu_seconds = 0;  ///< Used by the whole process during the job.
+  std::string device;
+  unsigned threads = 0;                   ///< That copied from the page cache.
+  std::map<Route, std::uint64_t> routes;  ///< Sums to `bytes`.
+  bool verified = false;                  ///< Whether checksums were checked.
+  std::vector<Reason> not_direct;
+  std::vector<Reason> fallbacks;  ///< What the node refused, and what was done about it.
+
+  std::vector<std::string> missing;     ///< load_into: targets that the source lacks.
+  std::vector<std::string> unexpected;  ///< load_into: tensors that have no target.
+
+  /// One JSON object, in ASCII, with the members' names as keys.
+  std::string to_json() const;
+};
+
+/// Such as "8.03 GB", in powers of 1000.
+std::string format_bytes(std::uint64_t bytes);
+
+}  // namespace headrace

@@ -1,0 +1,55 @@
+# A layer is a folder. It sees the headers of the layers that it links, and of no others.
+add_library(headrace STATIC)
+add_library(headrace::headrace ALIAS headrace)
+
+function(headrace_layer name)
+  cmake_parse_arguments(layer "" "" "SOURCES;USES" ${ARGN})
+  list(TRANSFORM layer_SOURCES PREPEND ${name}/)
+  add_library(headrace_${name} OBJECT ${layer_SOURCES})
+  target_include_directories(headrace_${name} PUBLIC ${name} ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(headrace_${name} PUBLIC ${layer_USES})
+  headrace_warnings(headrace_${name})
+  target_sources(headrace PRIVATE $<TARGET_OBJECTS:headrace_${name}>)
+endfunction()
+
+if(HEADRACE_HAS_CUDA)
+  set(gpu_sources cuda_context.cpp cuda_device.cpp cuda_kernels.cu)
+  set(gpu_libraries CUDA::cudart_static)
+else()
+  set(gpu_sources no_cuda.cpp)
+endif()
+
+headrace_layer(base
+  SOURCES dtype.cpp error.cpp json_text.cpp report.cpp settings.cpp system.cpp tally.cpp tensor.cpp
+          text.cpp threads.cpp
+  USES fmt::fmt nlohmann_json::nlohmann_json)
+headrace_layer(format
+  SOURCES header_json.cpp index.cpp safetensors.cpp sniff.cpp
+  USES headrace_base)
+headrace_layer(core
+  SOURCES backlog.cpp ledger.cpp piece.cpp pipeline.cpp plan.cpp router.cpp sizing.cpp
+          slot_pool.cpp transfer.cpp
+  USES headrace_base)
+headrace_layer(store
+  SOURCES file_store.cpp read_queue.cpp residency.cpp thread_queue.cpp uring_queue.cpp
+  USES headrace_core)
+headrace_layer(device
+  SOURCES host_device.cpp ${gpu_sources}
+  USES headrace_core ${gpu_libraries})
+headrace_layer(ops
+  SOURCES fill.cpp folder.cpp load.cpp load_into.cpp model.cpp read_ahead.cpp reader.cpp
+          runtime.cpp selection.cpp strides.cpp
+  USES headrace_core headrace_format)
+headrace_layer(factory
+  SOURCES backends.cpp
+  USES headrace_ops headrace_store headrace_device)
+
+target_include_directories(headrace_store SYSTEM PRIVATE ${URING_INCLUDE_DIR})
+target_compile_definitions(headrace_factory PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
+
+set_target_properties(headrace PROPERTIES LINKER_LANGUAGE CXX)
+target_compile_features(headrace PUBLIC cxx_std_20)
+target_include_directories(headrace PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(headrace PRIVATE fmt::fmt ${URING_LIBRARY} Threads::Threads ${gpu_libraries}
+                                       ${CMAKE_DL_LIBS})

@@ -1,0 +1,37 @@
+// Sizes, alignment, and arithmetic that notices overflow.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+namespace headrace {
+
+inline constexpr std::uint64_t KiB = 1024;
+inline constexpr std::uint64_t MiB = 1024 * KiB;
+
+constexpr std::uint64_t align_down(std::uint64_t value, std::uint64_t unit) {
+  return value - value % unit;
+}
+
+constexpr std::uint64_t align_up(std::uint64_t value, std::uint64_t unit) {
+  return align_down(value + unit - 1, unit);
+}
+
+inline std::optional<std::uint64_t> checked_multiply(std::uint64_t a, std::uint64_t b) {
+  std::uint64_t result = 0;
+  if (__builtin_mul_overflow(a, b, &result)) return std::nullopt;
+  return result;
+}
+
+/// The product of the sizes, left to right, times `unit`; unset if any step overflows.
+inline std::optional<std::uint64_t> checked_product(std::span<const std::uint64_t> sizes,
+                                                    std::uint64_t unit) {
+  std::uint64_t result = 1;
+  for (const std::uint64_t size : sizes) {
+    if (__builtin_mul_overflow(result, size, &result)) return std::nullopt;
+  }
+  return checked_multiply(result, unit);
+}
+
+}  // namespace headrace

@@ -1,0 +1,74 @@
+#include "headrace/error.hpp"
+
+#include <cerrno>
+#include <cstdint>
+#include <system_error>
+
+#include "fail.hpp"
+
+namespace headrace {
+namespace {
+
+struct CodePoint {
+  std::uint32_t value = 0;
+  std::size_t length = 0;  // 0 where the bytes are not UTF-8
+};
+
+CodePoint first_code_point(std::string_view text) {
+  const auto lead = static_cast<std::uint8_t>(text.front());
+  if (lead < 0x80) return {lead, 1};
+  if (lead < 0xc2 || lead > 0xf4) return {};
+  const std::size_t length = 2U + (lead >= 0xe0 ? 1U : 0U) + (lead >= 0xf0 ? 1U : 0U);
+  if (text.size() < length) return {};
+  std::uint32_t value = lead & (0x7fU >> length);
+  for (std::size_t i = 1; i < length; ++i) {
+    const auto next = static_cast<std::uint8_t>(text[i]);
+    if ((next & 0xc0U) != 0x80) return {};
+    value = value << 6U | (next & 0x3fU);
+  }
+  const bool overlong = (length == 3 && value < 0x800) || (length == 4 && value < 0x10000);
+  const bool surrogate = value >= 0xd800 && value <= 0xdfff;
+  if (overlong || surrogate || value > 0x10ffff) return {};
+  return {value, length};
+}
+
+bool steers_terminal(std::uint32_t c) {
+  return c < 0x20 || (c >= 0x7f && c <= 0x9f) || (c >= 0x2028 && c <= 0x202e) ||
+         (c >= 0x2066 && c <= 0x2069);
+}
+
+}  // namespace
+
+std::string printable(std::string_view text) {
+  std::string out;
+  while (!text.empty()) {
+    const CodePoint c = first_code_point(text);
+    if (c.length == 0) {
+      out += fmt::format("\\x{:02x}", static_cast<std::uint8_t>(text.front()));
+    } else if (steers_terminal(c.value)) {
+      out += fmt::format("\\u{:04x}", c.value);
+    } else {
+      out += text.substr(0, c.length);
+    }
+    text.remove_prefix(c.length == 0 ? 1 : c.length);
+  }
+  return out;
+}
+
+Error::Error(ErrorKind kind, std::string_view message, int system_error)
+    : std::runtime_error(printable(message)), kind_(kind), system_error_(system_error) {}
+
+std::string errno_text(int code) { return std::generic_category().message(code); }
+
+Error system_failure(std::string_view object, std::string_view action, int code) {
+  const char* fix = code == EMFILE ? "; raise the limit with 'ulimit -n'" : "";
+  return {code == ENOENT ? ErrorKind::not_found : ErrorKind::storage,
+          fmt::format("{}: cannot {}: {}{}", object, action, errno_text(code), fix), code};
+}
+
+std::string quote(std::string_view text) {
+  constexpr std::size_t longest = 200;
+  return fmt::format("'{}{}'", text.substr(0, longest), text.size() > longest ? "..." : "");
+}
+
+}  // namespace headrace

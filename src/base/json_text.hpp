@@ -1,0 +1,22 @@
+// Reading JSON that a person may have saved.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+#include "headrace/error.hpp"
+
+namespace headrace {
+
+/// The deepest that arrays and objects may nest, in any JSON that Headrace reads.
+inline constexpr int max_json_depth = 127;
+
+/// A parser's message, without its exception id or the input that it quotes.
+std::string json_error_text(const nlohmann::json::exception& error);
+
+/// Parses one JSON object, with or without a UTF-8 byte order mark. A failure is an error of the
+/// given kind that names `file`.
+nlohmann::json parse_json_object(std::string_view text, std::string_view file, ErrorKind kind);
+
+}  // namespace headrace

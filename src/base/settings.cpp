@@ -1,0 +1,156 @@
+#include "settings.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstdlib>
+
+#include "fail.hpp"
+#include "json_text.hpp"
+#include "system.hpp"
+#include "text.hpp"
+
+namespace headrace {
+namespace {
+
+struct Number {
+  std::string_view key;
+  std::optional<std::uint64_t> Options::* option;
+  std::uint64_t Settings::* setting;
+  std::uint64_t least;
+  std::uint64_t most;
+};
+
+struct Switch {
+  std::string_view key;
+  std::optional<bool> Options::* option;
+  bool Settings::* setting;
+};
+
+constexpr std::array numbers{
+    Number{"threads", &Options::threads, &Settings::threads, 1, 1024},
+    Number{"pinned_budget", &Options::pinned_budget, &Settings::pinned_budget, MiB, MiB * MiB},
+    Number{"scratch_budget", &Options::scratch_budget, &Settings::scratch_budget, MiB, MiB * MiB},
+    Number{"chunk_size", &Options::chunk_size, &Settings::chunk_size, 128 * KiB, 256 * MiB},
+    Number{"queue_depth", &Options::queue_depth, &Settings::queue_depth, 1, 1024},
+};
+
+constexpr std::array switches{
+    Switch{"io_uring", &Options::io_uring, &Settings::io_uring},
+    Switch{"mapped", &Options::mapped, &Settings::mapped},
+};
+
+std::string_view nearest_key(std::string_view key) {
+  std::vector<std::string_view> keys;
+  keys.reserve(numbers.size() + switches.size());
+  for (const Number& number : numbers) keys.push_back(number.key);
+  for (const Switch& flag : switches) keys.push_back(flag.key);
+  return std::ranges::min(keys, {}, [&](auto known) { return edit_distance(key, known); });
+}
+
+std::uint64_t in_range(const Number& number, std::uint64_t value) {
+  if (value < number.least || value > number.most) {
+    fail(ErrorKind::argument, "option {} is {}, but must be from {} to {}", number.key, value,
+         number.least, number.most);
+  }
+  return value;
+}
+
+std::uint64_t parse_number(const Number& number, std::string_view text) {
+  constexpr std::array<std::pair<std::string_view, std::uint64_t>, 8> units{{{"", 1},
+                                                                             {"b", 1},
+                                                                             {"kb", 1000},
+                                                                             {"mb", 1000'000},
+                                                                             {"gb", 1000'000'000},
+                                                                             {"kib", KiB},
+                                                                             {"mib", MiB},
+                                                                             {"gib", KiB * MiB}}};
+  std::uint64_t count = 0;
+  const auto [rest, error] = std::from_chars(text.begin(), text.end(), count);
+  const std::string suffix = lower_case(trim({rest, text.end()}));
+  for (const auto& [name, unit] : units) {
+    const auto value = checked_multiply(count, unit);
+    if (error == std::errc() && name == suffix && value) return in_range(number, *value);
+  }
+  fail(ErrorKind::argument, "option {} is {}, but must be a whole number{}", number.key,
+       quote(text), number.least > 1 ? " of bytes, or a size such as 16MiB" : "");
+}
+
+bool parse_switch(std::string_view key, std::string_view text) {
+  const std::string word = lower_case(text);
+  if (word == "true" || word == "1" || word == "on" || word == "yes") return true;
+  if (word == "false" || word == "0" || word == "off" || word == "no") return false;
+  fail(ErrorKind::argument, "option {} is {}, but must be true or false", key, quote(text));
+}
+
+void set_from(std::string_view origin, Options& options, std::string_view key,
+              std::string_view value) {
+  try {
+    options.set(key, value);
+  } catch (const Error& error) {
+    fail(ErrorKind::argument, "{}: {}", origin, error.what());
+  }
+}
+
+void read_config_file(Options& options) {
+  const char* path = std::getenv("HEADRACE_CONFIG");
+  if (path == nullptr || *path == '\0') return;
+  const std::string origin = fmt::format("{} (HEADRACE_CONFIG)", path);
+  const auto text = read_small_file(path);
+  if (!text) throw system_failure(origin, "read", errno);
+  const auto json = parse_json_object(*text, origin, ErrorKind::argument);
+  for (const auto& [key, value] : json.items()) {
+    if (value.is_null()) continue;
+    set_from(origin, options, key, value.is_string() ? value.get<std::string>() : value.dump());
+  }
+}
+
+void read_variables(Options& options) {
+  constexpr std::string_view prefix = "HEADRACE_";
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view variable = *entry;
+    const std::size_t equals = variable.find('=');
+    if (!variable.starts_with(prefix) || equals >= variable.size() - 1) continue;
+    const std::string_view name = variable.substr(0, equals);
+    const std::string key = lower_case(name.substr(prefix.size()));
+    // Others share the prefix (Kubernetes sets HEADRACE_PORT for a service of that name), so only
+    // a near miss counts as a misspelt option.
+    if (edit_distance(key, nearest_key(key)) > 2) continue;
+    set_from(name, options, key, variable.substr(equals + 1));
+  }
+}
+
+}  // namespace
+
+void Options::set(std::string_view key, std::string_view value) {
+  if (const auto* number = std::ranges::find(numbers, key, &Number::key); number != numbers.end()) {
+    this->*number->option = parse_number(*number, trim(value));
+  } else if (const auto* flag = std::ranges::find(switches, key, &Switch::key);
+             flag != switches.end()) {
+    this->*flag->option = parse_switch(key, trim(value));
+  } else {
+    fail(ErrorKind::argument, "unknown option {}; did you mean '{}'?", quote(key),
+         nearest_key(key));
+  }
+}
+
+Settings resolve(const Options& arguments) {
+  Options ambient;
+  read_config_file(ambient);
+  read_variables(ambient);
+  Settings settings;
+  for (const Options& layer : {ambient, arguments}) {
+    for (const Number& number : numbers) {
+      if (const auto value = layer.*number.option)
+        settings.*number.setting = in_range(number, *value);
+    }
+    for (const Switch& flag : switches) {
+      if (const auto value = layer.*flag.option) settings.*flag.setting = *value;
+    }
+  }
+  return settings;
+}
+
+}  // namespace headrace

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+
+#include "arithmetic.hpp"
+#include "headrace/options.hpp"
+
+namespace headrace {
+
+/// Options with every value decided. The initialisers are the defaults.
+struct Settings {
+  std::uint64_t threads = 16;
+  std::uint64_t pinned_budget = 256 * MiB;
+  std::uint64_t scratch_budget = 256 * MiB;
+  std::uint64_t chunk_size = 4 * MiB;
+  std::uint64_t queue_depth = 16;
+  bool io_uring = true;
+  bool mapped = true;
+};
+
+/// Fills what `arguments` leaves unset from the environment, then from the config file.
+Settings resolve(const Options& arguments);
+
+}  // namespace headrace

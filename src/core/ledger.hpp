@@ -1,0 +1,50 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <exception>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "plan.hpp"
+#include "tally.hpp"
+
+namespace headrace {
+
+/// One transfer's open chunks and its first error, shared with the pipeline's threads.
+/// It may be destroyed as soon as its last chunk is closed.
+class Ledger {
+ public:
+  Ledger(Tally& tally, bool may_reroute) : tally_(tally), may_reroute_(may_reroute) {}
+
+  Tally& tally() const { return tally_; }
+  bool may_reroute() const { return may_reroute_; }
+
+  void open(const Plan& plan);
+  /// Each opened chunk is closed once, and only after `fail` if an error ended it.
+  void close(const Chunk& chunk);
+
+  /// Stops the transfer. Only the first error is kept.
+  void fail(std::exception_ptr error);
+  std::exception_ptr error() const;
+
+  /// Whether the item, or else every item, is filled or the transfer has failed.
+  bool wait_for(std::optional<std::size_t> item, std::chrono::milliseconds timeout);
+  bool is_idle() const;
+  /// Sleeps until no chunk is open.
+  void drain();
+
+ private:
+  Tally& tally_;
+  const bool may_reroute_;
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::size_t open_chunks_ = 0;
+  std::vector<std::uint64_t> open_pieces_;  // by item
+  unsigned item_waiters_ = 0;
+  std::exception_ptr error_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,70 @@
+#include "sizing.hpp"
+
+#include <algorithm>
+#include <iterator>
+
+#include "fail.hpp"
+
+namespace headrace {
+namespace {
+
+// A multiple of every page size and of every alignment that a store may ask for.
+constexpr std::uint64_t slot_unit = 64 * KiB;
+// Pinning in place is worth about four threads of pread, and takes a lock that holds up every
+// other copy, so with that many threads it only slows them.
+constexpr unsigned most_threads_for_mapped = 3;
+// Each window has a fixed cost, which smaller ones do not earn back.
+constexpr std::uint64_t least_window_for_mapped = 32 * MiB;
+constexpr unsigned least_slots = 8;
+
+void place_threads(Sizing& sizing, const CpuAllowance& cores, const NumaNode& numa) {
+  std::ranges::set_intersection(cores.cpus, numa.cpus, std::back_inserter(sizing.cpus));
+  if (sizing.cpus.size() >= std::min(sizing.threads, most_threads_for_mapped + 1)) {
+    sizing.threads = std::min(sizing.threads, static_cast<unsigned>(sizing.cpus.size()));
+    return;
+  }
+  sizing.cpus.clear();
+  sizing.fallbacks.push_back(
+      {"numa_remote",
+       fmt::format("Too few usable cores are on the GPU's NUMA node {}, so threads run on others.",
+                   numa.id),
+       fmt::format("Give this process cores on node {}.", numa.id)});
+}
+
+}  // namespace
+
+std::uint64_t slot_size(const Settings& settings) {
+  const std::uint64_t size = std::min(
+      {settings.chunk_size, settings.pinned_budget / least_slots, settings.scratch_budget / 4});
+  return std::max(2 * slot_unit, align_down(size, slot_unit));
+}
+
+Sizing size_pipeline(const Settings& settings, const CpuAllowance& cores,
+                     const std::optional<NumaNode>& numa) {
+  Sizing sizing;
+  sizing.threads = std::min(static_cast<unsigned>(settings.threads), cores.usable);
+  if (sizing.threads < settings.threads && cores.usable < cores.online) {
+    sizing.fallbacks.push_back(
+        {"cpu_limited",
+         fmt::format(
+             "The affinity mask or cgroup quota allows {} of {} cores, so fewer threads copy.",
+             cores.usable, cores.online),
+         "Allow more cores for faster loads from the page cache."});
+  }
+  if (numa) place_threads(sizing, cores, *numa);
+
+  sizing.slot_size = slot_size(settings);
+  sizing.queue_depth = static_cast<unsigned>(settings.queue_depth);
+  // Slots get half of the budget; or, where windows do most of the work, only what a drive needs.
+  const bool few_threads = settings.mapped && sizing.threads <= most_threads_for_mapped;
+  const std::uint64_t affordable = settings.pinned_budget / sizing.slot_size;
+  const std::uint64_t wanted = 2 * std::uint64_t{std::max(sizing.threads, sizing.queue_depth)};
+  sizing.slots = static_cast<unsigned>(std::min(
+      wanted, std::max(affordable / (few_threads ? 8 : 2),
+                       std::min<std::uint64_t>(least_slots, affordable - Sizing::windows))));
+  sizing.window_size = (affordable - sizing.slots) / Sizing::windows * sizing.slot_size;
+  sizing.prefer_mapped = few_threads && sizing.window_size >= least_window_for_mapped;
+  return sizing;
+}
+
+}  // namespace headrace

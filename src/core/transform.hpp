@@ -1,0 +1,57 @@
+// How stored elements become a tensor's: a cast, a gather, both or neither.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "convert.hpp"
+
+namespace headrace {
+
+struct Axis {
+  std::uint64_t size = 1;
+  std::uint64_t source_stride = 0;  ///< In bytes, as is the target's.
+  std::int64_t target_stride = 0;
+};
+
+struct Position {
+  std::uint64_t source = 0;
+  std::int64_t target = 0;
+};
+
+/// Where the elements of a box lie, in the file and in the target. Elements are numbered in
+/// row-major order, which is also their order in the file. Kernels take it by value.
+struct Layout {
+  static constexpr int max_rank = 6;
+  int rank = 0;
+  Axis axes[max_rank];  // NOLINT(*-avoid-c-arrays): std::array does not work in device code
+
+  HEADRACE_PORTABLE Position locate(std::uint64_t element) const {
+    Position at;
+    for (int d = rank - 1; d >= 0; --d) {
+      const std::uint64_t index = d == 0 ? element : element % axes[d].size;
+      if (d > 0) element /= axes[d].size;
+      at.source += index * axes[d].source_stride;
+      at.target += static_cast<std::int64_t>(index) * axes[d].target_stride;
+    }
+    return at;
+  }
+};
+
+struct Transform {
+  DType from = DType::u8;  ///< Both have a whole number of bytes.
+  DType to = DType::u8;
+  std::shared_ptr<const Layout> layout;  ///< Null where both sides are dense.
+
+  /// A copy of bytes, and no more.
+  bool is_plain() const { return from == to && !layout; }
+  std::uint64_t source_width() const { return bit_width(from) / 8; }
+  std::uint64_t target_width() const { return bit_width(to) / 8; }
+
+  Position locate(std::uint64_t element) const {
+    if (layout) return layout->locate(element);
+    return {element * source_width(), static_cast<std::int64_t>(element * target_width())};
+  }
+};
+
+}  // namespace headrace

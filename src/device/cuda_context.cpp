@@ -1,0 +1,127 @@
+#include "cuda_context.hpp"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <atomic>
+
+#include "fail.hpp"
+#include "gpu.hpp"
+#include "headrace/version.hpp"
+
+namespace headrace {
+namespace {
+
+// The runtime can set a thread's GPU but not unset it, and setting GPU 0 again would create a
+// context there. So the driver saves and restores the context.
+struct Driver {
+  int (*get_context)(void**) = nullptr;
+  int (*set_context)(void*) = nullptr;
+};
+
+const Driver& driver() {
+  static const Driver calls = [] {
+    Driver found;
+    if (void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL)) {
+      found.get_context = reinterpret_cast<int (*)(void**)>(dlsym(library, "cuCtxGetCurrent"));
+      found.set_context = reinterpret_cast<int (*)(void*)>(dlsym(library, "cuCtxSetCurrent"));
+    }
+    return found;
+  }();
+  return calls;
+}
+
+std::atomic<pid_t> cuda_process = 0;
+
+bool forked_after_cuda() { return cuda_process != 0 && cuda_process != getpid(); }
+
+cudaError_t count_gpus(int& count) {
+  if (forked_after_cuda()) return cudaErrorInitializationError;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) cuda_process = getpid();
+  return status;
+}
+
+}  // namespace
+
+void check_cuda(cudaError_t status, std::string_view action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  fail(status == cudaErrorMemoryAllocation ? ErrorKind::out_of_memory : ErrorKind::device,
+       "CUDA could not {}: {}", action, cudaGetErrorString(status));
+}
+
+void require_gpu(int ordinal) {
+  int count = 0;
+  const cudaError_t status = count_gpus(count);
+  if (status == cudaErrorInitializationError) {
+    fail(ErrorKind::device,
+         "no GPU can be used: CUDA does not start, as in any process that was forked after its "
+         "parent used CUDA; start it with 'spawn', or load to the device \"cpu\"");
+  }
+  if (status != cudaSuccess) {
+    fail(
+        ErrorKind::device, "no GPU can be used: {}; load to the device \"cpu\" instead",
+        driver().get_context == nullptr ? "there is no NVIDIA driver" : cudaGetErrorString(status));
+  }
+  if (ordinal >= count) {
+    fail(ErrorKind::device, "there is no GPU cuda:{}: this process sees {}", ordinal, count);
+  }
+}
+
+bool built_with_cuda() { return true; }
+
+int gpu_count() {
+  int count = 0;
+  return count_gpus(count) == cudaSuccess ? count : 0;
+}
+
+int current_gpu_ordinal() {
+  require_gpu(0);
+  int ordinal = 0;
+  check_cuda(cudaGetDevice(&ordinal), "find the current GPU");
+  return ordinal;
+}
+
+OnGpu::OnGpu(int ordinal) {
+  driver().get_context(&before_);
+  cudaSetDevice(ordinal);
+}
+
+OnGpu::~OnGpu() { driver().set_context(before_); }
+
+Region allocate_on_gpu(int ordinal, std::uint64_t bytes) {
+  const OnGpu on_gpu(ordinal);
+  void* memory = nullptr;
+  const cudaError_t status = cudaMalloc(&memory, bytes == 0 ? 1 : bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    throw std::bad_alloc();
+  }
+  check_cuda(status, "allocate memory");
+  std::shared_ptr<void> owner(memory, [ordinal](void* allocated) {
+    if (forked_after_cuda()) return;
+    const OnGpu freeing(ordinal);
+    cudaFree(allocated);
+  });
+  return {static_cast<std::byte*>(memory), bytes, DeviceId::cuda(ordinal), std::move(owner)};
+}
+
+CudaStream make_stream() {
+  int lowest = 0;
+  int highest = 0;
+  cudaStream_t stream = nullptr;
+  check_cuda(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "start on the GPU");
+  check_cuda(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
+             "create a stream");
+  return CudaStream(stream);
+}
+
+CudaEvent make_event() {
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreateWithFlags(&event, cudaEventBlockingSync | cudaEventDisableTiming),
+             "create an event");
+  return CudaEvent(event);
+}
+
+}  // namespace headrace

@@ -1,0 +1,151 @@
+#include "cuda_kernels.hpp"
+
+#include <algorithm>
+
+namespace headrace {
+namespace {
+
+constexpr unsigned block_threads = 256;
+constexpr unsigned most_blocks = 1024;
+
+struct Element {
+  DType from;
+  DType to;
+  std::uint8_t from_width;
+  std::uint8_t to_width;
+};
+
+// Elements that are dense on both sides. A slot bounds their count.
+struct DenseRun {
+  const std::byte* source;
+  std::byte* target;
+  std::uint32_t count;
+  Element element;
+};
+
+// Passed as an argument, within the limit of 4 KiB, so that it needs no memory of its own.
+struct DenseBatch {
+  static constexpr unsigned capacity = 160;
+  DenseRun runs[capacity];
+};
+
+template <class T>
+__device__ bool is_aligned(const void* address) {
+  return reinterpret_cast<std::uintptr_t>(address) % sizeof(T) == 0;
+}
+
+template <class T>
+__device__ T load(const std::byte* at) {
+  if (is_aligned<T>(at)) return *reinterpret_cast<const T*>(at);
+  // Volatile, or the compiler may merge both branches into the aligned access.
+  const auto* bytes = reinterpret_cast<const volatile unsigned char*>(at);
+  unsigned char copy[sizeof(T)];
+  for (unsigned i = 0; i < sizeof(T); ++i) copy[i] = bytes[i];
+  T value;
+  memcpy(&value, copy, sizeof value);
+  return value;
+}
+
+template <class T>
+__device__ void store(std::byte* at, T value) {
+  if (is_aligned<T>(at)) {
+    *reinterpret_cast<T*>(at) = value;
+    return;
+  }
+  unsigned char copy[sizeof(T)];
+  memcpy(copy, &value, sizeof value);
+  auto* bytes = reinterpret_cast<volatile unsigned char*>(at);
+  for (unsigned i = 0; i < sizeof(T); ++i) bytes[i] = copy[i];
+}
+
+__device__ void move_element(const std::byte* source, std::byte* target, Element element) {
+  if (element.from != element.to) {
+    float value = 0;
+    visit_cast_source(element.from, [&](auto format) {
+      value = format.decode(load<typename decltype(format)::Bits>(source));
+    });
+    visit_cast_target(element.to, [&](auto format) { store(target, format.encode(value)); });
+    return;
+  }
+  switch (element.from_width) {
+    case 1:
+      return store(target, load<std::uint8_t>(source));
+    case 2:
+      return store(target, load<std::uint16_t>(source));
+    case 4:
+      return store(target, load<std::uint32_t>(source));
+    default:
+      return store(target, load<std::uint64_t>(source));
+  }
+}
+
+__device__ unsigned thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
+__device__ unsigned thread_count() { return gridDim.x * blockDim.x; }
+
+// A row of blocks for each run.
+__global__ void scatter(const __grid_constant__ DenseBatch batch) {
+  const DenseRun run = batch.runs[blockIdx.y];
+  std::uint64_t done = 0;
+  if (run.element.from == run.element.to) {  // bytes, which go eight at a time
+    done = run.count / 8 * 8;
+    for (std::uint64_t i = 8 * thread_index(); i < done; i += 8 * thread_count()) {
+      store(run.target + i, load<std::uint64_t>(run.source + i));
+    }
+  }
+  for (std::uint64_t i = done + thread_index(); i < run.count; i += thread_count()) {
+    move_element(run.source + i * run.element.from_width, run.target + i * run.element.to_width,
+                 run.element);
+  }
+}
+
+// `source` holds the box from `skipped` bytes past its element 0.
+__global__ void gather(const std::byte* source, std::uint64_t skipped, std::byte* target,
+                       const __grid_constant__ Layout layout, std::uint64_t first,
+                       std::uint64_t count, Element element) {
+  for (std::uint64_t i = thread_index(); i < count; i += thread_count()) {
+    const Position at = layout.locate(first + i);
+    move_element(source + (at.source - skipped), target + at.target, element);
+  }
+}
+
+unsigned blocks_for(std::uint64_t steps, unsigned most) {
+  return static_cast<unsigned>(std::clamp<std::uint64_t>(steps / block_threads, 1, most));
+}
+
+}  // namespace
+
+cudaError_t launch_transforms(const std::byte* source, std::uint64_t source_offset,
+                              std::span<const Piece> pieces, cudaStream_t stream) {
+  DenseBatch batch{};
+  unsigned runs = 0;
+  std::uint64_t longest = 0;
+  const auto flush = [&] {
+    if (runs == 0) return;
+    const dim3 grid(blocks_for(longest / 8, 4 * most_blocks / runs), runs);
+    scatter<<<grid, block_threads, 0, stream>>>(batch);
+    runs = 0;
+    longest = 0;
+  };
+  cudaGetLastError();  // an earlier call's failure is not this one's
+  for (const Piece& piece : pieces) {
+    const Transform& transform = piece.transform;
+    const Element element{transform.from, transform.to,
+                          static_cast<std::uint8_t>(transform.source_width()),
+                          static_cast<std::uint8_t>(transform.target_width())};
+    const std::byte* start = source + (piece.begin() - source_offset);
+    if (transform.layout) {
+      gather<<<blocks_for(piece.count, most_blocks), block_threads, 0, stream>>>(
+          start, piece.begin() - piece.origin, piece.target, *transform.layout, piece.first,
+          piece.count, element);
+      continue;
+    }
+    batch.runs[runs++] = {start, piece.first_target(), static_cast<std::uint32_t>(piece.count),
+                          element};
+    longest = std::max(longest, piece.count);
+    if (runs == DenseBatch::capacity) flush();
+  }
+  flush();
+  return cudaGetLastError();
+}
+
+}  // namespace headrace

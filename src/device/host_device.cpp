@@ -1,0 +1,161 @@
+#include "host_device.hpp"
+
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <cstring>
+
+#include "arithmetic.hpp"
+#include "fail.hpp"
+#include "store.hpp"
+
+namespace headrace {
+namespace {
+
+// Elements with a constant step on both sides.
+struct Run {
+  const std::byte* source;
+  std::byte* target;
+  std::int64_t source_stride;
+  std::int64_t target_stride;
+  std::int64_t count;
+};
+
+// Calls `each(index, address)`. The dense case stands apart so that the compiler vectorises it.
+template <class Bits, class Byte, class Each>
+void walk(Byte* first, std::int64_t stride, std::int64_t count, Each each) {
+  constexpr auto width = static_cast<std::int64_t>(sizeof(Bits));
+  if (stride == width) {
+    for (std::int64_t i = 0; i < count; ++i) each(i, first + i * width);
+  } else {
+    for (std::int64_t i = 0; i < count; ++i) each(i, first + i * stride);
+  }
+}
+
+void cast_run(const Run& run, DType from, DType to) {
+  constexpr std::int64_t block = 1024;
+  std::array<float, block> storage;  // NOLINT(*-member-init): written before it is read
+  float* values = storage.data();
+  for (std::int64_t done = 0; done < run.count; done += block) {
+    const std::int64_t count = std::min(block, run.count - done);
+    visit_cast_source(from, [&]<class Format>(Format) {
+      using Bits = typename Format::Bits;
+      walk<Bits>(run.source + done * run.source_stride, run.source_stride, count,
+                 [values](std::int64_t i, const std::byte* at) {
+                   Bits bits;
+                   std::memcpy(&bits, at, sizeof bits);
+                   values[i] = Format::decode(bits);
+                 });
+    });
+    visit_cast_target(to, [&]<class Format>(Format) {
+      walk<typename Format::Bits>(run.target + done * run.target_stride, run.target_stride, count,
+                                  [values](std::int64_t i, std::byte* at) {
+                                    const auto bits = Format::encode(values[i]);
+                                    std::memcpy(at, &bits, sizeof bits);
+                                  });
+    });
+  }
+}
+
+template <std::int64_t Width>
+void copy_run(const Run& run) {
+  if (run.source_stride == Width && run.target_stride == Width) {
+    std::memcpy(run.target, run.source, static_cast<std::size_t>(run.count * Width));
+    return;
+  }
+  for (std::int64_t i = 0; i < run.count; ++i) {
+    std::memcpy(run.target + i * run.target_stride, run.source + i * run.source_stride, Width);
+  }
+}
+
+void move_run(const Run& run, const Transform& transform) {
+  if (transform.from != transform.to) return cast_run(run, transform.from, transform.to);
+  switch (transform.source_width()) {
+    case 1:
+      return copy_run<1>(run);
+    case 2:
+      return copy_run<2>(run);
+    case 4:
+      return copy_run<4>(run);
+    default:
+      return copy_run<8>(run);
+  }
+}
+
+void move_piece(const Landing& source, const Piece& piece) {
+  const Transform& transform = piece.transform;
+  const std::uint64_t end = piece.first + piece.count;
+  const Axis row = transform.layout ? transform.layout->axes[transform.layout->rank - 1]
+                                    : Axis{end, transform.source_width(),
+                                           static_cast<std::int64_t>(transform.target_width())};
+  for (std::uint64_t element = piece.first; element < end;) {
+    const std::uint64_t count = std::min(end - element, row.size - element % row.size);
+    const Position at = transform.locate(element);
+    move_run({&source.bytes[piece.origin + at.source - source.offset], piece.target + at.target,
+              static_cast<std::int64_t>(row.source_stride), row.target_stride,
+              static_cast<std::int64_t>(count)},
+             transform);
+    element += count;
+  }
+}
+
+// The kernel does the copy, so a file that was cut short gives an error and not SIGBUS.
+void copy_from_mapping(std::span<const std::byte> from, std::byte* to) {
+  const iovec local{to, from.size()};
+  const iovec remote{const_cast<std::byte*>(from.data()), from.size()};
+  const ssize_t count = process_vm_readv(getpid(), &local, 1, &remote, 1, 0);
+  if (count == std::ssize(from)) return;
+  throw Refusal({"mapping_refused",
+                 fmt::format("A mapped file cannot be read ({}); it may have been truncated.",
+                             errno_text(count < 0 ? errno : EFAULT)),
+                 ""});
+}
+
+void move_mapped_piece(const Landing& source, const Piece& piece) {
+  const auto bytes = source.between(piece.begin(), piece.end());
+  if (piece.transform.is_plain()) return copy_from_mapping(bytes, piece.first_target());
+  std::vector<std::byte> copy(bytes.size());
+  copy_from_mapping(bytes, copy.data());
+  move_piece({copy, piece.begin()}, piece);
+}
+
+class HostDevice final : public Device {
+ public:
+  const DeviceTraits& traits() const override { return traits_; }
+
+  Region allocate(std::uint64_t bytes) override {
+    constexpr std::uint64_t huge_page = 2 * MiB;
+    const bool large = bytes >= 2 * huge_page;
+    void* memory = nullptr;
+    if (posix_memalign(&memory, large ? huge_page : 64, std::max<std::uint64_t>(bytes, 1)) != 0)
+      throw std::bad_alloc();
+    if (large) madvise(memory, bytes, MADV_HUGEPAGE);
+    return {static_cast<std::byte*>(memory), bytes, DeviceId(),
+            std::shared_ptr<void>(memory, std::free)};
+  }
+
+  std::uint64_t free_bytes() override { return available_host_memory(); }
+  std::unique_ptr<Pin> pin(const Landing& /*memory*/) override { return nullptr; }
+  void order_after(void* /*stream*/) override {}
+
+  std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces) override {
+    for (const Piece& piece : pieces)
+      (source.is_mapping ? move_mapped_piece : move_piece)(source, piece);
+    return nullptr;
+  }
+
+ private:
+  const DeviceTraits traits_{
+      DeviceId(),
+      std::nullopt,
+      {{"host_destination",
+        "The destination is host memory, and the direct path leads only to a GPU.", ""}}};
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_host_device() { return std::make_unique<HostDevice>(); }
+
+}  // namespace headrace

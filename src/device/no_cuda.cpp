@@ -1,0 +1,21 @@
+#include "fail.hpp"
+#include "gpu.hpp"
+#include "headrace/version.hpp"
+
+namespace headrace {
+namespace {
+
+[[noreturn]] void fail_no_cuda() {
+  fail(ErrorKind::device,
+       "no GPU can be used: this build of Headrace has no CUDA; load to the device \"cpu\", or "
+       "build it again with nvcc on the PATH");
+}
+
+}  // namespace
+
+bool built_with_cuda() { return false; }
+int gpu_count() { return 0; }
+int current_gpu_ordinal() { fail_no_cuda(); }
+std::unique_ptr<Device> open_gpu(int /*ordinal*/, std::uint64_t /*slot_size*/) { fail_no_cuda(); }
+
+}  // namespace headrace

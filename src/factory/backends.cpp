@@ -1,0 +1,53 @@
+#include "backends.hpp"
+
+#include <charconv>
+
+#include "fail.hpp"
+#include "file_store.hpp"
+#include "gpu.hpp"
+#include "headrace/engine.hpp"
+#include "headrace/version.hpp"
+#include "host_device.hpp"
+
+namespace headrace {
+
+Backends node_backends(const Settings& settings) {
+  return {
+      [queue = std::make_shared<SharedReadQueue>(settings)](const std::filesystem::path& path) {
+        return open_file_store(path, queue);
+      },
+      [slot = slot_size(settings)](DeviceId device) {
+        return device.is_host() ? open_host_device() : open_gpu(device.ordinal(), slot);
+      },
+      [] { return cpu_allowance(); },
+  };
+}
+
+Engine::Engine(const Options& options) {
+  const Settings settings = resolve(options);
+  runtime_ = std::make_shared<Runtime>(settings, node_backends(settings));
+}
+
+Engine Engine::shared() {
+  // Never destroyed: CUDA may be gone by the time that static destructors run.
+  static const Engine* const engine = new Engine();
+  return *engine;
+}
+
+std::string_view version() { return HEADRACE_VERSION; }
+
+DeviceId DeviceId::current_gpu() { return cuda(current_gpu_ordinal()); }
+
+DeviceId DeviceId::parse(std::string_view name) {
+  constexpr std::string_view prefix = "cuda:";
+  if (name == "cpu") return {};
+  if (name == "cuda") return current_gpu();
+  if (name.starts_with(prefix)) {
+    int ordinal = 0;
+    const auto [end, error] = std::from_chars(name.begin() + prefix.size(), name.end(), ordinal);
+    if (error == std::errc() && end == name.end()) return cuda(ordinal);
+  }
+  fail(ErrorKind::argument, "unknown device {}; use cpu, cuda or cuda:N", quote(name));
+}
+
+}  // namespace headrace

@@ -1,0 +1,46 @@
+#include "sniff.hpp"
+
+#include <string>
+
+#include "text.hpp"
+
+namespace headrace {
+
+using namespace std::string_view_literals;
+
+bool looks_like_json(std::string_view start) {
+  // A header's length can begin with any byte, but its upper half is always zero.
+  if (start.size() >= 8 && start.substr(4, 4) == "\0\0\0\0"sv) return false;
+  if (is_utf16(start)) return start.substr(2, 2).find('{') != std::string_view::npos;
+  return trim(start).starts_with('{') && start.find('\0') == std::string_view::npos;
+}
+
+std::optional<std::string_view> foreign_format(std::string_view start) {
+  if (start.empty()) return "an empty file, like a download that never began; download it again";
+  if (start.size() >= 8 && start.find_first_not_of('\0') == std::string_view::npos) {
+    return "a run of zeros, like a half-finished download; download it again";
+  }
+  const std::string text = lower_case(trim(start));
+  if (text.starts_with("version https://git-lfs")) {
+    return "a Git LFS pointer; run 'git lfs pull' to fetch the file itself";
+  }
+  for (const auto tag : {"<!doctype"sv, "<html"sv, "<head"sv, "<body"sv, "<?xml"sv, "<!--"sv}) {
+    if (text.starts_with(tag)) {
+      return "an HTML or XML page, probably a server's error; check the download's address and "
+             "access token";
+    }
+  }
+  if (start.starts_with("GGUF")) return "a GGUF file, which is not supported";
+  if (start.starts_with("\x93NUMPY")) return "a NumPy .npy file";
+  if (start.starts_with("\x1f\x8b\x08")) return "a gzip file; decompress it first";
+  if (start.starts_with("PK\x03\x04")) {
+    return "a zip archive, such as the pickle that torch.save writes; convert it to safetensors";
+  }
+  const bool pickle = start.size() > 2 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5;
+  if (pickle && start.find("\0\0\0\0{\""sv) != 4) {
+    return "a Python pickle, which is never opened; convert it to safetensors";
+  }
+  return std::nullopt;
+}
+
+}  // namespace headrace

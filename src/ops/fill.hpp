@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "headrace/load.hpp"
+#include "model.hpp"
+#include "selection.hpp"
+#include "transfer.hpp"
+
+namespace headrace {
+
+/// What the fills of one job share. All of it must outlive them.
+struct FillContext {
+  const Model& model;
+  const LoadOptions& options;
+  Tally& tally;
+};
+
+/// A selection being read into tensors on one device. Every job is made of these.
+class Fill {
+ public:
+  /// Throws if the required route is not available. Nothing moves yet.
+  Fill(const FillContext& context, Pipeline& pipeline, Selection selection, Stream stream);
+
+  /// Starts filling new tensors.
+  void start(const Transfer::Poll& poll);
+  /// Starts filling checked targets, one for each part.
+  void start(std::vector<Tensor> targets, const Transfer::Poll& poll);
+
+  /// Returns when that part, or else every part, is filled.
+  void wait(const Transfer::Poll& poll, std::optional<std::size_t> part = std::nullopt) {
+    transfer_.wait(poll, part);
+  }
+  /// A filled part's tensor. Each may be taken once, by any thread.
+  Tensor take(std::size_t part) { return std::move(targets_[part]); }
+  const Selection& selection() const { return selection_; }
+
+  /// Throws, before anything is allocated, if the device has no room for new tensors.
+  void check_room() const;
+
+ private:
+  void start_batches(const Transfer::Poll& poll);
+  std::size_t end_of_batch(std::size_t first) const;
+  void allocate_until(std::size_t end);
+  void append_pieces(std::vector<Piece>& pieces, std::size_t part) const;
+  [[noreturn]] void fail_no_room(std::uint64_t free) const;
+  Store& store_of(std::size_t part) const;
+
+  const FillContext context_;
+  Device& device_;
+  const Selection selection_;
+  std::vector<Tensor> targets_;
+  std::uint64_t started_bytes_ = 0;
+  Transfer transfer_;  // last, so that it drains before the targets are freed
+};
+
+/// The options' engine, or the shared one.
+Engine engine_of(const LoadOptions& options);
+/// The options' device, or the current GPU.
+DeviceId device_of(const LoadOptions& options);
+/// Reports the tally's bytes, out of `total`, to the options' `progress`.
+Transfer::Poll progress_poll(const FillContext& context, std::uint64_t total);
+
+}  // namespace headrace

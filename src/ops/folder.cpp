@@ -1,0 +1,115 @@
+#include "folder.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <set>
+
+#include "fail.hpp"
+#include "system.hpp"
+#include "text.hpp"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::vector<std::string>;
+
+// Sorted. Hidden files are left out: macOS saves a "._name" beside each file that it copies.
+Names list(const fs::path& folder) {
+  Names names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    std::string name = entry->path().filename().string();
+    if (!name.starts_with('.')) names.push_back(std::move(name));
+  }
+  if (error) throw system_failure(folder.string(), "list the folder", error.value());
+  std::ranges::sort(names);
+  return names;
+}
+
+Names ending_in(Names names, std::string_view ending) {
+  std::erase_if(names,
+                [&](const std::string& name) { return !lower_case(name).ends_with(ending); });
+  return names;
+}
+
+fs::path cached_snapshot(const fs::path& repository) {
+  const fs::path snapshots = repository / "snapshots";
+  const Names revisions = list(snapshots);
+  const std::string main(trim(read_small_file(repository / "refs/main").value_or("")));
+  if (std::ranges::binary_search(revisions, main)) return snapshots / main;
+  if (revisions.size() == 1) return snapshots / revisions[0];
+  fail(ErrorKind::argument,
+       "{}: has {} snapshots, and refs/main names none of them; give one's folder",
+       repository.string(), revisions.size());
+}
+
+// With no index, names such as "model-00001-of-00003.safetensors" still show what is missing.
+void check_numbered_shards(const fs::path& folder, const Names& shards) {
+  constexpr std::size_t digits = 5;
+  std::set<std::string> checked;
+  for (const std::string& shard : shards) {
+    const std::size_t of = shard.rfind("-of-");
+    if (of == std::string::npos || of <= digits || shard[of - digits - 1] != '-') continue;
+    const std::string stem = shard.substr(0, of - digits);
+    const std::string tail = shard.substr(of);
+    unsigned total = 0;
+    std::from_chars(tail.data() + 4, tail.data() + tail.size(), total);
+    if (!checked.insert(stem + tail).second) continue;
+    const auto numbered = [&](unsigned number) {
+      return fmt::format("{}{:05}{}", stem, number, tail);
+    };
+    // Some models count from zero.
+    const unsigned first = std::ranges::binary_search(shards, numbered(0)) ? 0 : 1;
+    for (unsigned i = 0; i < total; ++i) {
+      if (std::ranges::binary_search(shards, numbered(first + i))) continue;
+      throw Error(ErrorKind::not_found,
+                  fmt::format("{}: the shard {} is missing; download it", folder.string(),
+                              quote(numbered(first + i))),
+                  ENOENT);
+    }
+  }
+}
+
+[[noreturn]] void fail_no_model(const fs::path& folder, const Names& names) {
+  std::string hint;
+  for (const auto* ending : {".bin", ".pt", ".pth", ".ckpt", ".gguf"}) {
+    if (const Names others = ending_in(names, ending); !others.empty()) {
+      hint = fmt::format(", only {}; convert pickle or GGUF files to safetensors first",
+                         format_names(others));
+    }
+  }
+  throw Error(ErrorKind::not_found,
+              fmt::format("{}: holds no safetensors file{}", folder.string(), hint), ENOENT);
+}
+
+}  // namespace
+
+std::vector<fs::path> model_files_in(const fs::path& folder) {
+  const Names names = list(folder);
+  const std::string usual_index = "model.safetensors.index.json";
+  if (std::ranges::binary_search(names, usual_index)) return {folder / usual_index};
+
+  const Names indexes = ending_in(names, ".safetensors.index.json");
+  if (indexes.size() == 1) return {folder / indexes[0]};
+  if (indexes.size() > 1) {
+    fail(ErrorKind::argument, "{}: holds several indexes, {}; give the one to load",
+         folder.string(), format_names(indexes));
+  }
+
+  const Names shards = ending_in(names, ".safetensors");
+  if (shards.empty()) {
+    if (std::ranges::binary_search(names, "snapshots"))
+      return model_files_in(cached_snapshot(folder));
+    fail_no_model(folder, names);
+  }
+  check_numbered_shards(folder, shards);
+  std::vector<fs::path> files;
+  files.reserve(shards.size());
+  for (const std::string& shard : shards) files.push_back(folder / shard);
+  return files;
+}
+
+}  // namespace headrace

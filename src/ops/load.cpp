@@ -1,0 +1,30 @@
+#include "headrace/load.hpp"
+
+#include "fill.hpp"
+
+namespace headrace {
+
+Loaded load(const Source& source, const LoadOptions& options) {
+  Tally tally;
+  check_cast_target(options.dtype);
+  const Engine engine = engine_of(options);
+  const Model model(source, engine.runtime(), options.verify);
+  const FillContext context{model, options, tally};
+  Fill fill(context, engine.runtime().pipeline(device_of(options)),
+            select(model, NameFilter(model, options), options, options.dtype), options.stream);
+  fill.check_room();
+  const auto poll = progress_poll(context, fill.selection().bytes());
+  fill.start(poll);
+  fill.wait(poll);
+
+  Loaded loaded;
+  const auto& results = fill.selection().results;
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    loaded.tensors.emplace_hint(loaded.tensors.end(), results[i].name, fill.take(i));
+  }
+  loaded.metadata = model.metadata().value_or(Metadata());
+  loaded.report = tally.report();
+  return loaded;
+}
+
+}  // namespace headrace

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "per_process.hpp"
+#include "pipeline.hpp"
+#include "settings.hpp"
+
+namespace headrace {
+
+/// How an engine meets its node. Tests put doubles here.
+struct Backends {
+  std::function<std::unique_ptr<Store>(const std::filesystem::path&)> open_store;
+  std::function<std::unique_ptr<Device>(DeviceId)> open_device;
+  std::function<CpuAllowance()> cores;
+};
+
+/// What an Engine holds: a pipeline for each device that it has served. Thread-safe.
+class Runtime {
+ public:
+  Runtime(const Settings& settings, Backends backends)
+      : settings_(settings), backends_(std::move(backends)) {}
+
+  const Settings& settings() const { return settings_; }
+  std::unique_ptr<Store> open(const std::filesystem::path& path) const {
+    return backends_.open_store(path);
+  }
+  Pipeline& pipeline(DeviceId device);
+
+ private:
+  struct Pipelines {
+    std::mutex mutex;
+    std::map<int, std::unique_ptr<Pipeline>> by_ordinal;
+  };
+
+  const Settings settings_;
+  const Backends backends_;
+  PerProcess<Pipelines> pipelines_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,125 @@
+#include "selection.hpp"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "convert.hpp"
+#include "fail.hpp"
+#include "text.hpp"
+
+namespace headrace {
+namespace {
+
+bool matches(const std::string& glob, const std::string& name) {
+  return ::fnmatch(glob.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
+}
+
+std::uint64_t clip(std::int64_t bound, std::uint64_t size) {
+  if (bound >= 0) return std::min(static_cast<std::uint64_t>(bound), size);
+  return size - std::min(0 - static_cast<std::uint64_t>(bound), size);
+}
+
+std::vector<Range> resolve_slices(const TensorInfo& tensor, std::span<const Slice> slices) {
+  if (slices.size() > tensor.shape.size()) {
+    fail(ErrorKind::argument, "tensor {} has shape {}, so it cannot take {} slices",
+         quote(tensor.name), format_shape(tensor.shape), slices.size());
+  }
+  std::vector<Range> ranges;
+  bool whole = true;
+  for (const std::uint64_t size : tensor.shape) {
+    const Slice slice = ranges.size() < slices.size() ? slices[ranges.size()] : Slice{};
+    if (slice.step <= 0) {
+      fail(ErrorKind::argument, "tensor {}: a slice's step must be positive, not {}",
+           quote(tensor.name), slice.step);
+    }
+    const std::uint64_t start = slice.start ? clip(*slice.start, size) : 0;
+    const std::uint64_t stop = slice.stop ? clip(*slice.stop, size) : size;
+    const auto step = static_cast<std::uint64_t>(slice.step);
+    const std::uint64_t count = start < stop ? (stop - start - 1) / step + 1 : 0;
+    ranges.push_back({start, count, count > 1 ? step : 1});
+    whole = whole && count == size;
+  }
+  if (whole) ranges.clear();
+  return ranges;
+}
+
+void check_packed_slice(const TensorInfo& tensor, const Range& last) {
+  const unsigned bits = bit_width(tensor.dtype);
+  const auto on_byte = [&](std::uint64_t elements) { return elements * bits % 8 == 0; };
+  if (bits >= 8 || (last.step == 1 && on_byte(last.start) && on_byte(last.count) &&
+                    on_byte(tensor.shape.back())))
+    return;
+  fail(ErrorKind::argument,
+       "tensor {} is {}, which is packed, and this slice would split its bytes", quote(tensor.name),
+       to_string(tensor.dtype));
+}
+
+}  // namespace
+
+void Selection::add(const Model& model, std::size_t tensor, std::span<const Slice> slices,
+                    std::optional<DType> dtype) {
+  TensorInfo result = model.tensors()[tensor];
+  Part part{tensor, slices.empty() ? std::vector<Range>() : resolve_slices(result, slices)};
+  if (!part.ranges.empty()) check_packed_slice(result, part.ranges.back());
+  std::ranges::transform(part.ranges, result.shape.begin(), &Range::count);
+  if (dtype && is_cast_source(result.dtype)) result.dtype = *dtype;
+  parts.push_back(std::move(part));
+  results.push_back(std::move(result));
+}
+
+std::uint64_t Selection::bytes() const {
+  std::uint64_t total = 0;
+  for (const TensorInfo& result : results) total += result.bytes();
+  return total;
+}
+
+NameFilter::NameFilter(const Model& model, const LoadOptions& options) : options_(options) {
+  if (!options.names) return;
+  for (const std::string& name : *options.names) {
+    // A tensor's own name stands for itself, even if it looks like a glob.
+    if (model.find(name)) {
+      exact_.insert(name);
+    } else if (std::ranges::any_of(model.tensors(), [&](const auto& tensor) {
+                 return matches(name, tensor.name);
+               })) {
+      globs_.push_back(name);
+    } else {
+      fail(ErrorKind::argument, "{}: no tensor matches {}; 'headrace inspect' lists them",
+           model.name(), quote(name));
+    }
+  }
+}
+
+bool NameFilter::accepts(const std::string& name) const {
+  const bool named =
+      !options_.names || exact_.contains(name) ||
+      std::ranges::any_of(globs_, [&](const auto& glob) { return matches(glob, name); });
+  return named && (!options_.filter || options_.filter(name));
+}
+
+Selection select(const Model& model, const NameFilter& filter, const LoadOptions& options,
+                 std::optional<DType> dtype) {
+  for (const auto& [name, slices] : options.slices) model.index_of(name);
+  Selection selection;
+  selection.parts.reserve(model.tensors().size());
+  selection.results.reserve(model.tensors().size());
+  for (std::size_t i = 0; i < model.tensors().size(); ++i) {
+    const std::string& name = model.tensors()[i].name;
+    if (!filter.accepts(name)) continue;
+    const auto sliced = options.slices.find(name);
+    selection.add(model, i,
+                  sliced == options.slices.end() ? std::span<const Slice>() : sliced->second,
+                  dtype);
+  }
+  return selection;
+}
+
+void check_cast_target(std::optional<DType> dtype) {
+  if (!dtype || is_cast_target(*dtype)) return;
+  fail(ErrorKind::argument,
+       "cannot convert to {}: the dtype must be F64, F32, F16, BF16, or an F8 type with a mantissa",
+       to_string(*dtype));
+}
+
+}  // namespace headrace

@@ -1,0 +1,53 @@
+#include "read_queue.hpp"
+
+#include <sys/resource.h>
+
+#include <cerrno>
+
+#include "fail.hpp"
+
+namespace headrace {
+namespace {
+
+Reason uring_refusal(int code) {
+  rlimit limit{};
+  if (code == ENOMEM && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    return {
+        "memlock_low",
+        fmt::format(
+            "io_uring does not fit in the memlock limit of {} bytes, so threads read with pread.",
+            limit.rlim_cur),
+        "Raise it with 'ulimit -l', or Docker's '--ulimit memlock=-1'."};
+  }
+  return {"io_uring_refused",
+          fmt::format("io_uring is refused ({}), so threads read with pread.", errno_text(code)),
+          "Allow io_uring in the container's seccomp profile and in kernel.io_uring_disabled."};
+}
+
+}  // namespace
+
+void SharedReadQueue::submit(ReadRequest request) {
+  State& state = state_.get();
+  std::unique_lock lock(state.mutex);
+  if (!state.queue) {
+    if (settings_.io_uring) state.queue = make_uring_queue();
+    if (!state.queue) {
+      state.fallback =
+          settings_.io_uring
+              ? uring_refusal(errno)
+              : Reason{"io_uring_disabled",
+                       "The option io_uring is false, so threads read with pread.", ""};
+      state.queue = make_thread_queue(static_cast<unsigned>(settings_.queue_depth));
+    }
+  }
+  lock.unlock();
+  state.queue->submit(std::move(request));
+}
+
+std::optional<Reason> SharedReadQueue::fallback() {
+  State& state = state_.get();
+  const std::lock_guard lock(state.mutex);
+  return state.fallback;
+}
+
+}  // namespace headrace

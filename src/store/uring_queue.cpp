@@ -1,0 +1,124 @@
+// One thread owns the ring. The kernel finishes a request in the thread that submitted it, so
+// submitting from the workers would make reads wait for whatever those are doing.
+#include <liburing.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <deque>
+#include <thread>
+
+#include "handles.hpp"
+#include "read_queue.hpp"
+#include "threads.hpp"
+
+namespace headrace {
+namespace {
+
+class UringQueue final : public ReadQueue {
+ public:
+  UringQueue() = default;
+  UringQueue(const UringQueue&) = delete;
+  UringQueue& operator=(const UringQueue&) = delete;
+
+  ~UringQueue() override {
+    if (thread_.joinable()) {
+      {
+        const std::lock_guard lock(mutex_);
+        stopping_ = true;
+      }
+      eventfd_write(doorbell_.get(), 1);
+      thread_.join();
+    }
+    if (has_ring_) io_uring_queue_exit(&ring_);
+  }
+
+  /// 0, or the errno of the refusal.
+  int start() {
+    doorbell_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (!doorbell_) return errno;
+    if (const int result = io_uring_queue_init(entries, &ring_, 0); result < 0) return -result;
+    has_ring_ = true;
+    // This feature came with IORING_OP_READ, in Linux 5.6.
+    if ((ring_.features & IORING_FEAT_RW_CUR_POS) == 0) return ENOSYS;
+    // A filter may allow the ring and still refuse to enter it.
+    io_uring_prep_nop(io_uring_get_sqe(&ring_));
+    if (const int result = io_uring_submit_and_wait(&ring_, 1); result < 0) return -result;
+    io_uring_cq_advance(&ring_, 1);
+    thread_ = start_thread("headrace-uring", {}, [this] { run(); });
+    return 0;
+  }
+
+  void submit(ReadRequest request) override {
+    const std::lock_guard lock(mutex_);
+    waiting_.push_back(std::make_unique<ReadRequest>(std::move(request)));
+    eventfd_write(doorbell_.get(), 1);
+  }
+
+ private:
+  static constexpr unsigned entries = 128;
+
+  void run() {
+    while (prepare()) {
+      // What the kernel did not take stays in the ring, and goes with the next call.
+      if (io_uring_submit_and_wait(&ring_, 1) < 0)
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      for (io_uring_cqe* event = nullptr; io_uring_peek_cqe(&ring_, &event) == 0;) {
+        const std::unique_ptr<ReadRequest> request(
+            static_cast<ReadRequest*>(io_uring_cqe_get_data(event)));
+        const int result = event->res;
+        io_uring_cqe_seen(&ring_, event);
+        if (request) {
+          --in_flight_;
+          request->done(result);
+        } else {
+          listening_ = false;
+        }
+      }
+    }
+  }
+
+  // Fills the submission queue. False when it is time to stop.
+  bool prepare() {
+    if (!std::exchange(listening_, true)) {
+      eventfd_t rings = 0;
+      eventfd_read(doorbell_.get(), &rings);
+      io_uring_sqe* entry = io_uring_get_sqe(&ring_);
+      io_uring_prep_poll_add(entry, doorbell_.get(), POLLIN);
+      io_uring_sqe_set_data(entry, nullptr);
+    }
+    const std::lock_guard lock(mutex_);
+    for (; !waiting_.empty() && in_flight_ < entries - 1; ++in_flight_, waiting_.pop_front()) {
+      ReadRequest* request = waiting_.front().release();
+      io_uring_sqe* entry = io_uring_get_sqe(&ring_);
+      io_uring_prep_read(entry, request->fd, request->out.data(),
+                         static_cast<unsigned>(request->out.size()), request->offset);
+      io_uring_sqe_set_data(entry, request);
+    }
+    return !stopping_;
+  }
+
+  io_uring ring_{};
+  bool has_ring_ = false;
+  Descriptor doorbell_;
+  bool listening_ = false;  // whether the ring polls the doorbell
+  unsigned in_flight_ = 0;
+
+  std::mutex mutex_;  // guards the next two
+  std::deque<std::unique_ptr<ReadRequest>> waiting_;
+  bool stopping_ = false;
+
+  std::thread thread_;
+};
+
+}  // namespace
+
+std::unique_ptr<ReadQueue> make_uring_queue() {
+  auto queue = std::make_unique<UringQueue>();
+  if (const int refusal = queue->start(); refusal != 0) {
+    queue.reset();
+    errno = refusal;
+  }
+  return queue;
+}
+
+}  // namespace headrace
