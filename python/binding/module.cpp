@@ -1,0 +1,146 @@
+// headrace._native, whose types are in _native.pyi. The package checks arguments before they
+// come here.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "allocator.hpp"
+#include "headrace/headrace.hpp"
+#include "interpreter.hpp"
+#include "values.hpp"
+
+namespace headrace::python {
+namespace {
+
+using Paths = std::vector<nb::bytes>;
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  const auto raise = [](const Error& error) {
+    const nb::object made =
+        nb::module_::import_("headrace._errors")
+            .attr("from_native")(error.kind(), error.what(), error.system_error());
+    PyErr_SetObject(made.type().ptr(), made.ptr());
+  };
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    raise(error);
+  } catch (const std::bad_alloc&) {
+    raise(Error(ErrorKind::out_of_memory, "the host is out of memory"));
+  }
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<Options>(module, "Options").def(nb::init<>()).def("set", &Options::set);
+  nb::class_<Engine>(module, "Engine").def(nb::init<const Options&>());
+}
+
+void bind_request(nb::module_& module) {
+  nb::enum_<Verify>(module, "Verify")
+      .value("automatic", Verify::automatic)
+      .value("always", Verify::always)
+      .value("never", Verify::never);
+  nb::class_<LoadOptions>(module, "Request")
+      .def("__init__",
+           [](LoadOptions* self) {
+             new (self)
+                 LoadOptions{.progress = [](std::uint64_t, std::uint64_t) { check_interrupts(); }};
+           })
+      .def_rw("names", &LoadOptions::names)
+      .def_rw("filter", &LoadOptions::filter)
+      .def_rw("verify", &LoadOptions::verify)
+      .def_rw("engine", &LoadOptions::engine)
+      .def("require",
+           [](LoadOptions& self, std::string_view route) { self.require = parse_route(route); })
+      .def("convert_to",
+           [](LoadOptions& self, const std::string& dtype) { self.dtype = dtype_from(dtype); })
+      .def("order_after", [](LoadOptions& self,
+                             std::uintptr_t stream) { self.stream = from_address<void>(stream); })
+      .def("slice",
+           [](LoadOptions& self, const std::string& name, const std::vector<SliceTuple>& slices) {
+             self.slices[name] = slices_from(slices);
+           })
+      .def("allocate_with", [](LoadOptions& self, nb::object framework, int ordinal) {
+        self.device = device_from(ordinal);
+        self.allocator =
+            std::make_shared<FrameworkAllocator>(std::move(framework), device_from(ordinal));
+      });
+}
+
+void bind_jobs(nb::module_& module) {
+  module.def("load", [](const Paths& paths, const LoadOptions& request, nb::dict tensors) {
+    const Source source = source_from(paths);
+    const Loaded loaded = without_gil([&] { return load(source, request); });
+    for (const auto& [name, tensor] : loaded.tensors) tensors[nb::cast(name)] = to_python(tensor);
+    return nb::make_tuple(loaded.metadata, loaded.report.to_json());
+  });
+  module.def("load_into", [](const std::map<std::string, ViewTuple>& views, const Paths& paths,
+                             const LoadOptions& request, bool strict) {
+    const Source source = source_from(paths);
+    std::map<std::string, Tensor> targets;
+    for (const auto& [name, view] : views) targets.emplace(name, target_from(view));
+    return without_gil([&] { return load_into(targets, source, request, strict); }).to_json();
+  });
+}
+
+void bind_reader(nb::module_& module) {
+  nb::class_<Reader>(module, "Reader")
+      .def("__init__",
+           [](Reader* self, const Paths& paths, const LoadOptions& request) {
+             const Source source = source_from(paths);
+             new (self) Reader(without_gil([&] { return Reader(source, request); }));
+           })
+      .def("names",
+           [](const Reader& self) {
+             nb::list names;
+             for (const TensorInfo& tensor : self.tensors()) names.append(tensor.name);
+             return names;
+           })
+      .def("info",
+           [](const Reader& self, std::string_view name) {
+             const TensorInfo& tensor = self.info(name);
+             return nb::make_tuple(dtype_name(tensor.dtype), tensor.shape);
+           })
+      .def("metadata", &Reader::metadata)
+      .def("report", [](const Reader& self) { return self.report().to_json(); })
+      .def("read", [](Reader& self, std::string_view name, const std::vector<SliceTuple>& slices,
+                      std::uintptr_t stream) {
+        return to_python(without_gil(
+            [&] { return self.get_slice(name, slices_from(slices), from_address<void>(stream)); }));
+      });
+}
+
+void bind(nb::module_& module) {
+  // Objects that a daemon thread still holds at exit are not leaks.
+  nb::set_leak_warnings(false);
+  nb::enum_<ErrorKind>(module, "ErrorKind")
+      .value("not_found", ErrorKind::not_found)
+      .value("storage", ErrorKind::storage)
+      .value("format", ErrorKind::format)
+      .value("argument", ErrorKind::argument)
+      .value("mismatch", ErrorKind::mismatch)
+      .value("out_of_memory", ErrorKind::out_of_memory)
+      .value("route", ErrorKind::route)
+      .value("device", ErrorKind::device);
+  nb::register_exception_translator(translate);
+  watch_for_exit();
+  module.def("version", version);
+
+  module.def("parse_device", [](std::string_view name) { return DeviceId::parse(name).ordinal(); });
+  bind_engine(module);
+  bind_request(module);
+  bind_jobs(module);
+  bind_reader(module);
+}
+
+}  // namespace
+}  // namespace headrace::python
+
+NB_MODULE(_native, module) {
+  headrace::python::bind(module);
+}  // NOLINT(performance-unnecessary-value-param)

@@ -1,0 +1,42 @@
+// Headrace's values as Python's, and back. All of it needs the GIL.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "headrace/load.hpp"
+
+namespace headrace::python {
+
+namespace nb = nanobind;
+
+/// (start, stop, step)
+using SliceTuple =
+    std::tuple<std::optional<std::int64_t>, std::optional<std::int64_t>, std::int64_t>;
+/// (address of the first element, dtype, shape, strides in bytes, GPU or -1)
+using ViewTuple = std::tuple<std::uintptr_t, std::string, Shape, std::vector<std::int64_t>, int>;
+
+template <class T>
+T* from_address(std::uintptr_t address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr): Python has only ints
+}
+
+DeviceId device_from(int ordinal);
+DType dtype_from(const std::string& name);
+std::vector<Slice> slices_from(const std::vector<SliceTuple>& slices);
+/// Paths come as bytes, since a file's name need not be UTF-8.
+Source source_from(const std::vector<nb::bytes>& paths);
+/// The caller keeps the memory alive.
+Tensor target_from(const ViewTuple& view);
+
+nb::str dtype_name(DType dtype);
+nb::object shape_tuple(const Shape& shape);
+/// An object with __dlpack__, which shares the tensor's memory.
+nb::object dlpack_array(const Tensor& tensor);
+
+}  // namespace headrace::python

@@ -1,0 +1,59 @@
+"""Moves model weights from storage to GPU memory, and says which way they went.
+
+Importing it imports no framework and does not start CUDA.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from . import _native
+from ._engine import Engine, Options
+from ._errors import (
+    ArgumentError,
+    DeviceError,
+    Error,
+    FormatError,
+    MismatchError,
+    NotFoundError,
+    OutOfMemoryError,
+    RouteError,
+    SafetensorError,
+    StorageError,
+)
+from ._load import Tensors, load
+from ._load_into import load_into
+from ._report import Report
+from ._safe_open import safe_open
+
+__all__ = [
+    "ArgumentError",
+    "DeviceError",
+    "Engine",
+    "Error",
+    "FormatError",
+    "MismatchError",
+    "NotFoundError",
+    "Options",
+    "OutOfMemoryError",
+    "Report",
+    "RouteError",
+    "SafetensorError",
+    "StorageError",
+    "Tensors",
+    "load",
+    "load_into",
+    "safe_open",
+]
+
+__version__: str = _native.version()
+
+if TYPE_CHECKING:
+    from . import numpy as numpy
+    from . import torch as torch
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name in ("numpy", "torch"):
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

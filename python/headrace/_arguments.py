@@ -1,0 +1,101 @@
+"""Checks the arguments that jobs share, and puts them in the extension's terms."""
+
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeAlias
+
+from . import _native
+from ._engine import Engine
+from ._errors import ArgumentError
+
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Source: TypeAlias = Path | Iterable[Path]
+Names: TypeAlias = str | Iterable[str] | Callable[[str], object]
+Slices: TypeAlias = Mapping[str, slice | tuple[slice, ...] | list[slice]]
+Verify: TypeAlias = bool | Literal["auto"]
+Bounds: TypeAlias = tuple[int | None, int | None, int]
+
+_LARGEST = 2**63 - 1
+
+
+def paths_of(source: Source) -> list[bytes]:
+    try:
+        paths = [source] if isinstance(source, str | bytes | os.PathLike) else list(source)
+        return [os.fsencode(path) for path in paths]
+    except (TypeError, UnicodeError) as error:
+        raise ArgumentError(f"the source must be a path or a list of paths: {error}") from None
+
+
+def text_of(value: object, what: str) -> str:
+    try:
+        if isinstance(value, str):
+            value.encode()
+            return value
+    except UnicodeError:
+        pass
+    raise ArgumentError(f"{what} must be a string of valid Unicode, not {value!r}")
+
+
+def bounds_of(part: object, name: str) -> Bounds:
+    def clipped(bound: Any) -> int:
+        return max(-_LARGEST, min(operator.index(bound), _LARGEST))
+
+    try:
+        if isinstance(part, slice):
+            return (
+                None if part.start is None else clipped(part.start),
+                None if part.stop is None else clipped(part.stop),
+                1 if part.step is None else clipped(part.step),
+            )
+    except TypeError:
+        pass
+    raise ArgumentError(f"tensor {name!r}: {part!r} is not a slice of integers")
+
+
+def check_backend(backend: str) -> None:
+    """Accepts safetensors' choice of how to read, which the engine makes for itself."""
+    if backend not in ("mmap", "pread"):
+        raise ArgumentError(f"unknown backend {backend!r}; use 'mmap' or 'pread'")
+
+
+def make_request(
+    *,
+    verify: Verify,
+    require: str | None,
+    engine: Engine | None,
+    names: Names | None = None,
+    slices: Slices | None = None,
+) -> _native.Request:
+    request = _native.Request()
+    if isinstance(verify, bool):
+        request.verify = _native.Verify.always if verify else _native.Verify.never
+    elif verify != "auto":
+        raise ArgumentError(f"verify must be 'auto', True or False, not {verify!r}")
+    if require is not None:
+        request.require(text_of(require, "require"))
+    if engine is not None:
+        if not isinstance(engine, Engine):
+            raise ArgumentError(f"engine must be a headrace.Engine, not {type(engine).__name__}")
+        request.engine = engine._native
+    if names is not None:
+        _select(request, names)
+    if slices is not None:
+        _slice(request, slices)
+    return request
+
+
+def _select(request: _native.Request, names: Names) -> None:
+    if callable(names):
+        request.filter = lambda name: bool(names(name))
+    else:
+        several = isinstance(names, Iterable) and not isinstance(names, str | bytes)
+        request.names = [text_of(name, "a name") for name in (names if several else [names])]
+
+
+def _slice(request: _native.Request, slices: Slices) -> None:
+    if not isinstance(slices, Mapping):
+        raise ArgumentError("slices must map names to tuples of slices")
+    for name, index in slices.items():
+        parts = index if isinstance(index, tuple | list) else [index]
+        request.slice(text_of(name, "a name"), [bounds_of(part, name) for part in parts])

@@ -1,0 +1,74 @@
+"""The exceptions. Each also derives from the builtin that a caller would catch."""
+
+from ._native import ErrorKind
+
+
+class Error(Exception):
+    """Every failure of Headrace."""
+
+
+class StorageError(Error, OSError):
+    """A file could not be read, or changed while it was read."""
+
+
+class NotFoundError(StorageError, FileNotFoundError):
+    """A file or shard does not exist."""
+
+
+class DeniedError(StorageError, PermissionError):
+    """A file may not be read."""
+
+
+class FormatError(Error, ValueError):
+    """A file is not what it has to be."""
+
+
+class ArgumentError(Error, ValueError):
+    """A bad argument or option."""
+
+
+class BadIndexError(ArgumentError, IndexError):
+    """An index does not fit a tensor."""
+
+
+class MismatchError(Error, ValueError, RuntimeError):
+    """The targets do not fit the source."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The tensors do not fit on the device."""
+
+
+class RouteError(Error, RuntimeError):
+    """A required route is not available."""
+
+
+class DeviceError(Error, RuntimeError):
+    """There is no such GPU, or CUDA failed."""
+
+
+SafetensorError = Error
+
+_CLASSES: dict[ErrorKind, type[Error]] = {
+    ErrorKind.not_found: NotFoundError,
+    ErrorKind.storage: StorageError,
+    ErrorKind.format: FormatError,
+    ErrorKind.argument: ArgumentError,
+    ErrorKind.mismatch: MismatchError,
+    ErrorKind.out_of_memory: OutOfMemoryError,
+    ErrorKind.route: RouteError,
+    ErrorKind.device: DeviceError,
+}
+
+for _class in _CLASSES.values():
+    _class.__module__ = "headrace"
+Error.__module__ = "headrace"
+
+
+def from_native(kind: ErrorKind, message: str, errno: int) -> Error:
+    """The exception for a failure in the extension, which calls this."""
+    denied = isinstance(OSError(errno, ""), PermissionError)
+    error = (DeniedError if denied else _CLASSES[kind])(message)
+    if errno and isinstance(error, OSError):
+        error.errno = errno
+    return error

@@ -1,0 +1,98 @@
+"""What Headrace needs from a framework."""
+
+import abc
+import contextlib
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from .. import _native
+from .._arguments import text_of
+from .._errors import ArgumentError
+from .dtypes import stored_name
+
+HOST = -1
+
+
+class View(NamedTuple):
+    """Where an existing tensor's elements lie."""
+
+    address: int
+    dtype: str
+    shape: Sequence[int]
+    strides: Sequence[int]  # in bytes
+    ordinal: int
+
+
+class Framework(abc.ABC):
+    """A framework on one device. The extension calls `native_dtype`, `allocate` and
+    `reusable_bytes`, on the thread that started the job."""
+
+    #: False where tensors are immutable. Headrace then allocates, and `adopt` takes the result.
+    allocates: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def __init__(self, device: object) -> None:
+        """Sets `ordinal` to the GPU that `device` names, or to HOST."""
+        self.ordinal: int
+
+    @classmethod
+    def usual_device(cls) -> object:
+        """Where safetensors would put a tensor."""
+        return "cpu"
+
+    def prepare(self, request: _native.Request, dtype: object) -> None:
+        """Makes the request load into this framework and device."""
+        request.allocate_with(self, self.ordinal)
+        if dtype is not None:
+            request.convert_to(stored_name(dtype))
+
+    @abc.abstractmethod
+    def native_dtype(self, stored: str) -> Any:
+        """The framework's dtype for a name in safetensors. Raises where it has none."""
+
+    def allocate(self, dtype: Any, shape: tuple[int, ...]) -> tuple[Any, int]:
+        """A new dense tensor and its address. Raises MemoryError when the device is full."""
+        raise ArgumentError("this framework's tensors cannot be filled in place")
+
+    def reusable_bytes(self) -> int:
+        """What its allocator holds but does not use."""
+        return 0
+
+    def adopt(self, filled: Any) -> Any:
+        """The framework's tensor for what a job has filled."""
+        return filled
+
+    def on_stream(self, stream: object) -> contextlib.AbstractContextManager[int]:
+        """Makes a stream current, unless it is None, and gives the current one's handle."""
+        return contextlib.nullcontext(0 if stream is None else stream_handle(stream))
+
+    def synchronize(self) -> None:  # noqa: B027 - the host has nothing to wait for
+        """Waits for all that is queued on the device."""
+
+    @classmethod
+    def view(cls, tensor: Any) -> View:
+        """Raises ArgumentError if it cannot be filled."""
+        raise ArgumentError("it is immutable; use headrace.load")
+
+    @classmethod  # noqa: B027 - most frameworks keep no such record
+    def mark_changed(cls, tensors: list[Any]) -> None:
+        """Tells the framework that these are being written in place."""
+
+
+def ordinal_of(device: object) -> int:
+    """The device that a number, a name or a torch.device stands for. None is the current GPU."""
+    if isinstance(device, int) and not isinstance(device, bool):
+        device = f"cuda:{device}"
+    return _native.parse_device("cuda" if device is None else text_of(str(device), "the device"))
+
+
+def stream_handle(stream: Any) -> int:
+    """The cudaStream_t of any library's stream."""
+    handle = stream
+    if hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    for attribute in ("cuda_stream", "ptr"):
+        handle = getattr(handle, attribute, handle)
+    if isinstance(handle, bool) or not isinstance(handle, int) or not 0 <= handle < 2**64:
+        raise ArgumentError(f"stream must be a CUDA stream or its handle, not {stream!r}")
+    return handle

@@ -1,0 +1,42 @@
+import contextlib
+import importlib
+from typing import Any
+
+import numpy
+
+from .._errors import ArgumentError
+from .base import HOST, Framework, View, ordinal_of
+from .dtypes import COMMON_NAMES, stored_name
+
+
+class Numpy(Framework):
+    def __init__(self, device: object) -> None:
+        self.ordinal = HOST if device is None else ordinal_of(device)
+        if self.ordinal != HOST:
+            raise ArgumentError(f"NumPy arrays are on the host, not on {device!r}")
+
+    def native_dtype(self, stored: str) -> Any:
+        return numpy_dtype(stored, "NumPy")
+
+    def allocate(self, dtype: Any, shape: tuple[int, ...]) -> tuple[Any, int]:
+        array = numpy.empty(shape, dtype)
+        return array, array.ctypes.data
+
+    @classmethod
+    def view(cls, tensor: Any) -> View:
+        if not tensor.flags.writeable:
+            raise ArgumentError("it is read-only")
+        dtype = stored_name(tensor.dtype)
+        return View(tensor.ctypes.data, dtype, tensor.shape, tensor.strides, HOST)
+
+
+def numpy_dtype(stored: str, framework: str) -> Any:
+    """NumPy's own dtype, or else the one that ml_dtypes adds, where that is installed."""
+    if stored.startswith(("F4", "F6")):
+        raise ArgumentError(f"{framework} has no packed dtypes")
+    name = COMMON_NAMES[stored]
+    with contextlib.suppress(TypeError):
+        return numpy.dtype(name)
+    with contextlib.suppress(ImportError, AttributeError):
+        return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    raise ArgumentError(f"{framework} has no {name}; install ml_dtypes, or pass dtype='float32'")

@@ -1,0 +1,123 @@
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._errors import ArgumentError, DeviceError
+from .base import HOST, Framework, View, ordinal_of, stream_handle
+from .dtypes import COMMON_NAMES, stored_name
+
+# PyTorch counts pairs of these where safetensors counts single values.
+_F4_PAIR = getattr(torch, COMMON_NAMES["F4"], None)
+
+
+class Torch(Framework):
+    def __init__(self, device: object) -> None:
+        self.ordinal = ordinal_of(device)
+        self._device = torch.device("cpu" if self.ordinal == HOST else f"cuda:{self.ordinal}")
+        if self.ordinal == HOST:
+            return
+        try:
+            torch.cuda.init()  # type: ignore[no-untyped-call]
+        except (AssertionError, RuntimeError) as error:
+            raise DeviceError(
+                f'PyTorch can use no GPU: {error}; load to the device "cpu"'
+            ) from None
+        if self.ordinal >= (count := torch.cuda.device_count()):
+            raise DeviceError(f"there is no GPU {self._device}: this process sees {count}")
+
+    def native_dtype(self, stored: str) -> Any:
+        dtype = getattr(torch, COMMON_NAMES.get(stored, stored), None)
+        if dtype is None:
+            raise ArgumentError(f"PyTorch {torch.__version__} has no such dtype")
+        return dtype
+
+    def allocate(self, dtype: Any, shape: tuple[int, ...]) -> tuple[Any, int]:
+        if dtype is _F4_PAIR:
+            if shape[-1] % 2:
+                raise ArgumentError(f"PyTorch packs it in pairs, but its shape is {list(shape)}")
+            shape = (*shape[:-1], shape[-1] // 2)
+        try:
+            tensor = torch.empty(shape, dtype=dtype, device=self._device)
+        except torch.cuda.OutOfMemoryError:
+            raise MemoryError from None
+        return tensor, tensor.data_ptr()
+
+    def reusable_bytes(self) -> int:
+        if self.ordinal == HOST:
+            return 0
+        return torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+
+    def on_stream(self, stream: object) -> contextlib.AbstractContextManager[int]:
+        if self.ordinal == HOST:
+            return super().on_stream(stream)
+        if stream is None:
+            return contextlib.nullcontext(torch.cuda.current_stream(self._device).cuda_stream)
+        return self._switch_to(stream)
+
+    @contextlib.contextmanager
+    def _switch_to(self, stream: Any) -> Iterator[int]:
+        handle = stream_handle(stream)
+        if handle == 0 and not isinstance(stream, torch.cuda.Stream):
+            stream = torch.cuda.default_stream(self._device)
+        elif not isinstance(stream, torch.cuda.Stream):
+            stream = torch.cuda.ExternalStream(handle, self._device)  # type: ignore[no-untyped-call]
+        if stream.device != self._device:
+            raise ArgumentError(f"the stream is on {stream.device}, not on {self._device}")
+        with torch.cuda.stream(stream):
+            yield handle
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self._device)
+
+    @classmethod
+    def view(cls, tensor: Any) -> View:
+        if tensor.device.type not in ("cpu", "cuda"):
+            hint = "; give it memory with to_empty()" if tensor.is_meta else ""
+            raise ArgumentError(f"it is on the device {tensor.device}{hint}")
+        if not _is_plain(tensor):
+            raise ArgumentError(
+                "it is not a plain tensor, but a sparse, quantized, lazy or wrapped one"
+            )
+        dtype, shape = stored_name(tensor.dtype), list(tensor.shape)
+        strides = [stride * tensor.element_size() for stride in tensor.stride()]
+        if dtype == "F4":
+            shape[-1:] = [2 * shape[-1] if shape else 2]
+            strides = strides or [1]
+        ordinal = tensor.device.index if tensor.is_cuda else HOST
+        return View(tensor.data_ptr(), dtype, shape, strides, ordinal)
+
+    @classmethod
+    def mark_changed(cls, tensors: list[Any]) -> None:
+        # So that autograd refuses a backward pass that saved the old values.
+        for tensor in tensors:
+            if not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return not (
+        torch.nn.parameter.is_lazy(tensor)
+        or hasattr(tensor, "__tensor_flatten__")
+        or tensor.layout != torch.strided
+        or tensor.is_nested
+        or tensor.is_quantized
+        or tensor.is_conj()
+        or tensor.is_neg()
+    )
+
+
+def module_state(module: torch.nn.Module) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """The tensors of its state_dict that are its own memory, and the names of any others."""
+
+    def memory(tensor: torch.Tensor) -> tuple[object, int]:
+        if not _is_plain(tensor):
+            return None, id(tensor)
+        return tensor.device, tensor.untyped_storage().data_ptr()
+
+    owned = {memory(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    state = module.state_dict(keep_vars=True)
+    tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+    own = {name: tensor for name, tensor in tensors.items() if memory(tensor) in owned}
+    return own, [name for name in tensors if name not in own]

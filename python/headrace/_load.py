@@ -1,0 +1,58 @@
+from typing import Any
+
+from . import _frameworks, _native
+from ._arguments import Names, Slices, Source, Verify, make_request, paths_of
+from ._engine import Engine
+from ._report import Report, parse_report
+
+
+class Tensors(dict[str, Any]):
+    """A dict of tensors in name order, with the source's metadata and the load's report."""
+
+    metadata: dict[str, str]
+    report: Report
+
+
+def load(
+    source: Source,
+    device: object = None,
+    *,
+    framework: str = "pt",
+    dtype: object = None,
+    names: Names | None = None,
+    slices: Slices | None = None,
+    verify: Verify = "auto",
+    require: str | None = None,
+    stream: object = None,
+    engine: Engine | None = None,
+) -> Tensors:
+    """Loads tensors into new memory, and returns when every byte has landed.
+
+    Args:
+        source: A safetensors file, an index, a folder, or a list of those.
+        device: "cpu", "cuda", "cuda:N", N, or the framework's device. None means the current
+            GPU, or the host for NumPy.
+        framework: "pt", "np", "cupy" or "jax".
+        dtype: Converts floating-point tensors to it, rounding as PyTorch does.
+        names: Names or globs, each of which must match; or a predicate on names.
+        slices: The part to load of each tensor named here, as a slice for each leading dimension.
+        verify: "auto" checks checksums where there are any, and True insists on them.
+        require: Sends every byte by this route, or fails.
+        stream: No byte lands before its queued work ends. None means the current one.
+        engine: None means the shared one.
+    """
+    paths = paths_of(source)
+    request = make_request(
+        verify=verify, require=require, engine=engine, names=names, slices=slices
+    )
+    adapter = _frameworks.named(framework)(device)
+    adapter.prepare(request, dtype)
+    tensors = Tensors()
+    with adapter.on_stream(stream) as handle:
+        request.order_after(handle)
+        tensors.metadata, report = _native.load(paths, request, tensors)
+    if not adapter.allocates:
+        for name, filled in tensors.items():
+            tensors[name] = adapter.adopt(filled)
+    tensors.report = parse_report(report)
+    return tensors

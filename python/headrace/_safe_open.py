@@ -1,0 +1,109 @@
+from typing import Any
+
+from . import _frameworks, _native
+from ._arguments import Bounds, Source, Verify, check_backend, make_request, paths_of, text_of
+from ._engine import Engine
+from ._errors import ArgumentError, BadIndexError
+from ._indexing import split_index
+from ._report import Report, parse_report
+
+
+class safe_open:
+    """Opens a source to read one tensor at a time, as safetensors.safe_open does.
+
+    Any number of threads may use it at once. While tensors are asked for in the order of `keys`
+    or `offset_keys`, the next ones are read ahead. With no `device`, tensors go where safetensors
+    puts them: on the host, or on the default device of JAX or CuPy. `backend` has no effect. The
+    other arguments are those of `load`.
+    """
+
+    def __init__(
+        self,
+        filename: Source,
+        framework: str,
+        device: object = None,
+        *,
+        backend: str = "mmap",
+        dtype: object = None,
+        verify: Verify = "auto",
+        require: str | None = None,
+        stream: object = None,
+        engine: Engine | None = None,
+    ) -> None:
+        check_backend(backend)
+        request = make_request(verify=verify, require=require, engine=engine)
+        adapter = _frameworks.named(framework)
+        self._adapter = adapter(adapter.usual_device() if device is None else device)
+        self._adapter.prepare(request, dtype)
+        self._stream = stream
+        # Closing only drops this, so a read on another thread keeps the reader until it ends.
+        self._state: _native.Reader | Report = _native.Reader(paths_of(filename), request)
+
+    def __enter__(self) -> "safe_open":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._state = self.report
+
+    @property
+    def report(self) -> Report:
+        """All that was read so far, read-ahead included. It stays readable after closing."""
+        state = self._state
+        return state if isinstance(state, Report) else parse_report(state.report())
+
+    def keys(self) -> list[str]:
+        """The tensors' names, sorted."""
+        return sorted(self.offset_keys())
+
+    def offset_keys(self) -> list[str]:
+        """The tensors' names, in file order."""
+        return self._reader().names()
+
+    def metadata(self) -> dict[str, str] | None:
+        return self._reader().metadata()
+
+    def get_tensor(self, name: str) -> Any:
+        return self._read(self._reader(), text_of(name, "a name"), [])
+
+    def get_tensors(self) -> dict[str, Any]:
+        return {name: self.get_tensor(name) for name in self.offset_keys()}
+
+    def get_slice(self, name: str) -> "LazyTensor":
+        return LazyTensor(self, text_of(name, "a name"))
+
+    def _reader(self) -> _native.Reader:
+        state = self._state
+        if isinstance(state, Report):
+            raise ArgumentError("the file is closed")
+        return state
+
+    def _read(self, reader: _native.Reader, name: str, bounds: list[Bounds]) -> Any:
+        with self._adapter.on_stream(self._stream) as handle:
+            return self._adapter.adopt(reader.read(name, bounds, handle))
+
+
+class LazyTensor:
+    """A stored tensor, of which indexing reads a part. It works after its file is closed."""
+
+    def __init__(self, file: safe_open, name: str) -> None:
+        self._file = file
+        self._reader = file._reader()
+        self._name = name
+        self._dtype, self._shape = self._reader.info(name)
+
+    def get_shape(self) -> list[int]:
+        return list(self._shape)
+
+    def get_dtype(self) -> str:
+        """The stored dtype's name in safetensors, such as "BF16"."""
+        return self._dtype
+
+    def __getitem__(self, index: Any) -> Any:
+        bounds, after = split_index(index, self._name, self._shape)
+        tensor = self._file._read(self._reader, self._name, bounds)
+        if isinstance(after, tuple) and not after:
+            return tensor
+        try:
+            return tensor[after]
+        except (IndexError, TypeError) as error:
+            raise BadIndexError(f"tensor {self._name!r}: {error}") from None
