@@ -1,0 +1,29 @@
+add_executable(headrace_tests
+  support/deferred_device.cpp
+  support/faulty_store.cpp
+  support/rig.cpp
+  support/test_model.cpp
+  cpp/device_conformance_test.cpp
+  cpp/fault_test.cpp
+  cpp/format_test.cpp
+  cpp/load_into_test.cpp
+  cpp/load_test.cpp
+  cpp/node_test.cpp
+  cpp/plan_test.cpp
+  cpp/reader_test.cpp
+  cpp/sizing_test.cpp
+  cpp/store_conformance_test.cpp)
+target_include_directories(headrace_tests PRIVATE support
+                           $<TARGET_PROPERTY:headrace_factory,INCLUDE_DIRECTORIES>)
+target_link_libraries(headrace_tests PRIVATE headrace fmt::fmt GTest::gmock GTest::gtest_main)
+# Checking a test's logic needs no speed, and optimising these takes minutes.
+target_compile_options(headrace_tests PRIVATE -Og)
+headrace_warnings(headrace_tests)
+if(HEADRACE_HAS_CUDA)
+  target_link_libraries(headrace_tests PRIVATE CUDA::cudart_static)
+  target_compile_definitions(headrace_tests PRIVATE HEADRACE_HAS_CUDA)
+endif()
+
+add_test(NAME cpp COMMAND headrace_tests --gtest_brief=1)
+add_test(NAME installed_package
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed/run ${PROJECT_BINARY_DIR})

@@ -1,0 +1,131 @@
+// What every Device must do.
+#include <fcntl.h>
+
+#include "rig.hpp"
+
+namespace headrace::test {
+namespace {
+
+class DeviceConformance : public Rig {
+ protected:
+  static constexpr std::uint64_t slot_bytes = 2 * MiB;
+  // The file offset at which the slot is pretended to start.
+  static constexpr std::uint64_t base = 12345;
+
+  void SetUp() override {
+    Rig::SetUp();
+    if (IsSkipped() || HasFailure()) return;
+    device = open_device(slot_bytes);
+    pin_ = device->pin({slot_.bytes()});
+  }
+
+  void deliver(const Bytes& source, const std::vector<Piece>& pieces) {
+    std::memcpy(slot_.bytes().data(), source.data(), source.size());
+    if (const auto fence = device->deliver({slot_.bytes().first(source.size()), base}, pieces))
+      fence->wait();
+  }
+
+  static Piece copy_of(std::uint64_t offset, std::byte* target, std::uint64_t size) {
+    return {.origin = base + offset, .target = target, .count = size};
+  }
+
+  std::unique_ptr<Device> device;
+
+ private:
+  Mapping slot_{slot_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS};
+  std::unique_ptr<Pin> pin_;
+};
+
+TEST_P(DeviceConformance, AllocatesAlignedMemoryThatOutlivesIt) {
+  auto other = open_device(slot_bytes);
+  const Region region = other->allocate(1000);
+  EXPECT_THROW(other->allocate(std::uint64_t{1} << 39U), std::bad_alloc);
+  EXPECT_GT(other->free_bytes(), 0U);
+  other.reset();
+  EXPECT_EQ(region.device, device_id());
+  EXPECT_EQ(reinterpret_cast<std::uintptr_t>(region.data) % 64, 0U);
+  const Bytes source = random_bytes(random, 1000);
+  deliver(source, {copy_of(0, region.data, 1000)});
+  EXPECT_TRUE(same_values(download(region), source));
+}
+
+TEST_P(DeviceConformance, ScattersAtAnyAlignmentAndTouchesNothingElse) {
+  for (const std::uint64_t longest : {9U, 3000U, 900'000U}) {
+    const Bytes source = random_bytes(random, slot_bytes);
+    Bytes wanted = random_bytes(random, slot_bytes + 5000);
+    const Region target = upload(wanted);
+    std::vector<Piece> pieces;
+    for (std::uint64_t from = 1, to = 3; pieces.size() < 500 && from + longest < slot_bytes;) {
+      const std::uint64_t size = pick(random, 1, longest);
+      pieces.push_back(copy_of(from, target.data + to, size));
+      wanted.replace(to, size, source, from, size);
+      from += size + pick(random, 0, 8);
+      to += size + pick(random, 0, 8);
+    }
+    deliver(source, pieces);
+    EXPECT_TRUE(same_values(download(target), wanted));
+  }
+}
+
+TEST_P(DeviceConformance, ConvertsBetweenAllFloatingPointTypes) {
+  std::vector<DType> sources;
+  for (unsigned i = 0; i <= static_cast<unsigned>(DType::c64); ++i) {
+    if (is_cast_source(static_cast<DType>(i))) sources.push_back(static_cast<DType>(i));
+  }
+  ASSERT_EQ(sources.size(), 9U);
+  for (const DType from : sources) {
+    for (const DType to : sources) {
+      if (from == to || !is_cast_target(to)) continue;
+      const Stored stored = random_tensor(random, {"t", from, {4099}});
+      const Stored wanted = expected(stored, {}, to);
+      const std::uint64_t skew = random() % 2;
+      const Region target =
+          upload(Bytes(skew + wanted.bytes.size(), '\0')).subrange(skew, wanted.bytes.size());
+      deliver("x" + stored.bytes, {{base + 1, target.data, {from, to, nullptr}, 0, 4099}});
+      EXPECT_TRUE(same_values(download(target), wanted.bytes, to))
+          << to_string(from) << " to " << to_string(to);
+    }
+  }
+}
+
+TEST_P(DeviceConformance, GathersPartOfABoxIntoABackwardTarget) {
+  const Bytes source = random_bytes(random, 4000);
+  Bytes wanted(4000, '\0');
+  const Region target = upload(wanted);
+  std::vector<Piece> pieces;
+  append_box(pieces, {base, target.data + 3000, {DType::i32, DType::i32, nullptr}},
+             {{10, 400, -4}, {30, 8, -40}});
+  pieces.at(0).first = 45;
+  pieces.at(0).count = 200;
+  for (std::size_t i = 45; i < 245; ++i)
+    wanted.replace(3000 - i / 30 * 4 - i % 30 * 40, 4, source, i / 30 * 400 + i % 30 * 8, 4);
+  deliver(source, pieces);
+  EXPECT_TRUE(same_values(download(target), wanted));
+}
+
+TEST_P(DeviceConformance, DeliversFromAMappedFile) {
+  const Bytes source = random_bytes(random, 3 * slot_bytes);
+  const Descriptor file(open(folder.write("file", source).c_str(), O_RDONLY));
+  const Mapping window(source.size(), PROT_READ, MAP_SHARED, file.get());
+  const Landing landing{window.bytes(), base, true};
+  const Region target = device->allocate(source.size() - 1);
+  const auto pin = device->pin(landing);
+  if (const auto fence = device->deliver(landing, {{copy_of(1, target.data, target.size)}}))
+    fence->wait();
+  EXPECT_TRUE(same_values(download(target), source.substr(1)));
+}
+
+TEST_P(DeviceConformance, WaitsForTheCallersStream) {
+  if (GetParam() == Hardware::host) GTEST_SKIP() << "the host has no streams";
+  const Bytes source = random_bytes(random, 100'000);
+  const Region target = device->allocate(source.size());
+  device->order_after(scribble_later(target));
+  deliver(source, {copy_of(0, target.data, target.size)});
+  finish_scribbling();
+  EXPECT_TRUE(same_values(download(target), source));
+}
+
+INSTANTIATE_TEST_SUITE_P(On, DeviceConformance, testing::ValuesIn(every_hardware), hardware_name);
+
+}  // namespace
+}  // namespace headrace::test

@@ -1,0 +1,98 @@
+#include "rig.hpp"
+
+namespace headrace::test {
+namespace {
+
+using testing::ElementsAre;
+
+class LoadInto : public Rig {
+ protected:
+  Tensor blank(DType dtype, const Shape& shape) {
+    return {dtype, shape, upload(Bytes(TensorInfo{"", dtype, shape}.bytes(), '.')), {}, 0};
+  }
+
+  const Stored a = random_tensor(random, {"a", DType::f32, {300, 200}});
+  const Stored b = random_tensor(random, {"b", DType::i64, {7}});
+  const fs::path path = folder.write("model", serialise({a, b}));
+};
+
+TEST_P(LoadInto, ConvertsToEachTargetsDtype) {
+  const std::map<std::string, Tensor> targets{{"a", blank(DType::f16, {300, 200})},
+                                              {"b", blank(DType::i64, {7})}};
+  EXPECT_EQ(load_into(targets, path, options()).bytes, 120'056U);
+  expect_tensor(targets.at("a"), expected(a, {}, DType::f16));
+  expect_tensor(targets.at("b"), b);
+}
+
+TEST_P(LoadInto, FillsAStridedTargetAndNotItsGaps) {
+  for (const Route route : every_route) {
+    // Transposed, with its rows reversed and a gap after each element.
+    Bytes wanted(2 * a.bytes.size(), '.');
+    const Tensor target{DType::f32, {300, 200}, upload(wanted), {-8, 2400}, 2392};
+    for (std::size_t i = 0; i < 60'000; ++i)
+      wanted.replace(2392 - i / 200 * 8 + i % 200 * 2400, 4, a.bytes, 4 * i, 4);
+    load_into({{"a", target}}, path, options(route), false);
+    EXPECT_TRUE(same_values(download(target.memory), wanted));
+  }
+}
+
+TEST_P(LoadInto, ATiedTargetIsNotMissing) {
+  const Tensor tied = blank(DType::f32, {300, 200});
+  const Tensor row{DType::f32, {200}, tied.memory.subrange(800, 800), {}, 0};
+  const Report report =
+      load_into({{"a", tied}, {"head", tied}, {"row", row}, {"c", blank(DType::u8, {1})}}, path,
+                options(), false);
+  EXPECT_THAT(report.missing, ElementsAre("c"));
+  EXPECT_THAT(report.unexpected, ElementsAre("b"));
+  expect_tensor(tied, a);
+}
+
+TEST_P(LoadInto, ChecksEverythingBeforeItWrites) {
+  const Tensor good = blank(DType::f32, {300, 200});
+  const auto with = [&](const std::string& name, const Tensor& other) {
+    return [=, this] { load_into({{"a", good}, {name, other}}, path, options()); };
+  };
+  Tensor expanded = blank(DType::i64, {7});
+  expanded.strides = {0};
+  Tensor overlong = expanded;
+  overlong.strides = {16};
+  EXPECT_TRUE(fails(with("b", blank(DType::i64, {8})), ErrorKind::mismatch, "shape [7]"));
+  EXPECT_TRUE(fails(with("b", blank(DType::f64, {7})), ErrorKind::mismatch, "is I64"));
+  EXPECT_TRUE(
+      fails(with("c", blank(DType::i64, {7})), ErrorKind::mismatch, "missing from it: 'c'"));
+  EXPECT_TRUE(fails(with("b", expanded), ErrorKind::argument, "overlap"));
+  EXPECT_TRUE(fails(with("b", overlong), ErrorKind::argument, "does not fit"));
+  EXPECT_TRUE(same_values(download(good.memory), Bytes(a.bytes.size(), '.')));
+}
+
+TEST_P(LoadInto, FillsTargetsOnTheHostAndTheDeviceInOneJob) {
+  Bytes on_host(b.bytes.size(), '.');
+  const Tensor host{
+      DType::i64,
+      {7},
+      {reinterpret_cast<std::byte*>(on_host.data()), on_host.size(), DeviceId(), nullptr},
+      {},
+      0};
+  const Tensor device = blank(DType::f32, {300, 200});
+  load_into({{"a", device}, {"b", host}}, path, options());
+  expect_tensor(device, a);
+  EXPECT_EQ(on_host, b.bytes);
+}
+
+TEST_P(LoadInto, NoByteLandsBeforeTheStreamsWorkEnds) {
+  if (GetParam() == Hardware::host) GTEST_SKIP() << "the host has no streams";
+  for (const Route route : every_route) {
+    const Tensor target = blank(DType::bf16, {300, 200});
+    LoadOptions chosen = options(route);
+    load_into({{"a", target}}, path, chosen, false);  // starting up would outlast the stream's work
+    chosen.stream = scribble_later(target.memory);
+    load_into({{"a", target}}, path, chosen, false);
+    finish_scribbling();
+    expect_tensor(target, expected(a, {}, DType::bf16));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, LoadInto, testing::ValuesIn(every_hardware), hardware_name);
+
+}  // namespace
+}  // namespace headrace::test

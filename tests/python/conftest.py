@@ -1,0 +1,55 @@
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import hypothesis
+import pytest
+import torch
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+hypothesis.settings.register_profile(
+    "tests",
+    deadline=None,
+    derandomize=True,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("tests")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if "TESTS_NEED_GPU" in os.environ:
+            pytest.fail("there is no GPU")
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+@pytest.fixture
+def python():
+    """Runs a script in a new interpreter, and gives what it printed."""
+
+    def run(script, *arguments):
+        command = [sys.executable, "-c", script, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def command():
+    found = shutil.which("headrace", path=f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}")
+    assert found, "the headrace command is not installed"
+    return found

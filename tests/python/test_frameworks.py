@@ -1,0 +1,110 @@
+"""NumPy, JAX and CuPy, and PyTorch's streams and allocator."""
+
+import contextlib
+
+import numpy
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+from files import assert_same, write
+
+import headrace
+
+PLAIN = {"f": ("F32", [7, 5]), "scalar": ("I8", []), "none": ("F16", [0, 3]), "b": ("BOOL", [3])}
+
+
+def test_jax_takes_the_filled_memory(path, device):
+    import jax
+
+    write(path, PLAIN | {"half": ("BF16", [9]), "eight": ("F8_E4M3", [9])})
+    loaded = headrace.load(path, device, framework="jax")
+    for array in loaded.values():
+        assert isinstance(array, jax.Array)
+        assert array.device.platform == ("cpu" if device == "cpu" else "gpu")
+    wanted = headrace.load(path, framework="np")
+    assert_same({name: numpy.asarray(array) for name, array in loaded.items()}, wanted)
+    with headrace.safe_open(path, "flax") as file:
+        assert_same({"f": numpy.asarray(file.get_slice("f")[2, 1:])}, {"f": wanted["f"][2, 1:]})
+
+
+def test_numpy_has_bfloat16_through_ml_dtypes(path):
+    array = headrace.load(write(path, {"w": ("BF16", [9])}), framework="np")["w"]
+    assert array.dtype.name == "bfloat16"
+    assert array.tobytes() == path.read_bytes()[-18:]
+
+
+@pytest.mark.parametrize(
+    ("framework", "dtype", "shape"),
+    [
+        ("np", "F4", [2]),
+        ("np", "U8", [1] * 100),
+        ("pt", "F6_E2M3", [4]),
+        ("pt", "F4", [2, 3]),
+        ("pt", "U8", [0, 2**63]),
+        ("jax", "I64", [2]),
+    ],
+)
+def test_what_a_framework_cannot_hold_is_named_and_spares_the_rest(path, framework, dtype, shape):
+    write(path, {f"t{i}": ("U8", [900]) for i in range(8)} | {"t5": (dtype, shape)})
+    with pytest.raises(headrace.ArgumentError, match="'t5'"):
+        headrace.load(path, "cpu", framework=framework)
+    with headrace.safe_open(path, framework) as file:
+        assert [file.get_tensor(f"t{i}").shape for i in range(5)] == [(900,)] * 5
+
+
+@pytest.mark.gpu
+def test_cupy_loads_and_is_filled(path):
+    import cupy
+
+    wanted = safetensors.numpy.load_file(write(path, PLAIN))
+    for stream in (None, cupy.cuda.Stream(non_blocking=True), torch.cuda.Stream()):
+        loaded = headrace.load(path, framework="cupy", stream=stream)
+        assert_same({name: array.get() for name, array in loaded.items()}, wanted)
+    targets = {"f": cupy.zeros((5, 7), "float32").T, "b": torch.zeros(3, dtype=torch.bool).cuda()}
+    headrace.load_into(targets, path, strict=False)
+    assert_same({"f": targets["f"].get()}, {"f": wanted["f"]})
+    assert targets["b"].tolist() == wanted["b"].tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["default", "current", "argument", "handle"])
+def test_a_block_that_queued_kernels_still_write_is_filled_after_them(path, how):
+    wanted = safetensors.torch.load_file(write(path, {"w": ("U8", [30 << 20])}))
+    headrace.load(path)
+    stream = torch.cuda.default_stream() if how == "default" else torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        block = torch.ones(30 << 20, dtype=torch.uint8, device="cuda")
+        address = block.data_ptr()
+        torch.cuda._sleep(500_000_000)
+        block.fill_(7)
+        del block
+    with torch.cuda.stream(stream) if how == "current" else contextlib.nullcontext():
+        loaded = headrace.load(
+            path, stream={"argument": stream, "handle": stream.cuda_stream}.get(how)
+        )
+    assert loaded["w"].data_ptr() == address
+    torch.cuda.synchronize()
+    assert_same(loaded, wanted)
+
+
+@pytest.mark.gpu
+def test_tensors_are_pytorchs_and_are_freed_one_by_one(path):
+    write(path, {"a": ("U8", [1 << 20]), "b": ("U8", [1 << 20])})
+    before = torch.cuda.memory_allocated()
+    loaded = headrace.load(path)
+    assert torch.cuda.memory_allocated() - before == 2 << 20
+    del loaded["a"]
+    assert torch.cuda.memory_allocated() - before == 1 << 20
+
+
+@pytest.mark.gpu
+def test_pytorchs_own_limit_is_a_memory_error(path):
+    write(path, {"w": ("U8", [200 << 20])})
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1e-4)
+    try:
+        with pytest.raises(headrace.OutOfMemoryError, match="needed"):
+            headrace.load(path)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -1,0 +1,95 @@
+"""Imports, signals, forks and exit, each in an interpreter of its own."""
+
+import pytest
+from files import write, write_sparse
+
+
+def test_importing_brings_in_no_framework_and_no_driver(python):
+    script = """
+import sys, headrace
+print({"torch", "numpy", "jax", "cupy"} & set(sys.modules), "libcuda.so" in open("/proc/self/maps").read())
+"""
+    assert python(script) == "set() False"
+
+
+def test_with_no_gpu_the_default_device_is_a_clear_error(python, path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    script = """
+import sys, headrace
+try:
+    headrace.load(sys.argv[1])
+except headrace.DeviceError as error:
+    print(error)
+"""
+    assert "no GPU can be used" in python(script, write(path, {"w": ("U8", [1])}))
+
+
+# Starts a load of a gibibyte, which can fill its target only slowly.
+SLOW_LOAD = """
+import os, signal, sys, threading, time, numpy, headrace
+engine = headrace.Engine(headrace.Options(threads=1))
+target = numpy.ones(2**31, "uint8")[::2]
+def load():
+    headrace.load_into({"huge": target}, sys.argv[1], engine=engine)
+def wait_until_begun():
+    while target[0]:
+        time.sleep(0.001)
+"""
+
+
+def test_ctrl_c_stops_a_load_and_the_engine_goes_on(python, path):
+    script = """
+threading.Thread(target=lambda: (wait_until_begun(), os.kill(os.getpid(), signal.SIGINT))).start()
+try:
+    load()
+except KeyboardInterrupt:
+    print("stopped early" if target[-1] else "ran to the end")
+print(headrace.load(sys.argv[1], framework="np", slices={"huge": slice(2)}, engine=engine)["huge"])
+"""
+    assert python(SLOW_LOAD + script, write_sparse(path, 2**30)) == "stopped early\n[0 0]"
+
+
+def test_exit_in_the_middle_of_a_daemon_threads_load_is_clean(python, path):
+    script = """
+threading.Thread(target=load, daemon=True).start()
+wait_until_begun()
+print("leaving")
+"""
+    assert python(SLOW_LOAD + script, write_sparse(path, 2**30)) == "leaving"
+
+
+def test_a_forked_child_loads_to_the_host_and_is_told_about_the_gpu(python, path, device):
+    script = """
+import os, sys, headrace
+path, device = sys.argv[1:]
+wanted = headrace.load(path, framework="np")
+headrace.load(path, device)
+file = headrace.safe_open(path, "np")
+for name in file.keys()[:5]:
+    file.get_tensor(name)
+if os.fork() == 0:
+    print(all((file.get_tensor(name) == wanted[name]).all() for name in file.keys()[5:]))
+    try:
+        print(len(headrace.load(path, device)), flush=True)
+    except headrace.DeviceError as error:
+        print("spawn" in str(error), flush=True)
+    del file
+    os._exit(0)
+print(os.wait()[1])
+"""
+    write(path, {f"t{i}": ("U8", [100_000]) for i in range(10)})
+    assert python(script, path, device).split() == [
+        "True",
+        "10" if device == "cpu" else "True",
+        "0",
+    ]
+
+
+@pytest.mark.gpu
+def test_exit_with_an_engine_and_reads_ahead_alive_is_clean(python, path):
+    script = """
+import sys, headrace
+file = headrace.safe_open(sys.argv[1], "pt", "cuda", engine=headrace.Engine())
+print(sum(len(file.get_tensor(name)) for name in file.keys()[:5]))
+"""
+    assert python(script, write(path, {f"t{i}": ("U8", [10**6]) for i in range(10)})) == "5000000"

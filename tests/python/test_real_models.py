@@ -1,0 +1,37 @@
+"""Published models, bit for bit against the reference loader."""
+
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import safetensors.torch
+from files import assert_same
+
+import headrace
+
+pytestmark = pytest.mark.hub
+
+
+def download(*repositories):
+    """The weights of the first that can be had. With HF_HUB_OFFLINE set, from the cache."""
+    failures = []
+    for repository in repositories:
+        try:
+            return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
+        except OSError as error:
+            failures.append(f"{repository}: {error}")
+    return pytest.skip("; ".join(failures))
+
+
+def test_a_language_model_on_the_host():
+    path = download("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+    assert_same(headrace.load(path.parent, "cpu"), safetensors.torch.load_file(path))
+
+
+def test_a_vision_model_by_every_route(device):
+    path = download("timm/resnet18.a1_in1k")
+    wanted = safetensors.torch.load_file(path)
+    for route in (None, "staged", "cached", "mapped"):
+        assert_same(headrace.load(path.parent, device, require=route), wanted)
+    with headrace.safe_open(path, "pt", device) as file:
+        assert_same(file.get_tensors(), wanted)

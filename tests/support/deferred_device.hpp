@@ -1,0 +1,88 @@
+// A stand-in for a GPU that is as unforgiving as the Device contract allows.
+//
+// Its memory faults when the host touches it. It runs deliveries late, in seeded order, and
+// afterwards poisons their source. It fails the test if a source is unpinned, or a target is
+// freed, while a delivery still needs it.
+#pragma once
+
+#include <condition_variable>
+#include <future>
+#include <map>
+#include <mutex>
+#include <random>
+#include <thread>
+
+#include "device.hpp"
+#include "handles.hpp"
+
+namespace headrace::test {
+
+/// The pretended hardware, which outlives the devices that are opened on it. Thread-safe.
+class DeferredGpu {
+ public:
+  /// What a stream handle points to: it is ready when the stream's work has ended.
+  using Stream = std::shared_future<void>;
+
+  struct Usage {
+    std::uint64_t allocated = 0;
+    std::uint64_t pinned = 0;
+    std::uint64_t most_allocated = 0;
+    std::uint64_t most_pinned = 0;
+    std::size_t unfinished = 0;  ///< Deliveries.
+  };
+
+  struct Faults {
+    bool refuse_slots = false;
+    bool refuse_mappings = false;
+    int failing_delivery = -1;  ///< Counted from 0.
+    std::uint64_t capacity = arena_size;
+  };
+
+  explicit DeferredGpu(std::uint64_t seed);
+  DeferredGpu(const DeferredGpu&) = delete;
+  DeferredGpu& operator=(const DeferredGpu&) = delete;
+  ~DeferredGpu();
+
+  std::unique_ptr<Device> open(DeviceId id);
+  /// Where the host can reach a device address.
+  std::byte* reveal(std::byte* address) const;
+  Usage usage() const;
+  void set(const Faults& faults);
+
+ private:
+  static constexpr std::uint64_t arena_size = std::uint64_t{4} << 30U;
+  class Front;
+  struct Delivery {
+    Landing source;
+    std::vector<Piece> pieces;
+    std::vector<Stream> after;
+    bool fails = false;
+    std::promise<void> done;
+  };
+
+  Region allocate(std::uint64_t bytes, DeviceId id);
+  std::unique_ptr<Pin> pin(const Landing& memory);
+  std::unique_ptr<Fence> queue(const Landing& source, std::span<const Piece> pieces);
+  void run();
+  void perform(Delivery& delivery);
+
+  const Descriptor memory_;
+  const Mapping addresses_;  // no access
+  const Mapping contents_;   // the same pages, readable and writable
+  const std::unique_ptr<Device> host_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable queued_;
+  std::mt19937_64 random_;
+  std::uint64_t next_address_ = 0;
+  Usage usage_;
+  Faults faults_;
+  std::map<const std::byte*, std::uint64_t> allocations_;
+  std::map<const std::byte*, std::uint64_t> pins_;
+  std::vector<Stream> streams_;
+  std::vector<Delivery> waiting_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace headrace::test

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+
+#include "settings.hpp"
+#include "store.hpp"
+
+namespace headrace::test {
+
+/// What goes wrong with a file, or is pretended about it. Any thread may call the hooks.
+struct StoreFaults {
+  /// Uncached reads come back short, or interrupted, most of the time.
+  bool short_reads = false;
+  /// Where not 0, every uncached read ends with this errno, as the kernel would report it.
+  int uncached_errno = 0;
+  /// Runs before each read; what it throws fails that read. An uncached one waits on a thread of
+  /// its own, as it would in a drive.
+  std::function<void(const StoreTraits& file, Extent extent, bool cached)> before_read;
+  std::function<bool(Extent)> is_cached;
+  std::function<std::uint64_t(const std::filesystem::path&)> drive;
+};
+
+/// The real file store, with faults above and below it. They must outlive it.
+std::unique_ptr<Store> open_faulty_store(const std::filesystem::path& path,
+                                         const StoreFaults& faults);
+
+}  // namespace headrace::test

@@ -1,0 +1,135 @@
+#include "rig.hpp"
+
+#ifdef HEADRACE_HAS_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+#include <cstring>
+
+#include "gpu.hpp"
+#include "host_device.hpp"
+
+namespace headrace::test {
+namespace {
+
+constexpr std::chrono::milliseconds scribble_delay{150};
+constexpr int scribble = 0xee;
+
+#ifdef HEADRACE_HAS_CUDA
+void copy_by_gpu(void* to, const void* from, std::size_t size) {
+  ASSERT_EQ(cudaMemcpy(to, from, size, cudaMemcpyDefault), cudaSuccess);
+  ASSERT_EQ(cudaStreamSynchronize(nullptr), cudaSuccess);
+}
+
+Stream scribble_by_gpu(const Region& region) {
+  cudaStream_t stream = nullptr;
+  EXPECT_EQ(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaSuccess);
+  EXPECT_EQ(cudaLaunchHostFunc(
+                stream, [](void*) { std::this_thread::sleep_for(scribble_delay); }, nullptr),
+            cudaSuccess);
+  EXPECT_EQ(cudaMemsetAsync(region.data, scribble, region.size, stream), cudaSuccess);
+  return stream;
+}
+
+void finish_on_gpu(Stream stream) {
+  EXPECT_EQ(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), cudaSuccess);
+  cudaStreamDestroy(static_cast<cudaStream_t>(stream));
+}
+#else
+void copy_by_gpu(void* /*to*/, const void* /*from*/, std::size_t /*size*/) { std::abort(); }
+Stream scribble_by_gpu(const Region& /*region*/) { std::abort(); }
+void finish_on_gpu(Stream /*stream*/) { std::abort(); }
+#endif
+
+}  // namespace
+
+void Rig::SetUp() {
+  if (GetParam() == Hardware::gpu && gpu_count() == 0) {
+    ASSERT_EQ(std::getenv("TESTS_NEED_GPU"), nullptr) << "there is no GPU";
+    GTEST_SKIP() << "needs a GPU";
+  }
+  allocator_ = open_device(MiB);
+}
+
+void Rig::TearDown() { finish_scribbling(); }
+
+std::unique_ptr<Device> Rig::open_device(std::uint64_t slot_size) {
+  if (GetParam() == Hardware::host) return open_host_device();
+  return GetParam() == Hardware::deferred ? deferred.open(device_id()) : open_gpu(0, slot_size);
+}
+
+LoadOptions Rig::options(std::optional<Route> require) {
+  Backends backends{
+      [this](const fs::path& path) { return open_faulty_store(path, faults); },
+      [this](DeviceId id) {
+        return id.is_host() ? open_host_device() : open_device(slot_size(settings));
+      },
+      [this] { return CpuAllowance{{}, cores, cores}; },
+  };
+  return {.device = device_id(),
+          .require = require,
+          .engine = Engine(std::make_shared<Runtime>(settings, std::move(backends)))};
+}
+
+Region Rig::upload(const Bytes& bytes) {
+  Region region = allocator_->allocate(bytes.size());
+  if (GetParam() == Hardware::gpu) {
+    copy_by_gpu(region.data, bytes.data(), bytes.size());
+  } else {
+    std::memcpy(region.device.is_host() ? region.data : deferred.reveal(region.data), bytes.data(),
+                bytes.size());
+  }
+  return region;
+}
+
+Bytes Rig::download(const Region& region) {
+  Bytes bytes(region.size, '\0');
+  if (GetParam() == Hardware::gpu) {
+    copy_by_gpu(bytes.data(), region.data, bytes.size());
+  } else {
+    std::memcpy(bytes.data(), region.device.is_host() ? region.data : deferred.reveal(region.data),
+                bytes.size());
+  }
+  return bytes;
+}
+
+Stream Rig::scribble_later(const Region& region) {
+  if (GetParam() == Hardware::gpu) return gpu_stream_ = scribble_by_gpu(region);
+  scribbling_ =
+      std::async(std::launch::async, [at = deferred.reveal(region.data), size = region.size] {
+        std::this_thread::sleep_for(scribble_delay);
+        std::memset(at, scribble, size);
+      });
+  return &scribbling_;
+}
+
+void Rig::finish_scribbling() {
+  if (scribbling_.valid()) scribbling_.wait();
+  if (gpu_stream_ != nullptr) finish_on_gpu(std::exchange(gpu_stream_, nullptr));
+}
+
+void Rig::expect_tensor(const Tensor& tensor, const Stored& wanted) {
+  SCOPED_TRACE(wanted.info.name);
+  EXPECT_EQ(tensor.dtype, wanted.info.dtype);
+  EXPECT_EQ(tensor.shape, wanted.info.shape);
+  EXPECT_EQ(tensor.memory.device, device_id());
+  EXPECT_TRUE(same_values(download(tensor.memory), wanted.bytes, tensor.dtype));
+}
+
+void Rig::expect_model(const Loaded& loaded, const TestModel& model) {
+  ASSERT_EQ(loaded.tensors.size(), model.size());
+  std::uint64_t bytes = 0;
+  for (const Stored& wanted : model) {
+    expect_tensor(loaded.tensors.at(wanted.info.name), wanted);
+    bytes += wanted.bytes.size();
+  }
+  EXPECT_EQ(loaded.report.bytes, bytes);
+  for (const auto& [route, count] : loaded.report.routes) bytes -= count;
+  EXPECT_EQ(bytes, 0U) << "the routes do not sum to the bytes";
+}
+
+std::string hardware_name(const testing::TestParamInfo<Hardware>& hardware) {
+  return std::array{"host", "deferred", "gpu"}.at(static_cast<std::size_t>(hardware.param));
+}
+
+}  // namespace headrace::test

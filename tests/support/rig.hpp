@@ -1,0 +1,54 @@
+// A fixture that runs one test on the host, on the deferred device, and on a real GPU.
+#pragma once
+
+#include "deferred_device.hpp"
+#include "faulty_store.hpp"
+#include "runtime.hpp"
+#include "test_model.hpp"
+
+namespace headrace::test {
+
+enum class Hardware : std::uint8_t { host, deferred, gpu };
+
+class Rig : public testing::TestWithParam<Hardware> {
+ protected:
+  /// Skips where the hardware is missing; or fails, if TESTS_NEED_GPU is set.
+  void SetUp() override;
+  void TearDown() override;
+
+  static DeviceId device_id() {
+    return GetParam() == Hardware::host ? DeviceId() : DeviceId::cuda(0);
+  }
+  std::unique_ptr<Device> open_device(std::uint64_t slot_size);
+  /// For a new engine made from `settings`, `cores` and `faults`.
+  LoadOptions options(std::optional<Route> require = std::nullopt);
+
+  Region upload(const Bytes& bytes);
+  Bytes download(const Region& region);
+  /// A stream whose queued work overwrites the region some time from now. Not for the host.
+  Stream scribble_later(const Region& region);
+  void finish_scribbling();
+
+  void expect_tensor(const Tensor& tensor, const Stored& wanted);
+  void expect_model(const Loaded& loaded, const TestModel& model);
+
+  Folder folder;
+  Random random{7};
+  /// Small slots, so that small models take many.
+  Settings settings{
+      .threads = 4, .pinned_budget = 2 * MiB, .chunk_size = 128 * KiB, .queue_depth = 4};
+  unsigned cores = 4;
+  StoreFaults faults;
+  DeferredGpu deferred{11};
+
+ private:
+  std::unique_ptr<Device> allocator_;
+  DeferredGpu::Stream scribbling_;
+  Stream gpu_stream_ = nullptr;
+};
+
+inline constexpr std::array every_route{Route::staged, Route::cached, Route::mapped};
+inline constexpr std::array every_hardware{Hardware::host, Hardware::deferred, Hardware::gpu};
+std::string hardware_name(const testing::TestParamInfo<Hardware>& hardware);
+
+}  // namespace headrace::test
