@@ -1,0 +1,82 @@
+"""Measures the ceilings, Headrace and its peers in one run, and prints Markdown tables."""
+
+import argparse
+import dataclasses
+import json
+import multiprocessing
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from . import page_cache, tables
+from .cases import CASES, Case
+from .models import Model, Models
+from .trial import Outcome, describe_node, run_trial
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--folder", default="/var/tmp", help="on the drive to measure")
+    parser.add_argument("--tmpfs", default="/dev/shm")
+    parser.add_argument("--layers", type=int, default=16, help="16 make a model of 8 GB")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--no-peers", action="store_true", help="only Headrace and its baselines")
+    parser.add_argument(
+        "--variants", nargs="+", default=[], metavar="KEY=VALUE,...", help="other options to try"
+    )
+    parser.add_argument("--json", type=Path, help="write every trial here")
+    return parser.parse_args()
+
+
+def fresh_process() -> ProcessPoolExecutor:
+    # Forked from a server that has imported PyTorch, but has not started CUDA or any loader.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "benchmarks.trial"])
+    return ProcessPoolExecutor(1, context)
+
+
+def measure(case: Case, model: Model, loaders: list[str], repeats: int) -> dict[str, list[Outcome]]:
+    """Interleaves the loaders. A peer that fails gets no outcomes, and is not tried again."""
+    outcomes: dict[str, list[Outcome]] = {loader: [] for loader in loaders}
+    for repeat in range(repeats):
+        for loader in (loader for loader in loaders if len(outcomes[loader]) == repeat):
+            (page_cache.drop if case.cold else page_cache.fill)(model.files)
+            try:
+                with fresh_process() as process:
+                    outcome = process.submit(run_trial, case, loader, model).result()
+            except Exception as error:
+                if loader not in case.peers:
+                    raise
+                print(f"{case.title}: {loader} failed: {error!r}", file=sys.stderr)
+                outcomes[loader].clear()
+            else:
+                print(f"{case.title}: {loader}: {outcome.rate:.2f} GB/s", file=sys.stderr)
+                outcomes[loader].append(outcome)
+    return outcomes
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    with fresh_process() as process:
+        node = process.submit(describe_node).result()
+    results: tables.Results = {}
+    with (
+        tempfile.TemporaryDirectory(dir=arguments.folder, prefix="headrace-bench-") as on_disk,
+        tempfile.TemporaryDirectory(dir=arguments.tmpfs, prefix="headrace-bench-") as in_memory,
+    ):
+        models = Models(Path(on_disk), Path(in_memory), arguments.layers)
+        for name in arguments.cases:
+            case = CASES[name]
+            variants = [f"{case.subject.partition(':')[0]}:{each}" for each in arguments.variants]
+            loaders = [case.baseline, case.subject, *variants]
+            loaders += [] if arguments.no_peers else case.peers
+            results[name] = measure(case, models.get(case.model), loaders, arguments.repeats)
+            if arguments.json:
+                arguments.json.write_text(json.dumps(results, default=dataclasses.asdict))
+    print(node, tables.targets(results), tables.loaders(results), tables.costs(results), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

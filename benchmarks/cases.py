@@ -1,0 +1,47 @@
+"""What is measured, and what it is measured against."""
+
+import dataclasses
+
+PEERS = (
+    "safetensors",
+    "safetensors, pread",
+    "fastsafetensors",
+    "fastsafetensors, 64 MiB blocks",
+    "InstantTensor",
+    "InstantTensor, depth 16",
+    "InstantTensor, mmap",
+    "Run:ai streamer",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    title: str
+    baseline: str  #: A ceiling or a loader.
+    target: float | None  #: For the subject's rate over the baseline's.
+    subject: str = "Headrace"  #: A loader, with any options after a colon.
+    model: str = "large"
+    cold: bool = False
+    cores: int | None = None
+    earlier_loads: int = 0
+    peers: tuple[str, ...] = ()
+
+
+CASES = {
+    "cold": Case("cold", "disk", 0.95, cold=True, peers=PEERS),
+    "host-cold": Case(
+        "into host memory, cold", "safetensors, NumPy", 1, "Headrace, NumPy", cold=True
+    ),
+    "first": Case("page cache, first load", "link", 0.75, peers=PEERS),
+    "later": Case("page cache, later loads", "link", 0.88, earlier_loads=1),
+    "two-cores": Case("page cache, 2 cores", "link", 0.33, cores=2),
+    "tmpfs": Case("tmpfs", "link", 0.60, model="tmpfs", peers=PEERS),
+    "safe-open": Case("`get_tensor` loop", "Headrace", 0.7, "Headrace, safe_open"),
+    "small": Case("50,000 tensors of 64 KiB", "safetensors", 3, model="small"),
+    "host": Case("into host memory, warm", "safetensors, NumPy", 1, "Headrace, NumPy"),
+    "tenth": Case("a tenth of the model", "link", None, model="tenth"),
+    "convert": Case("converted to BF16", "link", None, "Headrace, to BF16"),
+    "budget": Case(
+        "budgets of 16 MiB", "link", None, "Headrace:pinned_budget=16MiB,scratch_budget=16MiB"
+    ),
+}

@@ -1,0 +1,122 @@
+"""Models of random F16, with a checksum of every tensor."""
+
+import dataclasses
+import json
+import math
+import os
+import shutil
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+
+Shapes = dict[str, tuple[int, ...]]
+# Clears the low bits of each value, so that it is exact in BF16, and its top exponent bit, so
+# that it is finite. One checksum then serves a load that converts.
+_MASK = numpy.uint64(0xBFF8BFF8BFF8BFF8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    files: list[str]
+    bytes: int
+    checksums: dict[str, int]
+
+    def check(self, tensors: Mapping[str, Any]) -> None:
+        if {name: checksum(tensor) for name, tensor in tensors.items()} != self.checksums:
+            raise ValueError("the loader delivered wrong bytes")
+
+
+def checksum(tensor: Any) -> int:
+    """The sum of the 64-bit words, each times an odd number that its position gives."""
+    words = torch.as_tensor(tensor).to(torch.float16).reshape(-1).view(torch.int64)
+    total = 0
+    for at in range(0, len(words), 1 << 20):
+        part = words[at : at + (1 << 20)]
+        total += int(
+            (part * torch.arange(2 * at + 1, 2 * (at + len(part)), 2, device=part.device)).sum()
+        )
+    return total % 2**64
+
+
+def decoder(layers: int) -> Shapes:
+    """The tensors of a model like Llama 3 8B."""
+    width, hidden = 4096, 14336
+    shapes: Shapes = {"model.embed_tokens.weight": (8016 * layers, width)}
+    for layer in range(layers):
+        parts = {
+            "input_layernorm": (width,),
+            "post_attention_layernorm": (width,),
+            "mlp.down_proj": (width, hidden),
+            "mlp.gate_proj": (hidden, width),
+            "mlp.up_proj": (hidden, width),
+            "self_attn.k_proj": (1024, width),
+            "self_attn.o_proj": (width, width),
+            "self_attn.q_proj": (width, width),
+            "self_attn.v_proj": (1024, width),
+        }
+        shapes |= {f"model.layers.{layer}.{part}.weight": shape for part, shape in parts.items()}
+    return shapes
+
+
+def write_file(path: Path, shapes: Shapes) -> dict[str, int]:
+    header, end = {}, 0
+    for name in sorted(shapes):
+        begin, end = end, end + 2 * math.prod(shapes[name])
+        header[name] = {"dtype": "F16", "shape": shapes[name], "data_offsets": [begin, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    random = numpy.random.SFC64()
+    checksums = {}
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in header:
+            words = random.random_raw(math.prod(shapes[name]) // 4)
+            words &= _MASK
+            checksums[name] = checksum(words.view(numpy.float16))
+            file.write(words.data)
+        file.flush()
+        os.fsync(file.fileno())
+    return checksums
+
+
+def write_model(stem: Path, shapes: Shapes, shards: int) -> Model:
+    names = list(shapes)
+    each = math.ceil(len(names) / shards)
+    parts = [
+        {name: shapes[name] for name in names[at : at + each]} for at in range(0, len(names), each)
+    ]
+    files = [stem.with_suffix(f".{shard}.safetensors") for shard in range(shards)]
+    with ThreadPoolExecutor() as threads:
+        written = list(threads.map(write_file, files, parts))
+    size = sum(2 * math.prod(shape) for shape in shapes.values())
+    return Model(list(map(str, files)), size, {k: v for part in written for k, v in part.items()})
+
+
+class Models:
+    """Writes each model when it is first asked for."""
+
+    def __init__(self, on_disk: Path, in_memory: Path, layers: int) -> None:
+        self._on_disk, self._in_memory, self._layers = on_disk, in_memory, layers
+        self._written: dict[str, Model] = {}
+
+    def get(self, kind: str) -> Model:
+        if kind not in self._written:
+            self._written[kind] = self._write(kind)
+        return self._written[kind]
+
+    def _write(self, kind: str) -> Model:
+        stem = self._on_disk / kind
+        if kind == "tmpfs":
+            large = self.get("large")
+            copies = [str(shutil.copy(path, self._in_memory)) for path in large.files]
+            return dataclasses.replace(large, files=copies)
+        if kind == "small":
+            return write_model(stem, {f"experts.{i}.weight": (128, 256) for i in range(50_000)}, 1)
+        shapes = decoder(self._layers)
+        if kind == "tenth":
+            shapes = {name: (shape[0] // 40 * 4, *shape[1:]) for name, shape in shapes.items()}
+        return write_model(stem, shapes, 2)
