@@ -1,0 +1,89 @@
+# Each target installs what it needs: system packages with apt, and Python packages into .venv.
+#
+#   make demo       build the command, and load a generated model
+#   make test       the C++ and Python tests; those that need a GPU skip where there is none
+#   make test-gpu   the hardware suites, also under compute-sanitizer; fails without a GPU
+#   make sanitize   the C++ tests under ASan with UBSan, and under TSan
+#   make lint       clang-format, clang-tidy, ruff and mypy
+#   make format     rewrite the sources as the formatters want them
+#   make bench      the table of docs/performance.md
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+SOURCES = $(shell find cli examples include python src tests -name '*.[ch]pp' -o -name '*.cu')
+
+export CMAKE_CXX_COMPILER_LAUNCHER := ccache
+export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+CONFIGURE := cmake -S . -G Ninja --log-level=WARNING
+STRICT := -DHEADRACE_TESTS=ON -DHEADRACE_WERROR=ON
+
+.PHONY: build demo test test-gpu sanitize lint format bench packages test-packages test-build package
+.NOTPARALLEL:
+
+build: packages
+	$(CONFIGURE) -B build/release
+	cmake --build build/release --target headrace_cli
+
+demo: build
+	build/release/headrace demo
+
+test: test-build package
+	ctest --test-dir build/release --output-on-failure --verbose
+	$(BIN)/python -m pytest
+
+test-gpu: test-build package
+	scripts/test-gpu build/release/tests/headrace_tests $(BIN)/python
+
+# These two also show that the library builds and works with no CUDA toolkit.
+sanitize: test-packages
+	$(call sanitized,asan,address$(comma)undefined)
+	$(call sanitized,tsan,thread)
+
+comma := ,
+define sanitized
+$(CONFIGURE) -B build/$(1) $(STRICT) -DHEADRACE_CUDA=OFF -DHEADRACE_SANITIZE=$(2) \
+  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1'
+cmake --build build/$(1) --target headrace_tests
+build/$(1)/tests/headrace_tests --gtest_brief=1
+endef
+
+lint: .venv/test .venv/lint
+	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(CONFIGURE) -B build/lint $(STRICT) -DHEADRACE_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
+	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -P $(JOBS) -n 4 $(BIN)/clang-tidy --quiet -p build/lint
+
+format: .venv/lint
+	$(BIN)/clang-format -i $(SOURCES)
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+bench: package
+	$(PIP) --group bench
+	$(BIN)/python -m benchmarks
+
+packages:
+	@scripts/install-packages g++ cmake ninja-build ccache liburing-dev libfmt-dev \
+	  nlohmann-json3-dev libcli11-dev
+
+test-packages: packages
+	@scripts/install-packages libgtest-dev libgmock-dev python3-dev python3-venv ca-certificates
+
+test-build: test-packages
+	$(CONFIGURE) -B build/release $(STRICT)
+	cmake --build build/release
+
+package: .venv/test
+	$(PIP) --config-settings=cmake.define.HEADRACE_WERROR=ON .
+
+# A stamp for each dependency group of pyproject.toml.
+.venv/test .venv/lint: pyproject.toml | test-packages
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) 'pip>=25.1'
+	$(PIP) --group $(@F)
+	touch $@
