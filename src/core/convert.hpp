@@ -1,7 +1,7 @@
 // Floating-point conversion, compiled for the host and for the GPU so that the two agree.
 //
-// It rounds as PyTorch does: through float32, to nearest, ties to even. F8_E4M3 saturates, the
-// FNUZ types overflow to NaN, and the rest to infinity.
+// It rounds as PyTorch 2.16 does: once, to nearest, ties to even. F8_E4M3 saturates, the FNUZ types
+// overflow to NaN, and the rest to infinity.
 #pragma once
 
 #include <cstdint>
@@ -34,6 +34,18 @@ struct NativeFloat {
   using Bits = T;
   static HEADRACE_PORTABLE float decode(T value) { return static_cast<float>(value); }
   static HEADRACE_PORTABLE T encode(float value) { return value; }
+};
+
+/// F64 on its way to a type narrower than float. An inexact value gets an odd last bit, so that the
+/// second rounding cannot take it for a tie.
+struct StickyDouble {
+  using Bits = double;
+  static HEADRACE_PORTABLE float decode(double value) {
+    const auto nearest = static_cast<float>(value);
+    const bool too_far = value < 0 ? nearest < value : nearest > value;
+    const bool inexact = nearest != value;
+    return same_bits<float>((same_bits<std::uint32_t>(nearest) - too_far) | inexact);
+  }
 };
 
 struct BFloat16 {
@@ -143,16 +155,22 @@ HEADRACE_PORTABLE bool visit_cast_target(DType dtype, Visit visit) {
   }
 }
 
-/// The same for a dtype that can be converted from.
+/// The same for a dtype that can be converted from, on its way to `to`.
 template <class Visit>
-HEADRACE_PORTABLE bool visit_cast_source(DType dtype, Visit visit) {
-  if (dtype != DType::f8_e8m0) return visit_cast_target(dtype, visit);
-  visit(Exponent8{});
-  return true;
+HEADRACE_PORTABLE bool visit_cast_source(DType dtype, DType to, Visit visit) {
+  if (dtype == DType::f8_e8m0) {
+    visit(Exponent8{});
+    return true;
+  }
+  if (dtype == DType::f64 && to != DType::f32) {
+    visit(StickyDouble{});
+    return true;
+  }
+  return visit_cast_target(dtype, visit);
 }
 
 HEADRACE_PORTABLE bool is_cast_source(DType dtype) {
-  return visit_cast_source(dtype, [](auto /*format*/) {});
+  return visit_cast_source(dtype, DType::f32, [](auto /*format*/) {});
 }
 
 HEADRACE_PORTABLE bool is_cast_target(DType dtype) {

@@ -61,7 +61,7 @@ __device__ void store(std::byte* at, T value) {
 __device__ void move_element(const std::byte* source, std::byte* target, Element element) {
   if (element.from != element.to) {
     float value = 0;
-    visit_cast_source(element.from, [&](auto format) {
+    visit_cast_source(element.from, element.to, [&](auto format) {
       value = format.decode(load<typename decltype(format)::Bits>(source));
     });
     visit_cast_target(element.to, [&](auto format) { store(target, format.encode(value)); });

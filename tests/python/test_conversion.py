@@ -28,10 +28,12 @@ def hard_values():
     ties = torch.arange(-(2**31), 2**31, 2**12)
     single = torch.cat([ties - 1, ties, ties + 1]).to(torch.int32).view(torch.float32)
     double = ties.to(torch.int32).view(torch.float32).double().view(torch.int64)
-    return values | {
-        "single": single,
-        "double": torch.cat([double - 1, double + 1]).view(torch.float64),
-    }
+    double = torch.cat([double - 1, double, double + 1]).view(torch.float64)
+    return values | {"single": single, "double": double}
+
+
+def pytorch_rounds_twice():
+    return torch.tensor(1 + 2**-8 + 2**-40, dtype=torch.float64).bfloat16() == 1
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +48,8 @@ def test_rounds_as_pytorch_does(stored, device, dtype):
     path, values = stored
     loaded = headrace.load(path, device, dtype=dtype)
     for name, value in values.items():
+        if name == "double" and dtype.itemsize < 4 and pytorch_rounds_twice():
+            value = values["single"]  # on the same side of every tie
         if dtype == torch.float8_e4m3fn and value.dtype != dtype:
             value = value.double().clamp(-448, 448)  # older versions overflow to NaN instead
         actual, wanted = loaded[name].cpu(), value.to(dtype)

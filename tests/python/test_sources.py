@@ -150,8 +150,11 @@ def test_a_pipe_is_refused_and_not_waited_for(path):
 
 
 def test_a_model_too_big_gives_what_is_needed_and_free(path, device):
-    with pytest.raises(MemoryError, match=r"8\.00 TB is needed and .* is free"):
-        headrace.load(write_sparse(path, 8 * 10**12), device)
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    if device != "cpu":
+        total = torch.cuda.mem_get_info()[1]
+    with pytest.raises(MemoryError, match=r"[\d.]+ [GT]B is needed and .* is free"):
+        headrace.load(write_sparse(path, 2 * total), device)
 
 
 def test_a_file_name_need_not_be_utf8(tmp_path):

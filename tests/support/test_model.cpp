@@ -15,9 +15,9 @@
 namespace headrace::test {
 namespace {
 
-float decode(const char* at, DType dtype) {
+float decode(const char* at, DType dtype, DType to = DType::f32) {
   float value = 0;
-  visit_cast_source(dtype, [&]<class Format>(Format) {
+  visit_cast_source(dtype, to, [&]<class Format>(Format) {
     typename Format::Bits bits{};
     std::memcpy(&bits, at, sizeof bits);
     value = Format::decode(bits);
@@ -31,7 +31,7 @@ void append_converted(Bytes& out, const char* element, DType from, DType to) {
     return;
   }
   visit_cast_target(to, [&]<class Format>(Format) {
-    const auto bits = Format::encode(decode(element, from));
+    const auto bits = Format::encode(decode(element, from, to));
     out.append(reinterpret_cast<const char*>(&bits), sizeof bits);
   });
 }

@@ -32,7 +32,7 @@ class Numpy(Framework):
 
 def numpy_dtype(stored: str, framework: str) -> Any:
     """NumPy's own dtype, or else the one that ml_dtypes adds, where that is installed."""
-    if stored.startswith(("F4", "F6")):
+    if stored == "F4" or stored not in COMMON_NAMES:
         raise ArgumentError(f"{framework} has no packed dtypes")
     name = COMMON_NAMES[stored]
     with contextlib.suppress(TypeError):
