@@ -85,4 +85,5 @@ def describe_node() -> str:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
     cores = len(os.sched_getaffinity(0))
-    return f"{torch.cuda.get_device_name()}, {cores} cores, Linux {platform.release()}; {', '.join(versions)}"
+    node = f"{torch.cuda.get_device_name()}, {cores} cores, Linux {platform.release()}"
+    return f"{node}; {', '.join(versions)}"

@@ -27,7 +27,7 @@ bool Backlog::can_start(const Queue& queue) const {
 }
 
 Backlog::Queue* Backlog::next_queue() {
-  if (!landed_.waiting.empty()) return &landed_;
+  if (!landed_.waiting.empty() && !is_pinning()) return &landed_;
 
   // A drive comes before the page cache, as it is slower and costs a thread almost nothing. But
   // its reads hold slots for long, so they leave half of them to a page cache that has work.
@@ -40,8 +40,11 @@ Backlog::Queue* Backlog::next_queue() {
   }
   if (idlest != nullptr && (cached_.waiting.empty() || reading < sizing_.slots / 2)) return idlest;
 
-  if (can_start(mapped_) && mapped_.running < Sizing::windows) return &mapped_;
-  return can_start(cached_) ? &cached_ : nullptr;
+  if (!is_pinning() && can_start(mapped_) && mapped_.running < Sizing::windows) return &mapped_;
+  if (!cached_.waiting.empty()) return can_start(cached_) ? &cached_ : nullptr;
+  const bool can_give_way =
+      is_pinning() && can_start(mapped_) && mapped_.waiting.front()->ledger->may_reroute();
+  return can_give_way ? &mapped_ : nullptr;
 }
 
 std::unique_ptr<Job> Backlog::pop() {
@@ -53,10 +56,21 @@ std::unique_ptr<Job> Backlog::pop() {
     ++queue->running;
     if (needs_slot(job->chunk)) job->slot = slots_.lease();
   }
+  if (queue == &mapped_ && sizing_.prefer_mapped) {
+    // Below a slot's size, copying costs less than a window's fixed price.
+    const bool small = job->chunk.extent.size < sizing_.slot_size;
+    job->gives_way = is_pinning() || (small && job->ledger->may_reroute());
+    if (!job->gives_way) pinning_ = job.get();
+  }
   return job;
 }
 
+void Backlog::delivered(const Job& job) {
+  if (pinning_ == &job) pinning_ = nullptr;
+}
+
 void Backlog::release(const Job& job) {
+  delivered(job);
   --queue_of(job).running;
   if (job.slot != nullptr) slots_.release(job.slot);
 }

@@ -26,13 +26,18 @@ struct Job {
   Slot* slot = nullptr;
   Mapping window;
   std::unique_ptr<Pin> window_pin;
-  bool landed = false;  ///< Its staged read has ended, with `read_error`.
+  bool gives_way = false;  ///< A window that is to be copied through slots instead.
+  bool landed = false;     ///< Its read has ended, with `read_error`.
   std::exception_ptr read_error;
   std::unique_ptr<Fence> fence;
 };
 
 /// A queue for each route, and for staged reads one for each drive, so that all run at once.
 /// Not thread-safe.
+///
+/// Pinning a window holds up every other call to the device. So where windows are preferred, one
+/// worker pins at a time. The others meanwhile read further windows into slots, and leave those for
+/// it to deliver. The two routes thus share the bytes by their speed on this file and node.
 class Backlog {
  public:
   Backlog(const Sizing& sizing, const std::optional<NumaNode>& numa);
@@ -42,6 +47,9 @@ class Backlog {
   bool has_runnable() { return next_queue() != nullptr; }
   /// The next job that can have all that it needs, with that leased to it; or null.
   std::unique_ptr<Job> pop();
+  bool is_pinning() const { return pinning_ != nullptr; }
+  /// Says that the job has no more calls to make to the device.
+  void delivered(const Job& job);
   /// Takes back what `pop` leased.
   void release(const Job& job);
   /// Removes a transfer's jobs that have not started.
@@ -59,6 +67,7 @@ class Backlog {
 
   const Sizing& sizing_;
   SlotPool slots_;
+  const Job* pinning_ = nullptr;
   Queue landed_;
   Queue cached_;
   Queue mapped_;

@@ -109,25 +109,42 @@ void Pipeline::work() {
 // Takes the job as far as it can go without waiting, and passes it on. If it throws, it has not.
 void Pipeline::advance(std::unique_ptr<Job>& job) {
   const Chunk& chunk = job->chunk;
+  if (job->gives_way) {
+    resubmit_cached(*job);
+    return finish(std::move(job), false);
+  }
   if (chunk.route == Route::mapped) {
     job->window = job->store->map(chunk.extent);
     const Landing window{job->window.bytes(), chunk.extent.offset, true};
     job->window_pin = device_->pin(window);
     job->fence = device_->deliver(window, chunk.pieces);
   } else {
-    if (chunk.route == Route::cached) {
+    if (job->read_error) std::rethrow_exception(std::exchange(job->read_error, nullptr));
+    if (!job->landed) {
+      if (chunk.route == Route::staged) return start_staged_read(job);
       read_cached(*job);
-    } else if (!job->landed) {
-      return start_staged_read(job);
-    } else if (job->read_error) {
-      std::rethrow_exception(std::exchange(job->read_error, nullptr));
+      if (leave_to_pinning_worker(job)) return;
     }
     if (!chunk.in_place) deliver_slot(*job);
   }
   if (!job->fence) return finish(std::move(job), true);
   const std::lock_guard lock(mutex_);
+  backlog_.delivered(*job);
   fenced_.push_back(std::move(job));
   fence_queued_.notify_one();
+}
+
+bool Pipeline::leave_to_pinning_worker(std::unique_ptr<Job>& job) {
+  if (!sizing_.prefer_mapped) return false;
+  const std::lock_guard lock(mutex_);
+  if (!backlog_.is_pinning()) return false;
+  job->landed = true;
+  backlog_.push(std::move(job));
+  return true;
+}
+
+void Pipeline::resubmit_cached(const Job& job) {
+  submit(job.chunk.pieces, [](Extent) { return Route::cached; }, *job.store, *job.ledger);
 }
 
 void Pipeline::start_staged_read(std::unique_ptr<Job>& job) {
@@ -165,7 +182,7 @@ void Pipeline::recover(Job& job, const std::exception_ptr& error) {
     } catch (const Refusal& refusal) {
       if (!job.ledger->may_reroute() || job.chunk.route == Route::cached) throw;
       job.ledger->tally().fallback(refusal.reason());
-      submit(job.chunk.pieces, [](Extent) { return Route::cached; }, *job.store, *job.ledger);
+      resubmit_cached(job);
     }
   } catch (...) {
     job.ledger->fail(std::current_exception());

@@ -39,6 +39,8 @@ class Pipeline {
   void retire();
   void advance(std::unique_ptr<Job>& job);
   void start_staged_read(std::unique_ptr<Job>& job);
+  bool leave_to_pinning_worker(std::unique_ptr<Job>& job);
+  void resubmit_cached(const Job& job);
   void deliver_slot(Job& job);
   void recover(Job& job, const std::exception_ptr& error);
   void finish(std::unique_ptr<Job> job, bool delivered);

@@ -39,15 +39,10 @@ Route Router::choose(Store& store, Extent extent) {
   return Route::cached;
 }
 
-Route Router::through_cache(const Store& store) {
+Route Router::through_cache(const Store& store) const {
   // tmpfs has small pages, which pin no faster than they copy.
-  if (!sizing_.prefer_mapped || device_.id.is_host() || store.traits().in_memory) {
-    return Route::cached;
-  }
-  // Pinning keeps one core busy. Each of the others copies two slots beside every window.
-  const std::uint64_t mapped = sizing_.window_size / sizing_.slot_size;
-  const std::uint64_t beside = 2 * std::uint64_t{sizing_.threads - 1};
-  return cached_ranges_++ % (mapped + beside) < beside ? Route::cached : Route::mapped;
+  const bool maps = sizing_.prefer_mapped && !device_.id.is_host() && !store.traits().in_memory;
+  return maps ? Route::mapped : Route::cached;
 }
 
 }  // namespace headrace

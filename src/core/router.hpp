@@ -20,13 +20,12 @@ class Router {
   Route choose(Store& store, Extent extent);
 
  private:
-  Route through_cache(const Store& store);
+  Route through_cache(const Store& store) const;
 
   const DeviceTraits& device_;
   const Sizing& sizing_;
   const std::optional<Route> require_;
   Tally& tally_;
-  std::uint64_t cached_ranges_ = 0;
 };
 
 }  // namespace headrace

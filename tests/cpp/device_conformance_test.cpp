@@ -3,6 +3,16 @@
 
 #include "rig.hpp"
 
+// So that a request that is too large fails under the sanitizers as it does without them.
+// NOLINTBEGIN(*-reserved-identifier, cert-dcl*, readability-identifier-naming)
+extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
+  return "allocator_may_return_null=1";
+}
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_options() {
+  return "allocator_may_return_null=1";
+}
+// NOLINTEND(*-reserved-identifier, cert-dcl*, readability-identifier-naming)
+
 namespace headrace::test {
 namespace {
 
@@ -39,7 +49,7 @@ class DeviceConformance : public Rig {
 TEST_P(DeviceConformance, AllocatesAlignedMemoryThatOutlivesIt) {
   auto other = open_device(slot_bytes);
   const Region region = other->allocate(1000);
-  EXPECT_THROW(other->allocate(std::uint64_t{1} << 39U), std::bad_alloc);
+  EXPECT_THROW(other->allocate(std::uint64_t{1} << 60U), std::bad_alloc);
   EXPECT_GT(other->free_bytes(), 0U);
   other.reset();
   EXPECT_EQ(region.device, device_id());

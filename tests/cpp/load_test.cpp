@@ -170,6 +170,22 @@ TEST_P(Budget, BoundsPinnedMemoryOnEveryRoute) {
   EXPECT_LE(deferred.usage().most_pinned, settings.pinned_budget);
 }
 
+TEST_P(Budget, ASecondCoreCopiesWhileTheFirstPins) {
+  const TestModel model = even_model(12, 4 * MiB);
+  settings = {.pinned_budget = 80 * MiB, .chunk_size = MiB};
+  cores = 2;
+  std::promise<void> copying;
+  std::once_flag once;
+  deferred.set({.hold_mappings = copying.get_future()});
+  faults.before_read = [&](auto&, Extent extent, bool) {
+    if (extent.offset > MiB) std::call_once(once, [&] { copying.set_value(); });
+  };
+  const Loaded loaded = load(folder.write("model", serialise(model)), options());
+  expect_model(loaded, model);
+  EXPECT_THAT(loaded.report.routes, ElementsAre(Key(Route::cached), Key(Route::mapped)));
+  EXPECT_LE(deferred.usage().most_pinned, settings.pinned_budget);
+}
+
 TEST_P(Budget, AColumnSliceNeverHoldsTheWholeTensor) {
   const TestModel model{random_tensor(random, {"w", DType::f32, {1024, 1024}})};
   LoadOptions chosen = options();

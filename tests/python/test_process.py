@@ -7,7 +7,8 @@ from files import write, write_sparse
 def test_importing_brings_in_no_framework_and_no_driver(python):
     script = """
 import sys, headrace
-print({"torch", "numpy", "jax", "cupy"} & set(sys.modules), "libcuda.so" in open("/proc/self/maps").read())
+maps = open("/proc/self/maps").read()
+print({"torch", "numpy", "jax", "cupy"} & set(sys.modules), "libcuda.so" in maps)
 """
     assert python(script) == "set() False"
 

@@ -125,7 +125,12 @@ Region DeferredGpu::allocate(std::uint64_t bytes, DeviceId id) {
 }
 
 std::unique_ptr<Pin> DeferredGpu::pin(const Landing& memory) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
+  if (const auto hold = faults_.hold_mappings; memory.is_mapping && hold.valid()) {
+    lock.unlock();
+    hold.wait_for(std::chrono::seconds(10));
+    lock.lock();
+  }
   if (memory.is_mapping && faults_.refuse_mappings)
     throw Refusal({"mapping_refused", "A test says so.", ""});
   if (!memory.is_mapping && faults_.refuse_slots)

@@ -36,6 +36,7 @@ class DeferredGpu {
     bool refuse_mappings = false;
     int failing_delivery = -1;  ///< Counted from 0.
     std::uint64_t capacity = arena_size;
+    std::shared_future<void> hold_mappings;  ///< No mapping is pinned until it is ready.
   };
 
   explicit DeferredGpu(std::uint64_t seed);

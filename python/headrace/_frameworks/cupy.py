@@ -1,5 +1,6 @@
 import contextlib
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
@@ -8,6 +9,12 @@ from .._errors import ArgumentError, DeviceError
 from .base import HOST, Framework, View, ordinal_of, stream_handle
 from .dtypes import stored_name
 from .numpy import numpy_dtype
+
+
+def _borrow(handle: int) -> Any:
+    if not hasattr(cupy.cuda.Stream, "from_external"):  # before CuPy 14
+        return cupy.cuda.ExternalStream(handle)
+    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
 
 
 class Cupy(Framework):
@@ -44,7 +51,7 @@ class Cupy(Framework):
             if stream is None:
                 stream = cupy.cuda.get_current_stream()
             elif not isinstance(stream, cupy.cuda.Stream):
-                stream = cupy.cuda.ExternalStream(stream_handle(stream))
+                stream = _borrow(stream_handle(stream))
             with stream:
                 yield stream.ptr
 
