@@ -11,7 +11,7 @@ from pathlib import Path
 
 from . import page_cache, tables
 from .cases import CASES, Case
-from .models import Model, Models
+from .models import Models
 from .trial import Outcome, describe_node, run_trial
 
 
@@ -37,11 +37,14 @@ def fresh_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, context)
 
 
-def measure(case: Case, model: Model, loaders: list[str], repeats: int) -> dict[str, list[Outcome]]:
+def measure(
+    case: Case, models: Models, loaders: list[str], repeats: int
+) -> dict[str, list[Outcome]]:
     """Interleaves the loaders. A peer that fails gets no outcomes, and is not tried again."""
     outcomes: dict[str, list[Outcome]] = {loader: [] for loader in loaders}
     for repeat in range(repeats):
         for loader in (loader for loader in loaders if len(outcomes[loader]) == repeat):
+            model = models.get("large" if loader == "link" else case.model)
             (page_cache.drop if case.cold else page_cache.fill)(model.files)
             try:
                 with fresh_process() as process:
@@ -72,7 +75,7 @@ def main() -> None:
             variants = [f"{case.subject.partition(':')[0]}:{each}" for each in arguments.variants]
             loaders = [case.baseline, case.subject, *variants]
             loaders += [] if arguments.no_peers else case.peers
-            results[name] = measure(case, models.get(case.model), loaders, arguments.repeats)
+            results[name] = measure(case, models, loaders, arguments.repeats)
             if arguments.json:
                 arguments.json.write_text(json.dumps(results, default=dataclasses.asdict))
     print(node, tables.targets(results), tables.loaders(results), tables.costs(results), sep="\n\n")

@@ -36,6 +36,7 @@ CASES = {
     "later": Case("page cache, later loads", "link", 0.88, earlier_loads=1),
     "two-cores": Case("page cache, 2 cores", "link", 0.33, cores=2),
     "tmpfs": Case("tmpfs", "link", 0.60, model="tmpfs", peers=PEERS),
+    "tmpfs-new": Case("tmpfs, never read before", "link", 0.60, model="new tmpfs"),
     "safe-open": Case("`get_tensor` loop", "Headrace", 0.7, "Headrace, safe_open"),
     "small": Case("50,000 tensors of 64 KiB", "safetensors", 3, model="small"),
     "host": Case("into host memory, warm", "safetensors, NumPy", 1, "Headrace, NumPy"),

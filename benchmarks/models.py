@@ -97,13 +97,16 @@ def write_model(stem: Path, shapes: Shapes, shards: int) -> Model:
 
 
 class Models:
-    """Writes each model when it is first asked for."""
+    """Writes each model when it is first asked for, and "new tmpfs" every time."""
 
     def __init__(self, on_disk: Path, in_memory: Path, layers: int) -> None:
         self._on_disk, self._in_memory, self._layers = on_disk, in_memory, layers
         self._written: dict[str, Model] = {}
 
     def get(self, kind: str) -> Model:
+        if kind == "new tmpfs":
+            self._written.pop("tmpfs", None)
+            kind = "tmpfs"
         if kind not in self._written:
             self._written[kind] = self._write(kind)
         return self._written[kind]
@@ -112,8 +115,9 @@ class Models:
         stem = self._on_disk / kind
         if kind == "tmpfs":
             large = self.get("large")
-            copies = [str(shutil.copy(path, self._in_memory)) for path in large.files]
-            return dataclasses.replace(large, files=copies)
+            with ThreadPoolExecutor() as threads:
+                copies = threads.map(lambda path: shutil.copy(path, self._in_memory), large.files)
+            return dataclasses.replace(large, files=list(map(str, copies)))
         if kind == "small":
             return write_model(stem, {f"experts.{i}.weight": (128, 256) for i in range(50_000)}, 1)
         shapes = decoder(self._layers)

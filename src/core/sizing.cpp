@@ -55,12 +55,12 @@ Sizing size_pipeline(const Settings& settings, const CpuAllowance& cores,
 
   sizing.slot_size = slot_size(settings);
   sizing.queue_depth = static_cast<unsigned>(settings.queue_depth);
-  // Slots get half of the budget; or, where windows do most of the work, only what a drive needs.
+  // Slots get half of the budget; or a quarter, where windows do most of the work.
   const bool few_threads = settings.mapped && sizing.threads <= most_threads_for_mapped;
   const std::uint64_t affordable = settings.pinned_budget / sizing.slot_size;
   const std::uint64_t wanted = 2 * std::uint64_t{std::max(sizing.threads, sizing.queue_depth)};
   sizing.slots = static_cast<unsigned>(std::min(
-      wanted, std::max(affordable / (few_threads ? 8 : 2),
+      wanted, std::max(affordable / (few_threads ? 4 : 2),
                        std::min<std::uint64_t>(least_slots, affordable - Sizing::windows))));
   sizing.window_size = (affordable - sizing.slots) / Sizing::windows * sizing.slot_size;
   sizing.prefer_mapped = few_threads && sizing.window_size >= least_window_for_mapped;

@@ -12,8 +12,8 @@
 namespace headrace {
 
 struct Sizing {
-  /// One is being pinned while the other is copied.
-  static constexpr unsigned windows = 2;
+  /// One is pinned while one is copied and one is released.
+  static constexpr unsigned windows = 3;
 
   unsigned threads = 1;
   std::vector<int> cpus;  ///< Where the threads run; empty leaves that to the kernel.

@@ -172,7 +172,7 @@ TEST_P(Budget, BoundsPinnedMemoryOnEveryRoute) {
 
 TEST_P(Budget, ASecondCoreCopiesWhileTheFirstPins) {
   const TestModel model = even_model(12, 4 * MiB);
-  settings = {.pinned_budget = 80 * MiB, .chunk_size = MiB};
+  settings = {.pinned_budget = 128 * MiB, .chunk_size = MiB};
   cores = 2;
   std::promise<void> copying;
   std::once_flag once;
