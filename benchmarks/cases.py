@@ -2,16 +2,15 @@
 
 import dataclasses
 
-PEERS = (
+_PEERS = (
     "safetensors",
-    "safetensors, pread",
     "fastsafetensors",
     "fastsafetensors, 64 MiB blocks",
-    "InstantTensor",
-    "InstantTensor, depth 16",
-    "InstantTensor, mmap",
     "Run:ai streamer",
+    "InstantTensor",
 )
+COLD_PEERS = (*_PEERS, "InstantTensor, depth 16")
+WARM_PEERS = (*_PEERS, "InstantTensor, mmap")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,19 +23,23 @@ class Case:
     cold: bool = False
     cores: int | None = None
     earlier_loads: int = 0
+    reuse: bool = False  #: Whether PyTorch keeps the blocks of the earlier loads.
     peers: tuple[str, ...] = ()
 
 
 CASES = {
-    "cold": Case("cold", "disk", 0.95, cold=True, peers=PEERS),
+    "cold": Case("cold", "disk", 0.95, cold=True, peers=COLD_PEERS),
     "host-cold": Case(
         "into host memory, cold", "safetensors, NumPy", 1, "Headrace, NumPy", cold=True
     ),
-    "first": Case("page cache, first load", "link", 0.75, peers=PEERS),
+    "first": Case("page cache, first load", "link", 0.75, peers=WARM_PEERS),
     "later": Case("page cache, later loads", "link", 0.88, earlier_loads=1),
+    "reused": Case(
+        "later loads, into PyTorch's cached blocks", "link", None, earlier_loads=1, reuse=True
+    ),
     "two-cores": Case("page cache, 2 cores", "link", 0.33, cores=2),
-    "tmpfs": Case("tmpfs", "link", 0.60, model="tmpfs", peers=PEERS),
-    "tmpfs-new": Case("tmpfs, never read before", "link", 0.60, model="new tmpfs"),
+    "tmpfs": Case("tmpfs", "link", 0.60, model="tmpfs", peers=WARM_PEERS),
+    "tmpfs-new": Case("tmpfs, never read before", "link", None, model="new tmpfs"),
     "safe-open": Case("`get_tensor` loop", "Headrace", 0.7, "Headrace, safe_open"),
     "small": Case("50,000 tensors of 64 KiB", "safetensors", 3, model="small"),
     "host": Case("into host memory, warm", "safetensors, NumPy", 1, "Headrace, NumPy"),

@@ -38,10 +38,10 @@ def each_file(load_file: Callable[[str], Tensors]) -> Load:
     return lambda files: {name: value for path in files for name, value in load_file(path).items()}
 
 
-def safetensors_torch(**arguments: Any) -> Load:
+def safetensors_torch() -> Load:
     from safetensors.torch import load_file
 
-    return each_file(lambda path: load_file(path, GPU, **arguments))
+    return each_file(lambda path: load_file(path, GPU))
 
 
 def safetensors_numpy() -> Load:
@@ -89,7 +89,6 @@ LOADERS: dict[str, Callable[[], Load]] = {
     "Headrace, to BF16": functools.partial(headrace_load, dtype=torch.bfloat16),
     "Headrace, safe_open": headrace_loop,
     "safetensors": safetensors_torch,
-    "safetensors, pread": functools.partial(safetensors_torch, backend="pread"),
     "safetensors, NumPy": safetensors_numpy,
     "fastsafetensors": fastsafetensors,
     "fastsafetensors, 64 MiB blocks": functools.partial(

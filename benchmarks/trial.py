@@ -43,7 +43,8 @@ def run_trial(case: Case, loader: str, model: Model) -> Outcome:
     host_before, gpu_before = _memory_in_use()
     for _ in range(case.earlier_loads):
         load(model.files)
-        torch.cuda.empty_cache()
+        if not case.reuse:
+            torch.cuda.empty_cache()
 
     torch.cuda.synchronize()
     start, cpu_start = time.perf_counter(), time.process_time()

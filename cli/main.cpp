@@ -11,7 +11,7 @@
 namespace headrace::cli {
 namespace {
 
-enum ExitStatus { done = 0, failed = 1, wrong_usage = 2, requirement_not_met = 3 };
+enum ExitStatus : std::uint8_t { done = 0, failed = 1, wrong_usage = 2, requirement_not_met = 3 };
 
 int complain(const Arguments& arguments, std::string_view message, ExitStatus status) {
   if (arguments.json) print_json({{"error", message}, {"status", status}});
@@ -93,4 +93,5 @@ void run_version(const Arguments& arguments) {
 
 }  // namespace headrace::cli
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only if the options above clash
 int main(int argc, char** argv) { return headrace::cli::run(argc, argv); }

@@ -31,8 +31,7 @@ headrace_layer(core
           slot_pool.cpp transfer.cpp
   USES headrace_base)
 headrace_layer(store
-  SOURCES file_store.cpp read_queue.cpp residency.cpp thread_queue.cpp tmpfs_view.cpp
-          uring_queue.cpp
+  SOURCES file_store.cpp read_queue.cpp residency.cpp thread_queue.cpp uring_queue.cpp
   USES headrace_core)
 headrace_layer(device
   SOURCES host_device.cpp ${gpu_sources}

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 
 namespace headrace {
 
-enum class ErrorKind {
+enum class ErrorKind : std::uint8_t {
   not_found,      ///< A file or shard does not exist.
   storage,        ///< A file could not be read, or changed while it was read.
   format,         ///< A file is not what it has to be.

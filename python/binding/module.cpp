@@ -73,7 +73,7 @@ void bind_request(nb::module_& module) {
 }
 
 void bind_jobs(nb::module_& module) {
-  module.def("load", [](const Paths& paths, const LoadOptions& request, nb::dict tensors) {
+  module.def("load", [](const Paths& paths, const LoadOptions& request, const nb::dict& tensors) {
     const Source source = source_from(paths);
     const Loaded loaded = without_gil([&] { return load(source, request); });
     for (const auto& [name, tensor] : loaded.tensors) tensors[nb::cast(name)] = to_python(tensor);

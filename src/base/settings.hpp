@@ -9,7 +9,8 @@ namespace headrace {
 
 /// Options with every value decided. The initialisers are the defaults.
 struct Settings {
-  std::uint64_t threads = 16;
+  /// Enough for a PCIe 5 link, and on 16 cores it leaves one to the caller and one to the fences.
+  std::uint64_t threads = 14;
   std::uint64_t pinned_budget = 256 * MiB;
   std::uint64_t scratch_budget = 256 * MiB;
   std::uint64_t chunk_size = 4 * MiB;

@@ -114,7 +114,7 @@ struct SmallFloat {
       if (out == 0) return 0;
     } else {
       constexpr std::uint32_t overflow = Kind == Specials::ieee ? infinity : sign - 2;
-      if (out > overflow) out = overflow;
+      out = out > overflow ? overflow : out;
       if (magnitude > f32_infinity) out = sign - 1;
     }
     return static_cast<Bits>(out | (bits >> sign_shift & sign));

@@ -1,6 +1,7 @@
 #include "piece.hpp"
 
 #include <algorithm>
+#include <utility>
 #include <span>
 
 namespace headrace {
@@ -24,7 +25,7 @@ std::vector<Axis> simplify(const std::vector<Axis>& axes) {
 bool is_dense(std::span<const Axis> axes, const Transform& transform) {
   if (axes.empty()) return true;
   return axes.size() == 1 && axes[0].source_stride == transform.source_width() &&
-         axes[0].target_stride == static_cast<std::int64_t>(transform.target_width());
+         std::cmp_equal(axes[0].target_stride, transform.target_width());
 }
 
 void append_simple(std::vector<Piece>& pieces, Piece box, std::span<const Axis> axes) {

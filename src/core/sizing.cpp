@@ -58,7 +58,9 @@ Sizing size_pipeline(const Settings& settings, const CpuAllowance& cores,
   // Slots get half of the budget; or a quarter, where windows do most of the work.
   const bool few_threads = settings.mapped && sizing.threads <= most_threads_for_mapped;
   const std::uint64_t affordable = settings.pinned_budget / sizing.slot_size;
-  const std::uint64_t wanted = 2 * std::uint64_t{std::max(sizing.threads, sizing.queue_depth)};
+  // More than these only spread the copies over more of the CPU's cache.
+  const std::uint64_t wanted =
+      1 + 3 * std::uint64_t{std::max(sizing.threads, sizing.queue_depth)} / 2;
   sizing.slots = static_cast<unsigned>(std::min(
       wanted, std::max(affordable / (few_threads ? 4 : 2),
                        std::min<std::uint64_t>(least_slots, affordable - Sizing::windows))));

@@ -41,7 +41,7 @@ void cast_run(const Run& run, DType from, DType to) {
   for (std::int64_t done = 0; done < run.count; done += block) {
     const std::int64_t count = std::min(block, run.count - done);
     visit_cast_source(from, to, [&]<class Format>(Format) {
-      using Bits = typename Format::Bits;
+      using Bits = Format::Bits;
       walk<Bits>(run.source + done * run.source_stride, run.source_stride, count,
                  [values](std::int64_t i, const std::byte* at) {
                    Bits bits;

@@ -44,9 +44,9 @@ struct Reader::State {
   ReadAhead& read_ahead() {
     Activity& mine = activity.get();
     std::call_once(mine.started, [&] {
-      std::vector<std::uint64_t> sizes;
-      for (std::size_t tensor = 0; tensor < model.tensors().size(); ++tensor) {
-        sizes.push_back(select_whole({&tensor, 1}).bytes());
+      std::vector<std::uint64_t> sizes(model.tensors().size());
+      for (std::size_t tensor = 0; tensor < sizes.size(); ++tensor) {
+        sizes[tensor] = select_whole({&tensor, 1}).bytes();
       }
       const Settings& settings = engine.runtime().settings();
       mine.read_ahead.emplace(model, std::move(sizes),

@@ -11,7 +11,6 @@
 #include "arithmetic.hpp"
 #include "fail.hpp"
 #include "residency.hpp"
-#include "tmpfs_view.hpp"
 
 namespace headrace {
 namespace {
@@ -19,7 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::uint64_t largest_alignment = 64 * KiB;
-constexpr unsigned most_preads_on_tmpfs = 4;
 
 // 0 where the file system says that it would not bypass the cache.
 std::uint64_t direct_alignment([[maybe_unused]] int fd) {
@@ -38,7 +36,8 @@ std::uint64_t direct_alignment([[maybe_unused]] int fd) {
 
 bool is_in_memory(int fd) {
   struct statfs facts{};
-  return ::fstatfs(fd, &facts) == 0 && (facts.f_type == TMPFS_MAGIC || facts.f_type == RAMFS_MAGIC);
+  return ::fstatfs(fd, &facts) == 0 &&
+         (facts.f_type == TMPFS_MAGIC || std::cmp_equal(facts.f_type, RAMFS_MAGIC));
 }
 
 class FileStore final : public Store {
@@ -53,7 +52,6 @@ class FileStore final : public Store {
                 .drive = facts.st_dev,
                 .in_memory = is_in_memory(file_.get())},
         residency_(file_.get(), traits_.size),
-        view_(traits_.in_memory ? TmpfsView(file_.get(), facts) : TmpfsView()),
         queue_(std::move(queue)) {
     // Read-ahead would put tensors in the page cache on the heels of the header.
     posix_fadvise(file_.get(), 0, 0, POSIX_FADV_RANDOM);
@@ -73,12 +71,9 @@ class FileStore final : public Store {
   }
 
   void read(std::uint64_t offset, std::span<std::byte> out) override {
-    if (preads_ >= most_preads_on_tmpfs && view_.copy(offset, out)) return;
     while (!out.empty()) {
-      ++preads_;
       const ssize_t count = TEMP_FAILURE_RETRY(
           ::pread(file_.get(), out.data(), out.size(), static_cast<off_t>(offset)));
-      --preads_;
       if (count <= 0) throw read_failure(offset, count < 0 ? errno : 0);
       offset += static_cast<std::uint64_t>(count);
       out = out.subspan(static_cast<std::size_t>(count));
@@ -202,8 +197,6 @@ class FileStore final : public Store {
   const struct stat opened_;
   StoreTraits traits_;
   Residency residency_;
-  const TmpfsView view_;
-  std::atomic<unsigned> preads_ = 0;  // in progress
   const std::shared_ptr<SharedReadQueue> queue_;
 
   std::once_flag direct_opened_;

@@ -103,6 +103,7 @@ TEST_P(Load, ManyThreadsShareAnEngine) {
   const fs::path path = folder.write("model", serialise(model));
   const LoadOptions shared = options();
   std::vector<std::future<Loaded>> loads;
+  loads.reserve(6);
   for (std::size_t i = 0; i < 6; ++i) {
     loads.push_back(std::async(std::launch::async, [&, i] {
       LoadOptions chosen = shared;

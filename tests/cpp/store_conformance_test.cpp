@@ -1,12 +1,9 @@
 // What every Store must do.
-#include <fcntl.h>
-
 #include <future>
 
 #include "faulty_store.hpp"
 #include "file_store.hpp"
 #include "test_model.hpp"
-#include "tmpfs_view.hpp"
 
 namespace headrace::test {
 namespace {
@@ -113,29 +110,6 @@ TEST_P(StoreConformance, KeepsToTheFileThatItOpened) {
 INSTANTIATE_TEST_SUITE_P(For, StoreConformance,
                          testing::Values("uring", "threads", "tmpfs", "short_reads"),
                          [](const auto& kind) { return kind.param; });
-
-TEST(TmpfsView, CopiesButLeavesHolesAndTruncationsToPread) {
-  Random random(5);
-  const Folder folder("/dev/shm");
-  const Bytes content = random_bytes(random, MiB + 123);
-  const fs::path path = folder.write("file", content);
-  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  const auto open_view = [&] {
-    struct stat facts{};
-    EXPECT_EQ(::fstat(file.get(), &facts), 0);
-    return TmpfsView(file.get(), facts);
-  };
-  Bytes bytes(MiB, '\0');
-  const auto out = std::as_writable_bytes(std::span(bytes));
-  const TmpfsView view = open_view();
-  ASSERT_TRUE(view.copy(123, out));
-  EXPECT_TRUE(same_values(bytes, content.substr(123)));
-  EXPECT_FALSE(view.copy(124, out));
-  fs::resize_file(path, 5000);
-  EXPECT_FALSE(view.copy(0, out));
-  fs::resize_file(path, 8 * MiB);
-  EXPECT_FALSE(open_view().copy(0, out));
-}
 
 }  // namespace
 }  // namespace headrace::test
