@@ -1,8 +1,8 @@
 #include "piece.hpp"
 
 #include <algorithm>
-#include <utility>
 #include <span>
+#include <utility>
 
 namespace headrace {
 namespace {
