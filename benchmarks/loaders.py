@@ -4,6 +4,7 @@ A function here imports what it needs, and returns the call to be timed.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -83,6 +84,11 @@ def runai() -> Load:
     return load
 
 
+def configured(loader: Callable[[], Load], **variables: str) -> Load:
+    os.environ.update(variables)
+    return loader()
+
+
 LOADERS: dict[str, Callable[[], Load]] = {
     "Headrace": headrace_load,
     "Headrace, NumPy": functools.partial(headrace_load, framework="np"),
@@ -94,8 +100,14 @@ LOADERS: dict[str, Callable[[], Load]] = {
     "fastsafetensors, 64 MiB blocks": functools.partial(
         fastsafetensors, max_copy_block_size=64 << 20
     ),
+    "fastsafetensors, buffered": functools.partial(
+        configured, fastsafetensors, FASTSAFETENSORS_ODIRECT="0"
+    ),
     "InstantTensor": instanttensor,
     "InstantTensor, depth 16": functools.partial(instanttensor, io_depth=16),
     "InstantTensor, mmap": functools.partial(instanttensor, "MMAP"),
     "Run:ai streamer": runai,
+    "Run:ai streamer, buffered": functools.partial(
+        configured, runai, RUNAI_STREAMER_FS_STRATEGY="sync_buffered"
+    ),
 }

@@ -84,6 +84,7 @@ struct LoadOptions {
   /// Unset means one cudaMalloc or host allocation for each tensor.
   std::shared_ptr<Allocator> allocator;
   /// Called on the waiting thread about 20 times a second. Throw from it to cancel the job.
+  /// The total is 0 while headers are read.
   std::function<void(std::uint64_t bytes_done, std::uint64_t bytes_total)> progress;
 };
 

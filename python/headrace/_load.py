@@ -1,3 +1,5 @@
+import collections
+import functools
 from typing import Any
 
 from . import _frameworks, _native
@@ -7,10 +9,21 @@ from ._report import Report, parse_report
 
 
 class Tensors(dict[str, Any]):
-    """A dict of tensors in name order, with the source's metadata and the load's report."""
+    """A dict of tensors in name order, with the source's metadata and the load's report.
+
+    It pickles as an OrderedDict of the tensors, so that what torch.save wrote needs no Headrace.
+    """
 
     metadata: dict[str, str]
     report: Report
+
+    def __reduce__(self) -> Any:
+        return collections.OrderedDict(self).__reduce__()
+
+
+@functools.cache
+def _introduce_tensors(framework: type[_frameworks.base.Framework]) -> None:
+    framework.treat_as_dict(Tensors)
 
 
 def load(
@@ -47,6 +60,7 @@ def load(
     )
     adapter = _frameworks.named(framework)(device)
     adapter.prepare(request, dtype)
+    _introduce_tensors(type(adapter))
     tensors = Tensors()
     with adapter.on_stream(stream) as handle:
         request.order_after(handle)

@@ -4,7 +4,7 @@ from typing import Any
 from . import _frameworks, _native
 from ._arguments import Names, Slices, Source, Verify, make_request, paths_of, text_of
 from ._engine import Engine
-from ._errors import ArgumentError
+from ._errors import ArgumentError, NotFoundError
 from ._frameworks.base import HOST, Framework, View
 from ._report import Report, parse_report
 
@@ -52,9 +52,14 @@ def load_into(
         for adapter in on_gpus:
             adapter.synchronize()
 
-    for (framework, _), targets in groups.items():
-        framework.mark_changed(targets)
-    return parse_report(_native.load_into(views, paths, request, bool(strict)))
+    try:
+        return parse_report(_native.load_into(views, paths, request, bool(strict)))
+    except (ValueError, NotFoundError):
+        groups.clear()  # these come before any target is written
+        raise
+    finally:
+        for (framework, _), targets in groups.items():
+            framework.mark_changed(targets)
 
 
 def _targets_of(module_or_dict: Any) -> Mapping[str, Any]:

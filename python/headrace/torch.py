@@ -1,23 +1,27 @@
 """Replacements for the loaders of safetensors.torch."""
 
+import collections
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from . import _load
 from ._arguments import Source, check_backend
 from ._errors import ArgumentError, MismatchError
-from ._frameworks.torch import Torch, module_state
-from ._load import Tensors, load
+from ._frameworks.torch import Torch, is_plain, module_state, storage_of
 from ._load_into import load_into
 from ._safe_open import LazyTensor, safe_open
 
 __all__ = ["load_file", "load_model"]
 
 
-def load_file(filename: Source, device: object = "cpu", *, backend: str = "mmap") -> Tensors:
+def load_file(
+    filename: Source, device: object = "cpu", *, backend: str = "mmap"
+) -> dict[str, torch.Tensor]:
     """Loads every tensor. `backend` has no effect."""
     check_backend(backend)
-    return load(filename, "cpu" if device is None else device)
+    return dict(_load.load(filename, "cpu" if device is None else device))
 
 
 def load_model(
@@ -30,24 +34,37 @@ def load_model(
 ) -> tuple[set[str], list[str]]:
     """Loads a module's state, and returns the missing and the unexpected names.
 
-    Tensors that fit are filled in place, wherever they are. Any others are loaded to `device`.
-    All then pass through `load_state_dict`, so that the module's hooks run.
+    Tensors that fit are filled in place, wherever they are. Any others are loaded to `device`, as
+    all are for a module that has its own way to load. All then pass through `load_state_dict`.
     """
     own, _ = module_state(model)
     with safe_open(filename, "pt", device, backend=backend) as file:
         stored = {name: file.get_slice(name) for name in file.offset_keys()}
-        targets = {name: tensor for name, tensor in own.items() if _fits(tensor, stored.get(name))}
+        groups = _tied_groups(own)
+        twice = {name for group in groups if len(group & stored.keys()) > 1 for name in group}
+        targets = {
+            name: tensor
+            for name, tensor in ({} if _edits_state(model) else own).items()
+            if name not in twice and name in stored and _fits(tensor, stored[name])
+        }
         state = {
             name: targets[name] if name in targets else file.get_tensor(name) for name in stored
         }
-    tied = targets.keys() - stored.keys() - set(load_into(targets, filename, strict=False).missing)
+    if targets:
+        load_into(targets, filename, strict=False)
 
     failure = f"Error(s) in loading state_dict for {type(model).__name__}:"
     try:
         result = model.load_state_dict(state, strict=False)
     except RuntimeError as error:
         raise MismatchError(str(error)) from None
-    missing, unexpected = set(result.missing_keys) - tied, list(result.unexpected_keys)
+    missing, unexpected = set(result.missing_keys), list(result.unexpected_keys)
+    # One name stands for each group, and another that is loaded as well overwrites it.
+    for group in groups:
+        whole = {name for name in group if _is_whole(own[name])}
+        others = group - {min(whole & stored.keys() or whole)} if whole else set()
+        unexpected += sorted(others - missing)
+        missing -= others
     if strict and (missing or unexpected):
         for kind, names in (("Missing", missing), ("Unexpected", unexpected)):
             if names:
@@ -58,13 +75,36 @@ def load_model(
     return missing, unexpected
 
 
-def _fits(tensor: Any, stored: LazyTensor | None) -> bool:
+def _fits(tensor: Any, stored: LazyTensor) -> bool:
     try:
         view = Torch.view(tensor)
     except ArgumentError:
         return False
-    if stored is None:
-        return True
     dtypes = {view.dtype, stored.get_dtype()}
     convertible = len(dtypes) == 1 or dtypes <= {"F64", "F32", "F16", "BF16"}
     return convertible and list(view.shape) == stored.get_shape()
+
+
+def _edits_state(model: torch.nn.Module) -> bool:
+    """Whether code from outside PyTorch sees the state, and so may rename or change it."""
+
+    def foreign(methods: Iterable[Any]) -> bool:
+        return any(not method.__module__.startswith("torch.nn.modules.") for method in methods)
+
+    return any(
+        foreign([module.load_state_dict, module._load_from_state_dict])
+        or bool(module._load_state_dict_pre_hooks)
+        for module in model.modules()
+    )
+
+
+def _tied_groups(tensors: dict[str, torch.Tensor]) -> list[set[str]]:
+    """The names whose tensors share a storage."""
+    groups = collections.defaultdict(set)
+    for name, tensor in tensors.items():
+        groups[storage_of(tensor)].add(name)
+    return [group for (_, address), group in groups.items() if address and len(group) > 1]
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()

@@ -7,6 +7,7 @@
 
 #include "ledger.hpp"
 #include "pipeline.hpp"
+#include "poll.hpp"
 #include "router.hpp"
 
 namespace headrace {
@@ -17,9 +18,6 @@ namespace headrace {
 /// that any may wait. When a wait throws, and when it is destroyed, it has stopped and drained.
 class Transfer {
  public:
-  /// Called while waiting. It may throw to end the wait.
-  using Poll = std::function<void()>;
-
   Transfer(Pipeline& pipeline, Tally& tally, std::optional<Route> require, void* stream);
   Transfer(const Transfer&) = delete;
   Transfer& operator=(const Transfer&) = delete;

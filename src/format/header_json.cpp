@@ -34,7 +34,7 @@ constexpr std::array<std::string_view, 3> field_names{"dtype", "shape", "data_of
 
 class HeaderEvents {
  public:
-  explicit HeaderEvents(std::string_view file) : file_(file) {}
+  HeaderEvents(std::string_view file, const Poll& poll) : file_(file), poll_(poll) {}
   Header take() { return std::move(header_); }
 
   bool null() {
@@ -172,6 +172,7 @@ class HeaderEvents {
         if (!fields_[field]) reject_tensor(fmt::format("has no {}", field_names.at(field)));
       }
       header_.tensors.push_back(std::move(tensor_));
+      poll_sometimes(poll_, header_.tensors.size());
     }
     return true;
   }
@@ -218,6 +219,7 @@ class HeaderEvents {
   }
 
   std::string_view file_;
+  const Poll& poll_;
   Header header_;
   std::vector<Container> open_;
   std::string key_;
@@ -228,7 +230,7 @@ class HeaderEvents {
 
 }  // namespace
 
-Header read_header_json(std::string_view json, std::string_view file) {
+Header read_header_json(std::string_view json, std::string_view file, const Poll& poll) {
   // The JSON library skips a byte order mark and stops at a NUL. The reference does neither.
   if (json.starts_with('\xef')) {
     fail(ErrorKind::format, "{}: the header starts with a byte order mark, not with JSON", file);
@@ -236,7 +238,7 @@ Header read_header_json(std::string_view json, std::string_view file) {
   if (const std::size_t nul = json.find('\0'); nul != std::string_view::npos) {
     fail(ErrorKind::format, "{}: the header is not valid JSON: it has a NUL at byte {}", file, nul);
   }
-  HeaderEvents events(file);
+  HeaderEvents events(file, poll);
   Json::sax_parse(json, &events);
   return events.take();
 }

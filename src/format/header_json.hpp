@@ -7,6 +7,6 @@
 namespace headrace {
 
 /// The entries of a header as written. Their syntax and types are checked; their sizes are not.
-Header read_header_json(std::string_view json, std::string_view file);
+Header read_header_json(std::string_view json, std::string_view file, const Poll& poll);
 
 }  // namespace headrace

@@ -32,6 +32,7 @@ ShardIndex parse_index(std::string_view text, std::string_view file) {
          "{}: is JSON, but neither safetensors nor an index: it has no \"weight_map\" object",
          file);
   }
+  if (weights->empty()) fail(ErrorKind::format, "{}: its \"weight_map\" names no tensor", file);
   ShardIndex index;
   for (const auto& [name, shard] : weights->items()) {
     if (!shard.is_string()) {

@@ -26,10 +26,11 @@ static_assert(std::endian::native == std::endian::little, "safetensors data is l
 }
 
 // Of entries with one name the last counts, as in the reference.
-void drop_shadowed(std::vector<StoredTensor>& tensors) {
+void drop_shadowed(std::vector<StoredTensor>& tensors, const Poll& poll) {
   std::vector<bool> shadowed(tensors.size());
   std::unordered_set<std::string_view> seen(tensors.size());
   for (std::size_t i = tensors.size(); i-- > 0;) {
+    poll_sometimes(poll, i);
     shadowed[i] = !seen.insert(tensors[i].info.name).second;
   }
   if (seen.size() == tensors.size()) return;
@@ -79,9 +80,10 @@ std::uint64_t header_size(std::string_view start, std::uint64_t file_size, std::
        file, size, max_header_size);
 }
 
-Header parse_header(std::string_view json, std::uint64_t data_size, std::string_view file) {
-  Header header = read_header_json(json, file);
-  drop_shadowed(header.tensors);
+Header parse_header(std::string_view json, std::uint64_t data_size, std::string_view file,
+                    const Poll& poll) {
+  Header header = read_header_json(json, file, poll);
+  drop_shadowed(header.tensors, poll);
   const auto by_offset = [](const StoredTensor& a, const StoredTensor& b) {
     return std::tie(a.begin, a.end) < std::tie(b.begin, b.end);
   };

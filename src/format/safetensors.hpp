@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "headrace/tensor.hpp"
+#include "poll.hpp"
 
 namespace headrace {
 
@@ -34,6 +35,7 @@ std::uint64_t header_size(std::string_view start, std::uint64_t file_size, std::
 
 /// Accepts exactly what the reference loader accepts. `data_size` is what follows the header in
 /// the file. The tensors come back in file order.
-Header parse_header(std::string_view json, std::uint64_t data_size, std::string_view file);
+Header parse_header(std::string_view json, std::uint64_t data_size, std::string_view file,
+                    const Poll& poll = nullptr);
 
 }  // namespace headrace

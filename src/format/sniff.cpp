@@ -1,5 +1,7 @@
 #include "sniff.hpp"
 
+#include <algorithm>
+
 #include <string>
 
 #include "text.hpp"
@@ -39,6 +41,10 @@ std::optional<std::string_view> foreign_format(std::string_view start) {
   const bool pickle = start.size() > 2 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5;
   if (pickle && start.find("\0\0\0\0{\""sv) != 4) {
     return "a Python pickle, which is never opened; convert it to safetensors";
+  }
+  const auto is_text = [](unsigned char c) { return std::isprint(c) != 0 || std::isspace(c) != 0; };
+  if (start.size() > 8 && std::ranges::all_of(start, is_text)) {
+    return "text that does not begin with '{', as an index must";
   }
   return std::nullopt;
 }

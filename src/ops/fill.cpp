@@ -46,18 +46,18 @@ void Fill::fail_no_room(std::uint64_t free) const {
        format_bytes(free));
 }
 
-void Fill::start(const Transfer::Poll& poll) {
+void Fill::start(const Poll& poll) {
   if (context_.options.allocator) context_.options.allocator->admit(selection_.results);
   targets_.reserve(selection_.parts.size());
   start_batches(poll);
 }
 
-void Fill::start(std::vector<Tensor> targets, const Transfer::Poll& poll) {
+void Fill::start(std::vector<Tensor> targets, const Poll& poll) {
   targets_ = std::move(targets);
   start_batches(poll);
 }
 
-void Fill::start_batches(const Transfer::Poll& poll) {
+void Fill::start_batches(const Poll& poll) {
   std::vector<Piece> pieces;
   for (std::size_t first = 0; first < selection_.parts.size();) {
     if (first > 0 && poll) poll();
@@ -99,6 +99,7 @@ void Fill::allocate_until(std::size_t end) {
   }
   for (std::size_t i = 0; i < batch.size(); ++i) {
     if (i >= regions.size() || regions[i].size < batch[i].bytes() ||
+        (regions[i].data == nullptr && batch[i].bytes() > 0) ||
         regions[i].device != device_.traits().id) {
       fail(ErrorKind::argument, "the allocator gave tensor {} no region of {} bytes on {}",
            quote(batch[i].name), batch[i].bytes(), to_string(device_.traits().id));
@@ -142,7 +143,7 @@ DeviceId device_of(const LoadOptions& options) {
   return options.device ? *options.device : DeviceId::current_gpu();
 }
 
-Transfer::Poll progress_poll(const FillContext& context, std::uint64_t total) {
+Poll progress_poll(const FillContext& context, std::uint64_t total) {
   if (!context.options.progress) return nullptr;
   return [context, total] { context.options.progress(context.tally.bytes(), total); };
 }

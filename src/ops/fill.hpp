@@ -25,12 +25,12 @@ class Fill {
   Fill(const FillContext& context, Pipeline& pipeline, Selection selection, Stream stream);
 
   /// Starts filling new tensors.
-  void start(const Transfer::Poll& poll);
+  void start(const Poll& poll);
   /// Starts filling checked targets, one for each part.
-  void start(std::vector<Tensor> targets, const Transfer::Poll& poll);
+  void start(std::vector<Tensor> targets, const Poll& poll);
 
   /// Returns when that part, or else every part, is filled.
-  void wait(const Transfer::Poll& poll, std::optional<std::size_t> part = std::nullopt) {
+  void wait(const Poll& poll, std::optional<std::size_t> part = std::nullopt) {
     transfer_.wait(poll, part);
   }
   /// A filled part's tensor. Each may be taken once, by any thread.
@@ -41,7 +41,7 @@ class Fill {
   void check_room() const;
 
  private:
-  void start_batches(const Transfer::Poll& poll);
+  void start_batches(const Poll& poll);
   std::size_t end_of_batch(std::size_t first) const;
   void allocate_until(std::size_t end);
   void append_pieces(std::vector<Piece>& pieces, std::size_t part) const;
@@ -61,6 +61,6 @@ Engine engine_of(const LoadOptions& options);
 /// The options' device, or the current GPU.
 DeviceId device_of(const LoadOptions& options);
 /// Reports the tally's bytes, out of `total`, to the options' `progress`.
-Transfer::Poll progress_poll(const FillContext& context, std::uint64_t total);
+Poll progress_poll(const FillContext& context, std::uint64_t total);
 
 }  // namespace headrace

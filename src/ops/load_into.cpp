@@ -77,6 +77,7 @@ Matching match(const Model& model, const Targets& targets, const LoadOptions& op
   Matching matching;
   FilledMemory filled;
   for (std::size_t i = 0; i < all.parts.size(); ++i) {
+    poll_sometimes(model.poll(), i);
     TensorInfo& result = all.results[i];
     const auto found = targets.find(result.name);
     if (found == targets.end()) {
@@ -121,7 +122,7 @@ Report load_into(const Targets& targets, const Source& source, const LoadOptions
                  bool strict) {
   Tally tally;
   const Engine engine = engine_of(options);
-  const Model model(source, engine.runtime(), options.verify);
+  const Model model(source, engine.runtime(), options);
   Matching matching = match(model, targets, options);
   if (strict) check_strictly(model, matching);
   const std::size_t gpus =

@@ -45,7 +45,10 @@ void check_path(const std::string& path) {
 
 }  // namespace
 
-Model::Model(const Source& source, const Runtime& runtime, Verify verify) {
+Model::Model(const Source& source, const Runtime& runtime, const LoadOptions& options)
+    : poll_([progress = options.progress] {
+        if (progress) progress(0, 0);
+      }) {
   const auto& paths = source.paths();
   if (paths.empty()) fail(ErrorKind::argument, "the source is an empty list of files");
   name_ =
@@ -60,6 +63,7 @@ Model::Model(const Source& source, const Runtime& runtime, Verify verify) {
   }
   by_name_.reserve(tensors_.size());
   for (std::size_t i = 0; i < tensors_.size(); ++i) {
+    poll_sometimes(poll_, i);
     const auto [first, added] = by_name_.emplace(tensors_[i].name, i);
     if (added) continue;
     fail(ErrorKind::format,
@@ -67,7 +71,7 @@ Model::Model(const Source& source, const Runtime& runtime, Verify verify) {
          quote(tensors_[i].name), places_[first->second].store->traits().name,
          places_[i].store->traits().name);
   }
-  if (verify == Verify::always) {
+  if (options.verify == Verify::always) {
     fail(ErrorKind::format, "{}: has no checksums, so it cannot be verified", name_);
   }
 }
@@ -109,11 +113,12 @@ void Model::add_shards(const fs::path& index_path, Store& index, const Runtime& 
 
 void Model::add_tensors(const fs::path& path, std::unique_ptr<Store> store,
                         const std::vector<std::string>* only) {
+  if (!files_.empty()) poll_();
   const StoreTraits& file = store->traits();
   const std::uint64_t size = header_size(read_start(*store), file.size, file.name);
   const std::uint64_t data_start = length_prefix_size + size;
-  Header header =
-      parse_header(read_text(*store, length_prefix_size, size), file.size - data_start, file.name);
+  Header header = parse_header(read_text(*store, length_prefix_size, size), file.size - data_start,
+                               file.name, poll_);
   if (only != nullptr) keep_only(header.tensors, *only, file.name);
   for (StoredTensor& tensor : header.tensors) {
     tensors_.push_back(std::move(tensor.info));

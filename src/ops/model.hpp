@@ -22,7 +22,7 @@ class Model {
     std::uint64_t offset;
   };
 
-  Model(const Source& source, const Runtime& runtime, Verify verify);
+  Model(const Source& source, const Runtime& runtime, const LoadOptions& options);
 
   /// The source, as messages name it.
   const std::string& name() const { return name_; }
@@ -30,6 +30,9 @@ class Model {
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
   const Place& place(std::size_t tensor) const { return places_[tensor]; }
   const std::optional<Metadata>& metadata() const { return metadata_; }
+
+  /// Tells the options' `progress` that no byte has moved yet.
+  const Poll& poll() const { return poll_; }
 
   std::optional<std::size_t> find(std::string_view name) const;
   /// Throws if no tensor has that name.
@@ -41,6 +44,7 @@ class Model {
   void add_tensors(const std::filesystem::path& path, std::unique_ptr<Store> store,
                    const std::vector<std::string>* only);
 
+  const Poll poll_;
   std::string name_;
   std::vector<std::filesystem::path> files_;
   std::vector<std::unique_ptr<Store>> stores_;

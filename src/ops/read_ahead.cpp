@@ -12,8 +12,8 @@ constexpr std::size_t least_run = 3;
 }  // namespace
 
 ReadAhead::ReadAhead(const Model& model, std::vector<std::uint64_t> sizes, std::uint64_t budget,
-                     Start start)
-    : sizes_(std::move(sizes)), budget_(budget), start_(std::move(start)) {
+                     std::atomic<std::uint64_t>& held, Start start)
+    : sizes_(std::move(sizes)), budget_(budget), held_(held), start_(std::move(start)) {
   for (Order& order : orders_) {
     order.tensors.resize(sizes_.size());
     std::iota(order.tensors.begin(), order.tensors.end(), 0);
@@ -34,6 +34,7 @@ ReadAhead::Claim ReadAhead::claim(std::size_t tensor, Stream stream) {
     claim = std::move(found->second);
     early_.erase(found);
     early_bytes_ -= sizes_[tensor];
+    held_ -= sizes_[tensor];
   } else {
     follow(tensor, stream);
     claim.fill = start_({&tensor, 1}, stream);
@@ -68,8 +69,7 @@ void ReadAhead::top_up() {
   std::vector<std::size_t> tensors;
   for (; frontier_ < sizes_.size(); ++frontier_) {
     const std::size_t tensor = order_->tensors[frontier_];
-    if (early_bytes_ + sizes_[tensor] > window) break;
-    early_bytes_ += sizes_[tensor];
+    if (early_bytes_ + sizes_[tensor] > window || !reserve(sizes_[tensor])) break;
     tensors.push_back(tensor);
   }
   if (tensors.empty()) return;
@@ -85,9 +85,18 @@ void ReadAhead::top_up() {
   }
 }
 
+bool ReadAhead::reserve(std::uint64_t bytes) {
+  if ((held_ += bytes) > budget_) {
+    held_ -= bytes;
+    return false;
+  }
+  early_bytes_ += bytes;
+  return true;
+}
+
 void ReadAhead::forget_run() {
   early_.clear();
-  early_bytes_ = 0;
+  held_ -= std::exchange(early_bytes_, 0);
   order_ = nullptr;
   run_length_ = 0;
   run_bytes_ = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -28,9 +29,13 @@ class ReadAhead {
     bool was_early = false;
   };
 
-  /// `sizes` are the bytes that each tensor takes once it is loaded.
+  /// `sizes` are the bytes that each tensor takes once it is loaded. `held` counts against the
+  /// budget for all who share it.
   ReadAhead(const Model& model, std::vector<std::uint64_t> sizes, std::uint64_t budget,
-            Start start);
+            std::atomic<std::uint64_t>& held, Start start);
+  ReadAhead(const ReadAhead&) = delete;
+  ReadAhead& operator=(const ReadAhead&) = delete;
+  ~ReadAhead() { forget_run(); }
 
   /// The tensor's fill, which is started now unless it was started early.
   Claim claim(std::size_t tensor, Stream stream);
@@ -43,10 +48,12 @@ class ReadAhead {
 
   void follow(std::size_t tensor, Stream stream);
   void top_up();
+  bool reserve(std::uint64_t bytes);
   void forget_run();
 
   const std::vector<std::uint64_t> sizes_;
   const std::uint64_t budget_;
+  std::atomic<std::uint64_t>& held_;
   const Start start_;
   std::array<Order, 2> orders_;
 

@@ -16,7 +16,7 @@ struct Reader::State {
   State(const Source& source, LoadOptions load_options)
       : options(std::move(load_options)),
         engine(engine_of(options)),
-        model(source, engine.runtime(), options.verify),
+        model(source, engine.runtime(), options),
         device(device_of(options)) {
     check_cast_target(options.dtype);
   }
@@ -51,6 +51,7 @@ struct Reader::State {
       const Settings& settings = engine.runtime().settings();
       mine.read_ahead.emplace(model, std::move(sizes),
                               settings.scratch_budget - 2 * slot_size(settings),
+                              engine.runtime().read_ahead_bytes(device),
                               [this](std::span<const std::size_t> tensors, Stream stream) {
                                 return start(select_whole(tensors), stream);
                               });

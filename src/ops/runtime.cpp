@@ -14,4 +14,10 @@ Pipeline& Runtime::pipeline(DeviceId device) {
   return *pipeline;
 }
 
+std::atomic<std::uint64_t>& Runtime::read_ahead_bytes(DeviceId device) {
+  Pipelines& pipelines = pipelines_.get();
+  const std::lock_guard lock(pipelines.mutex);
+  return pipelines.read_ahead_bytes[device.ordinal()];
+}
+
 }  // namespace headrace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -30,11 +31,14 @@ class Runtime {
     return backends_.open_store(path);
   }
   Pipeline& pipeline(DeviceId device);
+  /// The bytes that all readers together have read ahead to the device.
+  std::atomic<std::uint64_t>& read_ahead_bytes(DeviceId device);
 
  private:
   struct Pipelines {
     std::mutex mutex;
     std::map<int, std::unique_ptr<Pipeline>> by_ordinal;
+    std::map<int, std::atomic<std::uint64_t>> read_ahead_bytes;
   };
 
   const Settings settings_;

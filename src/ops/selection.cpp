@@ -105,6 +105,7 @@ Selection select(const Model& model, const NameFilter& filter, const LoadOptions
   selection.parts.reserve(model.tensors().size());
   selection.results.reserve(model.tensors().size());
   for (std::size_t i = 0; i < model.tensors().size(); ++i) {
+    poll_sometimes(model.poll(), i);
     const std::string& name = model.tensors()[i].name;
     if (!filter.accepts(name)) continue;
     const auto sliced = options.slices.find(name);

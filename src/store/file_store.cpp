@@ -157,10 +157,13 @@ class FileStore final : public Store {
   Reason direct_refusal() const {
     // Cold reads now go through the page cache, and want its read-ahead.
     if (residency_.uses_mincore()) posix_fadvise(file_.get(), 0, 0, POSIX_FADV_NORMAL);
+    const bool no_descriptor = direct_error_ == EMFILE || direct_error_ == ENFILE;
     return {"o_direct_refused",
             fmt::format("O_DIRECT is refused for {} ({}), so only buffered reads work.",
                         traits_.name, errno_text(direct_error_)),
-            "Keep the file on a file system that has O_DIRECT, such as ext4 or XFS."};
+            no_descriptor
+                ? "Raise the limit with 'ulimit -n'."
+                : "Keep the file on a file system that has O_DIRECT, such as ext4 or XFS."};
   }
 
   // Deals with one result of a direct read. True if it has started another for the rest.

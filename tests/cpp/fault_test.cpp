@@ -71,6 +71,14 @@ TEST_P(Fault, ThrowingFromProgressStopsTheReads) {
   EXPECT_EQ(deferred.usage().unfinished, 0U);
 }
 
+TEST_P(Fault, AJobCanBeCancelledWhileALongHeaderIsRead) {
+  struct Stop {};
+  const fs::path many = folder.write("many", serialise(even_model(40'000, 0)));
+  LoadOptions chosen = options();
+  chosen.progress = [](std::uint64_t, std::uint64_t) { throw Stop(); };
+  EXPECT_THROW(Reader(many, chosen), Stop);
+}
+
 TEST_P(Fault, ReadsThatRefuseODirectGoThroughTheCache) {
   faults.is_cached = [](Extent) { return false; };
   faults.uncached_errno = EINVAL;

@@ -76,8 +76,12 @@ class ReadAheadMemory : public SafeOpen {};
 TEST_P(ReadAheadMemory, StaysWithinTheScratchBudgetAndGoesWithTheReader) {
   settings.scratch_budget = MiB;
   {
-    Reader reader = safe_open(path, options());
-    for (std::size_t i = 0; i < 40; ++i) reader.get_tensor(model[i].info.name);
+    const LoadOptions shared = options();
+    Reader reader = safe_open(path, shared);
+    Reader other = safe_open(path, shared);
+    for (Reader* each_one : {&reader, &other}) {
+      for (std::size_t i = 0; i < 40; ++i) each_one->get_tensor(model[i].info.name);
+    }
     EXPECT_GT(deferred.usage().allocated, 2 * each);
   }
   EXPECT_LE(deferred.usage().most_allocated, MiB + each);

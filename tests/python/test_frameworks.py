@@ -22,6 +22,7 @@ def test_jax_takes_the_filled_memory(path, device):
     for array in loaded.values():
         assert isinstance(array, jax.Array)
         assert array.device.platform == ("cpu" if device == "cpu" else "gpu")
+    assert jax.jit(lambda tree: tree["f"].size)(loaded) == 35
     wanted = headrace.load(path, framework="np")
     assert_same({name: numpy.asarray(array) for name, array in loaded.items()}, wanted)
     with headrace.safe_open(path, "flax") as file:
@@ -51,6 +52,13 @@ def test_what_a_framework_cannot_hold_is_named_and_spares_the_rest(path, framewo
         headrace.load(path, "cpu", framework=framework)
     with headrace.safe_open(path, framework) as file:
         assert [file.get_tensor(f"t{i}").shape for i in range(5)] == [(900,)] * 5
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_a_tensor_with_no_memory_is_refused(path):
+    write(path, {"w": ("F32", [5])})
+    with torch._subclasses.FakeTensorMode(), pytest.raises(headrace.ArgumentError, match="'w'"):
+        headrace.load(path, "cpu", dtype="float16")
 
 
 @pytest.mark.gpu

@@ -40,15 +40,15 @@ def test_slices_and_dtype_combine(path, wanted, device):
         )
 
 
-def test_the_report_is_json_and_the_result_pickles(path, wanted, device):
+def test_the_report_is_json_and_the_result_saves_as_a_dict(path, wanted, device):
     loaded = headrace.load(path, device)
     report = json.loads(json.dumps(loaded.report.to_dict()))
     assert report["routes"] == {"cached": report["bytes"]} or "mapped" in report["routes"]
     assert (report["bytes"], report["device"], report["verified"]) == (24 * 12288, device, False)
     assert report["not_direct"][0].keys() == {"code", "message", "fix"}
-    copy = pickle.loads(pickle.dumps(loaded))
-    assert copy.report == loaded.report
-    assert_same(copy, wanted)
+    torch.save(loaded, path.with_suffix(".pt"))
+    assert_same(torch.load(path.with_suffix(".pt"), weights_only=True), wanted)
+    assert type(headrace.torch.load_file(path)) is type(headrace.numpy.load_file(path)) is dict
 
 
 @pytest.mark.parametrize(

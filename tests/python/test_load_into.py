@@ -129,3 +129,25 @@ def test_load_model_materialises_a_lazy_module(path):
     safetensors.torch.save_model(saved, path)
     headrace.torch.load_model(model, path)
     assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_a_hook_that_swaps_names_sees_the_stored_values(path):
+    def swap(module, state, *_):
+        state["0.weight"], state["1.weight"] = state["1.weight"], state["0.weight"]
+
+    saved, ours, theirs = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(3))
+    safetensors.torch.save_model(saved, path)
+    for library, model in ((headrace, ours), (safetensors, theirs)):
+        model.register_load_state_dict_pre_hook(swap)
+        library.torch.load_model(model, path)
+    assert_same(ours.state_dict(), theirs.state_dict())
+
+
+def test_untied_weights_for_a_tied_model_are_unexpected(path):
+    state = {name: torch.rand(t.shape).to(t.dtype) for name, t in Tied().state_dict().items()}
+    safetensors.torch.save_file(state, path)
+    ours, theirs = Tied(), Tied()
+    answer = headrace.torch.load_model(ours, path, strict=False)
+    assert answer == safetensors.torch.load_model(theirs, path, strict=False)
+    assert answer == (set(), ["head.weight"])
+    assert_same(ours.state_dict(), theirs.state_dict())

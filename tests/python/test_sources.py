@@ -97,6 +97,7 @@ def test_a_missing_shard_is_named(tmp_path, lost):
         ({"c": SHARDS[0]}, "lacks tensor 'c'"),
         ({"a": 1}, "not a string"),
         ([], "weight_map"),
+        ({}, "names no tensor"),
     ],
 )
 def test_a_bad_index_is_named(tmp_path, weight_map, cause):
@@ -120,6 +121,7 @@ def test_a_tensor_in_two_files_is_an_error(tmp_path):
         (b"GGUF\3\0\0\0" + bytes(40), "GGUF"),
         (pickle.dumps({"w": 1}), "pickle"),
         (b"", "empty"),
+        (b"// An index\n{}", "text"),
         (bytes(4096), "zeros"),
         (
             framed({"w": {"dtype": "U8", "shape": [900], "data_offsets": [0, 900]}}, b"x"),

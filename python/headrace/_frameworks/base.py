@@ -40,6 +40,10 @@ class Framework(abc.ABC):
         """Where safetensors would put a tensor."""
         return "cpu"
 
+    @classmethod  # noqa: B027 - most frameworks take any subclass for a dict
+    def treat_as_dict(cls, subclass: type[dict[str, Any]]) -> None:
+        """Makes the framework's tree functions look inside a subclass of dict."""
+
     def prepare(self, request: _native.Request, dtype: object) -> None:
         """Makes the request load into this framework and device."""
         request.allocate_with(self, self.ordinal)

@@ -23,6 +23,17 @@ class Jax(Framework):
     def usual_device(cls) -> object:
         return next(iter(jax.numpy.empty(0).devices()))
 
+    @classmethod
+    def treat_as_dict(cls, subclass: type[dict[str, Any]]) -> None:
+        jax.tree_util.register_pytree_with_keys(
+            subclass,
+            lambda tensors: (
+                [(jax.tree_util.DictKey(name), tensors[name]) for name in sorted(tensors)],
+                tuple(sorted(tensors)),
+            ),
+            lambda names, values: subclass(zip(names, values, strict=True)),
+        )
+
     def native_dtype(self, stored: str) -> Any:
         dtype = numpy_dtype(stored, "JAX")
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:

@@ -76,7 +76,7 @@ class Torch(Framework):
         if tensor.device.type not in ("cpu", "cuda"):
             hint = "; give it memory with to_empty()" if tensor.is_meta else ""
             raise ArgumentError(f"it is on the device {tensor.device}{hint}")
-        if not _is_plain(tensor):
+        if not is_plain(tensor):
             raise ArgumentError(
                 "it is not a plain tensor, but a sparse, quantized, lazy or wrapped one"
             )
@@ -96,7 +96,7 @@ class Torch(Framework):
                 torch.autograd.graph.increment_version(tensor)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
     return not (
         torch.nn.parameter.is_lazy(tensor)
         or hasattr(tensor, "__tensor_flatten__")
@@ -108,16 +108,17 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def storage_of(tensor: torch.Tensor) -> tuple[object, int]:
+    """Equal for tensors that share their memory."""
+    if not is_plain(tensor):
+        return None, id(tensor)
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
 def module_state(module: torch.nn.Module) -> tuple[dict[str, torch.Tensor], list[str]]:
     """The tensors of its state_dict that are its own memory, and the names of any others."""
-
-    def memory(tensor: torch.Tensor) -> tuple[object, int]:
-        if not _is_plain(tensor):
-            return None, id(tensor)
-        return tensor.device, tensor.untyped_storage().data_ptr()
-
-    owned = {memory(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    owned = {storage_of(tensor) for tensor in (*module.parameters(), *module.buffers())}
     state = module.state_dict(keep_vars=True)
     tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
-    own = {name: tensor for name, tensor in tensors.items() if memory(tensor) in owned}
+    own = {name: tensor for name, tensor in tensors.items() if storage_of(tensor) in owned}
     return own, [name for name in tensors if name not in own]

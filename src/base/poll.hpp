@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+namespace headrace {
+
+/// Called now and then during long work. It may be empty, and may throw to end the work.
+using Poll = std::function<void()>;
+
+/// For a loop over many small things.
+inline void poll_sometimes(const Poll& poll, std::size_t step) {
+  constexpr std::size_t steps = 32768;
+  if (poll && step % steps == steps - 1) poll();
+}
+
+}  // namespace headrace
