@@ -6,13 +6,13 @@
 #   make sanitize   the C++ tests under ASan with UBSan, and under TSan
 #   make lint       clang-format, clang-tidy, ruff and mypy
 #   make format     rewrite the sources as the formatters want them
-#   make bench      the table of docs/performance.md
+#   make bench      the tables of docs/performance.md
 
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-SOURCES = $(shell find cli examples include python src tests -name '*.[ch]pp' -o -name '*.cu')
+SOURCES = $(shell find benchmarks cli dropin examples include python src tests -name '*.[ch]pp' -o -name '*.cu')
 
 export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
@@ -63,9 +63,10 @@ format: .venv/lint
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
-bench: package
+bench: test-build package
 	$(PIP) --group bench
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.files
 
 packages:
 	@scripts/install-packages g++ cmake ninja-build ccache liburing-dev libfmt-dev \

@@ -18,7 +18,7 @@ def targets(results: Results) -> str:
         spread = f"{rate:.2f} ({min(rates):.2f} to {max(rates):.2f})"
         against = f"{case.baseline}: {baseline:.2f}"
         rows.append([case.title, spread, against, f"{rate / baseline:.2f}", case.target or ""])
-    return _table(["case", "GB/s (range)", "against", "ratio", "target"], rows)
+    return table(["case", "GB/s (range)", "against", "ratio", "target"], rows)
 
 
 def loaders(results: Results) -> str:
@@ -32,7 +32,7 @@ def loaders(results: Results) -> str:
             for run in runs
         ]
         rows.append([loader, *cells])
-    return _table(["GB/s", *(CASES[name].title for name in compared)], rows)
+    return table(["GB/s", *(CASES[name].title for name in compared)], rows)
 
 
 def costs(results: Results) -> str:
@@ -49,13 +49,13 @@ def costs(results: Results) -> str:
                 f"{_median(run, 'cached_share'):.2%}",
             ]
         )
-    return _table(["case", "routes", "CPU s/GB", "host MiB", "GPU MiB", "cached afterwards"], rows)
+    return table(["case", "routes", "CPU s/GB", "host MiB", "GPU MiB", "cached afterwards"], rows)
 
 
 def _median(outcomes: list[Outcome], field: str) -> float:
     return statistics.median(float(getattr(outcome, field)) for outcome in outcomes)
 
 
-def _table(head: list[str], rows: Iterable[Sequence[object]]) -> str:
+def table(head: list[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [head, ["---"] * len(head), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)

@@ -82,6 +82,8 @@ def describe_node() -> str:
         "fastsafetensors",
         "instanttensor",
         "runai-model-streamer",
+        "nvidia-cufile",
+        "kvikio-cu13",
     ):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")

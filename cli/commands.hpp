@@ -15,6 +15,8 @@ struct Arguments {
   std::string require;
   std::string dtype;
   std::vector<std::string> names;
+  std::vector<std::string> program;
+  std::string report;
   bool cold = false;
   std::uint64_t demo_bytes = 512'000'000;
 
@@ -24,6 +26,8 @@ struct Arguments {
 void run_load(const Arguments& arguments);
 void run_inspect(const Arguments& arguments);
 void run_demo(const Arguments& arguments);
+/// Ends the process with the program's status.
+void run_program(const Arguments& arguments);
 void run_version(const Arguments& arguments);
 
 }  // namespace headrace::cli

@@ -1,45 +1,18 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <fstream>
 #include <random>
 
 #include "headrace/headrace.hpp"
 #include "load.hpp"
+#include "temporary_folder.hpp"
 #include "terminal.hpp"
 
 namespace headrace::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-class ScratchFolder {
- public:
-  ScratchFolder() {
-    // /tmp is often in memory, where no load is cold.
-    const char* chosen = std::getenv("TMPDIR");
-    const fs::path parent = chosen != nullptr && *chosen != '\0' ? chosen : "/var/tmp";
-    std::string name = parent / "headrace-demo-XXXXXX";
-    if (::mkdtemp(name.data()) == nullptr) {
-      throw std::system_error(
-          errno, std::generic_category(),
-          fmt::format("cannot make a folder in {} (set TMPDIR)", parent.string()));
-    }
-    path_ = name;
-  }
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  const fs::path& path() const { return path_; }
-
- private:
-  fs::path path_;
-};
 
 // Layers of random BF16, of at least `bytes` in all.
 void write_model(const fs::path& path, std::uint64_t bytes) {
@@ -82,7 +55,8 @@ void write_model(const fs::path& path, std::uint64_t bytes) {
 void run_demo(const Arguments& arguments) {
   catch_interrupts();
   mention_missing_gpu(arguments);
-  const ScratchFolder folder;
+  // /tmp is often in memory, where no load is cold.
+  const TemporaryFolder folder("/var/tmp");
   Arguments load = arguments;
   load.source = {folder.path() / "model.safetensors"};
   write_model(load.source[0], arguments.demo_bytes);

@@ -78,12 +78,20 @@ void print_result(const LoadResult& result) {
   fmt::print("Loaded {} tensors, {}, into {} in {:.3f} s: {}\n", result.tensors,
              format_bytes(report.bytes), report.device == "cpu" ? "host memory" : report.device,
              report.seconds, bold(fmt::format("{:.2f} GB/s", bytes / report.seconds / 1e9)));
+  fmt::print("{}", describe_routes(report));
+}
+
+std::string describe_routes(const Report& report) {
+  std::string text;
   for (const auto& [route, count] : report.routes) {
-    fmt::print("  Route {}: {} ({:.0f}%)\n", to_string(route), format_bytes(count),
-               100 * static_cast<double>(count) / bytes);
+    text += fmt::format("  Route {}: {} ({:.0f}%)\n", to_string(route), format_bytes(count),
+                        100 * static_cast<double>(count) / static_cast<double>(report.bytes));
   }
-  if (!report.not_direct.empty()) fmt::print("  Not direct:{}\n", sentences(report.not_direct));
-  for (const Reason& reason : report.fallbacks) fmt::print("  Fallback:{}\n", sentences({reason}));
+  if (!report.not_direct.empty())
+    text += fmt::format("  Not direct:{}\n", sentences(report.not_direct));
+  for (const Reason& reason : report.fallbacks)
+    text += fmt::format("  Fallback:{}\n", sentences({reason}));
+  return text;
 }
 
 void mention_missing_gpu(const Arguments& arguments) {

@@ -1,4 +1,4 @@
-// What `load` and `demo` share.
+// What `load` shares with other commands.
 #pragma once
 
 #include "commands.hpp"
@@ -13,6 +13,9 @@ struct LoadResult {
 
 /// Loads, with a progress line, and frees what it loaded.
 LoadResult timed_load(const Arguments& arguments);
+
+/// Indented lines on the routes, and on why they were not direct.
+std::string describe_routes(const Report& report);
 
 /// The rate, the routes, and why they were not direct.
 void print_result(const LoadResult& result);

@@ -35,6 +35,8 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   CLI::App* inspect =
       command("inspect", "Check a model's headers, and list its tensors", run_inspect);
   CLI::App* demo = command("demo", "Generate a model in a temporary folder, and load it", run_demo);
+  command("run", "Run '-- PROGRAM ...' on Headrace in place of libcufile", run_program)
+      ->add_option("--report", arguments.report, "Write the routes to this file, as JSON");
   command("version", "Print the version, and what this build can use", run_version);
 
   for (CLI::App* reader : {load, inspect}) {
@@ -56,11 +58,17 @@ void add_commands(CLI::App& app, Arguments& arguments) {
 
 int run(int argc, char** argv) {
   Arguments arguments;
-  CLI::App app("Moves model weights from storage to GPU memory, and says which way they went.",
+  CLI::App app("Moves data between storage and GPU memory, and says which way it went.",
                "headrace");
   app.require_subcommand(1);
   app.set_version_flag("--version", std::string(version()));
   add_commands(app, arguments);
+  // The program's own arguments are not for the parser to read.
+  if (argc > 1 && argv[1] == std::string_view("run")) {
+    char** const dashes = std::find(argv, argv + argc, std::string_view("--"));
+    if (dashes != argv + argc) arguments.program.assign(dashes + 1, argv + argc);
+    argc = static_cast<int>(dashes - argv);
+  }
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {

@@ -20,25 +20,29 @@ else()
 endif()
 
 headrace_layer(base
-  SOURCES dtype.cpp error.cpp json_text.cpp report.cpp settings.cpp system.cpp tally.cpp tensor.cpp
-          text.cpp threads.cpp
+  SOURCES blocking_pool.cpp dtype.cpp error.cpp json_text.cpp report.cpp settings.cpp system.cpp
+          tally.cpp tensor.cpp text.cpp threads.cpp
   USES fmt::fmt nlohmann_json::nlohmann_json)
 headrace_layer(format
   SOURCES header_json.cpp index.cpp safetensors.cpp sniff.cpp
   USES headrace_base)
+headrace_layer(cufile
+  SOURCES checks.cpp config.cpp library.cpp search.cpp session.cpp witness.cpp
+  USES headrace_base)
 headrace_layer(core
-  SOURCES backlog.cpp ledger.cpp piece.cpp pipeline.cpp plan.cpp router.cpp sizing.cpp
-          slot_pool.cpp transfer.cpp
+  SOURCES backlog.cpp chunk.cpp cutter.cpp job.cpp ledger.cpp piece.cpp pipeline.cpp plan.cpp
+          router.cpp sizing.cpp slot_pool.cpp transfer.cpp
   USES headrace_base)
 headrace_layer(store
-  SOURCES file_store.cpp read_queue.cpp residency.cpp thread_queue.cpp uring_queue.cpp
-  USES headrace_core)
+  SOURCES access.cpp cufile_engine.cpp cufile_store.cpp file_store.cpp io_queue.cpp residency.cpp
+          uncached_file.cpp uring_queue.cpp
+  USES headrace_core headrace_cufile)
 headrace_layer(device
   SOURCES host_device.cpp ${gpu_sources}
   USES headrace_core ${gpu_libraries})
 headrace_layer(ops
-  SOURCES fill.cpp folder.cpp load.cpp load_into.cpp model.cpp read_ahead.cpp reader.cpp
-          runtime.cpp selection.cpp strides.cpp
+  SOURCES file.cpp fill.cpp folder.cpp load.cpp load_into.cpp location.cpp model.cpp ranges.cpp
+          read_ahead.cpp reader.cpp runtime.cpp selection.cpp strides.cpp
   USES headrace_core headrace_format)
 headrace_layer(factory
   SOURCES backends.cpp

@@ -4,7 +4,9 @@ add_executable(headrace_tests
   support/rig.cpp
   support/test_model.cpp
   cpp/device_conformance_test.cpp
+  cpp/direct_test.cpp
   cpp/fault_test.cpp
+  cpp/file_test.cpp
   cpp/format_test.cpp
   cpp/load_into_test.cpp
   cpp/load_test.cpp
@@ -23,6 +25,11 @@ if(HEADRACE_HAS_CUDA)
   target_link_libraries(headrace_tests PRIVATE CUDA::cudart_static)
   target_compile_definitions(headrace_tests PRIVATE HEADRACE_HAS_CUDA)
 endif()
+
+add_library(fake_cufile MODULE support/fake_cufile.cpp)
+target_include_directories(fake_cufile PRIVATE ${PROJECT_SOURCE_DIR}/src/cufile)
+headrace_warnings(fake_cufile)
+add_dependencies(headrace_tests fake_cufile)
 
 add_test(NAME cpp COMMAND headrace_tests --gtest_brief=1)
 add_test(NAME installed_package

@@ -4,6 +4,7 @@
 #include "headrace/dtype.hpp"
 #include "headrace/engine.hpp"
 #include "headrace/error.hpp"
+#include "headrace/file.hpp"
 #include "headrace/load.hpp"
 #include "headrace/options.hpp"
 #include "headrace/reader.hpp"

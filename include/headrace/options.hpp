@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
 namespace headrace {
@@ -23,6 +24,12 @@ struct Options {
   std::optional<bool> io_uring;
   /// False never picks the `mapped` route unless it is required.
   std::optional<bool> mapped;
+  /// False never uses cuFile.
+  std::optional<bool> direct;
+  /// True sends all that it can through cuFile, even where that does no DMA. It is for tests.
+  std::optional<bool> force_cufile;
+  /// The path of NVIDIA's libcufile, where it is not found by itself.
+  std::optional<std::string> cufile_library;
 
   /// Sets an option from text, such as ("pinned_budget", "16MiB"). An unknown key is an error
   /// that suggests the nearest known one.

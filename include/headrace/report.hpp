@@ -10,10 +10,12 @@ namespace headrace {
 
 /// A way for bytes to travel. docs/routes.md says when each is chosen.
 enum class Route : std::uint8_t {
-  direct,  ///< Storage to GPU by DMA.
-  staged,  ///< Storage to a pinned slot by O_DIRECT, then to the GPU.
-  cached,  ///< Page cache to a pinned slot by pread, then to the GPU.
-  mapped,  ///< Page cache, pinned in place, to the GPU.
+  direct,       ///< Storage to GPU by DMA, as cuFile's counters confirm.
+  staged,       ///< Storage to a pinned slot by O_DIRECT, then to the GPU.
+  cached,       ///< Page cache to a pinned slot by pread, then to the GPU.
+  mapped,       ///< Page cache, pinned in place, to the GPU.
+  compat,       ///< Through cuFile's own host buffer. Never by choice.
+  unconfirmed,  ///< Through cuFile, with no evidence either way.
 };
 
 std::string_view to_string(Route route);

@@ -20,6 +20,8 @@ class DeviceId {
   static DeviceId cuda(int ordinal);
   /// The calling thread's current GPU. Throws where there is none.
   static DeviceId current_gpu();
+  /// Where an address lies. It does not start CUDA.
+  static DeviceId of(const void* address);
   /// Reads "cpu", "cuda:N", or "cuda" for the current GPU.
   static DeviceId parse(std::string_view name);
 

@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "allocator.hpp"
+#include "file.hpp"
 #include "headrace/headrace.hpp"
 #include "interpreter.hpp"
 #include "values.hpp"
@@ -136,6 +137,7 @@ void bind(nb::module_& module) {
   bind_request(module);
   bind_jobs(module);
   bind_reader(module);
+  bind_file(module);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""Moves model weights from storage to GPU memory, and says which way they went.
+"""Moves data between storage and GPU memory, and says which way it went.
 
 Importing it imports no framework and does not start CUDA.
 """
@@ -21,6 +21,7 @@ from ._errors import (
     SafetensorError,
     StorageError,
 )
+from ._file import File, Transfer, open
 from ._load import Tensors, load
 from ._load_into import load_into
 from ._report import Report
@@ -31,6 +32,7 @@ __all__ = [
     "DeviceError",
     "Engine",
     "Error",
+    "File",
     "FormatError",
     "MismatchError",
     "NotFoundError",
@@ -41,8 +43,10 @@ __all__ = [
     "SafetensorError",
     "StorageError",
     "Tensors",
+    "Transfer",
     "load",
     "load_into",
+    "open",
     "safe_open",
 ]
 

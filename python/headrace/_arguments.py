@@ -59,6 +59,12 @@ def check_backend(backend: str) -> None:
         raise ArgumentError(f"unknown backend {backend!r}; use 'mmap' or 'pread'")
 
 
+def native_engine(engine: Engine | None) -> _native.Engine | None:
+    if engine is not None and not isinstance(engine, Engine):
+        raise ArgumentError(f"engine must be a headrace.Engine, not {type(engine).__name__}")
+    return None if engine is None else engine._native
+
+
 def make_request(
     *,
     verify: Verify,
@@ -75,9 +81,7 @@ def make_request(
     if require is not None:
         request.require(text_of(require, "require"))
     if engine is not None:
-        if not isinstance(engine, Engine):
-            raise ArgumentError(f"engine must be a headrace.Engine, not {type(engine).__name__}")
-        request.engine = engine._native
+        request.engine = native_engine(engine)
     if names is not None:
         _select(request, names)
     if slices is not None:

@@ -1,3 +1,5 @@
+import os
+
 from . import _native
 from ._errors import ArgumentError
 
@@ -19,6 +21,9 @@ class Options:
         queue_depth: int | None = None,
         io_uring: bool | None = None,
         mapped: bool | None = None,
+        direct: bool | None = None,
+        force_cufile: bool | None = None,
+        cufile_library: str | os.PathLike[str] | None = None,
         **unknown: object,
     ) -> None:
         known = {
@@ -29,6 +34,9 @@ class Options:
             "queue_depth": queue_depth,
             "io_uring": io_uring,
             "mapped": mapped,
+            "direct": direct,
+            "force_cufile": force_cufile,
+            "cufile_library": cufile_library,
         }
         self._given = {key: value for key, value in known.items() if value is not None} | unknown
         self._to_native()

@@ -1,6 +1,8 @@
 import dataclasses
 import json
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from . import _native
 
 
 class Reason(TypedDict):
@@ -31,6 +33,23 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The same object that the command prints with --json."""
         return dataclasses.asdict(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.to_dict()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in self.__dataclass_fields__ and "_native" in self.__dict__:
+                self.__dict__.update(json.loads(self._native.to_json()))
+            return object.__getattribute__(self, name)
+
+
+def lazy_report(native: _native.Report) -> Report:
+    """Its fields are filled when one is first read, which takes longer than a small transfer."""
+    report = Report.__new__(Report)
+    report.__dict__["_native"] = native
+    return report
 
 
 def parse_report(text: str) -> Report:

@@ -29,11 +29,12 @@ std::string json_error_text(const nlohmann::json::exception& error) {
   return std::string(text.substr(0, std::min<std::size_t>(text.find("; last read"), 200)));
 }
 
-nlohmann::json parse_json_object(std::string_view text, std::string_view file, ErrorKind kind) {
+nlohmann::json parse_json_object(std::string_view text, std::string_view file, ErrorKind kind,
+                                 Comments comments) {
   if (is_utf16(text)) fail(kind, "{}: is saved as UTF-16; save it as UTF-8", file);
   if (nests_too_deep(text)) fail(kind, "{}: nests deeper than {} levels", file, max_json_depth);
   try {
-    auto json = nlohmann::json::parse(text);
+    auto json = nlohmann::json::parse(text, nullptr, true, comments == Comments::allowed);
     if (!json.is_object()) fail(kind, "{}: must hold a JSON object", file);
     return json;
   } catch (const nlohmann::json::exception& error) {

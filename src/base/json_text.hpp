@@ -15,8 +15,11 @@ inline constexpr int max_json_depth = 127;
 /// A parser's message, without its exception id or the input that it quotes.
 std::string json_error_text(const nlohmann::json::exception& error);
 
+enum class Comments : std::uint8_t { refused, allowed };
+
 /// Parses one JSON object, with or without a UTF-8 byte order mark. A failure is an error of the
 /// given kind that names `file`.
-nlohmann::json parse_json_object(std::string_view text, std::string_view file, ErrorKind kind);
+nlohmann::json parse_json_object(std::string_view text, std::string_view file, ErrorKind kind,
+                                 Comments comments = Comments::refused);
 
 }  // namespace headrace

@@ -11,7 +11,8 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 // In the order of the enumeration.
-constexpr std::array<std::string_view, 4> route_names{"direct", "staged", "cached", "mapped"};
+constexpr std::array<std::string_view, 6> route_names{"direct", "staged", "cached",
+                                                      "mapped", "compat", "unconfirmed"};
 
 Json describe(const std::vector<Reason>& reasons) {
   Json list = Json::array();

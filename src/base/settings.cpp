@@ -40,11 +40,15 @@ constexpr std::array numbers{
 constexpr std::array switches{
     Switch{"io_uring", &Options::io_uring, &Settings::io_uring},
     Switch{"mapped", &Options::mapped, &Settings::mapped},
+    Switch{"direct", &Options::direct, &Settings::direct},
+    Switch{"force_cufile", &Options::force_cufile, &Settings::force_cufile},
 };
 
+constexpr std::string_view library_key = "cufile_library";
+
 std::string_view nearest_key(std::string_view key) {
-  std::vector<std::string_view> keys;
-  keys.reserve(numbers.size() + switches.size());
+  std::vector<std::string_view> keys{library_key};
+  keys.reserve(1 + numbers.size() + switches.size());
   for (const Number& number : numbers) keys.push_back(number.key);
   for (const Switch& flag : switches) keys.push_back(flag.key);
   return std::ranges::min(keys, {}, [&](auto known) { return edit_distance(key, known); });
@@ -79,9 +83,7 @@ std::uint64_t parse_number(const Number& number, std::string_view text) {
 }
 
 bool parse_switch(std::string_view key, std::string_view text) {
-  const std::string word = lower_case(text);
-  if (word == "true" || word == "1" || word == "on" || word == "yes") return true;
-  if (word == "false" || word == "0" || word == "off" || word == "no") return false;
+  if (const auto value = parse_flag(text)) return *value;
   fail(ErrorKind::argument, "option {} is {}, but must be true or false", key, quote(text));
 }
 
@@ -130,6 +132,8 @@ void Options::set(std::string_view key, std::string_view value) {
   } else if (const auto* flag = std::ranges::find(switches, key, &Switch::key);
              flag != switches.end()) {
     this->*flag->option = parse_switch(key, trim(value));
+  } else if (key == library_key) {
+    cufile_library = value;
   } else {
     fail(ErrorKind::argument, "unknown option {}; did you mean '{}'?", quote(key),
          nearest_key(key));
@@ -149,6 +153,7 @@ Settings resolve(const Options& arguments) {
     for (const Switch& flag : switches) {
       if (const auto value = layer.*flag.option) settings.*flag.setting = *value;
     }
+    if (layer.cufile_library) settings.cufile_library = *layer.cufile_library;
   }
   return settings;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "arithmetic.hpp"
 #include "headrace/options.hpp"
@@ -17,6 +18,9 @@ struct Settings {
   std::uint64_t queue_depth = 16;
   bool io_uring = true;
   bool mapped = true;
+  bool direct = true;
+  bool force_cufile = false;
+  std::string cufile_library;
 };
 
 /// Fills what `arguments` leaves unset from the environment, then from the config file.

@@ -21,7 +21,20 @@ void add_once(std::vector<Reason>& reasons, const Reason& reason) {
 
 }  // namespace
 
-Tally::Tally() : start_(std::chrono::steady_clock::now()), cpu_start_(process_cpu_seconds()) {}
+Tally::Tally(Clocks clocks)
+    : clocks_(clocks),
+      start_(std::chrono::steady_clock::now()),
+      cpu_start_(clocks == Clocks::wall_until_idle ? 0 : process_cpu_seconds()) {}
+
+void Tally::read_clocks(Report& report) const {
+  report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  if (clocks_ != Clocks::wall_until_idle) report.cpu_seconds = process_cpu_seconds() - cpu_start_;
+}
+
+void Tally::fell_idle() {
+  const std::lock_guard lock(mutex_);
+  if (clocks_ != Clocks::until_report) read_clocks(report_);
+}
 
 void Tally::count(Route route, std::uint64_t bytes, std::uint64_t storage_bytes) {
   const std::lock_guard lock(mutex_);
@@ -56,8 +69,7 @@ std::uint64_t Tally::bytes() const {
 Report Tally::report() const {
   const std::lock_guard lock(mutex_);
   Report report = report_;
-  report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
-  report.cpu_seconds = process_cpu_seconds() - cpu_start_;
+  if (clocks_ == Clocks::until_report || report.seconds == 0) read_clocks(report);
   return report;
 }
 

@@ -11,7 +11,14 @@ namespace headrace {
 /// Gathers one job's report from all of its transfers and threads. Its clocks start with it.
 class Tally {
  public:
-  Tally();
+  enum class Clocks : std::uint8_t {
+    until_report,
+    until_idle,  ///< For a job that may end long before it is asked for its report.
+    /// The same without CPU time, which takes longer to read than a small transfer takes.
+    wall_until_idle,
+  };
+
+  explicit Tally(Clocks clocks = Clocks::until_report);
 
   void count(Route route, std::uint64_t bytes, std::uint64_t storage_bytes);
   void used(const std::string& device, unsigned threads);
@@ -19,10 +26,16 @@ class Tally {
   void not_direct(const Reason& reason);
   void fallback(const Reason& reason);
 
+  /// Says that a transfer has nothing left to do, for now.
+  void fell_idle();
+
   std::uint64_t bytes() const;
   Report report() const;
 
  private:
+  void read_clocks(Report& report) const;
+
+  const Clocks clocks_;
   const std::chrono::steady_clock::time_point start_;
   const double cpu_start_;
   mutable std::mutex mutex_;

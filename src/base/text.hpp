@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,6 +19,9 @@ std::string format_names(std::span<const std::string> names);
 
 /// The fewest insertions, deletions and replacements that turn one text into the other.
 std::size_t edit_distance(std::string_view a, std::string_view b);
+
+/// Reads true, 1, on or yes, and their opposites, in any case.
+std::optional<bool> parse_flag(std::string_view text);
 
 std::string lower_case(std::string_view text);
 

@@ -3,31 +3,45 @@
 #include <algorithm>
 
 namespace headrace {
-namespace {
-
-bool needs_slot(const Chunk& chunk) { return chunk.route != Route::mapped && !chunk.in_place; }
-
-}  // namespace
 
 Backlog::Backlog(const Sizing& sizing, const std::optional<NumaNode>& numa)
-    : sizing_(sizing), slots_(sizing.slots, sizing.slot_size, numa) {}
+    : sizing_(sizing),
+      host_slots_(sizing.slots, sizing.slot_size, numa),
+      device_slots_(sizing.device_slots) {}
 
 Backlog::Queue& Backlog::queue_of(const Job& job) {
-  if (job.chunk.route == Route::staged) return drives_[job.store->traits().drive];
+  if (job.is_uncached()) return drives_[job.store->traits().drive];
   return job.chunk.route == Route::mapped ? mapped_ : cached_;
 }
 
+SlotPool& Backlog::pool_of(const Job& job) {
+  return job.chunk.route == Route::direct ? device_slots_ : host_slots_;
+}
+
 void Backlog::push(std::unique_ptr<Job> job) {
-  Queue& queue = job->landed ? landed_ : queue_of(*job);
+  Queue& queue = job->steps_begun > 0 ? begun_ : queue_of(*job);
   queue.waiting.push_back(std::move(job));
 }
 
-bool Backlog::can_start(const Queue& queue) const {
-  return !queue.waiting.empty() && (slots_.has_free() || !needs_slot(queue.waiting.front()->chunk));
+std::uint64_t Backlog::hold(Jobs jobs) {
+  held_[holds_] = std::move(jobs);
+  return holds_++;
+}
+
+void Backlog::admit(std::uint64_t hold) {
+  auto held = held_.extract(hold);
+  if (held.empty()) return;
+  for (auto& job : held.mapped()) push(std::move(job));
+}
+
+bool Backlog::has_slot_for(const Job& job) { return !job.needs_slot() || pool_of(job).has_free(); }
+
+bool Backlog::can_start(const Queue& queue) {
+  return !queue.waiting.empty() && has_slot_for(*queue.waiting.front());
 }
 
 Backlog::Queue* Backlog::next_queue() {
-  if (!landed_.waiting.empty() && !is_pinning()) return &landed_;
+  if (!begun_.waiting.empty() && !is_pinning()) return &begun_;
 
   // A drive comes before the page cache, as it is slower and costs a thread almost nothing. But
   // its reads hold slots for long, so they leave half of them to a page cache that has work.
@@ -43,23 +57,39 @@ Backlog::Queue* Backlog::next_queue() {
   if (!is_pinning() && can_start(mapped_) && mapped_.running < Sizing::windows) return &mapped_;
   if (!cached_.waiting.empty()) return can_start(cached_) ? &cached_ : nullptr;
   const bool can_give_way =
-      is_pinning() && can_start(mapped_) && mapped_.waiting.front()->ledger->may_reroute();
+      is_pinning() && can_start(mapped_) && !mapped_.waiting.front()->ledger->terms().require;
   return can_give_way ? &mapped_ : nullptr;
 }
 
 std::unique_ptr<Job> Backlog::pop() {
   Queue* queue = next_queue();
-  if (queue == nullptr) return nullptr;
-  auto job = std::move(queue->waiting.front());
-  queue->waiting.pop_front();
-  if (!job->landed) {
-    ++queue->running;
-    if (needs_slot(job->chunk)) job->slot = slots_.lease();
+  return queue == nullptr ? nullptr : start(*queue, 0);
+}
+
+std::unique_ptr<Job> Backlog::pop_for(const Ledger& ledger) {
+  constexpr std::ptrdiff_t near = 64;
+  const auto pop_from = [&](Queue& queue) -> std::unique_ptr<Job> {
+    const auto first = queue.waiting.begin();
+    const auto last = first + std::min(near, std::ssize(queue.waiting));
+    const auto own = std::find_if(first, last, [&](auto& job) { return job->ledger == &ledger; });
+    return own != last && has_slot_for(**own) ? start(queue, own - first) : nullptr;
+  };
+  // The caller's own thread waits for the drive, so the queue's depth is no limit here.
+  for (auto& [drive, queue] : drives_) {
+    if (auto job = pop_from(queue)) return job;
   }
-  if (queue == &mapped_ && sizing_.prefer_mapped) {
-    // Below a slot's size, copying costs less than a window's fixed price.
-    const bool small = job->chunk.extent.size < sizing_.slot_size;
-    job->gives_way = is_pinning() || (small && job->ledger->may_reroute());
+  return pop_from(cached_);
+}
+
+std::unique_ptr<Job> Backlog::start(Queue& queue, std::ptrdiff_t position) {
+  const auto place = queue.waiting.begin() + position;
+  auto job = std::move(*place);
+  queue.waiting.erase(place);
+  if (job->steps_begun > 0) return job;
+  ++queue.running;
+  if (job->needs_slot()) job->slot = pool_of(*job).lease();
+  if (&queue == &mapped_ && sizing_.prefer_mapped) {
+    job->gives_way = is_pinning();
     if (!job->gives_way) pinning_ = job.get();
   }
   return job;
@@ -72,20 +102,21 @@ void Backlog::delivered(const Job& job) {
 void Backlog::release(const Job& job) {
   delivered(job);
   --queue_of(job).running;
-  if (job.slot != nullptr) slots_.release(job.slot);
+  if (job.slot != nullptr) pool_of(job).release(job.slot);
 }
 
-std::vector<std::unique_ptr<Job>> Backlog::withdraw(const Ledger& ledger) {
-  std::vector<std::unique_ptr<Job>> withdrawn;
-  const auto sweep = [&](Queue& queue) {
-    for (auto& job : queue.waiting) {
+Jobs Backlog::withdraw(const Ledger& ledger) {
+  Jobs withdrawn;
+  const auto sweep = [&](auto& jobs) {
+    for (auto& job : jobs) {
       if (job->ledger == &ledger) withdrawn.push_back(std::move(job));
     }
-    std::erase(queue.waiting, nullptr);
+    std::erase(jobs, nullptr);
   };
-  sweep(cached_);
-  sweep(mapped_);
-  for (auto& [drive, queue] : drives_) sweep(queue);
+  sweep(cached_.waiting);
+  sweep(mapped_.waiting);
+  for (auto& [drive, queue] : drives_) sweep(queue.waiting);
+  for (auto& [hold, jobs] : held_) sweep(jobs);
   return withdrawn;
 }
 

@@ -3,36 +3,18 @@
 
 #include <cstdint>
 #include <deque>
-#include <exception>
 #include <map>
 #include <memory>
 #include <vector>
 
-#include "device.hpp"
-#include "ledger.hpp"
-#include "plan.hpp"
+#include "job.hpp"
 #include "sizing.hpp"
-#include "slot_pool.hpp"
-#include "store.hpp"
 
 namespace headrace {
 
-/// A chunk on its way. Its transfer keeps the ledger and the store alive until it is closed.
-struct Job {
-  Chunk chunk;
-  Ledger* ledger = nullptr;
-  Store* store = nullptr;
+using Jobs = std::vector<std::unique_ptr<Job>>;
 
-  Slot* slot = nullptr;
-  Mapping window;
-  std::unique_ptr<Pin> window_pin;
-  bool gives_way = false;  ///< A window that is to be copied through slots instead.
-  bool landed = false;     ///< Its read has ended, with `read_error`.
-  std::exception_ptr read_error;
-  std::unique_ptr<Fence> fence;
-};
-
-/// A queue for each route, and for staged reads one for each drive, so that all run at once.
+/// A queue for each route through the page cache, and one for each drive, so that all run at once.
 /// Not thread-safe.
 ///
 /// Pinning a window holds up every other call to the device. So where windows are preferred, one
@@ -42,18 +24,25 @@ class Backlog {
  public:
   Backlog(const Sizing& sizing, const std::optional<NumaNode>& numa);
 
-  /// Queues a new job, or one whose read has landed.
+  /// Queues a new job, or one that has taken a step.
   void push(std::unique_ptr<Job> job);
+  /// Keeps new jobs back until `admit` gets the number that this gives.
+  std::uint64_t hold(Jobs jobs);
+  void admit(std::uint64_t hold);
+
   bool has_runnable() { return next_queue() != nullptr; }
   /// The next job that can have all that it needs, with that leased to it; or null.
   std::unique_ptr<Job> pop();
+  /// The same among one transfer's new jobs, if one is near the front.
+  std::unique_ptr<Job> pop_for(const Ledger& ledger);
+
   bool is_pinning() const { return pinning_ != nullptr; }
   /// Says that the job has no more calls to make to the device.
   void delivered(const Job& job);
   /// Takes back what `pop` leased.
   void release(const Job& job);
   /// Removes a transfer's jobs that have not started.
-  std::vector<std::unique_ptr<Job>> withdraw(const Ledger& ledger);
+  Jobs withdraw(const Ledger& ledger);
 
  private:
   struct Queue {
@@ -62,16 +51,22 @@ class Backlog {
   };
 
   Queue& queue_of(const Job& job);
+  SlotPool& pool_of(const Job& job);
   Queue* next_queue();
-  bool can_start(const Queue& queue) const;
+  bool has_slot_for(const Job& job);
+  bool can_start(const Queue& queue);
+  std::unique_ptr<Job> start(Queue& queue, std::ptrdiff_t position);
 
   const Sizing& sizing_;
-  SlotPool slots_;
+  SlotPool host_slots_;
+  SlotPool device_slots_;
   const Job* pinning_ = nullptr;
-  Queue landed_;
+  Queue begun_;
   Queue cached_;
   Queue mapped_;
   std::map<std::uint64_t, Queue> drives_;
+  std::map<std::uint64_t, Jobs> held_;
+  std::uint64_t holds_ = 0;
 };
 
 }  // namespace headrace

@@ -1,46 +1,49 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 
-#include "headrace/report.hpp"
 #include "headrace/tensor.hpp"
 #include "piece.hpp"
 #include "system.hpp"
 
 namespace headrace {
 
-/// Marks the end of a delivery.
+/// Marks the end of a copy.
 class Fence {
  public:
   virtual ~Fence() = default;
-  /// Sleeps until the delivery no longer touches its source or targets. Throws if it failed.
+  /// Sleeps until the copy no longer touches its source or targets. Throws if it failed.
   virtual void wait() = 0;
 };
 
-/// Host memory stays pinned while this lives.
+/// Memory stays ready for DMA while this lives.
 class Pin {
  public:
   virtual ~Pin() = default;
 };
 
-/// A file's bytes in host memory.
+/// A file's bytes in a slot or a window.
 struct Landing {
-  std::span<const std::byte> bytes;
+  std::span<std::byte> bytes;
   std::uint64_t offset = 0;  ///< In the file, of bytes[0].
   bool is_mapping = false;   ///< Then the CPU must not touch it: that can raise SIGBUS.
+  bool on_device = false;    ///< Then it is the device's own memory.
 
-  std::span<const std::byte> between(std::uint64_t begin, std::uint64_t end) const {
+  std::span<std::byte> between(std::uint64_t begin, std::uint64_t end) const {
     return bytes.subspan(begin - offset, end - begin);
   }
 };
 
+/// Whether the caller would wait for a copy itself, because waking a thread would take longer.
+enum class Hurry : std::uint8_t { no, yes };
+
 struct DeviceTraits {
   DeviceId id;
   std::optional<NumaNode> numa;
-  std::vector<Reason> not_direct;  ///< Why storage cannot reach it by DMA.
 };
 
 /// Where tensors live. Any thread may call it.
@@ -57,12 +60,21 @@ class Device {
   /// A slot works without it, more slowly; a mapping does not.
   virtual std::unique_ptr<Pin> pin(const Landing& memory) = 0;
 
-  /// Later deliveries wait for the work now queued on the caller's stream.
-  virtual void order_after(void* stream) = 0;
+  /// Whether all the work queued on a caller's stream has ended.
+  virtual bool is_idle(void* stream) = 0;
+  /// Calls `ready`, from any thread, when the work now queued on the stream has ended or failed.
+  /// It must not call the device.
+  virtual void after(void* stream, std::function<void()> ready) = 0;
+  /// Runs a call to another library with this device current.
+  virtual void as_current(const std::function<void()>& call) { call(); }
 
   /// Starts moving the pieces from `source` to their targets. Null means that it is done already.
   /// If it throws, nothing is left in flight.
-  virtual std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces) = 0;
+  virtual std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces,
+                                         Hurry hurry) = 0;
+  /// The reverse, for plain pieces.
+  virtual std::unique_ptr<Fence> collect(const Landing& target, std::span<const Piece> pieces,
+                                         Hurry hurry) = 0;
 };
 
 }  // namespace headrace

@@ -17,6 +17,7 @@ void Ledger::close(const Chunk& chunk) {
   const std::lock_guard lock(mutex_);
   bool filled_an_item = false;
   for (const Piece& piece : chunk.pieces) filled_an_item |= --open_pieces_[piece.item] == 0;
+  if (open_chunks_ == 1) tally_.fell_idle();
   // Notified under the lock: a waiter may destroy the ledger as soon as it has the lock.
   if (--open_chunks_ == 0 || (filled_an_item && item_waiters_ > 0)) changed_.notify_all();
 }

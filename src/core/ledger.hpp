@@ -13,14 +13,24 @@
 
 namespace headrace {
 
+/// What holds for every chunk of a transfer.
+struct Terms {
+  Direction direction = Direction::read;
+  std::optional<Route> require;
+  /// No byte moves before the work queued on it has ended.
+  std::optional<void*> stream;
+  /// So few bytes that its latency matters more than its rate.
+  bool is_brief = false;
+};
+
 /// One transfer's open chunks and its first error, shared with the pipeline's threads.
 /// It may be destroyed as soon as its last chunk is closed.
 class Ledger {
  public:
-  Ledger(Tally& tally, bool may_reroute) : tally_(tally), may_reroute_(may_reroute) {}
+  Ledger(Tally& tally, const Terms& terms) : tally_(tally), terms_(terms) {}
 
   Tally& tally() const { return tally_; }
-  bool may_reroute() const { return may_reroute_; }
+  const Terms& terms() const { return terms_; }
 
   void open(const Plan& plan);
   /// Each opened chunk is closed once, and only after `fail` if an error ended it.
@@ -38,7 +48,7 @@ class Ledger {
 
  private:
   Tally& tally_;
-  const bool may_reroute_;
+  const Terms terms_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::size_t open_chunks_ = 0;

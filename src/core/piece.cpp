@@ -22,12 +22,6 @@ std::vector<Axis> simplify(const std::vector<Axis>& axes) {
   return simple;
 }
 
-bool is_dense(std::span<const Axis> axes, const Transform& transform) {
-  if (axes.empty()) return true;
-  return axes.size() == 1 && axes[0].source_stride == transform.source_width() &&
-         std::cmp_equal(axes[0].target_stride, transform.target_width());
-}
-
 void append_simple(std::vector<Piece>& pieces, Piece box, std::span<const Axis> axes) {
   if (axes.size() > Layout::max_rank) {
     for (std::uint64_t i = 0; i < axes[0].size; ++i) {
@@ -53,6 +47,12 @@ void append_simple(std::vector<Piece>& pieces, Piece box, std::span<const Axis> 
 }
 
 }  // namespace
+
+bool is_dense(std::span<const Axis> axes, const Transform& transform) {
+  if (axes.empty()) return true;
+  return axes.size() == 1 && axes[0].source_stride == transform.source_width() &&
+         std::cmp_equal(axes[0].target_stride, transform.target_width());
+}
 
 void append_box(std::vector<Piece>& pieces, Piece box, const std::vector<Axis>& axes) {
   if (std::ranges::find(axes, 0U, &Axis::size) != axes.end()) return;

@@ -1,8 +1,10 @@
-// The unit of delivery: some elements of a file, and where they go.
+// The unit of delivery: some elements of a file, and where they go. For a write, the target is
+// where they come from.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "transform.hpp"
@@ -38,6 +40,9 @@ struct Piece {
   /// The bytes that it delivers.
   std::uint64_t bytes() const { return count * transform.target_width(); }
 };
+
+/// Whether elements on these axes lie end to end, in the file and in the target.
+bool is_dense(std::span<const Axis> axes, const Transform& transform);
 
 /// Appends the pieces for a whole box, in file order and in the simplest form that is equal to it.
 /// `box` gives the origin, target, dtypes and item; `axes`, outermost first, may be of any rank.

@@ -5,34 +5,12 @@
 #include "threads.hpp"
 
 namespace headrace {
-namespace {
-
-// Where a job's whole extent lands.
-std::span<std::byte> buffer_of(const Job& job) {
-  const Chunk& chunk = job.chunk;
-  if (chunk.in_place) return {chunk.pieces.front().first_target(), chunk.extent.size};
-  return job.slot->bytes.first(chunk.extent.size);
-}
-
-void read_cached(const Job& job) {
-  if (!job.chunk.in_place) return job.store->read(job.chunk.extent.offset, buffer_of(job));
-  for (const Piece& piece : job.chunk.pieces) {
-    job.store->read(piece.begin(), {piece.first_target(), piece.bytes()});
-  }
-}
-
-std::uint64_t storage_bytes(const Job& job) {
-  const Chunk& chunk = job.chunk;
-  if (chunk.in_place) return chunk.bytes();
-  return std::min(chunk.extent.end(), job.store->traits().size) - chunk.extent.offset;
-}
-
-}  // namespace
 
 Pipeline::Pipeline(std::unique_ptr<Device> device, Sizing sizing)
     : device_(std::move(device)),
       sizing_(std::move(sizing)),
       backlog_(sizing_, device_->traits().numa) {
+  doorbell_->pipeline = this;
   try {
     threads_.reserve(sizing_.threads + 1);
     threads_.push_back(start_thread("headrace-fence", sizing_.cpus, [this] { retire(); }));
@@ -49,7 +27,8 @@ Pipeline::~Pipeline() { stop(); }
 
 void Pipeline::stop() {
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(doorbell_->mutex, mutex_);
+    doorbell_->pipeline = nullptr;
     stopping_ = true;
   }
   runnable_.notify_all();
@@ -57,29 +36,68 @@ void Pipeline::stop() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Pipeline::submit(std::span<const Piece> pieces, const ChooseRoute& choose, Store& store,
-                      Ledger& ledger) {
-  const PlanLimits limits{sizing_.slot_size, sizing_.window_size, store.traits().alignment,
-                          device_->traits().id.is_host()};
-  Plan plan = make_plan(pieces, limits, choose);
-  std::vector<std::unique_ptr<Job>> jobs(plan.size());
+unsigned Pipeline::spare_threads() const {
+  return sizing_.threads -
+         static_cast<unsigned>(std::min<std::size_t>(open_jobs_, sizing_.threads - 1));
+}
+
+Jobs Pipeline::open(Plan plan, Store& store, Ledger& ledger) {
+  Jobs jobs(plan.size());
   std::ranges::generate(jobs, [] { return std::make_unique<Job>(); });
   ledger.open(plan);
-  const std::lock_guard lock(mutex_);
+  open_jobs_ += jobs.size();
   for (std::size_t i = 0; i < plan.size(); ++i) {
     jobs[i]->chunk = std::move(plan[i]);
     jobs[i]->ledger = &ledger;
     jobs[i]->store = &store;
-    backlog_.push(std::move(jobs[i]));
   }
-  runnable_.notify_one();
+  return jobs;
+}
+
+void Pipeline::submit(Plan plan, Store& store, Ledger& ledger, bool start_here) {
+  const auto stream = ledger.terms().stream;
+  const bool must_wait = stream && !device_->is_idle(*stream);
+  Jobs jobs = open(std::move(plan), store, ledger);
+  if (must_wait) return queue_after_stream(std::move(jobs), ledger);
+  std::unique_lock lock(mutex_);
+  for (auto& job : jobs) backlog_.push(std::move(job));
+  auto first = start_here ? backlog_.pop_for(ledger) : nullptr;
+  if (backlog_.has_runnable()) runnable_.notify_one();
+  lock.unlock();
+  if (first) run(std::move(first), Runner::caller);
+}
+
+// Waiting on the host leaves the device's own streams free for other transfers.
+void Pipeline::queue_after_stream(Jobs jobs, Ledger& ledger) {
+  std::unique_lock lock(mutex_);
+  const std::uint64_t hold = backlog_.hold(std::move(jobs));
+  lock.unlock();
+  device_->after(*ledger.terms().stream, [doorbell = doorbell_, hold] {
+    const std::lock_guard ringing(doorbell->mutex);
+    if (doorbell->pipeline == nullptr) return;
+    const std::lock_guard admitting(doorbell->pipeline->mutex_);
+    doorbell->pipeline->backlog_.admit(hold);
+    doorbell->pipeline->runnable_.notify_one();
+  });
+}
+
+void Pipeline::help(Ledger& ledger) {
+  while (!ledger.is_idle()) {
+    std::unique_lock lock(mutex_);
+    auto job = backlog_.pop_for(ledger);
+    if (!job) return;
+    if (backlog_.has_runnable()) runnable_.notify_one();
+    lock.unlock();
+    run(std::move(job), Runner::caller);
+  }
 }
 
 void Pipeline::withdraw(Ledger& ledger) {
   std::unique_lock lock(mutex_);
-  const auto jobs = backlog_.withdraw(ledger);
+  const Jobs jobs = backlog_.withdraw(ledger);
   runnable_.notify_one();
   lock.unlock();
+  open_jobs_ -= jobs.size();
   for (const auto& job : jobs) ledger.close(job->chunk);
 }
 
@@ -93,96 +111,103 @@ void Pipeline::work() {
       // Each worker wakes the next, so only as many wake as have work.
       if (backlog_.has_runnable()) runnable_.notify_one();
     }
-    if (job->ledger->error()) {
-      finish(std::move(job), false);
-      continue;
-    }
-    try {
-      advance(job);
-    } catch (...) {
-      recover(*job, std::current_exception());
-      finish(std::move(job), false);
+    run(std::move(job), Runner::worker);
+  }
+}
+
+void Pipeline::run(std::unique_ptr<Job> job, Runner runner) {
+  try {
+    if (!job->ledger->error()) advance(job, runner);
+  } catch (...) {
+    recover(*job, std::current_exception());
+  }
+  if (job) finish(std::move(job), false);
+}
+
+// Takes the job as far as this thread should, and passes it on. If it throws, it has not.
+void Pipeline::advance(std::unique_ptr<Job>& job, Runner runner) {
+  if (job->gives_way) return reroute(*job, Route::cached);
+  job->prepare_slot(*device_, sizing_.slot_size);
+  while (job) {
+    if (job->error) std::rethrow_exception(std::exchange(job->error, nullptr));
+    job->check_route();
+    if (job->steps_begun == 2) return finish(std::move(job), true);
+    const bool is_first = job->steps_begun++ == 0;
+    if (is_first == (job->direction() == Direction::read)) {
+      take_storage_step(job, runner);
+    } else {
+      take_device_step(job, runner);
     }
   }
 }
 
-// Takes the job as far as it can go without waiting, and passes it on. If it throws, it has not.
-void Pipeline::advance(std::unique_ptr<Job>& job) {
-  const Chunk& chunk = job->chunk;
-  if (job->gives_way) {
-    resubmit_cached(*job);
-    return finish(std::move(job), false);
-  }
-  if (chunk.route == Route::mapped) {
-    job->window = job->store->map(chunk.extent);
-    const Landing window{job->window.bytes(), chunk.extent.offset, true};
-    job->window_pin = device_->pin(window);
-    job->fence = device_->deliver(window, chunk.pieces);
-  } else {
-    if (job->read_error) std::rethrow_exception(std::exchange(job->read_error, nullptr));
-    if (!job->landed) {
-      if (chunk.route == Route::staged) return start_staged_read(job);
-      read_cached(*job);
-      if (leave_to_pinning_worker(job)) return;
+void Pipeline::take_storage_step(std::unique_ptr<Job>& job, Runner runner) {
+  if (job->is_uncached()) {
+    const std::vector<Access> accesses = job->accesses();
+    if (runner == Runner::caller && job->chunk.route == Route::staged && accesses.size() == 1) {
+      return job->store->perform(accesses.front());
     }
-    if (!chunk.in_place) deliver_slot(*job);
+    return start_accesses(std::move(job), accesses);
   }
-  if (!job->fence) return finish(std::move(job), true);
+  job->use_page_cache(*device_);
+  if (!sizing_.prefer_mapped || job->chunk.route == Route::mapped || job->steps_begun == 2) return;
+  const std::lock_guard lock(mutex_);
+  if (backlog_.is_pinning()) backlog_.push(std::move(job));
+}
+
+void Pipeline::start_accesses(std::unique_ptr<Job> job, const std::vector<Access>& accesses) {
+  Store& store = *job->store;
+  const Route route = job->chunk.route;
+  job->open_accesses = accesses.size();
+  // The last completion owns the job.
+  const Completion done = [this, moving = job.release()](std::exception_ptr error, Route taken) {
+    const std::lock_guard lock(mutex_);
+    if (!moving->end_access(std::move(error), taken)) return;
+    backlog_.push(std::unique_ptr<Job>(moving));
+    runnable_.notify_one();
+  };
+  for (const Access& access : accesses) {
+    try {
+      route == Route::direct ? store.direct().start(*device_, access, done)
+                             : store.start(access, done);
+    } catch (...) {
+      done(std::current_exception(), route);
+    }
+  }
+}
+
+void Pipeline::take_device_step(std::unique_ptr<Job>& job, Runner runner) {
+  const bool is_short = job->ledger->terms().is_brief && job->chunk.size() <= MiB;
+  job->copy(*device_, runner == Runner::caller || is_short ? Hurry::yes : Hurry::no);
+  if (!job->fence) return;
   const std::lock_guard lock(mutex_);
   backlog_.delivered(*job);
   fenced_.push_back(std::move(job));
   fence_queued_.notify_one();
 }
 
-bool Pipeline::leave_to_pinning_worker(std::unique_ptr<Job>& job) {
-  if (!sizing_.prefer_mapped) return false;
+void Pipeline::reroute(const Job& job, Route route) {
+  const PlanLimits limits{sizing_.slot_size, sizing_.window_size, job.store->traits().alignment};
+  Jobs jobs =
+      open(make_plan(job.direction(), job.chunk.pieces, limits, [route](Extent) { return route; }),
+           *job.store, *job.ledger);
   const std::lock_guard lock(mutex_);
-  if (!backlog_.is_pinning()) return false;
-  job->landed = true;
-  backlog_.push(std::move(job));
-  return true;
+  for (auto& each : jobs) backlog_.push(std::move(each));
+  runnable_.notify_one();
 }
 
-void Pipeline::resubmit_cached(const Job& job) {
-  submit(job.chunk.pieces, [](Extent) { return Route::cached; }, *job.store, *job.ledger);
-}
-
-void Pipeline::start_staged_read(std::unique_ptr<Job>& job) {
-  Job* reading = job.get();
-  reading->store->start_read(reading->chunk.extent.offset, buffer_of(*reading),
-                             [this, reading](std::exception_ptr error) {
-                               reading->landed = true;
-                               reading->read_error = std::move(error);
-                               const std::lock_guard lock(mutex_);
-                               backlog_.push(std::unique_ptr<Job>(reading));
-                               runnable_.notify_one();
-                             });
-  static_cast<void>(job.release());  // NOLINT(bugprone-unused-return-value): the completion owns it
-}
-
-void Pipeline::deliver_slot(Job& job) {
-  Slot& slot = *job.slot;
-  if (!std::exchange(slot.pin_tried, true)) {
-    try {
-      slot.pin = device_->pin({slot.bytes});
-    } catch (const Refusal& refusal) {
-      slot.pin_refusal = refusal.reason();
-    }
-  }
-  if (slot.pin_refusal) job.ledger->tally().fallback(*slot.pin_refusal);
-  job.fence = device_->deliver({buffer_of(job), job.chunk.extent.offset}, job.chunk.pieces);
-}
-
-// A chunk whose route was refused goes again through the page cache, which always works.
-// Any other error fails the transfer.
-void Pipeline::recover(Job& job, const std::exception_ptr& error) {
+// A chunk whose route was refused goes again by the next best, down to the page cache, which
+// always works. Any other error fails the transfer.
+void Pipeline::recover(const Job& job, const std::exception_ptr& error) {
   try {
     try {
       std::rethrow_exception(error);
     } catch (const Refusal& refusal) {
-      if (!job.ledger->may_reroute() || job.chunk.route == Route::cached) throw;
-      job.ledger->tally().fallback(refusal.reason());
-      resubmit_cached(job);
+      if (job.ledger->terms().require || job.chunk.route == Route::cached) throw;
+      const bool was_direct = job.chunk.route == Route::direct;
+      Tally& tally = job.ledger->tally();
+      was_direct ? tally.not_direct(refusal.reason()) : tally.fallback(refusal.reason());
+      reroute(job, was_direct ? Route::staged : Route::cached);
     }
   } catch (...) {
     job.ledger->fail(std::current_exception());
@@ -197,19 +222,24 @@ void Pipeline::retire() {
     auto job = std::move(fenced_.front());
     fenced_.pop_front();
     lock.unlock();
-    bool delivered = true;
     try {
-      job->fence->wait();
+      std::exchange(job->fence, nullptr)->wait();
     } catch (...) {
-      delivered = false;
       job->ledger->fail(std::current_exception());
+      finish(std::move(job), false);
+      continue;
     }
-    finish(std::move(job), delivered);
+    if (job->steps_begun == 2) {
+      finish(std::move(job), true);
+      continue;
+    }
+    lock.lock();
+    backlog_.push(std::move(job));
+    runnable_.notify_one();
   }
 }
 
 void Pipeline::finish(std::unique_ptr<Job> job, bool delivered) {
-  job->fence.reset();
   job->window_pin.reset();
   job->window = {};
   {
@@ -217,8 +247,11 @@ void Pipeline::finish(std::unique_ptr<Job> job, bool delivered) {
     backlog_.release(*job);
     if (backlog_.has_runnable()) runnable_.notify_one();
   }
-  if (delivered)
-    job->ledger->tally().count(job->chunk.route, job->chunk.bytes(), storage_bytes(*job));
+  --open_jobs_;
+  if (delivered) {
+    job->ledger->tally().count(job->route_taken.value_or(job->chunk.route), job->chunk.bytes(),
+                               job->storage_bytes());
+  }
   job->ledger->close(job->chunk);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <memory>
@@ -13,9 +14,11 @@ namespace headrace {
 
 /// The threads that run plans for one device. Every chunk takes the same steps:
 ///
-///   lease -> read or map -> deliver -> wait for the fence -> release
+///   to read:   lease -> storage step -> device step -> wait for the fence -> release
+///   to write:  lease -> device step -> wait for the fence -> storage step -> release
 ///
-/// Workers read and deliver. One more thread sleeps on the fences, in order.
+/// Workers take the steps, and one more thread sleeps on the fences, in order. For a brief transfer
+/// those hand-overs would cost more than the work, so its caller may take the steps itself.
 class Pipeline {
  public:
   Pipeline(std::unique_ptr<Device> device, Sizing sizing);
@@ -26,27 +29,43 @@ class Pipeline {
 
   Device& device() const { return *device_; }
   const Sizing& sizing() const { return sizing_; }
+  /// Roughly how many workers have nothing to do. At least one.
+  unsigned spare_threads() const;
 
-  /// Plans the pieces, opens their chunks in the ledger, and queues them.
-  void submit(std::span<const Piece> pieces, const ChooseRoute& choose, Store& store,
-              Ledger& ledger);
+  /// Opens the chunks in the ledger, and queues them behind the work now on the ledger's stream.
+  /// With `start_here`, the calling thread takes the first through, if that can start now.
+  void submit(Plan plan, Store& store, Ledger& ledger, bool start_here = false);
+  /// Takes a ledger's queued chunks through on the calling thread, while any can start.
+  void help(Ledger& ledger);
   /// Closes the chunks of a failed ledger that have not started.
   void withdraw(Ledger& ledger);
 
  private:
+  enum class Runner : std::uint8_t { worker, caller };
+  // A stream may call back after the pipeline has gone.
+  struct Doorbell {
+    std::mutex mutex;
+    Pipeline* pipeline = nullptr;
+  };
+
   void stop();
   void work();
   void retire();
-  void advance(std::unique_ptr<Job>& job);
-  void start_staged_read(std::unique_ptr<Job>& job);
-  bool leave_to_pinning_worker(std::unique_ptr<Job>& job);
-  void resubmit_cached(const Job& job);
-  void deliver_slot(Job& job);
-  void recover(Job& job, const std::exception_ptr& error);
+  Jobs open(Plan plan, Store& store, Ledger& ledger);
+  void queue_after_stream(Jobs jobs, Ledger& ledger);
+  void run(std::unique_ptr<Job> job, Runner runner);
+  void advance(std::unique_ptr<Job>& job, Runner runner);
+  void take_storage_step(std::unique_ptr<Job>& job, Runner runner);
+  void take_device_step(std::unique_ptr<Job>& job, Runner runner);
+  void start_accesses(std::unique_ptr<Job> job, const std::vector<Access>& accesses);
+  void reroute(const Job& job, Route route);
+  void recover(const Job& job, const std::exception_ptr& error);
   void finish(std::unique_ptr<Job> job, bool delivered);
 
   const std::unique_ptr<Device> device_;
   const Sizing sizing_;
+  const std::shared_ptr<Doorbell> doorbell_ = std::make_shared<Doorbell>();
+  std::atomic<std::size_t> open_jobs_ = 0;
 
   std::mutex mutex_;  // guards what follows; never held during I/O or a device call
   Backlog backlog_;

@@ -2,127 +2,96 @@
 
 #include <algorithm>
 
+#include "cutter.hpp"
 #include "handles.hpp"
 
 namespace headrace {
 namespace {
 
-// The end of the run of elements, from the piece's first, that has no wide gap in it.
-std::uint64_t end_of_run(const Piece& piece) {
-  const std::uint64_t end = piece.first + piece.count;
-  const Layout* layout = piece.transform.layout.get();
-  if (layout == nullptr) return end;
-  std::uint64_t elements = 1;
-  std::uint64_t span = piece.transform.source_width();
-  for (int d = layout->rank - 1; d >= 0; --d) {
-    const Axis& axis = layout->axes[d];
-    if (axis.source_stride - span > max_gap_within_tensor) break;
-    elements *= axis.size;
-    span += (axis.size - 1) * axis.source_stride;
+// Small extents share a slot, and so one copy to the device and one place in a drive's queue.
+constexpr std::uint64_t most_bytes_to_pack = 128 * KiB;
+constexpr std::size_t most_packed_extents = 128;
+
+Chunk cut_read(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& choose) {
+  Chunk chunk{choose(cutter.ahead())};
+  const Extent next = cutter.next();
+  if (chunk.route == Route::direct && next.end() > limits.whole_blocks_end) {
+    chunk.route = Route::cached;
   }
-  return std::min(end, align_down(piece.first, elements) + elements);
+  std::uint64_t unit = chunk.route == Route::cached ? 1 : limits.alignment;
+  if (chunk.route == Route::mapped) unit = page_size();
+  const std::uint64_t begin = align_down(next.offset, unit);
+  std::uint64_t limit =
+      begin + (chunk.route == Route::cached ? limits.cached_size : limits.slot_size);
+  if (chunk.route == Route::direct) limit = std::min(limit, limits.whole_blocks_end);
+  std::uint64_t end = cutter.take(chunk.pieces, next.offset, limit);
+  // A mapped chunk grows a slot at a time, for as long as the route holds.
+  while (chunk.route == Route::mapped && cutter.follows_closely(end) &&
+         (limit += limits.slot_size) <= begin + limits.window_size &&
+         choose(cutter.ahead()) == Route::mapped) {
+    end = cutter.take(chunk.pieces, end, limit);
+  }
+  chunk.extents = {{begin, align_up(end, unit) - begin}};
+  return chunk;
 }
 
-// How many elements, from the piece's first, are in one run and end by `limit`.
-std::uint64_t elements_before(const Piece& piece, std::uint64_t limit) {
-  std::uint64_t low = piece.first;
-  std::uint64_t high = end_of_run(piece);
-  if (piece.end_of(high - 1) <= limit) return high - low;
-  while (low < high) {
-    const std::uint64_t middle = low + (high - low) / 2;
-    if (piece.end_of(middle) <= limit) {
-      low = middle + 1;
+Chunk cut_write(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& choose) {
+  const Extent ahead = cutter.ahead();
+  Chunk chunk{choose(ahead)};
+  std::uint64_t limit = ahead.end();
+  if (chunk.route != Route::cached) {
+    // The page cache works in pages, and none may be shared with a write that goes past it.
+    const std::uint64_t unit = std::max(limits.alignment, page_size());
+    if (ahead.offset % unit != 0 || ahead.size < unit) {
+      chunk.route = Route::cached;
+      limit = std::min(limit, align_down(ahead.offset, unit) + unit);
     } else {
-      high = middle;
+      limit = align_down(limit, unit);
     }
   }
-  return low - piece.first;
+  chunk.extents = {{ahead.offset, cutter.take(chunk.pieces, ahead.offset, limit) - ahead.offset}};
+  return chunk;
 }
 
-// Walks through the pieces, and hands out what is left of them bit by bit.
-class Cutter {
- public:
-  Cutter(std::span<const Piece> pieces, std::uint64_t slot_size)
-      : pieces_(pieces), slot_size_(slot_size), rest_(pieces.front()) {}
+bool pack(Chunk& into, Chunk& chunk, const PlanLimits& limits) {
+  const Extent extent = chunk.extents.front();
+  const bool fits = into.route == chunk.route && chunk.route != Route::mapped &&
+                    std::max(extent.size, into.extents.back().size) <= most_bytes_to_pack &&
+                    extent.offset > into.extents.back().end() &&
+                    into.extents.size() < most_packed_extents &&
+                    into.size() + extent.size <= limits.slot_size;
+  if (!fits) return false;
+  into.extents.push_back(extent);
+  std::ranges::move(chunk.pieces, std::back_inserter(into.pieces));
+  return true;
+}
 
-  bool done() const { return pieces_.empty(); }
-  std::uint64_t position() const { return rest_.begin(); }
-
-  /// Takes all that follows closely on `end` and ends by `limit`. Gives the new end.
-  std::uint64_t take(std::vector<Piece>& out, std::uint64_t end, std::uint64_t limit) {
-    while (!done() && position() - end <= max_gap_between_tensors) {
-      const bool plain = rest_.transform.is_plain();
-      const std::uint64_t count =
-          elements_before(rest_, plain ? limit : std::min(limit, position() + slot_size_));
-      if (count == 0) break;
-      // One long copy is faster than several short ones.
-      if (plain && !out.empty() && rest_.first > pieces_.front().first) {
-        out.back().count += count;
-      } else {
-        out.emplace_back(rest_).count = count;
-      }
-      end = out.back().end();
-      advance(count);
-    }
-    return end;
-  }
-
- private:
-  void advance(std::uint64_t count) {
-    rest_.first += count;
-    rest_.count -= count;
-    if (rest_.count > 0) return;
-    pieces_ = pieces_.subspan(1);
-    if (!done()) rest_ = pieces_.front();
-  }
-
-  std::span<const Piece> pieces_;
-  std::uint64_t slot_size_;
-  Piece rest_;  // of pieces_.front()
-};
-
-bool can_read_in_place(const Chunk& chunk, const PlanLimits& limits) {
-  const auto plain = [](const Piece& piece) { return piece.transform.is_plain(); };
-  if (!limits.host_targets || !std::ranges::all_of(chunk.pieces, plain)) return false;
-  if (chunk.route != Route::staged) return chunk.route == Route::cached;
+bool can_go_in_place(const Chunk& chunk, const PlanLimits& limits) {
   const Piece& piece = chunk.pieces.front();
-  return piece.bytes() == chunk.extent.size &&
-         reinterpret_cast<std::uintptr_t>(piece.first_target()) % limits.alignment == 0;
+  const auto plain = [](const Piece& each) { return each.transform.is_plain(); };
+  if (chunk.route == Route::mapped || !limits.is_reachable ||
+      !std::ranges::all_of(chunk.pieces, plain)) {
+    return false;
+  }
+  const bool is_aligned =
+      piece.bytes() == chunk.size() &&
+      reinterpret_cast<std::uintptr_t>(piece.first_target()) % limits.alignment == 0;
+  return (chunk.route == Route::cached || is_aligned) &&
+         limits.is_reachable(chunk.route, {piece.first_target(), piece.bytes()});
 }
 
 }  // namespace
 
-std::uint64_t Chunk::bytes() const {
-  std::uint64_t total = 0;
-  for (const Piece& piece : pieces) total += piece.bytes();
-  return total;
-}
-
-Plan make_plan(std::span<const Piece> pieces, const PlanLimits& limits, const ChooseRoute& choose) {
+Plan make_plan(Direction direction, std::span<const Piece> pieces, const PlanLimits& limits,
+               const ChooseRoute& choose) {
   Plan plan;
   if (pieces.empty()) return plan;
-  const std::uint64_t last = pieces.back().end();
-  for (Cutter cutter(pieces, limits.slot_size); !cutter.done();) {
-    const auto route_ahead = [&] {
-      return choose({cutter.position(), std::min(limits.slot_size, last - cutter.position())});
-    };
-    Chunk& chunk = plan.emplace_back();
-    chunk.route = route_ahead();
-    std::uint64_t unit = chunk.route == Route::staged ? limits.alignment : 1;
-    if (chunk.route == Route::mapped) unit = page_size();
-    const std::uint64_t begin = align_down(cutter.position(), unit);
-    std::uint64_t limit = begin + limits.slot_size;
-    std::uint64_t end = cutter.take(chunk.pieces, cutter.position(), limit);
-    // A mapped chunk grows a slot at a time, for as long as the route holds.
-    while (chunk.route == Route::mapped && !cutter.done() &&
-           cutter.position() - end <= max_gap_between_tensors &&
-           (limit += limits.slot_size) <= begin + limits.window_size &&
-           route_ahead() == Route::mapped) {
-      end = cutter.take(chunk.pieces, end, limit);
-    }
-    chunk.extent = {begin, align_up(end, unit) - begin};
-    chunk.in_place = can_read_in_place(chunk, limits);
+  const bool reads = direction == Direction::read;
+  for (Cutter cutter(pieces, reads ? max_gap : 0, limits.slot_size); !cutter.done();) {
+    Chunk chunk = (reads ? cut_read : cut_write)(cutter, limits, choose);
+    if (plan.empty() || !pack(plan.back(), chunk, limits)) plan.push_back(std::move(chunk));
   }
+  for (Chunk& chunk : plan) chunk.in_place = can_go_in_place(chunk, limits);
   return plan;
 }
 

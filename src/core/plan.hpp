@@ -1,46 +1,44 @@
-// Cutting pieces into chunks, each of which is one read. No I/O happens here.
+// Cutting pieces into chunks. No I/O happens here.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <span>
 #include <vector>
 
 #include "arithmetic.hpp"
-#include "headrace/report.hpp"
-#include "piece.hpp"
+#include "chunk.hpp"
+#include "direction.hpp"
 
 namespace headrace {
-
-struct Chunk {
-  Route route = Route::cached;
-  Extent extent;  ///< Covers the pieces. Aligned, unless the route is `cached`.
-  std::vector<Piece> pieces;
-  bool in_place = false;  ///< The store reads straight into the targets, with no slot.
-
-  /// The bytes that it delivers.
-  std::uint64_t bytes() const;
-};
 
 using Plan = std::vector<Chunk>;
 
 struct PlanLimits {
   std::uint64_t slot_size = 0;    ///< Bounds a chunk, and any piece that is not plain.
   std::uint64_t window_size = 0;  ///< Bounds a mapped chunk instead.
-  std::uint64_t alignment = 0;    ///< Of staged reads. It divides both sizes, as a page does.
-  bool host_targets = false;      ///< Whether a store can write to the targets.
+  std::uint64_t alignment = 0;    ///< Of staged and direct extents. It divides both sizes.
+  /// Bounds a cached chunk, so that several threads share a short transfer.
+  std::uint64_t cached_size = slot_size;
+  /// Direct reads stop here, before the file's last, partial block.
+  std::uint64_t whole_blocks_end = std::numeric_limits<std::uint64_t>::max();
+  /// Whether a store can use this memory itself on that route. Unset means never.
+  std::function<bool(Route, std::span<const std::byte>)> is_reachable;
 };
 
-/// Unwanted bytes are read to join two tensors only up to this gap.
-inline constexpr std::uint64_t max_gap_between_tensors = 16 * KiB;
-/// Within a strided tensor the gaps are many, and a chunk costs as much as about this many bytes.
-inline constexpr std::uint64_t max_gap_within_tensor = 256 * KiB;
+/// Unwanted bytes are read to join two ranges only up to this gap.
+inline constexpr std::uint64_t max_gap = 16 * KiB;
 
 /// Gives the route for up to a slot of a file.
 using ChooseRoute = std::function<Route(Extent)>;
 
 /// `pieces` are of one file, in file order, and do not overlap there. Every element of them is in
 /// exactly one chunk of the result.
-Plan make_plan(std::span<const Piece> pieces, const PlanLimits& limits, const ChooseRoute& choose);
+///
+/// Pieces to write must be plain. Their chunks cover no other byte, so what is not a whole block
+/// goes by `cached`, where the kernel merges it with its neighbours.
+Plan make_plan(Direction direction, std::span<const Piece> pieces, const PlanLimits& limits,
+               const ChooseRoute& choose);
 
 }  // namespace headrace

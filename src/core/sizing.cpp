@@ -55,6 +55,9 @@ Sizing size_pipeline(const Settings& settings, const CpuAllowance& cores,
 
   sizing.slot_size = slot_size(settings);
   sizing.queue_depth = static_cast<unsigned>(settings.queue_depth);
+  sizing.device_slots = static_cast<unsigned>(
+      std::min(settings.queue_depth, settings.scratch_budget / 4 / sizing.slot_size));
+  sizing.force_direct = settings.force_cufile;
   // Slots get half of the budget; or a quarter, where windows do most of the work.
   const bool few_threads = settings.mapped && sizing.threads <= most_threads_for_mapped;
   const std::uint64_t affordable = settings.pinned_budget / sizing.slot_size;

@@ -1,6 +1,7 @@
 // How a pipeline is sized for the options and the node.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -21,8 +22,13 @@ struct Sizing {
   unsigned slots = 0;
   std::uint64_t window_size = 0;  ///< Slots and windows together stay within the pinned budget.
   unsigned queue_depth = 0;
+  unsigned device_slots = 0;  ///< For the direct route, from the scratch budget.
   bool prefer_mapped = false;
+  bool force_direct = false;
   std::vector<Reason> fallbacks;
+
+  /// Ranges from this size are worth DMA, and worth writing past the page cache.
+  std::uint64_t least_large_range() const { return std::min(MiB, slot_size / 2); }
 };
 
 /// The bytes in a slot. A device may keep two slots' worth of scratch.

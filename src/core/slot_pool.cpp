@@ -23,9 +23,13 @@ void prefer_node(std::span<std::byte> memory, int node) {
 
 }  // namespace
 
+SlotPool::SlotPool(unsigned count) : slots_(count) {
+  for (std::size_t i = count; i-- > 0;) free_.push_back(&slots_[i]);
+}
+
 SlotPool::SlotPool(unsigned count, std::uint64_t slot_size, const std::optional<NumaNode>& numa)
-    : memory_(count * slot_size + huge_page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS),
-      slots_(count) {
+    : SlotPool(count) {
+  memory_ = {count * slot_size + huge_page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS};
   if (!memory_) {
     fail(ErrorKind::out_of_memory,
          "cannot reserve {} for staging; lower the option 'pinned_budget'",
@@ -38,16 +42,25 @@ SlotPool::SlotPool(unsigned count, std::uint64_t slot_size, const std::optional<
   madvise(all.data(), all.size(), MADV_HUGEPAGE);
   madvise(all.data(), all.size(), MADV_DONTFORK);
   if (numa) prefer_node(all, numa->id);
-  for (std::size_t i = count; i-- > 0;) {
-    slots_[i].bytes = all.subspan(i * slot_size, slot_size);
-    free_.push_back(&slots_[i]);
-  }
+  for (std::size_t i = 0; i < count; ++i) slots_[i].bytes = all.subspan(i * slot_size, slot_size);
 }
 
 Slot* SlotPool::lease() {
   Slot* slot = free_.back();
   free_.pop_back();
   return slot;
+}
+
+Region allocate_for_dma(Device& device, std::uint64_t bytes) {
+  constexpr std::uint64_t gpu_page = 64 * KiB;
+  // Large allocations are aligned as a rule, and asking for more would waste a whole 2 MiB.
+  for (const std::uint64_t spare : {std::uint64_t{0}, gpu_page}) {
+    const Region region = device.allocate(bytes + spare);
+    const auto address = reinterpret_cast<std::uintptr_t>(region.data);
+    const std::uint64_t skip = align_up(address, gpu_page) - address;
+    if (skip <= spare) return region.subrange(skip, bytes);
+  }
+  throw std::bad_alloc();
 }
 
 }  // namespace headrace

@@ -8,12 +8,14 @@
 
 #include "device.hpp"
 #include "handles.hpp"
+#include "headrace/report.hpp"
 
 namespace headrace {
 
 /// Staging memory. Only the holder of its lease may touch it.
 struct Slot {
   std::span<std::byte> bytes;
+  Region memory;  ///< Of a slot on the device.
   std::unique_ptr<Pin> pin;
   bool pin_tried = false;
   std::optional<Reason> pin_refusal;
@@ -23,7 +25,10 @@ struct Slot {
 /// so that pinning overlaps the first reads. Not thread-safe.
 class SlotPool {
  public:
+  /// In host memory.
   SlotPool(unsigned count, std::uint64_t slot_size, const std::optional<NumaNode>& numa);
+  /// With no bytes. The first holder of each gives it memory on the device.
+  explicit SlotPool(unsigned count);
 
   bool has_free() const { return !free_.empty(); }
   /// The slot freed last, so that a light load keeps to a few.
@@ -35,5 +40,8 @@ class SlotPool {
   std::vector<Slot> slots_;
   std::vector<Slot*> free_;
 };
+
+/// Device memory that starts on a boundary of the GPU's 64 KiB pages.
+Region allocate_for_dma(Device& device, std::uint64_t bytes);
 
 }  // namespace headrace

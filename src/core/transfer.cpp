@@ -1,31 +1,84 @@
 #include "transfer.hpp"
 
-namespace headrace {
+#include <algorithm>
 
-Transfer::Transfer(Pipeline& pipeline, Tally& tally, std::optional<Route> require, void* stream)
+namespace headrace {
+namespace {
+
+// Copying this much takes about as long as waking another thread.
+constexpr std::uint64_t least_share = 256 * KiB;
+
+}  // namespace
+
+Transfer::Transfer(Pipeline& pipeline, Tally& tally, const Terms& terms)
     : pipeline_(pipeline),
-      stream_(stream),
-      router_(pipeline.device().traits(), pipeline.sizing(), require, tally),
-      ledger_(tally, !require) {}
+      ledger_(tally, terms),
+      router_(pipeline.device(), pipeline.sizing(), ledger_.terms(), tally) {}
 
 Transfer::~Transfer() { cancel(); }
 
 void Transfer::admit(Store& store) {
-  router_.check_required(store);
+  router_.admit(store);
   stores_.push_back(&store);
 }
 
-void Transfer::add(Store& store, std::span<const Piece> pieces) {
+void Transfer::add(Store& store, std::span<const Piece> pieces, bool will_wait) {
   throw_if_failed();
   if (pieces.empty()) return;
-  pipeline_.device().order_after(stream_);
-  pipeline_.submit(
-      pieces, [&](Extent extent) { return router_.choose(store, extent); }, store, ledger_);
+  const Terms& terms = ledger_.terms();
+  Plan plan = make_plan(terms.direction, pieces, limits_for(store, pieces),
+                        [&](Extent extent) { return router_.choose(store, extent); });
+  prepare(plan, store);
+  const bool is_instant =
+      plan.size() == 1 && plan[0].route == Route::cached && plan[0].size() <= least_share;
+  pipeline_.submit(std::move(plan), store, ledger_, terms.is_brief && (will_wait || is_instant));
+}
+
+PlanLimits Transfer::limits_for(Store& store, std::span<const Piece> pieces) const {
+  const Sizing& sizing = pipeline_.sizing();
+  const StoreTraits& file = store.traits();
+  PlanLimits limits{sizing.slot_size, sizing.window_size, file.alignment};
+  limits.whole_blocks_end = align_down(std::max(file.size, pieces.back().end()), file.alignment);
+  if (ledger_.terms().is_brief) {
+    const std::uint64_t span = pieces.back().end() - pieces.front().begin();
+    const std::uint64_t shares =
+        std::clamp<std::uint64_t>(span / least_share, 1, pipeline_.spare_threads());
+    limits.cached_size = std::min(sizing.slot_size, align_up(span / shares + 1, 4 * KiB));
+  }
+  if (pipeline_.device().traits().id.is_host()) {
+    limits.is_reachable = [](Route, auto) { return true; };
+  } else {
+    limits.is_reachable = [&store](Route route, auto memory) {
+      return route == Route::direct && store.direct().is_registered(memory);
+    };
+  }
+  return limits;
+}
+
+void Transfer::prepare(const Plan& plan, Store& store) {
+  const auto is_cached = [](const Chunk& chunk) { return chunk.route == Route::cached; };
+  if (ledger_.terms().require == Route::direct && std::ranges::any_of(plan, is_cached)) {
+    ledger_.tally().not_direct(
+        {"ragged_ends", "Bytes in a partial block of the file go through the page cache.", ""});
+  }
+  if (ledger_.terms().direction == Direction::read) return;
+  // A write that makes a file longer runs alone, so a run of them gets its blocks first.
+  for (auto first = plan.begin(); first != plan.end();) {
+    auto last = std::adjacent_find(first, plan.end(), [&](const Chunk& a, const Chunk& b) {
+      return is_cached(a) || is_cached(b) || b.extents.size() > 1 ||
+             a.extents.front().end() != b.extents.front().offset;
+    });
+    if (last == plan.end()) --last;
+    const std::uint64_t begin = first->extents.front().offset;
+    if (last != first) store.reserve({begin, last->extents.front().end() - begin});
+    first = last + 1;
+  }
 }
 
 void Transfer::wait(const Poll& poll, std::optional<std::size_t> item) {
   constexpr std::chrono::milliseconds poll_interval{50};
   try {
+    if (ledger_.terms().is_brief) pipeline_.help(ledger_);
     while (!ledger_.wait_for(item, poll_interval)) {
       if (poll) poll();
     }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -12,13 +11,14 @@
 
 namespace headrace {
 
-/// Bytes on their way from stores to one device.
+/// Bytes on their way between stores and one device.
 ///
-/// The pipeline, the tally, the stores and the targets must outlive it. One thread adds; after
-/// that any may wait. When a wait throws, and when it is destroyed, it has stopped and drained.
+/// The pipeline, the tally, the stores and the pieces' memory must outlive it. One thread adds;
+/// after that any may wait or cancel. When a wait throws, and when it is destroyed, it has stopped
+/// and drained.
 class Transfer {
  public:
-  Transfer(Pipeline& pipeline, Tally& tally, std::optional<Route> require, void* stream);
+  Transfer(Pipeline& pipeline, Tally& tally, const Terms& terms);
   Transfer(const Transfer&) = delete;
   Transfer& operator=(const Transfer&) = delete;
   ~Transfer();
@@ -26,20 +26,24 @@ class Transfer {
   /// Admits a store, or throws if it cannot serve the required route. Comes before any `add`.
   void admit(Store& store);
   /// Starts on pieces of one store, in file order, after the work now queued on the stream.
-  /// Throws, as a wait would, if the transfer has failed.
-  void add(Store& store, std::span<const Piece> pieces);
+  /// Throws, as a wait would, if the transfer has failed. `will_wait` says that the caller has
+  /// nothing else to do.
+  void add(Store& store, std::span<const Piece> pieces, bool will_wait = false);
 
-  /// Returns once the item, or else every item, is filled from stores that have not changed.
+  /// Returns once the item, or else every item, has moved, and no snapshot has changed.
   void wait(const Poll& poll, std::optional<std::size_t> item = std::nullopt);
+  bool is_idle() const { return ledger_.is_idle(); }
+  void drain() { ledger_.drain(); }
   void cancel();
 
  private:
+  PlanLimits limits_for(Store& store, std::span<const Piece> pieces) const;
+  void prepare(const Plan& plan, Store& store);
   void throw_if_failed();
 
   Pipeline& pipeline_;
-  void* const stream_;
-  Router router_;
   Ledger ledger_;
+  Router router_;
   std::vector<Store*> stores_;
 };
 

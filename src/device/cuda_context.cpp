@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 
 #include "fail.hpp"
@@ -17,6 +18,7 @@ namespace {
 struct Driver {
   int (*get_context)(void**) = nullptr;
   int (*set_context)(void*) = nullptr;
+  int (*describe_address)(unsigned count, const int* keys, void** values, const void*) = nullptr;
 };
 
 const Driver& driver() {
@@ -25,6 +27,8 @@ const Driver& driver() {
     if (void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL)) {
       found.get_context = reinterpret_cast<int (*)(void**)>(dlsym(library, "cuCtxGetCurrent"));
       found.set_context = reinterpret_cast<int (*)(void*)>(dlsym(library, "cuCtxSetCurrent"));
+      found.describe_address = reinterpret_cast<decltype(found.describe_address)>(
+          dlsym(library, "cuPointerGetAttributes"));
     }
     return found;
   }();
@@ -81,6 +85,41 @@ int current_gpu_ordinal() {
   int ordinal = 0;
   check_cuda(cudaGetDevice(&ordinal), "find the current GPU");
   return ordinal;
+}
+
+DeviceId device_of_address(const void* address) {
+  constexpr std::array keys{2, 9};  // the type of memory, and the ordinal
+  constexpr unsigned device_memory = 2;
+  unsigned type = 0;
+  int ordinal = 0;
+  std::array<void*, 2> values{&type, &ordinal};
+  const auto describe = driver().describe_address;
+  const bool known = describe != nullptr && describe(2, keys.data(), values.data(), address) == 0;
+  return known && type == device_memory ? DeviceId::cuda(ordinal) : DeviceId();
+}
+
+void with_device(DeviceId device, const std::function<void()>& call) {
+  if (device.is_host()) return call();
+  const OnGpu on_gpu(device.ordinal());
+  call();
+}
+
+bool stream_is_idle(void* stream) {
+  const cudaError_t status = cudaStreamQuery(static_cast<cudaStream_t>(stream));
+  if (status != cudaErrorNotReady) check_cuda(status, "examine the stream");
+  return status == cudaSuccess;
+}
+
+void after_stream(void* stream, std::function<void()> ready) {
+  using Ready = std::function<void()>;
+  auto held = std::make_unique<Ready>(std::move(ready));
+  // Unlike cudaLaunchHostFunc, this calls back after a fault on the GPU too.
+  const auto call = [](cudaStream_t, cudaError_t, void* data) {
+    (*std::unique_ptr<Ready>(static_cast<Ready*>(data)))();
+  };
+  check_cuda(cudaStreamAddCallback(static_cast<cudaStream_t>(stream), call, held.get(), 0),
+             "wait for the stream");
+  static_cast<void>(held.release());  // NOLINT(bugprone-unused-return-value): the callback owns it
 }
 
 OnGpu::OnGpu(int ordinal) {

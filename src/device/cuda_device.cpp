@@ -5,10 +5,12 @@
 
 #include "arithmetic.hpp"
 #include "cuda_context.hpp"
+#include "cuda_fence.hpp"
 #include "cuda_kernels.hpp"
+#include "direction.hpp"
 #include "fail.hpp"
 #include "gpu.hpp"
-#include "store.hpp"
+#include "refusal.hpp"
 #include "text.hpp"
 
 namespace headrace {
@@ -46,25 +48,17 @@ std::vector<Group> group_pieces(std::span<const Piece> pieces, std::uint64_t scr
 }
 
 DeviceTraits describe_gpu(int ordinal) {
-  DeviceTraits traits{DeviceId::cuda(ordinal), std::nullopt, {}};
+  DeviceTraits traits{DeviceId::cuda(ordinal), std::nullopt};
   std::array<char, 32> address{};
   if (cudaDeviceGetPCIBusId(address.data(), address.size(), ordinal) == cudaSuccess) {
     traits.numa = numa_node_of(address.data());
   }
-  if (access("/proc/driver/nvidia-fs", F_OK) != 0) {
-    traits.not_direct.push_back(
-        {"no_gds_driver", "The GPUDirect Storage driver, nvidia-fs, is not loaded.", ""});
-  }
-  traits.not_direct.push_back(
-      {"no_cufile_route",
-       "This version of Headrace does not use cuFile, so bytes pass through host memory.", ""});
   return traits;
 }
 
 class CudaPin final : public Pin {
  public:
-  CudaPin(int ordinal, const Landing& memory)
-      : ordinal_(ordinal), start_(const_cast<std::byte*>(memory.bytes.data())) {
+  CudaPin(int ordinal, const Landing& memory) : ordinal_(ordinal), start_(memory.bytes.data()) {
     const OnGpu on_gpu(ordinal_);
     const cudaError_t status =
         cudaHostRegister(start_, memory.bytes.size(),
@@ -92,53 +86,6 @@ class CudaPin final : public Pin {
   void* start_;
 };
 
-// Events are reused, since making one takes the driver's lock.
-class EventPool {
- public:
-  CudaEvent take() {
-    std::unique_lock lock(mutex_);
-    if (spare_.empty()) {
-      lock.unlock();
-      return make_event();
-    }
-    CudaEvent event = std::move(spare_.back());
-    spare_.pop_back();
-    return event;
-  }
-  void give_back(CudaEvent event) {
-    const std::lock_guard lock(mutex_);
-    spare_.push_back(std::move(event));
-  }
-
- private:
-  std::mutex mutex_;
-  std::vector<CudaEvent> spare_;
-};
-
-class CudaFence final : public Fence {
- public:
-  CudaFence(int ordinal, EventPool& pool) : ordinal_(ordinal), pool_(pool), event_(pool.take()) {}
-  CudaFence(const CudaFence&) = delete;
-  CudaFence& operator=(const CudaFence&) = delete;
-  ~CudaFence() override { pool_.give_back(std::move(event_)); }
-
-  void record(cudaStream_t stream) {
-    check_cuda(cudaEventRecord(event_.get(), stream), "record an event on the stream");
-  }
-  void hold_back(cudaStream_t stream) {
-    check_cuda(cudaStreamWaitEvent(stream, event_.get()), "order two streams");
-  }
-  void wait() override {
-    const OnGpu on_gpu(ordinal_);
-    check_cuda(cudaEventSynchronize(event_.get()), "finish a copy to the GPU");
-  }
-
- private:
-  int ordinal_;
-  EventPool& pool_;
-  CudaEvent event_;
-};
-
 class CudaDevice final : public Device {
  public:
   CudaDevice(int ordinal, std::uint64_t scratch_size)
@@ -162,28 +109,34 @@ class CudaDevice final : public Device {
     return std::make_unique<CudaPin>(ordinal_, memory);
   }
 
-  void order_after(void* stream) override {
+  bool is_idle(void* stream) override {
     const OnGpu on_gpu(ordinal_);
-    CudaFence queued(ordinal_, events_);
-    queued.record(static_cast<cudaStream_t>(stream));
-    for (const Lane& lane : lanes_) queued.hold_back(lane.stream.get());
+    return stream_is_idle(stream);
   }
 
-  std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces) override {
+  void after(void* stream, std::function<void()> ready) override {
     const OnGpu on_gpu(ordinal_);
+    after_stream(stream, std::move(ready));
+  }
+
+  void as_current(const std::function<void()>& call) override { with_device(traits_.id, call); }
+
+  std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces,
+                                 Hurry hurry) override {
     const auto groups = group_pieces(pieces, scratch_size_);
-    // Copies are fastest on one stream. Kernels alternate, so that each overlaps the next copy.
-    const bool has_kernel = std::ranges::any_of(groups, &Group::by_kernel);
-    Lane& lane = lanes_.at(has_kernel ? turn_++ % lanes_.size() : 0);
-    auto fence = std::make_unique<CudaFence>(ordinal_, events_);
-    try {
-      for (const Group& group : groups) send(lane, source, group);
-      fence->record(lane.stream.get());
-    } catch (...) {
-      cudaStreamSynchronize(lane.stream.get());
-      throw;
+    if (std::ranges::none_of(groups, &Group::by_kernel)) {
+      return copy_each(Direction::read, source, pieces, hurry);
     }
-    return fence;
+    // Kernels alternate between the lanes, so that each overlaps the next copy.
+    Lane& lane = lanes_.at(turn_++ % lanes_.size());
+    return fenced(lane.stream.get(), [&] {
+      for (const Group& group : groups) send(lane, source, group);
+    });
+  }
+
+  std::unique_ptr<Fence> collect(const Landing& target, std::span<const Piece> pieces,
+                                 Hurry hurry) override {
+    return copy_each(Direction::write, target, pieces, hurry);
   }
 
  private:
@@ -193,25 +146,70 @@ class CudaDevice final : public Device {
     Region scratch;
   };
 
-  static void copy(Lane& lane, std::span<const std::byte> from, std::byte* to) {
-    check_cuda(
-        cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyHostToDevice, lane.stream.get()),
-        "copy to the GPU");
+  template <class Queue>
+  static void queue_or_drain(cudaStream_t stream, Queue queue) {
+    try {
+      queue();
+    } catch (...) {
+      cudaStreamSynchronize(stream);
+      throw;
+    }
+  }
+
+  template <class Queue>
+  std::unique_ptr<Fence> fenced(cudaStream_t stream, Queue queue) {
+    const OnGpu on_gpu(ordinal_);
+    auto fence = std::make_unique<CudaFence>(ordinal_, events_);
+    queue_or_drain(stream, [&] {
+      queue();
+      fence->record(stream);
+    });
+    return fence;
+  }
+
+  std::unique_ptr<Fence> copy_each(Direction direction, const Landing& landing,
+                                   std::span<const Piece> pieces, Hurry hurry) {
+    if (hurry == Hurry::no) {
+      // Copies are fastest on one stream for each way.
+      cudaStream_t stream = lanes_.at(direction == Direction::read ? 0 : 1).stream.get();
+      return fenced(stream, [&] { queue_copies(direction, landing, pieces, stream); });
+    }
+    // On a stream of its own, it waits for no other's copies.
+    const OnGpu on_gpu(ordinal_);
+    CudaStream stream = spare_streams_.take();
+    queue_or_drain(stream.get(), [&] { queue_copies(direction, landing, pieces, stream.get()); });
+    check_cuda(cudaStreamSynchronize(stream.get()), "finish a copy");
+    spare_streams_.give_back(std::move(stream));
+    return nullptr;
+  }
+
+  static void queue_copies(Direction direction, const Landing& landing,
+                           std::span<const Piece> pieces, cudaStream_t stream) {
+    for (const Piece& piece : pieces) {
+      const auto bytes = landing.between(piece.begin(), piece.end());
+      direction == Direction::read
+          ? copy(bytes, piece.first_target(), stream)
+          : copy({piece.first_target(), bytes.size()}, bytes.data(), stream);
+    }
+  }
+
+  static void copy(std::span<const std::byte> from, std::byte* to, cudaStream_t stream) {
+    check_cuda(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyDefault, stream),
+               "copy to or from the GPU");
   }
 
   void send(Lane& lane, const Landing& source, const Group& group) const {
-    if (!group.by_kernel) {
-      for (const Piece& piece : group.pieces)
-        copy(lane, source.between(piece.begin(), piece.end()), piece.first_target());
-      return;
-    }
+    cudaStream_t stream = lane.stream.get();
+    if (!group.by_kernel) return queue_copies(Direction::read, source, group.pieces, stream);
     const std::uint64_t begin = group.pieces.front().begin();
     const auto bytes = source.between(begin, group.pieces.back().end());
     const std::lock_guard lock(lane.mutex);
-    if (lane.scratch.data == nullptr) lane.scratch = allocate_scratch();
-    copy(lane, bytes, lane.scratch.subrange(0, bytes.size()).data);
-    check_cuda(launch_transforms(lane.scratch.data, begin, group.pieces, lane.stream.get()),
-               "launch a kernel");
+    if (!source.on_device) {
+      if (lane.scratch.data == nullptr) lane.scratch = allocate_scratch();
+      copy(bytes, lane.scratch.subrange(0, bytes.size()).data, stream);
+    }
+    const std::byte* on_device = source.on_device ? bytes.data() : lane.scratch.data;
+    check_cuda(launch_transforms(on_device, begin, group.pieces, stream), "launch a kernel");
   }
 
   Region allocate_scratch() const {
@@ -227,7 +225,8 @@ class CudaDevice final : public Device {
   const int ordinal_;
   const std::uint64_t scratch_size_;
   const DeviceTraits traits_;
-  EventPool events_;
+  EventPool events_{make_event};
+  Spares<CudaStream> spare_streams_{make_stream};
   std::array<Lane, 2> lanes_;
   std::atomic<std::size_t> turn_ = 0;
 };

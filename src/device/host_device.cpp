@@ -1,6 +1,8 @@
 #include "host_device.hpp"
 
+#include <sys/mman.h>
 #include <sys/uio.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -9,7 +11,8 @@
 
 #include "arithmetic.hpp"
 #include "fail.hpp"
-#include "store.hpp"
+#include "gpu.hpp"
+#include "refusal.hpp"
 
 namespace headrace {
 namespace {
@@ -138,20 +141,30 @@ class HostDevice final : public Device {
 
   std::uint64_t free_bytes() override { return available_host_memory(); }
   std::unique_ptr<Pin> pin(const Landing& /*memory*/) override { return nullptr; }
-  void order_after(void* /*stream*/) override {}
+  // A GPU may be copying to or from host memory, so a stream that is named counts.
+  bool is_idle(void* stream) override { return stream == nullptr || stream_is_idle(stream); }
+  void after(void* stream, std::function<void()> ready) override {
+    after_stream(stream, std::move(ready));
+  }
 
-  std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces) override {
+  std::unique_ptr<Fence> collect(const Landing& target, std::span<const Piece> pieces,
+                                 Hurry /*hurry*/) override {
+    for (const Piece& piece : pieces) {
+      const auto bytes = target.between(piece.begin(), piece.end());
+      std::memcpy(bytes.data(), piece.first_target(), bytes.size());
+    }
+    return nullptr;
+  }
+
+  std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces,
+                                 Hurry /*hurry*/) override {
     for (const Piece& piece : pieces)
       (source.is_mapping ? move_mapped_piece : move_piece)(source, piece);
     return nullptr;
   }
 
  private:
-  const DeviceTraits traits_{
-      DeviceId(),
-      std::nullopt,
-      {{"host_destination",
-        "The destination is host memory, and the direct path leads only to a GPU.", ""}}};
+  const DeviceTraits traits_{};
 };
 
 }  // namespace

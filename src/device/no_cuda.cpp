@@ -15,6 +15,11 @@ namespace {
 
 bool built_with_cuda() { return false; }
 int gpu_count() { return 0; }
+DeviceId device_of_address(const void* /*address*/) { return {}; }
+void with_device(DeviceId /*device*/, const std::function<void()>& call) { call(); }
+bool stream_is_idle(void* /*stream*/) { fail_no_cuda(); }
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+void after_stream(void* /*stream*/, std::function<void()> /*ready*/) { fail_no_cuda(); }
 int current_gpu_ordinal() { fail_no_cuda(); }
 std::unique_ptr<Device> open_gpu(int /*ordinal*/, std::uint64_t /*slot_size*/) { fail_no_cuda(); }
 

@@ -13,8 +13,10 @@ namespace headrace {
 
 Backends node_backends(const Settings& settings) {
   return {
-      [queue = std::make_shared<SharedReadQueue>(settings)](const std::filesystem::path& path) {
-        return open_file_store(path, queue);
+      [queue = std::make_shared<SharedIoQueue>(settings),
+       cufile = std::make_shared<CuFileEngine>(settings)](const std::filesystem::path& path,
+                                                          Opening opening) {
+        return open_file_store(path, opening, queue, cufile);
       },
       [slot = slot_size(settings)](DeviceId device) {
         return device.is_host() ? open_host_device() : open_gpu(device.ordinal(), slot);
@@ -37,6 +39,8 @@ Engine Engine::shared() {
 std::string_view version() { return HEADRACE_VERSION; }
 
 DeviceId DeviceId::current_gpu() { return cuda(current_gpu_ordinal()); }
+
+DeviceId DeviceId::of(const void* address) { return device_of_address(address); }
 
 DeviceId DeviceId::parse(std::string_view name) {
   constexpr std::string_view prefix = "cuda:";

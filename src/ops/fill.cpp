@@ -20,7 +20,7 @@ Fill::Fill(const FillContext& context, Pipeline& pipeline, Selection selection, 
     : context_(context),
       device_(pipeline.device()),
       selection_(std::move(selection)),
-      transfer_(pipeline, context.tally, context.options.require, stream) {
+      transfer_(pipeline, context.tally, {Direction::read, context.options.require, stream}) {
   for (std::size_t part = 0; part < selection_.parts.size(); ++part) {
     if (part == 0 || &store_of(part) != &store_of(part - 1)) transfer_.admit(store_of(part));
   }

@@ -6,6 +6,7 @@
 #include "fail.hpp"
 #include "folder.hpp"
 #include "index.hpp"
+#include "location.hpp"
 #include "sniff.hpp"
 
 namespace headrace {
@@ -32,15 +33,6 @@ void keep_only(std::vector<StoredTensor>& tensors, const std::vector<std::string
   fail(ErrorKind::format,
        "{}: lacks tensor {}, which the index places there; the two may be from different revisions",
        file, quote(std::ranges::min(wanted)));
-}
-
-void check_path(const std::string& path) {
-  if (path.find('\0') != std::string::npos)
-    fail(ErrorKind::argument, "the path {} holds a NUL", quote(path));
-  for (const auto* scheme : {"http://", "https://", "s3://", "hf://"}) {
-    if (!path.starts_with(scheme)) continue;
-    fail(ErrorKind::argument, "{} sources are not supported; download the model first", scheme);
-  }
 }
 
 }  // namespace

@@ -48,9 +48,10 @@ struct Reader::State {
       for (std::size_t tensor = 0; tensor < sizes.size(); ++tensor) {
         sizes[tensor] = select_whole({&tensor, 1}).bytes();
       }
-      const Settings& settings = engine.runtime().settings();
+      const Sizing& sizing = engine.runtime().pipeline(device).sizing();
+      const std::uint64_t other_scratch = (2 + sizing.device_slots) * sizing.slot_size;
       mine.read_ahead.emplace(model, std::move(sizes),
-                              settings.scratch_budget - 2 * slot_size(settings),
+                              engine.runtime().settings().scratch_budget - other_scratch,
                               engine.runtime().read_ahead_bytes(device),
                               [this](std::span<const std::size_t> tensors, Stream stream) {
                                 return start(select_whole(tensors), stream);

@@ -15,7 +15,7 @@ namespace headrace {
 
 /// How an engine meets its node. Tests put doubles here.
 struct Backends {
-  std::function<std::unique_ptr<Store>(const std::filesystem::path&)> open_store;
+  std::function<std::unique_ptr<Store>(const std::filesystem::path&, Opening)> open_store;
   std::function<std::unique_ptr<Device>(DeviceId)> open_device;
   std::function<CpuAllowance()> cores;
 };
@@ -23,12 +23,13 @@ struct Backends {
 /// What an Engine holds: a pipeline for each device that it has served. Thread-safe.
 class Runtime {
  public:
-  Runtime(const Settings& settings, Backends backends)
-      : settings_(settings), backends_(std::move(backends)) {}
+  Runtime(Settings settings, Backends backends)
+      : settings_(std::move(settings)), backends_(std::move(backends)) {}
 
   const Settings& settings() const { return settings_; }
-  std::unique_ptr<Store> open(const std::filesystem::path& path) const {
-    return backends_.open_store(path);
+  std::unique_ptr<Store> open(const std::filesystem::path& path,
+                              Opening opening = Opening::snapshot) const {
+    return backends_.open_store(path, opening);
   }
   Pipeline& pipeline(DeviceId device);
   /// The bytes that all readers together have read ahead to the device.

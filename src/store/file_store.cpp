@@ -5,34 +5,19 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
-#include <algorithm>
 #include <atomic>
+#include <utility>
 
-#include "arithmetic.hpp"
+#include "access.hpp"
+#include "cufile_store.hpp"
 #include "fail.hpp"
 #include "residency.hpp"
+#include "uncached_file.hpp"
 
 namespace headrace {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::uint64_t largest_alignment = 64 * KiB;
-
-// 0 where the file system says that it would not bypass the cache.
-std::uint64_t direct_alignment([[maybe_unused]] int fd) {
-  constexpr std::uint32_t usual = 4096;
-#ifdef STATX_DIOALIGN
-  struct statx facts{};
-  if (::statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &facts) == 0 &&
-      (facts.stx_mask & STATX_DIOALIGN) != 0) {
-    const std::uint64_t needed =
-        std::max({usual, facts.stx_dio_offset_align, facts.stx_dio_mem_align});
-    return facts.stx_dio_offset_align == 0 || largest_alignment % needed != 0 ? 0 : needed;
-  }
-#endif
-  return usual;
-}
 
 bool is_in_memory(int fd) {
   struct statfs facts{};
@@ -40,11 +25,16 @@ bool is_in_memory(int fd) {
          (facts.f_type == TMPFS_MAGIC || std::cmp_equal(facts.f_type, RAMFS_MAGIC));
 }
 
+fs::path real_folder(const fs::path& path) {
+  std::error_code ignored;
+  return fs::canonical(path, ignored).parent_path();
+}
+
 class FileStore final : public Store {
  public:
-  FileStore(const fs::path& path, Descriptor file, const struct stat& facts,
-            std::shared_ptr<SharedReadQueue> queue)
-      : path_(fs::absolute(path)),
+  FileStore(const fs::path& path, Opening opening, Descriptor file, const struct stat& facts,
+            std::shared_ptr<SharedIoQueue> queue, std::shared_ptr<CuFileEngine> cufile)
+      : opening_(opening),
         file_(std::move(file)),
         opened_(facts),
         traits_{.name = path.string(),
@@ -52,17 +42,16 @@ class FileStore final : public Store {
                 .drive = facts.st_dev,
                 .in_memory = is_in_memory(file_.get())},
         residency_(file_.get(), traits_.size),
-        queue_(std::move(queue)) {
-    // Read-ahead would put tensors in the page cache on the heels of the header.
-    posix_fadvise(file_.get(), 0, 0, POSIX_FADV_RANDOM);
-    if (const std::uint64_t alignment = direct_alignment(file_.get()); alignment != 0) {
-      traits_.alignment = alignment;
-    } else {
-      direct_error_ = EOPNOTSUPP;
-    }
+        uncached_(file_.get(), fs::absolute(path), traits_, std::move(queue)),
+        direct_(open_cufile_store(std::move(cufile), *this,
+                                  opening >= Opening::update ? real_folder(path) : fs::path(),
+                                  [this] { return uncached_.descriptor(); })) {
+    // Read-ahead would put tensors in the page cache on the heels of a header or of a probe.
+    if (opening == Opening::snapshot || !residency_.uses_mincore()) advise(POSIX_FADV_RANDOM);
   }
 
   const StoreTraits& traits() const override { return traits_; }
+  std::uint64_t current_size() override { return static_cast<std::uint64_t>(examine().st_size); }
 
   bool is_cached(Extent extent) override {
     if (traits_.in_memory) return true;
@@ -71,39 +60,28 @@ class FileStore final : public Store {
   }
 
   void read(std::uint64_t offset, std::span<std::byte> out) override {
-    while (!out.empty()) {
-      const ssize_t count = TEMP_FAILURE_RETRY(
-          ::pread(file_.get(), out.data(), out.size(), static_cast<off_t>(offset)));
-      if (count <= 0) throw read_failure(offset, count < 0 ? errno : 0);
-      offset += static_cast<std::uint64_t>(count);
-      out = out.subspan(static_cast<std::size_t>(count));
-    }
+    through_cache({Direction::read, offset, out, out.size()});
+  }
+
+  void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
+    through_cache({Direction::write,
+                   offset,
+                   {const_cast<std::byte*>(bytes.data()), bytes.size()},
+                   bytes.size()});
   }
 
   std::optional<Reason> uncached_refusal() override {
-    if (traits_.in_memory) {
-      return Reason{"in_memory", traits_.name + " is on tmpfs, where there is no drive to read.",
-                    ""};
-    }
-    std::call_once(direct_opened_, [&] { open_direct(); });
-    if (direct_error_ == 0) return std::nullopt;
-    return direct_refusal();
+    auto refusal = uncached_.refusal();
+    // Cold reads now go through the page cache, and want its read-ahead.
+    if (refusal && residency_.uses_mincore()) advise(POSIX_FADV_NORMAL);
+    return refusal;
   }
 
-  void start_read(std::uint64_t offset, std::span<std::byte> out, Completion done) override {
-    if (const auto refusal = uncached_refusal()) throw Refusal(*refusal);
-    queued_ = true;
-    queue_->submit({direct_.get(), offset, out,
-                    [this, offset, out, done = std::move(done)](std::int64_t result) {
-                      std::exception_ptr error;
-                      try {
-                        if (continue_read(offset, out, result, done)) return;
-                      } catch (...) {
-                        error = std::current_exception();
-                      }
-                      done(std::move(error));
-                    }});
+  void start(const Access& access, Completion done) override {
+    uncached_.start(access, std::move(done));
   }
+  void perform(const Access& access) override { uncached_.perform(access); }
+  DirectStore& direct() override { return *direct_; }
 
   Mapping map(Extent extent) override {
     Mapping window(extent.size, PROT_READ, MAP_SHARED | MAP_POPULATE, file_.get(), extent.offset);
@@ -112,11 +90,25 @@ class FileStore final : public Store {
                    fmt::format("{} cannot be mapped ({}).", traits_.name, errno_text(errno)), ""});
   }
 
+  void reserve(Extent extent) override {
+    if (extent.end() <= current_size()) return;
+    // Where this fails for a cause that matters, the writes will too, and they say where.
+    static_cast<void>(::fallocate(file_.get(), 0, static_cast<off_t>(extent.offset),
+                                  static_cast<off_t>(extent.size)));
+  }
+
+  void sync() override {
+    // After a failure the kernel forgets the pages, so that a second try would succeed.
+    if (::fdatasync(file_.get()) != 0) sync_error_ = errno;
+    if (sync_error_ != 0) throw system_failure(traits_.name, "sync", sync_error_);
+  }
+
   void check_unchanged() override {
-    struct stat now{};
-    if (::fstat(file_.get(), &now) != 0) throw system_failure(traits_.name, "examine", errno);
-    if (now.st_size < opened_.st_size)
-      throw read_failure(static_cast<std::uint64_t>(now.st_size), 0);
+    if (opening_ != Opening::snapshot) return;
+    const struct stat now = examine();
+    if (now.st_size < opened_.st_size) {
+      throw io_failure(traits_, Direction::read, static_cast<std::uint64_t>(now.st_size), 0);
+    }
     if (now.st_size != opened_.st_size || now.st_mtim.tv_sec != opened_.st_mtim.tv_sec ||
         now.st_mtim.tv_nsec != opened_.st_mtim.tv_nsec) {
       fail(ErrorKind::storage, "{}: was changed while it was being read; load it again",
@@ -134,87 +126,50 @@ class FileStore final : public Store {
                        traits_.name),
            ""});
     }
-    if (auto reason = queued_ ? queue_->fallback() : std::nullopt) reasons.push_back(*reason);
+    if (auto reason = uncached_.queue_fallback()) reasons.push_back(*reason);
     return reasons;
   }
 
  private:
-  void open_direct() {
-    if (direct_error_ != 0) return;
-    // By the descriptor where /proc allows, since the path may by now name another file.
-    constexpr int flags = O_RDONLY | O_DIRECT | O_CLOEXEC;
-    int fd = ::open(fmt::format("/proc/self/fd/{}", file_.get()).c_str(), flags);
-    if (fd < 0 && errno != EINVAL) fd = ::open(path_.c_str(), flags);
-    direct_ = Descriptor(fd);
-    struct stat facts{};
-    if (!direct_ || ::fstat(fd, &facts) != 0) {
-      direct_error_ = errno;
-    } else if (facts.st_dev != opened_.st_dev || facts.st_ino != opened_.st_ino) {
-      direct_error_ = ESTALE;
+  void advise(int advice) const { posix_fadvise(file_.get(), 0, 0, advice); }
+
+  struct stat examine() const {
+    struct stat now{};
+    if (::fstat(file_.get(), &now) != 0) throw system_failure(traits_.name, "examine", errno);
+    return now;
+  }
+
+  void through_cache(Access access) const {
+    const auto attempt = [&] {
+      return IoRequest{file_.get(), access.direction, access.offset, access.bytes}.perform();
+    };
+    while (access.needed > 0 && take_result(access, attempt(), traits_, true)) {
     }
   }
 
-  Reason direct_refusal() const {
-    // Cold reads now go through the page cache, and want its read-ahead.
-    if (residency_.uses_mincore()) posix_fadvise(file_.get(), 0, 0, POSIX_FADV_NORMAL);
-    const bool no_descriptor = direct_error_ == EMFILE || direct_error_ == ENFILE;
-    return {"o_direct_refused",
-            fmt::format("O_DIRECT is refused for {} ({}), so only buffered reads work.",
-                        traits_.name, errno_text(direct_error_)),
-            no_descriptor
-                ? "Raise the limit with 'ulimit -n'."
-                : "Keep the file on a file system that has O_DIRECT, such as ext4 or XFS."};
-  }
-
-  // Deals with one result of a direct read. True if it has started another for the rest.
-  bool continue_read(std::uint64_t offset, std::span<std::byte> out, std::int64_t result,
-                     const Completion& done) {
-    if (result == -EINVAL || result == -EOPNOTSUPP) {
-      direct_error_ = static_cast<int>(-result);
-      throw Refusal(direct_refusal());
-    }
-    if (result == -EINTR) {
-      start_read(offset, out, done);
-      return true;
-    }
-    if (result < 0) throw read_failure(offset, static_cast<int>(-result));
-    const auto count = static_cast<std::uint64_t>(result);
-    if (offset + count >= std::min(offset + out.size(), traits_.size)) return false;
-    const std::uint64_t whole = align_down(count, traits_.alignment);
-    if (whole == 0) throw read_failure(offset + count, 0);
-    start_read(offset + whole, out.subspan(whole), done);
-    return true;
-  }
-
-  // A code of 0 stands for the end of the file.
-  Error read_failure(std::uint64_t offset, int code) const {
-    if (code != 0)
-      return system_failure(traits_.name, fmt::format("read at offset {}", offset), code);
-    return {ErrorKind::storage, fmt::format("{}: was truncated while it was being read: it had {} "
-                                            "bytes, and now has none at offset {}",
-                                            traits_.name, traits_.size, offset)};
-  }
-
-  const fs::path path_;
+  const Opening opening_;
   const Descriptor file_;
   const struct stat opened_;
   StoreTraits traits_;
   Residency residency_;
-  const std::shared_ptr<SharedReadQueue> queue_;
-
-  std::once_flag direct_opened_;
-  Descriptor direct_;
-  std::atomic<int> direct_error_ = 0;
+  UncachedFile uncached_;
+  const std::unique_ptr<DirectStore> direct_;  // after uncached_, whose descriptor it registers
   std::atomic<bool> probed_ = false;
-  std::atomic<bool> queued_ = false;
+  std::atomic<int> sync_error_ = 0;
 };
+
+int flags_for(Opening opening) {
+  if (opening == Opening::create) return O_RDWR | O_CREAT | O_TRUNC;
+  return opening == Opening::update ? O_RDWR : O_RDONLY;
+}
 
 }  // namespace
 
-std::unique_ptr<Store> open_file_store(const fs::path& path,
-                                       std::shared_ptr<SharedReadQueue> queue) {
+std::unique_ptr<Store> open_file_store(const fs::path& path, Opening opening,
+                                       std::shared_ptr<SharedIoQueue> queue,
+                                       std::shared_ptr<CuFileEngine> cufile) {
   // Without O_NONBLOCK, opening a pipe would wait for a writer. Regular files ignore it.
-  Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  Descriptor file(::open(path.c_str(), flags_for(opening) | O_CLOEXEC | O_NONBLOCK, 0666));
   struct stat facts{};
   if (!file || ::fstat(file.get(), &facts) != 0) {
     const int code = errno;
@@ -227,7 +182,8 @@ std::unique_ptr<Store> open_file_store(const fs::path& path,
     throw system_failure(path.string(), "open", code);
   }
   if (!S_ISREG(facts.st_mode)) fail(ErrorKind::storage, "{}: is not a regular file", path.string());
-  return std::make_unique<FileStore>(path, std::move(file), facts, std::move(queue));
+  return std::make_unique<FileStore>(path, opening, std::move(file), facts, std::move(queue),
+                                     std::move(cufile));
 }
 
 }  // namespace headrace

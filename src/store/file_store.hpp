@@ -3,13 +3,15 @@
 #include <filesystem>
 #include <memory>
 
-#include "read_queue.hpp"
+#include "cufile_engine.hpp"
+#include "io_queue.hpp"
 #include "store.hpp"
 
 namespace headrace {
 
-/// A local file. It holds one descriptor, and a second once it has read past the page cache.
-std::unique_ptr<Store> open_file_store(const std::filesystem::path& path,
-                                       std::shared_ptr<SharedReadQueue> queue);
+/// Opens a regular file. Every call goes to the file that was opened, whatever happens to its name.
+std::unique_ptr<Store> open_file_store(const std::filesystem::path& path, Opening opening,
+                                       std::shared_ptr<SharedIoQueue> queue,
+                                       std::shared_ptr<CuFileEngine> cufile);
 
 }  // namespace headrace

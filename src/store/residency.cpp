@@ -13,7 +13,7 @@
 namespace headrace {
 namespace {
 
-constexpr std::uint64_t samples = 4;
+constexpr std::uint64_t most_samples = 4;
 
 bool mincore_says_resident(std::byte* page) {
   unsigned char state = 1;
@@ -33,7 +33,7 @@ Residency::Residency(int fd, std::uint64_t file_size) : fd_(fd) {
   const std::uint64_t beyond = align_up(file_size, page_size()) + 1024 * MiB;
   const Mapping absent(page_size(), PROT_NONE, MAP_SHARED, fd, beyond);
   if (absent && !mincore_says_resident(absent.bytes().data())) {
-    view_ = Mapping(file_size, PROT_NONE, MAP_SHARED, fd);
+    view_ = Mapping(std::max(file_size, page_size()), PROT_NONE, MAP_SHARED, fd);
   }
 }
 
@@ -43,7 +43,7 @@ bool Residency::is_cached(Extent extent) {
       static_cast<unsigned>(std::chrono::steady_clock::now().time_since_epoch().count()));
   const std::uint64_t first = extent.offset / page_size();
   const std::uint64_t pages = align_up(extent.end(), page_size()) / page_size() - first;
-  const std::uint64_t parts = std::min(samples, pages);
+  const std::uint64_t parts = std::min(most_samples, 1 + pages / 8);
   for (std::uint64_t part = parts; part-- > 0;) {
     const std::uint64_t page = first + pages * part / parts + random() % (pages / parts);
     if (!has_page(page * page_size())) return false;
@@ -52,7 +52,10 @@ bool Residency::is_cached(Extent extent) {
 }
 
 bool Residency::has_page(std::uint64_t offset) {
-  return view_ ? mincore_says_resident(view_.bytes().data() + offset) : probe_page(offset);
+  if (!view_) return probe_page(offset);
+  if (offset < view_.bytes().size()) return mincore_says_resident(&view_.bytes()[offset]);
+  const Mapping grown(page_size(), PROT_NONE, MAP_SHARED, fd_, offset);
+  return grown && mincore_says_resident(grown.bytes().data());
 }
 
 // Neither way waits for the drive.

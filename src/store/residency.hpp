@@ -12,7 +12,7 @@ namespace headrace {
 /// A wrong estimate costs only time. Thread-safe.
 class Residency {
  public:
-  /// Does not own `fd`, on which read-ahead must be off.
+  /// Does not own `fd`, on which read-ahead must be off unless it `uses_mincore`.
   Residency(int fd, std::uint64_t file_size);
 
   bool is_cached(Extent extent);

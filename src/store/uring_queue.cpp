@@ -8,13 +8,13 @@
 #include <thread>
 
 #include "handles.hpp"
-#include "read_queue.hpp"
+#include "io_queue.hpp"
 #include "threads.hpp"
 
 namespace headrace {
 namespace {
 
-class UringQueue final : public ReadQueue {
+class UringQueue final : public IoQueue {
  public:
   UringQueue() = default;
   UringQueue(const UringQueue&) = delete;
@@ -48,10 +48,11 @@ class UringQueue final : public ReadQueue {
     return 0;
   }
 
-  void submit(ReadRequest request) override {
+  void submit(IoRequest request) override {
     const std::lock_guard lock(mutex_);
-    waiting_.push_back(std::make_unique<ReadRequest>(std::move(request)));
-    eventfd_write(doorbell_.get(), 1);
+    waiting_.push_back(std::make_unique<IoRequest>(std::move(request)));
+    // If others wait before it, the thread has been rung already, or wakes when a request ends.
+    if (waiting_.size() == 1) eventfd_write(doorbell_.get(), 1);
   }
 
  private:
@@ -63,8 +64,8 @@ class UringQueue final : public ReadQueue {
       if (io_uring_submit_and_wait(&ring_, 1) < 0)
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
       for (io_uring_cqe* event = nullptr; io_uring_peek_cqe(&ring_, &event) == 0;) {
-        const std::unique_ptr<ReadRequest> request(
-            static_cast<ReadRequest*>(io_uring_cqe_get_data(event)));
+        const std::unique_ptr<IoRequest> request(
+            static_cast<IoRequest*>(io_uring_cqe_get_data(event)));
         const int result = event->res;
         io_uring_cqe_seen(&ring_, event);
         if (request) {
@@ -88,10 +89,11 @@ class UringQueue final : public ReadQueue {
     }
     const std::lock_guard lock(mutex_);
     for (; !waiting_.empty() && in_flight_ < entries - 1; ++in_flight_, waiting_.pop_front()) {
-      ReadRequest* request = waiting_.front().release();
+      IoRequest* request = waiting_.front().release();
       io_uring_sqe* entry = io_uring_get_sqe(&ring_);
-      io_uring_prep_read(entry, request->fd, request->out.data(),
-                         static_cast<unsigned>(request->out.size()), request->offset);
+      io_uring_prep_rw(request->direction == Direction::read ? IORING_OP_READ : IORING_OP_WRITE,
+                       entry, request->fd, request->bytes.data(),
+                       static_cast<unsigned>(request->bytes.size()), request->offset);
       io_uring_sqe_set_data(entry, request);
     }
     return !stopping_;
@@ -104,7 +106,7 @@ class UringQueue final : public ReadQueue {
   unsigned in_flight_ = 0;
 
   std::mutex mutex_;  // guards the next two
-  std::deque<std::unique_ptr<ReadRequest>> waiting_;
+  std::deque<std::unique_ptr<IoRequest>> waiting_;
   bool stopping_ = false;
 
   std::thread thread_;
@@ -112,7 +114,7 @@ class UringQueue final : public ReadQueue {
 
 }  // namespace
 
-std::unique_ptr<ReadQueue> make_uring_queue() {
+std::unique_ptr<IoQueue> make_uring_queue() {
   auto queue = std::make_unique<UringQueue>();
   if (const int refusal = queue->start(); refusal != 0) {
     queue.reset();

@@ -31,7 +31,8 @@ class DeviceConformance : public Rig {
 
   void deliver(const Bytes& source, const std::vector<Piece>& pieces) {
     std::memcpy(slot_.bytes().data(), source.data(), source.size());
-    if (const auto fence = device->deliver({slot_.bytes().first(source.size()), base}, pieces))
+    if (const auto fence =
+            device->deliver({slot_.bytes().first(source.size()), base}, pieces, Hurry::no))
       fence->wait();
   }
 
@@ -115,12 +116,13 @@ TEST_P(DeviceConformance, GathersPartOfABoxIntoABackwardTarget) {
 
 TEST_P(DeviceConformance, DeliversFromAMappedFile) {
   const Bytes source = random_bytes(random, 3 * slot_bytes);
-  const Descriptor file(open(folder.write("file", source).c_str(), O_RDONLY));
+  const Descriptor file(::open(folder.write("file", source).c_str(), O_RDONLY));
   const Mapping window(source.size(), PROT_READ, MAP_SHARED, file.get());
   const Landing landing{window.bytes(), base, true};
   const Region target = device->allocate(source.size() - 1);
   const auto pin = device->pin(landing);
-  if (const auto fence = device->deliver(landing, {{copy_of(1, target.data, target.size)}}))
+  if (const auto fence =
+          device->deliver(landing, {{copy_of(1, target.data, target.size)}}, Hurry::no))
     fence->wait();
   EXPECT_TRUE(same_values(download(target), source.substr(1)));
 }
@@ -129,10 +131,32 @@ TEST_P(DeviceConformance, WaitsForTheCallersStream) {
   if (GetParam() == Hardware::host) GTEST_SKIP() << "the host has no streams";
   const Bytes source = random_bytes(random, 100'000);
   const Region target = device->allocate(source.size());
-  device->order_after(scribble_later(target));
-  deliver(source, {copy_of(0, target.data, target.size)});
+  hold_stream();
+  Stream stream = scribble_later(target);
+  std::promise<void> ready;
+  EXPECT_FALSE(device->is_idle(stream));
+  device->after(stream, [&] { ready.set_value(); });
   finish_scribbling();
+  ready.get_future().wait();
+  deliver(source, {copy_of(0, target.data, target.size)});
   EXPECT_TRUE(same_values(download(target), source));
+}
+
+TEST_P(DeviceConformance, CollectsIntoItsOwnMemoryAndDeliversFromThere) {
+  const Bytes source = random_bytes(random, 100'000);
+  const Region from = upload(source);
+  const Region slot = device->allocate(source.size());
+  const Landing landing{{slot.data, slot.size}, base, false, true};
+  for (const Hurry hurry : {Hurry::no, Hurry::yes}) {
+    const Region to = upload(Bytes(source.size(), 'x'));
+    if (const auto fence = device->collect(landing, {{copy_of(0, from.data, from.size)}}, hurry))
+      fence->wait();
+    std::vector<Piece> pieces;
+    for (std::uint64_t at = 0; at < to.size; at += 5000)
+      pieces.push_back(copy_of(at, to.data + at, 5000));
+    if (const auto fence = device->deliver(landing, pieces, hurry)) fence->wait();
+    EXPECT_TRUE(same_values(download(to), source));
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(On, DeviceConformance, testing::ValuesIn(every_hardware), hardware_name);

@@ -141,8 +141,8 @@ TEST_P(Load, OnFewCoresAGpuTakesCachedPagesInPlace) {
   const fs::path path = folder.write("model", serialise(model));
   const Loaded loaded = load(path, options());
   expect_model(loaded, model);
-  EXPECT_THAT(loaded.report.routes,
-              ElementsAre(Key(device_id().is_host() ? Route::cached : Route::mapped)));
+  EXPECT_GE(loaded.report.routes.at(device_id().is_host() ? Route::cached : Route::mapped),
+            15 * MiB);
   settings.mapped = false;
   EXPECT_THAT(load(path, options()).report.routes, ElementsAre(Key(Route::cached)));
 }

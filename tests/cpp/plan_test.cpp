@@ -6,10 +6,10 @@
 namespace headrace::test {
 namespace {
 
-const PlanLimits limits{128 * KiB, 512 * KiB, 4096, false};
+const PlanLimits limits{128 * KiB, 512 * KiB, 4096};
 
 Plan cached_plan(const std::vector<Piece>& pieces) {
-  return make_plan(pieces, limits, [](Extent) { return Route::cached; });
+  return make_plan(Direction::read, pieces, limits, [](Extent) { return Route::cached; });
 }
 
 std::vector<Piece> random_pieces(Random& random) {
@@ -29,13 +29,11 @@ std::vector<Piece> random_pieces(Random& random) {
 
 void expect_within_limits(const Chunk& chunk) {
   const std::uint64_t unit = chunk.route == Route::cached ? 1 : 4096;
-  EXPECT_EQ(chunk.extent.offset % unit, 0U);
-  EXPECT_EQ(chunk.extent.size % unit, 0U);
-  EXPECT_LE(chunk.extent.size,
-            chunk.route == Route::mapped ? limits.window_size : limits.slot_size);
-  for (const Piece& piece : chunk.pieces) {
-    EXPECT_GE(piece.begin(), chunk.extent.offset);
-    EXPECT_LE(piece.end(), chunk.extent.end());
+  for (const Extent& extent : chunk.extents) EXPECT_EQ((extent.offset | extent.size) % unit, 0U);
+  EXPECT_LE(chunk.size(), chunk.route == Route::mapped ? limits.window_size : limits.slot_size);
+  for (const Piece& piece : chunk.packed_pieces()) {
+    EXPECT_GE(piece.begin(), chunk.extents[0].offset);
+    EXPECT_LE(piece.end(), chunk.extents[0].offset + chunk.size());
     EXPECT_TRUE(piece.transform.is_plain() || piece.end() - piece.begin() <= limits.slot_size);
   }
 }
@@ -45,11 +43,11 @@ TEST(Plan, HoldsEveryElementOnceAndKeepsItsLimits) {
   for (int round = 0; round < 300 && !HasFailure(); ++round) {
     const std::vector<Piece> pieces = random_pieces(random);
     const auto choose = [&](Extent) {
-      return std::array{Route::staged, Route::cached, Route::mapped, Route::mapped}.at(random() %
+      return std::array{Route::staged, Route::cached, Route::mapped, Route::direct}.at(random() %
                                                                                        4);
     };
     std::vector<std::uint64_t> planned(pieces.size());
-    for (const Chunk& chunk : make_plan(pieces, limits, choose)) {
+    for (const Chunk& chunk : make_plan(Direction::read, pieces, limits, choose)) {
       expect_within_limits(chunk);
       for (const Piece& piece : chunk.pieces) {
         EXPECT_EQ(piece.first, planned[piece.item]);
@@ -62,18 +60,19 @@ TEST(Plan, HoldsEveryElementOnceAndKeepsItsLimits) {
 
 TEST(Plan, BridgesOnlySmallGaps) {
   const auto after_gap = [](std::uint64_t gap) {
-    return cached_plan({{.count = 10}, {.origin = 10 + gap, .count = 10}});
+    return cached_plan({{.count = 10}, {.origin = 10 + gap, .count = 10}}).at(0).extents;
   };
-  EXPECT_EQ(after_gap(max_gap_between_tensors).size(), 1U);
-  EXPECT_EQ(after_gap(max_gap_between_tensors + 1).size(), 2U);
+  EXPECT_EQ(after_gap(max_gap).size(), 1U);
+  EXPECT_EQ(after_gap(max_gap + 1).size(), 2U);
 }
 
 TEST(Plan, SkipsWhatLiesBetweenDistantRows) {
   std::vector<Piece> pieces;
   append_box(pieces, {}, {{5, MiB, 1000}, {1000, 1, 1}});
   const Plan plan = cached_plan(pieces);
-  ASSERT_EQ(plan.size(), 5U);
-  for (const Chunk& chunk : plan) EXPECT_EQ(chunk.extent.size, 1000U);
+  ASSERT_EQ(plan.size(), 1U);
+  EXPECT_EQ(plan[0].extents.size(), 5U);
+  EXPECT_EQ(plan[0].size(), 5000U);
 }
 
 }  // namespace

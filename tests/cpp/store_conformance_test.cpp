@@ -14,10 +14,14 @@ class StoreConformance : public testing::TestWithParam<std::string> {
 
   StoreConformance() {
     faults_.short_reads = true;
-    store = GetParam() == "short_reads"
-                ? open_faulty_store(path, faults_)
-                : open_file_store(path, std::make_shared<SharedReadQueue>(
-                                            Settings{.io_uring = GetParam() != "threads"}));
+    const auto cufile = std::make_shared<CuFileEngine>(Settings());
+    store =
+        GetParam() == "short_reads"
+            ? open_faulty_store(path, faults_, Opening::snapshot, cufile)
+            : open_file_store(
+                  path, Opening::snapshot,
+                  std::make_shared<SharedIoQueue>(Settings{.io_uring = GetParam() != "threads"}),
+                  cufile);
   }
 
   Bytes read(std::uint64_t offset, std::uint64_t length) const {
@@ -28,10 +32,11 @@ class StoreConformance : public testing::TestWithParam<std::string> {
 
   std::future<void> start_read(std::uint64_t offset, std::uint64_t length) const {
     auto done = std::make_shared<std::promise<void>>();
-    store->start_read(offset, buffer_.bytes().subspan(offset, length),
-                      [done](const std::exception_ptr& error) {
-                        error ? done->set_exception(error) : done->set_value();
-                      });
+    store->start({Direction::read, offset, buffer_.bytes().subspan(offset, length),
+                  std::min(length, size - offset)},
+                 [done](const std::exception_ptr& error, Route) {
+                   error ? done->set_exception(error) : done->set_value();
+                 });
     return done->get_future();
   }
 

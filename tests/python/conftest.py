@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -53,3 +54,28 @@ def command():
     found = shutil.which("headrace", path=f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}")
     assert found, "the headrace command is not installed"
     return found
+
+
+@pytest.fixture
+def run_program(command, tmp_path):
+    """Runs a program under `headrace run`, and gives what it printed and the report."""
+
+    def run(*program):
+        report = tmp_path / "report.json"
+        done = subprocess.run(
+            [command, "run", "--report", report, "--", *program],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=120,
+            cwd=os.path.dirname(__file__),
+        )
+        assert done.returncode == 0, done.stdout
+        return done.stdout, json.loads(report.read_text())
+
+    return run
+
+
+@pytest.fixture
+def run_script(run_program, path):
+    return lambda script: run_program(sys.executable, "-c", script, path)[1]

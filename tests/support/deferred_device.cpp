@@ -48,8 +48,7 @@ class CallbackPin final : public Pin {
 
 class DeferredGpu::Front final : public Device {
  public:
-  Front(DeferredGpu& gpu, DeviceId id)
-      : gpu_(gpu), traits_{id, std::nullopt, {{"pretended", "It is a double.", ""}}} {}
+  Front(DeferredGpu& gpu, DeviceId id) : gpu_(gpu), traits_{id, std::nullopt} {}
 
   const DeviceTraits& traits() const override { return traits_; }
   Region allocate(std::uint64_t bytes) override { return gpu_.allocate(bytes, traits_.id); }
@@ -58,12 +57,24 @@ class DeferredGpu::Front final : public Device {
     return gpu_.faults_.capacity - gpu_.usage_.allocated;
   }
   std::unique_ptr<Pin> pin(const Landing& memory) override { return gpu_.pin(memory); }
-  void order_after(void* stream) override {
-    const std::lock_guard lock(gpu_.mutex_);
-    if (stream != nullptr) gpu_.streams_.push_back(*static_cast<Stream*>(stream));
+  bool is_idle(void* stream) override {
+    return stream == nullptr || static_cast<Stream*>(stream)->wait_for(std::chrono::seconds(0)) ==
+                                    std::future_status::ready;
   }
-  std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces) override {
-    return gpu_.queue(source, pieces);
+  void after(void* stream, std::function<void()> ready) override {
+    const std::lock_guard lock(gpu_.mutex_);
+    gpu_.stream_watchers_.emplace_back([work = *static_cast<Stream*>(stream), ready] {
+      work.wait();
+      ready();
+    });
+  }
+  std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces,
+                                 Hurry hurry) override {
+    return gpu_.queue(source, pieces, false, hurry);
+  }
+  std::unique_ptr<Fence> collect(const Landing& target, std::span<const Piece> pieces,
+                                 Hurry hurry) override {
+    return gpu_.queue(target, pieces, true, hurry);
   }
 
  private:
@@ -94,9 +105,7 @@ std::unique_ptr<Device> DeferredGpu::open(DeviceId id) {
   return std::make_unique<Front>(*this, id);
 }
 
-std::byte* DeferredGpu::reveal(std::byte* address) const {
-  return contents_.bytes().data() + (address - addresses_.bytes().data());
-}
+std::byte* DeferredGpu::reveal(std::byte* address) const { return address + reveal_offset(); }
 
 DeferredGpu::Usage DeferredGpu::usage() const {
   const std::lock_guard lock(mutex_);
@@ -144,13 +153,18 @@ std::unique_ptr<Pin> DeferredGpu::pin(const Landing& memory) {
   });
 }
 
-std::unique_ptr<Fence> DeferredGpu::queue(const Landing& source, std::span<const Piece> pieces) {
-  const std::lock_guard lock(mutex_);
+std::unique_ptr<Fence> DeferredGpu::queue(const Landing& source, std::span<const Piece> pieces,
+                                          bool collects, Hurry hurry) {
+  std::unique_lock lock(mutex_);
   waiting_.push_back(
-      {source, {pieces.begin(), pieces.end()}, streams_, faults_.failing_delivery-- == 0, {}});
+      {source, {pieces.begin(), pieces.end()}, collects, faults_.failing_delivery-- == 0, {}});
   ++usage_.unfinished;
   queued_.notify_one();
-  return std::make_unique<FutureFence>(waiting_.back().done.get_future());
+  auto fence = std::make_unique<FutureFence>(waiting_.back().done.get_future());
+  if (hurry == Hurry::no) return fence;
+  lock.unlock();
+  fence->wait();
+  return nullptr;
 }
 
 void DeferredGpu::run() {
@@ -175,19 +189,26 @@ void DeferredGpu::run() {
 }
 
 void DeferredGpu::perform(Delivery& delivery) {
-  for (const Stream& stream : delivery.after) stream.wait();
   const std::lock_guard lock(mutex_);
   --usage_.unfinished;
   if (delivery.fails) throw Error(ErrorKind::device, "the pretended GPU failed");
-  const auto source = delivery.source.bytes;
-  EXPECT_TRUE(faults_.refuse_slots || within(pins_, source.data())) << "a source is not pinned";
+  auto& source = delivery.source.bytes;
+  if (delivery.source.on_device) {
+    EXPECT_TRUE(within(allocations_, source.data())) << "a slot was freed too early";
+    source = {reveal(source.data()), source.size()};
+  } else {
+    EXPECT_TRUE(faults_.refuse_slots || within(pins_, source.data())) << "a slot is not pinned";
+  }
   for (Piece& piece : delivery.pieces) {
     EXPECT_TRUE(within(allocations_, piece.first_target())) << "a target was freed too early";
     piece.target = reveal(piece.target);
   }
-  host_->deliver(delivery.source, delivery.pieces);
-  if (!delivery.source.is_mapping)
-    std::memset(const_cast<std::byte*>(source.data()), 0xa5, source.size());
+  if (delivery.collects) {
+    host_->collect(delivery.source, delivery.pieces, Hurry::no);
+    return;
+  }
+  host_->deliver(delivery.source, delivery.pieces, Hurry::no);
+  if (!delivery.source.is_mapping) std::memset(source.data(), 0xa5, source.size());
 }
 
 }  // namespace headrace::test

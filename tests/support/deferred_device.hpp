@@ -47,6 +47,9 @@ class DeferredGpu {
   std::unique_ptr<Device> open(DeviceId id);
   /// Where the host can reach a device address.
   std::byte* reveal(std::byte* address) const;
+  std::ptrdiff_t reveal_offset() const {
+    return contents_.bytes().data() - addresses_.bytes().data();
+  }
   Usage usage() const;
   void set(const Faults& faults);
 
@@ -56,14 +59,15 @@ class DeferredGpu {
   struct Delivery {
     Landing source;
     std::vector<Piece> pieces;
-    std::vector<Stream> after;
+    bool collects = false;
     bool fails = false;
     std::promise<void> done;
   };
 
   Region allocate(std::uint64_t bytes, DeviceId id);
   std::unique_ptr<Pin> pin(const Landing& memory);
-  std::unique_ptr<Fence> queue(const Landing& source, std::span<const Piece> pieces);
+  std::unique_ptr<Fence> queue(const Landing& source, std::span<const Piece> pieces, bool collects,
+                               Hurry hurry);
   void run();
   void perform(Delivery& delivery);
 
@@ -80,7 +84,7 @@ class DeferredGpu {
   Faults faults_;
   std::map<const std::byte*, std::uint64_t> allocations_;
   std::map<const std::byte*, std::uint64_t> pins_;
-  std::vector<Stream> streams_;
+  std::vector<std::jthread> stream_watchers_;
   std::vector<Delivery> waiting_;
   bool stopping_ = false;
   std::thread thread_;

@@ -8,21 +8,21 @@
 namespace headrace::test {
 namespace {
 
-class FaultyQueue final : public SharedReadQueue {
+class FaultyQueue final : public SharedIoQueue {
  public:
-  explicit FaultyQueue(const StoreFaults& faults) : SharedReadQueue(Settings()), faults_(faults) {}
+  explicit FaultyQueue(const StoreFaults& faults) : SharedIoQueue(Settings()), faults_(faults) {}
 
-  void submit(ReadRequest request) override {
+  void submit(IoRequest request) override {
     constexpr std::size_t unit = 64 * KiB;
     const unsigned turn = turns_++;
     const int code = faults_.short_reads && turn % 4 == 0 ? EINTR : faults_.uncached_errno;
     if (code != 0) {
       request.done = [done = request.done, code](std::int64_t) { done(-code); };
-      request.out = request.out.first(0);
-    } else if (faults_.short_reads && request.out.size() > unit) {
-      request.out = request.out.first(unit);
+      request.bytes = request.bytes.first(0);
+    } else if (faults_.short_reads && request.bytes.size() > unit) {
+      request.bytes = request.bytes.first(unit);
     }
-    SharedReadQueue::submit(std::move(request));
+    SharedIoQueue::submit(std::move(request));
   }
 
  private:
@@ -32,10 +32,11 @@ class FaultyQueue final : public SharedReadQueue {
 
 class FaultyStore final : public Store {
  public:
-  FaultyStore(const std::filesystem::path& path, const StoreFaults& faults)
+  FaultyStore(const std::filesystem::path& path, const StoreFaults& faults, Opening opening,
+              std::shared_ptr<CuFileEngine> cufile)
       : faults_(faults),
         queue_(std::make_shared<FaultyQueue>(faults)),
-        file_(open_file_store(path, queue_)),
+        file_(open_file_store(path, opening, queue_, std::move(cufile))),
         traits_(file_->traits()) {
     if (faults.drive) traits_.drive = faults.drive(path);
   }
@@ -50,8 +51,18 @@ class FaultyStore final : public Store {
     file_->read(offset, out);
   }
 
-  void start_read(std::uint64_t offset, std::span<std::byte> out, Completion done) override {
-    if (!faults_.before_read) return file_->start_read(offset, out, std::move(done));
+  // By way of the queue, where the faults are.
+  void perform(const Access& access) override {
+    if (!faults_.short_reads && faults_.uncached_errno == 0) return file_->perform(access);
+    const auto done = std::make_shared<std::promise<void>>();
+    start(access, [done](const std::exception_ptr& error, Route) {
+      error ? done->set_exception(error) : done->set_value();
+    });
+    done->get_future().get();
+  }
+
+  void start(const Access& access, Completion done) override {
+    if (!faults_.before_read) return file_->start(access, std::move(done));
     const std::lock_guard lock(mutex_);
     std::erase_if(starting_, [](auto& start) {
       return start.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
@@ -59,12 +70,12 @@ class FaultyStore final : public Store {
     starting_.push_back(std::async(std::launch::async, [=, this] {
       std::exception_ptr error;
       try {
-        faults_.before_read(traits_, {offset, out.size()}, false);
-        return file_->start_read(offset, out, done);
+        faults_.before_read(traits_, {access.offset, access.bytes.size()}, false);
+        return file_->start(access, done);
       } catch (...) {
         error = std::current_exception();
       }
-      done(std::move(error));
+      done(std::move(error), Route::staged);
     }));
   }
 
@@ -74,6 +85,13 @@ class FaultyStore final : public Store {
   }
 
   std::optional<Reason> uncached_refusal() override { return file_->uncached_refusal(); }
+  std::uint64_t current_size() override { return file_->current_size(); }
+  void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
+    file_->write(offset, bytes);
+  }
+  DirectStore& direct() override { return file_->direct(); }
+  void reserve(Extent extent) override { file_->reserve(extent); }
+  void sync() override { file_->sync(); }
   void check_unchanged() override { file_->check_unchanged(); }
   std::vector<Reason> fallbacks() override { return file_->fallbacks(); }
 
@@ -89,8 +107,9 @@ class FaultyStore final : public Store {
 }  // namespace
 
 std::unique_ptr<Store> open_faulty_store(const std::filesystem::path& path,
-                                         const StoreFaults& faults) {
-  return std::make_unique<FaultyStore>(path, faults);
+                                         const StoreFaults& faults, Opening opening,
+                                         std::shared_ptr<CuFileEngine> cufile) {
+  return std::make_unique<FaultyStore>(path, faults, opening, std::move(cufile));
 }
 
 }  // namespace headrace::test

@@ -4,16 +4,16 @@
 #include <functional>
 #include <memory>
 
-#include "settings.hpp"
+#include "cufile_engine.hpp"
 #include "store.hpp"
 
 namespace headrace::test {
 
 /// What goes wrong with a file, or is pretended about it. Any thread may call the hooks.
 struct StoreFaults {
-  /// Uncached reads come back short, or interrupted, most of the time.
+  /// Uncached reads and writes come back short, or interrupted, most of the time.
   bool short_reads = false;
-  /// Where not 0, every uncached read ends with this errno, as the kernel would report it.
+  /// Where not 0, every uncached read or write ends with this errno, as the kernel would report it.
   int uncached_errno = 0;
   /// Runs before each read; what it throws fails that read. An uncached one waits on a thread of
   /// its own, as it would in a drive.
@@ -24,6 +24,7 @@ struct StoreFaults {
 
 /// The real file store, with faults above and below it. They must outlive it.
 std::unique_ptr<Store> open_faulty_store(const std::filesystem::path& path,
-                                         const StoreFaults& faults);
+                                         const StoreFaults& faults, Opening opening,
+                                         std::shared_ptr<CuFileEngine> cufile);
 
 }  // namespace headrace::test

@@ -12,7 +12,6 @@
 namespace headrace::test {
 namespace {
 
-constexpr std::chrono::milliseconds scribble_delay{150};
 constexpr int scribble = 0xee;
 
 #ifdef HEADRACE_HAS_CUDA
@@ -21,12 +20,13 @@ void copy_by_gpu(void* to, const void* from, std::size_t size) {
   ASSERT_EQ(cudaStreamSynchronize(nullptr), cudaSuccess);
 }
 
-Stream scribble_by_gpu(const Region& region) {
+Stream scribble_by_gpu(const Region& region, std::function<void()>& dawdle) {
   cudaStream_t stream = nullptr;
   EXPECT_EQ(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaSuccess);
-  EXPECT_EQ(cudaLaunchHostFunc(
-                stream, [](void*) { std::this_thread::sleep_for(scribble_delay); }, nullptr),
-            cudaSuccess);
+  EXPECT_EQ(
+      cudaLaunchHostFunc(
+          stream, [](void* call) { (*static_cast<std::function<void()>*>(call))(); }, &dawdle),
+      cudaSuccess);
   EXPECT_EQ(cudaMemsetAsync(region.data, scribble, region.size, stream), cudaSuccess);
   return stream;
 }
@@ -37,7 +37,9 @@ void finish_on_gpu(Stream stream) {
 }
 #else
 void copy_by_gpu(void* /*to*/, const void* /*from*/, std::size_t /*size*/) { std::abort(); }
-Stream scribble_by_gpu(const Region& /*region*/) { std::abort(); }
+Stream scribble_by_gpu(const Region& /*region*/, std::function<void()>& /*dawdle*/) {
+  std::abort();
+}
 void finish_on_gpu(Stream /*stream*/) { std::abort(); }
 #endif
 
@@ -60,7 +62,10 @@ std::unique_ptr<Device> Rig::open_device(std::uint64_t slot_size) {
 
 LoadOptions Rig::options(std::optional<Route> require) {
   Backends backends{
-      [this](const fs::path& path) { return open_faulty_store(path, faults); },
+      [this, cufile = std::make_shared<CuFileEngine>(settings, root)](const fs::path& path,
+                                                                      Opening opening) {
+        return open_faulty_store(path, faults, opening, cufile);
+      },
       [this](DeviceId id) {
         return id.is_host() ? open_host_device() : open_device(slot_size(settings));
       },
@@ -94,16 +99,17 @@ Bytes Rig::download(const Region& region) {
 }
 
 Stream Rig::scribble_later(const Region& region) {
-  if (GetParam() == Hardware::gpu) return gpu_stream_ = scribble_by_gpu(region);
+  if (GetParam() == Hardware::gpu) return gpu_stream_ = scribble_by_gpu(region, dawdle_);
   scribbling_ =
-      std::async(std::launch::async, [at = deferred.reveal(region.data), size = region.size] {
-        std::this_thread::sleep_for(scribble_delay);
+      std::async(std::launch::async, [this, at = deferred.reveal(region.data), size = region.size] {
+        dawdle_();
         std::memset(at, scribble, size);
       });
   return &scribbling_;
 }
 
 void Rig::finish_scribbling() {
+  if (std::exchange(delay_held_, false)) released_.release();
   if (scribbling_.valid()) scribbling_.wait();
   if (gpu_stream_ != nullptr) finish_on_gpu(std::exchange(gpu_stream_, nullptr));
 }

@@ -1,6 +1,8 @@
 // A fixture that runs one test on the host, on the deferred device, and on a real GPU.
 #pragma once
 
+#include <semaphore>
+
 #include "deferred_device.hpp"
 #include "faulty_store.hpp"
 #include "runtime.hpp"
@@ -27,6 +29,11 @@ class Rig : public testing::TestWithParam<Hardware> {
   Bytes download(const Region& region);
   /// A stream whose queued work overwrites the region some time from now. Not for the host.
   Stream scribble_later(const Region& region);
+  /// Makes the next such stream wait for `finish_scribbling` instead.
+  void hold_stream() {
+    delay_ = std::chrono::seconds(60);
+    delay_held_ = true;
+  }
   void finish_scribbling();
 
   void expect_tensor(const Tensor& tensor, const Stored& wanted);
@@ -35,8 +42,12 @@ class Rig : public testing::TestWithParam<Hardware> {
   Folder folder;
   Random random{7};
   /// Small slots, so that small models take many.
-  Settings settings{
-      .threads = 4, .pinned_budget = 2 * MiB, .chunk_size = 128 * KiB, .queue_depth = 4};
+  Settings settings{.threads = 4,
+                    .pinned_budget = 2 * MiB,
+                    .chunk_size = 128 * KiB,
+                    .queue_depth = 4,
+                    .direct = false};
+  fs::path root = "/";  ///< Where cuFile's cheap checks look.
   unsigned cores = 4;
   StoreFaults faults;
   DeferredGpu deferred{11};
@@ -45,6 +56,10 @@ class Rig : public testing::TestWithParam<Hardware> {
   std::unique_ptr<Device> allocator_;
   DeferredGpu::Stream scribbling_;
   Stream gpu_stream_ = nullptr;
+  std::chrono::milliseconds delay_{150};
+  bool delay_held_ = false;
+  std::binary_semaphore released_{0};
+  std::function<void()> dawdle_ = [this] { static_cast<void>(released_.try_acquire_for(delay_)); };
 };
 
 inline constexpr std::array every_route{Route::staged, Route::cached, Route::mapped};

@@ -180,15 +180,21 @@ testing::AssertionResult same_values(const Bytes& actual, const Bytes& wanted, D
   return testing::AssertionSuccess();
 }
 
+Bytes read_file(const fs::path& path) {
+  Bytes bytes(fs::file_size(path), '\0');
+  std::ifstream(path, std::ios::binary).read(bytes.data(), std::ssize(bytes));
+  return bytes;
+}
+
 bool evict(const fs::path& path, std::uint64_t offset) {
-  const Descriptor file(open(path.c_str(), O_RDONLY));
+  const Descriptor file(::open(path.c_str(), O_RDONLY));
   fdatasync(file.get());
   posix_fadvise(file.get(), static_cast<off_t>(offset), 0, POSIX_FADV_DONTNEED);
   return cached_bytes(path) <= offset;
 }
 
 std::uint64_t cached_bytes(const fs::path& path) {
-  const Descriptor file(open(path.c_str(), O_RDONLY));
+  const Descriptor file(::open(path.c_str(), O_RDONLY));
   const Mapping view(fs::file_size(path), PROT_READ, MAP_SHARED, file.get());
   std::vector<unsigned char> pages(view.bytes().size() / page_size() + 1);
   mincore(view.bytes().data(), view.bytes().size(), pages.data());

@@ -60,6 +60,7 @@ Stored expected(const Stored& tensor, const std::vector<Slice>& slices,
 testing::AssertionResult same_values(const Bytes& actual, const Bytes& wanted,
                                      DType dtype = DType::u8);
 
+Bytes read_file(const fs::path& path);
 /// Drops a file's pages from `offset` on. False where the file system keeps them.
 bool evict(const fs::path& path, std::uint64_t offset = 0);
 std::uint64_t cached_bytes(const fs::path& path);

@@ -1,9 +1,10 @@
-#include "read_queue.hpp"
+#include "io_queue.hpp"
 
 #include <sys/resource.h>
 
 #include <cerrno>
 
+#include "blocking_pool.hpp"
 #include "fail.hpp"
 
 namespace headrace {
@@ -24,9 +25,27 @@ Reason uring_refusal(int code) {
           "Allow io_uring in the container's seccomp profile and in kernel.io_uring_disabled."};
 }
 
+class ThreadQueue final : public IoQueue {
+ public:
+  explicit ThreadQueue(unsigned depth) : pool_("headrace-pread", depth) {}
+  void submit(IoRequest request) override {
+    pool_.submit([request = std::move(request)] { request.done(request.perform()); });
+  }
+
+ private:
+  BlockingPool pool_;
+};
+
 }  // namespace
 
-void SharedReadQueue::submit(ReadRequest request) {
+std::int64_t IoRequest::perform() const {
+  const auto at = static_cast<off_t>(offset);
+  const ssize_t count = direction == Direction::read ? ::pread(fd, bytes.data(), bytes.size(), at)
+                                                     : ::pwrite(fd, bytes.data(), bytes.size(), at);
+  return count < 0 ? -errno : count;
+}
+
+void SharedIoQueue::submit(IoRequest request) {
   State& state = state_.get();
   std::unique_lock lock(state.mutex);
   if (!state.queue) {
@@ -37,14 +56,14 @@ void SharedReadQueue::submit(ReadRequest request) {
               ? uring_refusal(errno)
               : Reason{"io_uring_disabled",
                        "The option io_uring is false, so threads read with pread.", ""};
-      state.queue = make_thread_queue(static_cast<unsigned>(settings_.queue_depth));
+      state.queue = std::make_unique<ThreadQueue>(static_cast<unsigned>(settings_.queue_depth));
     }
   }
   lock.unlock();
   state.queue->submit(std::move(request));
 }
 
-std::optional<Reason> SharedReadQueue::fallback() {
+std::optional<Reason> SharedIoQueue::fallback() {
   State& state = state_.get();
   const std::lock_guard lock(state.mutex);
   return state.fallback;

@@ -1,0 +1,35 @@
+# The preloaded library, and the one that it opens at the first call. They go in a folder of their
+# own, where no program finds them unless it is asked to.
+if(HEADRACE_HAS_CUDA)
+  set(stream_sources late_copy.cu stage.cpp streams.cpp)
+else()
+  set(stream_sources no_streams.cpp)
+endif()
+
+add_library(dropin_core MODULE batches.cpp buffers.cpp calls.cpp driver.cpp file_handle.cpp
+            files.cpp parameters.cpp recorder.cpp statistics.cpp ${stream_sources})
+set_target_properties(dropin_core PROPERTIES OUTPUT_NAME headrace-cufile)
+target_include_directories(dropin_core PRIVATE
+                           $<TARGET_PROPERTY:headrace_cufile,INCLUDE_DIRECTORIES>
+                           $<TARGET_PROPERTY:headrace_device,INCLUDE_DIRECTORIES>)
+target_link_libraries(dropin_core PRIVATE headrace fmt::fmt nlohmann_json::nlohmann_json
+                      $<$<BOOL:${HEADRACE_HAS_CUDA}>:CUDA::cudart_static>)
+target_link_options(dropin_core PRIVATE LINKER:--exclude-libs,ALL)
+
+add_library(dropin SHARED preload.cpp)
+set_target_properties(dropin PROPERTIES OUTPUT_NAME cufile SOVERSION 0)
+target_include_directories(dropin PRIVATE ${PROJECT_SOURCE_DIR}/src/cufile)
+target_compile_options(dropin PRIVATE -fno-exceptions -fno-threadsafe-statics)
+target_link_options(dropin PRIVATE LINKER:--as-needed)
+target_link_libraries(dropin PRIVATE ${CMAKE_DL_LIBS})
+add_dependencies(dropin dropin_core)
+
+headrace_warnings(dropin)
+headrace_warnings(dropin_core)
+
+if(SKBUILD)
+  set(folder ${SKBUILD_DATA_DIR}/lib/headrace)
+else()
+  set(folder lib/headrace)
+endif()
+install(TARGETS dropin dropin_core LIBRARY DESTINATION ${folder} NAMELINK_SKIP)

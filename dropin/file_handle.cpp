@@ -1,0 +1,143 @@
+#include "file_handle.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include "calls.hpp"
+#include "fail.hpp"
+#include "gpu.hpp"
+#include "process.hpp"
+#include "refusal.hpp"
+
+namespace headrace::dropin {
+namespace {
+
+int checked_flags(int fd) {
+  const int flags = fcntl(fd, F_GETFL);
+  expect(flags >= 0);
+  expect((flags & (O_APPEND | O_PATH)) == 0, invalid_open_flag);
+  return flags;
+}
+
+std::uint64_t drive_of(int fd) {
+  struct stat facts{};
+  expect(fstat(fd, &facts) == 0 && S_ISREG(facts.st_mode), invalid_file_type);
+  return facts.st_dev;
+}
+
+std::string path_of(int fd) { return fmt::format("/proc/self/fd/{}", fd); }
+
+// The engine needs descriptors both with O_DIRECT and without, so it opens its own.
+File reopen(int fd, int flags) {
+  try {
+    const OpenMode mode = (flags & O_ACCMODE) == O_RDONLY ? OpenMode::read : OpenMode::update;
+    return File(path_of(fd), mode, process().engine);
+  } catch (const Error& error) {
+    throw Failure(error.system_error() == EACCES ? permission_denied : new_descriptor_failed);
+  }
+}
+
+}  // namespace
+
+FileHandle::FileHandle(int fd)
+    : fd_(fd), flags_(checked_flags(fd)), drive_(drive_of(fd)), file_(reopen(fd, flags_)) {
+  try {
+    if ((flags_ & O_DIRECT) != 0) file_.read({}, 0, {.require = Route::staged}).result();
+  } catch (const Error&) {
+    can_bypass_cache_ = false;
+  }
+  hand_over();
+  expect(theirs_ != nullptr || process().parameters.allows_compat(), io_not_supported);
+}
+
+FileHandle::~FileHandle() {
+  if (theirs_ != nullptr) process().nvidia()->cuFileHandleDeregister(theirs_);
+}
+
+void FileHandle::hand_over() {
+  Session& session = process().session;
+  auto refusal = session.refusal(drive_, Direction::read);
+  try {
+    std::error_code ignored;
+    if (!refusal) {
+      theirs_ =
+          session.register_file(fd_, drive_, std::filesystem::read_symlink(path_of(fd_), ignored));
+    }
+  } catch (const Refusal& failure) {
+    refusal = failure.reason();
+  }
+  if (refusal) process().recorder.not_direct(*refusal);
+}
+
+void* FileHandle::handed_over(Direction direction, DeviceId device) const {
+  if (theirs_ == nullptr) return nullptr;
+  if (!process().parameters.allows_compat()) return theirs_;
+  Session& session = process().session;
+  const bool has_no_use = device.is_host() && !session.is_forced();
+  return has_no_use || session.refusal(drive_, direction) ? nullptr : theirs_;
+}
+
+ssize_t FileHandle::move(const Call& call) const {
+  expect(call.offset >= 0);
+  if (handed_over(call.direction, call.memory.device) != nullptr) {
+    if (const auto count = move_by_nvidia(call)) return *count;
+  }
+  return move_by_engine(call, call.memory.device);
+}
+
+std::optional<ssize_t> FileHandle::move_by_nvidia(const Call& call) const {
+  Session& session = process().session;
+  const auto& [direction, base, memory, offset] = call;
+  Library::Moved moved;
+  with_device(memory.device, [&] {
+    process().buffers.share(call.base);
+    moved =
+        session.library().move(call.direction, theirs_, call.base, call.memory.size, call.offset,
+                               call.memory.data - static_cast<std::byte*>(call.base));
+  });
+  const auto leave = [&](const Reason& reason) {
+    process().recorder.not_direct(reason);
+    session.condemn(drive_, call.direction, reason);
+  };
+  if (is_code(moved.result) && process().parameters.allows_compat()) {
+    leave({"cufile_failed", fmt::format("A call failed in cuFile (error {}).", -moved.result), ""});
+    return std::nullopt;
+  }
+  if (moved.result < 0) throw Failure(static_cast<int>(-moved.result));
+  const auto count = static_cast<std::uint64_t>(moved.result);
+  process().recorder.add(
+      direction, memory.device,
+      {.bytes = count, .storage_bytes = count, .routes = {{moved.route, count}}});
+  if (count == 0 || moved.route == Route::direct) return moved.result;
+  // cuFile sends small or unaligned calls through the host on any mount.
+  const std::uint64_t bits =
+      reinterpret_cast<std::uintptr_t>(memory.data) | static_cast<std::uint64_t>(offset) | count;
+  const Reason reason = no_proof(moved.route, "a file");
+  if (moved.route == Route::compat && count >= MiB && bits % (4 * KiB) == 0) leave(reason);
+  process().recorder.not_direct(reason);
+  return moved.result;
+}
+
+// The program's flags say what it wants of the page cache.
+std::optional<Route> FileHandle::route_for(const Call& call) const {
+  const bool bypasses = (flags_ & O_DIRECT) != 0 && can_bypass_cache_;
+  if (call.direction == Direction::write) return bypasses ? Route::staged : Route::cached;
+  // Small buffered reads live on the kernel's read-ahead.
+  if (!bypasses && call.memory.size < MiB) return Route::cached;
+  return std::nullopt;
+}
+
+ssize_t FileHandle::move_by_engine(const Call& call, DeviceId device) const {
+  const bool reads = call.direction == Direction::read;
+  if ((flags_ & O_ACCMODE) == (reads ? O_WRONLY : O_RDONLY)) throw Failure(EBADF);
+  const TransferOptions options{std::nullopt, route_for(call), true};
+  const auto offset = static_cast<std::uint64_t>(call.offset);
+  const Report report = reads ? file_.read(call.memory, offset, options).result()
+                              : file_.write(call.memory, offset, options).result();
+  if (!reads && (flags_ & O_DSYNC) != 0) file_.sync();
+  process().recorder.add(call.direction, device, report);
+  process().statistics.count(call.direction, device, report);
+  return static_cast<ssize_t>(report.bytes);
+}
+
+}  // namespace headrace::dropin

@@ -1,0 +1,242 @@
+import atexit
+import contextlib
+import operator
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from . import _native
+from ._arguments import Path, native_engine, paths_of, text_of
+from ._buffers import Memory, memory_of
+from ._engine import Engine
+from ._errors import ArgumentError, Error
+from ._frameworks.base import HOST, stream_handle
+from ._report import Report, lazy_report
+
+_MODES = {"r": _native.OpenMode.read, "w": _native.OpenMode.create, "r+": _native.OpenMode.update}
+
+
+class Transfer:
+    """A read or write under way. It keeps its buffers alive. Any thread may use it."""
+
+    __slots__ = ("_native", "_unseen")
+
+    def __init__(self, native: _native.Transfer, unseen: "_Unseen") -> None:
+        self._native = native
+        self._unseen = unseen
+
+    @property
+    def counts(self) -> list[int]:
+        """The bytes of each range. A read's are short at the end of the file."""
+        return self._native.counts()
+
+    def done(self) -> bool:
+        return self._native.done()
+
+    def result(self) -> Report:
+        """Waits, and gives the report or raises. Either way no byte is still moving."""
+        try:
+            return lazy_report(self._native.result())
+        finally:
+            self._unseen.discard(self._native)
+
+    def cancel(self) -> None:
+        """Stops what has not started and waits for the rest. Unless it had ended, `result` raises."""
+        self._native.cancel()
+        self._unseen.discard(self._native)
+
+
+class _Unseen:
+    """A file's transfers whose outcome nobody has asked for, oldest first."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: dict[_native.Transfer, None] = {}
+        self._failed: dict[_native.Transfer, None] = {}
+
+    def add(self, transfer: _native.Transfer) -> None:
+        with self._lock:
+            # Those that went well must not hold their buffers until the file closes.
+            while self._running and (oldest := next(iter(self._running))).done():
+                del self._running[oldest]
+                try:
+                    oldest.result()
+                except Error:
+                    self._failed[oldest] = None
+            self._running[transfer] = None
+
+    def discard(self, transfer: _native.Transfer) -> None:
+        with self._lock:
+            self._running.pop(transfer, None)
+            self._failed.pop(transfer, None)
+
+    def settle(self) -> None:
+        """Waits for all of them, and raises the first failure. Ctrl-C cancels them."""
+        with self._lock:
+            transfers = [*self._failed, *self._running]
+            self._failed, self._running = {}, {}
+        failures = []
+        try:
+            for transfer in transfers:
+                try:
+                    transfer.result()
+                except Error as error:
+                    failures.append(error)
+        finally:
+            for transfer in transfers:
+                transfer.cancel()
+        if failures:
+            raise failures[0]
+
+
+class Registration:
+    """Keeps a buffer registered until it is closed or dropped."""
+
+    def __init__(self, native: _native.Registration) -> None:
+        self._native: _native.Registration | None = native
+
+    def close(self) -> None:
+        self._native = None
+
+    def __enter__(self) -> "Registration":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class File:
+    """An open file. Any number of threads may use it; see docs/files.md.
+
+    A buffer is any contiguous host or GPU memory that offers the buffer protocol, the CUDA array
+    interface or DLPack. No byte moves before the work now queued on `stream` has ended; None means
+    the buffer's current one. `require` sends every byte by that route, or fails.
+    """
+
+    def __init__(self, native: _native.File) -> None:
+        self._native: _native.File | None = native
+        self._unseen = _Unseen()
+        _open_files.add(self)
+
+    @property
+    def size(self) -> int:
+        return self._opened().size()
+
+    @property
+    def closed(self) -> bool:
+        return self._native is None
+
+    def read(
+        self, buffer: Any, offset: int = 0, *, stream: object = None, require: str | None = None
+    ) -> Transfer:
+        """Starts filling the buffer from that offset. It stops short at the end of the file."""
+        return self._start(False, [memory_of(buffer, True)], [offset], stream, require)
+
+    def write(
+        self, buffer: Any, offset: int = 0, *, stream: object = None, require: str | None = None
+    ) -> Transfer:
+        return self._start(True, [memory_of(buffer, False)], [offset], stream, require)
+
+    def readv(
+        self,
+        ranges: Iterable[tuple[Any, int]],
+        *,
+        stream: object = None,
+        require: str | None = None,
+    ) -> Transfer:
+        """Reads pairs of a buffer and an offset, in any order. Near ones share a read."""
+        return self._start(False, *_split(ranges, True), stream, require)
+
+    def writev(
+        self,
+        ranges: Iterable[tuple[Any, int]],
+        *,
+        stream: object = None,
+        require: str | None = None,
+    ) -> Transfer:
+        """Writes pairs of a buffer and an offset, which must not overlap in the file."""
+        return self._start(True, *_split(ranges, False), stream, require)
+
+    def register(self, buffer: Any) -> Registration:
+        """Lets DMA reach a GPU buffer itself. With no direct path it does nothing."""
+        return Registration(self._opened().register(memory_of(buffer, False)))
+
+    def sync(self) -> None:
+        """Waits for the transfers, as `close` does, and makes what they wrote durable."""
+        self._unseen.settle()
+        self._opened().sync()
+
+    def close(self) -> None:
+        """Waits for the transfers, and raises the first failure that nobody has seen."""
+        self._native = None
+        self._unseen.settle()
+
+    def __enter__(self) -> "File":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with contextlib.suppress(*([] if kind is None else [Error])):
+            self.close()
+
+    def _opened(self) -> _native.File:
+        native = self._native
+        if native is None:
+            raise ArgumentError("the file is closed")
+        return native
+
+    def _start(
+        self, writes: bool, memories: list[Memory], offsets: list[int], stream: object, require: Any
+    ) -> Transfer:
+        handle = _current_stream(memories) if stream is None else stream_handle(stream)
+        route = require if require is None else text_of(require, "require")
+        native = self._opened().start(writes, memories, _checked(offsets), handle, route)
+        self._unseen.add(native)
+        return Transfer(native, self._unseen)
+
+
+def _split(ranges: Iterable[tuple[Any, int]], writable: bool) -> tuple[list[Memory], list[int]]:
+    try:
+        pairs = [(buffer, offset) for buffer, offset in ranges]
+    except (TypeError, ValueError):
+        raise ArgumentError("the ranges must be pairs of a buffer and an offset") from None
+    return [memory_of(buffer, writable) for buffer, _ in pairs], [offset for _, offset in pairs]
+
+
+def _checked(offsets: list[int]) -> list[int]:
+    try:
+        offsets = list(map(operator.index, offsets))
+        if not offsets or (min(offsets) >= 0 and max(offsets) < 2**63):
+            return offsets
+    except TypeError:
+        pass
+    raise ArgumentError("an offset must be an integer from 0 to 2**63 - 1")
+
+
+def _current_stream(memories: list[Memory]) -> int:
+    if len(memories) == 1:
+        return memories[0][3]
+    streams = {stream for _, _, ordinal, stream, _ in memories if ordinal != HOST}
+    if len(streams) > 1:
+        raise ArgumentError("the buffers have different current streams; name one with stream=")
+    return streams.pop() if streams else 0
+
+
+def open(
+    location: Path, mode: Literal["r", "w", "r+"] = "r", *, engine: Engine | None = None
+) -> File:
+    """Opens a file to read ("r"), to make or empty ("w"), or to change ("r+")."""
+    native_mode = _MODES.get(text_of(mode, "the mode").replace("b", "", 1))
+    if native_mode is None:
+        raise ArgumentError(f"unknown mode {mode!r}; use 'r', 'w' or 'r+'")
+    return File(_native.File(paths_of([location])[0], native_mode, native_engine(engine)))
+
+
+_open_files: weakref.WeakSet[File] = weakref.WeakSet()
+
+
+@atexit.register
+def _finish_transfers() -> None:
+    with contextlib.ExitStack() as stack:
+        for file in list(_open_files):
+            stack.callback(file._unseen.settle)

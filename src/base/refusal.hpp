@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+#include <utility>
+
+#include "headrace/error.hpp"
+#include "headrace/report.hpp"
+
+namespace headrace {
+
+/// A store or device cannot serve a route after all. The engine may take another.
+class Refusal : public Error {
+ public:
+  explicit Refusal(Reason reason)
+      : Error(ErrorKind::route, reason.message + (reason.fix.empty() ? "" : " " + reason.fix)),
+        reason_(std::move(reason)) {}
+  const Reason& reason() const { return reason_; }
+
+ private:
+  Reason reason_;
+};
+
+/// The route of bytes that went in several calls.
+inline Route common_route(std::optional<Route> so_far, Route next) {
+  return so_far.value_or(next) == next ? next : Route::unconfirmed;
+}
+
+/// Why bytes that went through cuFile count as `compat` or `unconfirmed`.
+inline Reason no_proof(Route route, const std::string& file) {
+  if (route == Route::compat) {
+    return {"cufile_fell_back", "cuFile moved " + file + " through host memory, not by DMA.",
+            "See what 'gdscheck -p' says of this drive. ext4 must be mounted with data=ordered."};
+  }
+  return {"no_proof", "cuFile's counters do not show that " + file + " moved by DMA alone.",
+          "Use cuFile 1.15 or later, and let no other code in the process call it meanwhile."};
+}
+
+}  // namespace headrace

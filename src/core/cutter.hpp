@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "piece.hpp"
+
+namespace headrace {
+
+/// Walks through pieces in file order, and hands out what is left of them bit by bit.
+class Cutter {
+ public:
+  /// Elements are close if at most `gap` bytes lie between them. No piece that is handed out spans
+  /// more than `slot_size`, unless it is plain.
+  Cutter(std::span<const Piece> pieces, std::uint64_t gap, std::uint64_t slot_size)
+      : pieces_(pieces), gap_(gap), slot_size_(slot_size), rest_(pieces.front()) {}
+
+  bool done() const { return pieces_.empty(); }
+  /// The next element.
+  Extent next() const { return {rest_.begin(), rest_.transform.source_width()}; }
+  bool follows_closely(std::uint64_t end) const { return !done() && rest_.begin() - end <= gap_; }
+  /// From the next element to the first wide gap, but at most a slot.
+  Extent ahead() const;
+
+  /// Takes all that follows closely on `end` and ends by `limit`. Gives the new end.
+  std::uint64_t take(std::vector<Piece>& out, std::uint64_t end, std::uint64_t limit);
+
+ private:
+  std::uint64_t end_of_run(const Piece& piece) const;
+  std::uint64_t elements_before(std::uint64_t limit) const;
+  void advance(std::uint64_t count);
+
+  std::span<const Piece> pieces_;
+  std::uint64_t gap_;
+  std::uint64_t slot_size_;
+  Piece rest_;  // of pieces_.front()
+};
+
+}  // namespace headrace

@@ -1,0 +1,102 @@
+#include "job.hpp"
+
+#include <algorithm>
+
+#include "fail.hpp"
+#include "text.hpp"
+
+namespace headrace {
+namespace {
+
+Landing landing_of(const Job& job) {
+  const Chunk& chunk = job.chunk;
+  const std::uint64_t offset = chunk.extents.front().offset;
+  if (chunk.route == Route::mapped) return {job.window.bytes(), offset, true};
+  if (chunk.in_place) return {{chunk.pieces.front().first_target(), chunk.size()}, offset};
+  return {job.slot->bytes.first(chunk.size()), offset, false, chunk.route == Route::direct};
+}
+
+void pin_once(Slot& slot, Device& device, Tally& tally) {
+  if (!std::exchange(slot.pin_tried, true)) {
+    try {
+      slot.pin = device.pin({slot.bytes});
+    } catch (const Refusal& refusal) {
+      slot.pin_refusal = refusal.reason();
+    }
+  }
+  if (slot.pin_refusal) tally.fallback(*slot.pin_refusal);
+}
+
+}  // namespace
+
+std::uint64_t Job::storage_bytes() const {
+  if (chunk.in_place) return chunk.bytes();
+  const std::uint64_t end = chunk.extents.back().end();
+  const std::uint64_t file_end = std::max(store->traits().size, chunk.pieces.back().end());
+  return chunk.size() - (end - std::min(end, file_end));
+}
+
+void Job::prepare_slot(Device& device, std::uint64_t size) const {
+  if (slot == nullptr || !slot->bytes.empty()) return;
+  try {
+    slot->memory = allocate_for_dma(device, size);
+  } catch (const std::bad_alloc&) {
+    throw Refusal({"no_gpu_scratch",
+                   fmt::format("The GPU has no room for {} to receive DMA.", format_bytes(size)),
+                   "Free some GPU memory."});
+  }
+  slot->bytes = {slot->memory.data, size};
+  slot->pin = store->direct().register_memory(device, slot->bytes);
+}
+
+void Job::use_page_cache(Device& device) {
+  const auto move = [&](std::uint64_t offset, std::span<std::byte> bytes) {
+    direction() == Direction::read ? store->read(offset, bytes) : store->write(offset, bytes);
+  };
+  if (chunk.route == Route::mapped) {
+    window = store->map(chunk.extents.front());
+    window_pin = device.pin(landing_of(*this));
+  } else if (chunk.in_place) {
+    for (const Piece& piece : chunk.pieces) {
+      move(piece.begin(), {piece.first_target(), piece.bytes()});
+    }
+  } else {
+    for (const Access& access : accesses()) move(access.offset, access.bytes);
+  }
+}
+
+std::vector<Access> Job::accesses() const {
+  std::vector<Access> all;
+  all.reserve(chunk.extents.size());
+  std::span<std::byte> rest = landing_of(*this).bytes;
+  const std::uint64_t end = chunk.pieces.back().end();
+  for (const auto& [offset, size] : chunk.extents) {
+    all.push_back({direction(), offset, rest.first(size), std::min(size, end - offset)});
+    rest = rest.subspan(size);
+  }
+  return all;
+}
+
+bool Job::end_access(std::exception_ptr failure, Route route) {
+  if (!error) error = std::move(failure);
+  route_taken = common_route(route_taken, route);
+  return --open_accesses == 0;
+}
+
+void Job::check_route() const {
+  if (route_taken != Route::compat && route_taken != Route::unconfirmed) return;
+  const Reason reason = no_proof(*route_taken, store->traits().name);
+  if (ledger->terms().require) throw Refusal(reason);
+  ledger->tally().not_direct(reason);
+}
+
+void Job::copy(Device& device, Hurry hurry) {
+  if (chunk.in_place) return;
+  const Landing landing = landing_of(*this);
+  if (slot != nullptr && !landing.on_device) pin_once(*slot, device, ledger->tally());
+  const std::vector<Piece> pieces = chunk.packed_pieces();
+  fence = direction() == Direction::read ? device.deliver(landing, pieces, hurry)
+                                         : device.collect(landing, pieces, hurry);
+}
+
+}  // namespace headrace

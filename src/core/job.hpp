@@ -1,0 +1,53 @@
+// A chunk on its way, and the two steps that move it. Pipeline decides which thread takes them.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <vector>
+
+#include "ledger.hpp"
+#include "slot_pool.hpp"
+#include "store.hpp"
+
+namespace headrace {
+
+/// Its transfer keeps the ledger and the store alive until it is closed. A read takes the storage
+/// step and then the device step; a write takes them the other way round.
+struct Job {
+  Chunk chunk;
+  Ledger* ledger = nullptr;
+  Store* store = nullptr;
+
+  Slot* slot = nullptr;
+  Mapping window;
+  std::unique_ptr<Pin> window_pin;
+  std::unique_ptr<Fence> fence;
+
+  bool gives_way = false;  ///< A window that is to be copied through slots instead.
+  unsigned steps_begun = 0;
+  std::size_t open_accesses = 0;
+  std::optional<Route> route_taken;  ///< Where the store has said.
+  std::exception_ptr error;          ///< Of an access.
+
+  Direction direction() const { return ledger->terms().direction; }
+  bool needs_slot() const { return chunk.route != Route::mapped && !chunk.in_place; }
+  /// Whether its storage step waits for a drive.
+  bool is_uncached() const { return chunk.route == Route::staged || chunk.route == Route::direct; }
+  std::uint64_t storage_bytes() const;
+
+  /// Gives a slot on the device its memory, the first time that it is used.
+  void prepare_slot(Device& device, std::uint64_t size) const;
+  /// The storage step of the routes `cached` and `mapped`.
+  void use_page_cache(Device& device);
+  /// What the storage step of the other routes consists of.
+  std::vector<Access> accesses() const;
+  /// Notes the end of one of those, and says whether it was the last.
+  bool end_access(std::exception_ptr failure, Route route);
+  /// Reports DMA that turned out not to be, or throws if it was required.
+  void check_route() const;
+  /// Starts the device step. It has ended unless it leaves a fence.
+  void copy(Device& device, Hurry hurry);
+};
+
+}  // namespace headrace

@@ -1,0 +1,77 @@
+#include "config.hpp"
+
+#include <array>
+#include <charconv>
+#include <cstdlib>
+
+#include "fail.hpp"
+#include "json_text.hpp"
+#include "system.hpp"
+#include "text.hpp"
+
+namespace headrace::cufile {
+namespace {
+
+constexpr std::array<std::pair<const char*, const char*>, 5> variables{{
+    {"CUFILE_ALLOW_COMPAT_MODE", "properties.allow_compat_mode"},
+    {"CUFILE_FORCE_COMPAT_MODE", "properties.force_compat_mode"},
+    {"CUFILE_USE_PCIP2PDMA", "properties.use_pci_p2pdma"},
+    {"CUFILE_LOGFILE_PATH", "logging.file"},
+    {"CUFILE_LOGGING_LEVEL", "logging.level"},
+}};
+
+const char* variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr && *value != '\0' ? value : nullptr;
+}
+
+void flatten(const nlohmann::json& object, const std::string& prefix,
+             std::map<std::string, std::string>& values) {
+  for (const auto& [key, value] : object.items()) {
+    if (value.is_object()) {
+      flatten(value, prefix + key + '.', values);
+    } else if (!value.is_null()) {
+      values[prefix + key] = value.is_string() ? value.get<std::string>() : value.dump();
+    }
+  }
+}
+
+}  // namespace
+
+Config::Config(const std::filesystem::path& root) {
+  const char* named = variable("CUFILE_ENV_PATH_JSON");
+  path_ = named != nullptr ? named : (root / "etc/cufile.json").string();
+  if (const auto json = read_small_file(path_)) {
+    flatten(parse_json_object(*json, path_, ErrorKind::argument, Comments::allowed), "", values_);
+  } else if (errno != ENOENT || named != nullptr) {
+    throw system_failure(path_, "read", errno);
+  }
+  for (const auto& [name, key] : variables) {
+    if (const char* value = variable(name)) values_[key] = value;
+  }
+}
+
+std::optional<std::string> Config::text(const std::string& key) const {
+  const auto found = values_.find(key);
+  return found == values_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::optional<bool> Config::flag(const std::string& key) const {
+  const auto value = text(key);
+  if (!value) return std::nullopt;
+  if (const auto parsed = parse_flag(*value)) return parsed;
+  fail(ErrorKind::argument, "{}, or the CUFILE_* variable over it: {} is {}, not true or false",
+       path_, key, quote(*value));
+}
+
+std::optional<std::uint64_t> Config::number(const std::string& key) const {
+  const auto value = text(key);
+  if (!value) return std::nullopt;
+  std::uint64_t parsed = 0;
+  const char* end = value->data() + value->size();
+  const auto [rest, error] = std::from_chars(value->data(), end, parsed);
+  if (error == std::errc() && rest == end) return parsed;
+  fail(ErrorKind::argument, "{}: {} is {}, not a whole number", path_, key, quote(*value));
+}
+
+}  // namespace headrace::cufile

@@ -1,0 +1,88 @@
+#include "search.hpp"
+
+#include <glob.h>
+#include <link.h>
+
+#include <cstdlib>
+#include <sstream>
+#include <string>
+
+namespace headrace::cufile {
+namespace {
+
+namespace fs = std::filesystem;
+using Paths = std::vector<fs::path>;
+
+Paths loaded_libraries() {
+  Paths paths;
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, std::size_t, void* found) {
+        static_cast<Paths*>(found)->emplace_back(library->dlpi_name);
+        return 0;
+      },
+      &paths);
+  return paths;
+}
+
+void add_matches(Paths& folders, const fs::path& pattern) {
+  glob_t matches{};
+  if (glob(pattern.c_str(), 0, nullptr, &matches) == 0) {
+    folders.insert(folders.end(), matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
+  }
+  globfree(&matches);
+}
+
+Paths listed_in(const char* variable) {
+  const char* value = std::getenv(variable);
+  std::istringstream list(value == nullptr ? "" : value);
+  Paths paths;
+  for (std::string path; std::getline(list, path, ':');) {
+    if (!path.empty()) paths.emplace_back(path);
+  }
+  return paths;
+}
+
+void add_python_packages(Paths& folders, const Paths& loaded) {
+  Paths sites;
+  for (const fs::path& library : loaded) {
+    const std::size_t at = library.native().find("-packages/");
+    if (at != std::string::npos) sites.emplace_back(library.native().substr(0, at) + "-packages");
+  }
+  std::error_code ignored;
+  const fs::path prefix = fs::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
+  add_matches(sites, prefix / "lib/python3*/*-packages");
+  for (const fs::path& site : sites) {
+    for (const auto* package : {"cu13", "cufile"}) {
+      folders.push_back(site / "nvidia" / package / "lib");
+    }
+  }
+  folders.push_back(prefix / "lib");
+}
+
+}  // namespace
+
+Paths library_candidates() {
+  const Paths loaded = loaded_libraries();
+  Paths files;
+  for (const fs::path& library : loaded) {
+    if (library.filename().native().starts_with("libcufile.so")) files.push_back(library);
+  }
+  Paths folders = listed_in("LD_LIBRARY_PATH");
+  add_python_packages(folders, loaded);
+  for (const auto* variable : {"CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"}) {
+    for (const fs::path& home : listed_in(variable)) {
+      folders.insert(folders.end(), {home / "lib64", home / "lib"});
+    }
+  }
+  for (const auto* pattern : {"/usr/local/cuda*/lib64", "/usr/lib/*-linux-gnu", "/usr/lib64"}) {
+    add_matches(folders, pattern);
+  }
+  for (const fs::path& folder : folders) files.push_back(folder / "libcufile.so.0");
+  std::erase_if(files, [](const fs::path& file) {
+    std::error_code ignored;
+    return !fs::exists(file, ignored);
+  });
+  return files;
+}
+
+}  // namespace headrace::cufile

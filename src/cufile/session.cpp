@@ -1,0 +1,61 @@
+#include "session.hpp"
+
+#include "checks.hpp"
+#include "fail.hpp"
+#include "refusal.hpp"
+
+namespace headrace::cufile {
+
+std::optional<Reason> Session::examine_node() {
+  if (!settings_.direct) return Reason{"direct_disabled", "The option 'direct' is false.", ""};
+  try {
+    config_.emplace(root_);
+    if (auto reason = is_forced() ? std::nullopt : check_node(*config_, root_)) return reason;
+    library_ = &Library::find(settings_.cufile_library);
+    return std::nullopt;
+  } catch (const Refusal& refusal) {
+    return refusal.reason();
+  } catch (const Error& error) {
+    return Reason{"bad_cufile_config", fmt::format("{}.", error.what()), "Correct that file."};
+  }
+}
+
+const std::optional<Reason>& Session::node_refusal() {
+  std::call_once(examined_, [&] { node_refusal_ = examine_node(); });
+  return node_refusal_;
+}
+
+std::optional<Reason> Session::refusal(std::uint64_t drive, Direction direction) {
+  if (node_refusal()) return node_refusal_;
+  const std::lock_guard lock(mutex_);
+  const auto [mount, is_new] = mounts_.try_emplace({drive, direction});
+  if (is_new && !is_forced()) mount->second = check_mount(drive, root_);
+  return mount->second;
+}
+
+void Session::condemn(std::uint64_t drive, Direction direction, const Reason& reason) {
+  const std::lock_guard lock(mutex_);
+  mounts_[{drive, direction}] = reason;
+}
+
+void* Session::register_file(int fd, std::uint64_t drive, const std::string& name) {
+  try {
+    open_driver();
+    Description file;
+    file.handle.fd = fd;
+    void* handle = nullptr;
+    const int code = library_->calls().cuFileHandleRegister(&handle, &file).code;
+    if (code == ok) return handle;
+    const bool as_without_udev = code == handle_not_registered || code == internal_error;
+    throw Refusal({"cufile_refused_file", fmt::format("cuFile refuses {} (error {}).", name, code),
+                   as_without_udev
+                       ? "It needs udev's data on the drive: give a container /run/udev."
+                       : "See what 'gdscheck -p' says of this drive."});
+  } catch (const Refusal& refusal) {
+    condemn(drive, Direction::read, refusal.reason());
+    condemn(drive, Direction::write, refusal.reason());
+    throw;
+  }
+}
+
+}  // namespace headrace::cufile

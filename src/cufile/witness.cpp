@@ -1,0 +1,71 @@
+#include "witness.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+#include <vector>
+
+namespace headrace::cufile {
+namespace {
+
+constexpr int per_gpu_level = 3;
+constexpr int newest_known_version = 1200;
+
+std::size_t offset_of_gpus(int version) { return sizeof(Level2) + (version >= 1190 ? 112 : 0); }
+
+}  // namespace
+
+// Counting is on only while a call is watched: cuFile can crash at exit if it is left on.
+void Witness::start_counting() {
+  const std::lock_guard lock(mutex_);
+  if (watching_++ > 0 || calls_.cuFileGetStatsL3 == nullptr) return;
+  if (version_ == 0) calls_.cuFileGetVersion(&version_);
+  calls_.cuFileGetStatsLevel(&level_before_);
+  // It does not start unless the level is set first.
+  counting_ =
+      calls_.cuFileSetStatsLevel(per_gpu_level).code == ok && calls_.cuFileStatsStart().code == ok;
+}
+
+void Witness::stop_counting() {
+  const std::lock_guard lock(mutex_);
+  if (--watching_ > 0 || calls_.cuFileGetStatsL3 == nullptr) return;
+  if (counting_ && level_before_ == 0) calls_.cuFileStatsStop();
+  calls_.cuFileSetStatsLevel(level_before_);
+}
+
+std::optional<PathCounts> Witness::count(Direction direction) const {
+  if (!counting_) return std::nullopt;
+  std::vector<Level3> room(4);  // for the longer structure of any later version
+  if (calls_.cuFileGetStatsL3(room.data()).code != ok) return std::nullopt;
+  Gpus gpus{};
+  std::memcpy(&gpus, &std::as_bytes(std::span(room))[offset_of_gpus(version_)], sizeof gpus);
+  if (gpus.count > gpus.each.size()) return std::nullopt;
+  PathCounts sum{};
+  for (const GpuCounts& gpu : gpus.each) {
+    const PathCounts& path = direction == Direction::read ? gpu.reads : gpu.writes;
+    sum.bytes += path.bytes;
+    sum.p2p += path.p2p;
+    sum.nvfs += path.nvfs;
+    sum.posix += path.posix;
+  }
+  return sum;
+}
+
+Route Witness::watch(Direction direction, const std::function<std::uint64_t()>& call) {
+  start_counting();
+  const auto before = count(direction);
+  const std::uint64_t bytes = call();
+  const auto after = count(direction);
+  // A layout that has moved again would not add up.
+  const bool readable = before && after &&
+                        (version_ <= newest_known_version || after->bytes >= before->bytes + bytes);
+  stop_counting();
+  if (!readable) return Route::unconfirmed;
+  const std::uint64_t dma_before = before->p2p + before->nvfs;
+  const std::uint64_t dma_after = after->p2p + after->nvfs;
+  if (dma_after > dma_before && after->posix == before->posix) return Route::direct;
+  if (dma_after == dma_before && after->posix > before->posix) return Route::compat;
+  return Route::unconfirmed;
+}
+
+}  // namespace headrace::cufile

@@ -1,0 +1,110 @@
+#include "uncached_file.hpp"
+
+#include <fcntl.h>
+
+#include <algorithm>
+
+#include "access.hpp"
+#include "fail.hpp"
+
+namespace headrace {
+namespace {
+
+// 0 where the file system says that it would not bypass the cache.
+std::uint64_t direct_alignment([[maybe_unused]] int fd) {
+  constexpr std::uint32_t usual = 4096;
+#ifdef STATX_DIOALIGN
+  constexpr std::uint64_t largest = 64 * KiB;
+  struct statx facts{};
+  if (::statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &facts) == 0 &&
+      (facts.stx_mask & STATX_DIOALIGN) != 0) {
+    const std::uint64_t needed =
+        std::max({usual, facts.stx_dio_offset_align, facts.stx_dio_mem_align});
+    return facts.stx_dio_offset_align == 0 || largest % needed != 0 ? 0 : needed;
+  }
+#endif
+  return usual;
+}
+
+bool is_same_file(int a, int b) {
+  struct stat first{};
+  struct stat second{};
+  return ::fstat(a, &first) == 0 && ::fstat(b, &second) == 0 && first.st_dev == second.st_dev &&
+         first.st_ino == second.st_ino;
+}
+
+}  // namespace
+
+UncachedFile::UncachedFile(int buffered, std::filesystem::path path, StoreTraits& traits,
+                           std::shared_ptr<SharedIoQueue> queue)
+    : buffered_(buffered), path_(std::move(path)), traits_(traits), queue_(std::move(queue)) {
+  if (const std::uint64_t alignment = direct_alignment(buffered); alignment != 0) {
+    traits.alignment = alignment;
+  } else {
+    error_ = EOPNOTSUPP;
+  }
+}
+
+void UncachedFile::open() {
+  if (error_ != 0) return;
+  // By the descriptor where /proc allows, since the path may by now name another file.
+  const int flags = (fcntl(buffered_, F_GETFL) & O_ACCMODE) | O_DIRECT | O_CLOEXEC;
+  int fd = ::open(fmt::format("/proc/self/fd/{}", buffered_).c_str(), flags);
+  if (fd < 0 && errno != EINVAL) fd = ::open(path_.c_str(), flags);
+  file_ = Descriptor(fd);
+  if (!file_) {
+    error_ = errno;
+  } else if (!is_same_file(fd, buffered_)) {
+    error_ = ESTALE;
+  }
+}
+
+std::optional<Reason> UncachedFile::refusal() {
+  if (traits_.in_memory) {
+    return Reason{"in_memory", traits_.name + " is on tmpfs, where there is no drive.", ""};
+  }
+  std::call_once(opened_, [&] { open(); });
+  if (error_ == 0) return std::nullopt;
+  return Reason{"o_direct_refused",
+                fmt::format("O_DIRECT is refused for {} ({}), so only the page cache works.",
+                            traits_.name, errno_text(error_)),
+                error_ == EMFILE
+                    ? "Raise the limit with 'ulimit -n'."
+                    : "Keep the file on a file system that has O_DIRECT, such as ext4 or XFS."};
+}
+
+int UncachedFile::descriptor() {
+  if (const auto reason = refusal()) throw Refusal(*reason);
+  return file_.get();
+}
+
+bool UncachedFile::take(Access& access, std::int64_t result) {
+  if (result == -EINVAL || result == -EOPNOTSUPP) {
+    error_ = static_cast<int>(-result);
+    throw Refusal(*refusal());
+  }
+  return take_result(access, result, traits_, false);
+}
+
+void UncachedFile::start(const Access& access, Completion done) {
+  const int fd = descriptor();
+  queued_ = true;
+  queue_->submit({fd, access.direction, access.offset, access.bytes,
+                  [this, rest = access, done = std::move(done)](std::int64_t result) mutable {
+                    std::exception_ptr error;
+                    try {
+                      if (take(rest, result)) return start(rest, done);
+                    } catch (...) {
+                      error = std::current_exception();
+                    }
+                    done(std::move(error), Route::staged);
+                  }});
+}
+
+void UncachedFile::perform(Access access) {
+  const int fd = descriptor();
+  while (take(access, IoRequest{fd, access.direction, access.offset, access.bytes}.perform())) {
+  }
+}
+
+}  // namespace headrace

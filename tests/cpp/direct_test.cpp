@@ -1,0 +1,266 @@
+// The direct route, on a pretended node with a double of libcufile.
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#include "fake_cufile.hpp"
+#include "rig.hpp"
+
+namespace headrace::test {
+namespace {
+
+using testing::Contains;
+using testing::ElementsAre;
+using testing::Key;
+
+class Direct : public Rig {
+ protected:
+  Direct() {
+    settings.direct = true;
+    settings.cufile_library = folder.path() / "libcufile.so.0";
+    fs::copy_file(fs::read_symlink("/proc/self/exe").parent_path() / "libfake_cufile.so",
+                  settings.cufile_library);
+    void* library = dlopen(settings.cufile_library.c_str(), RTLD_NOW);
+    fake = reinterpret_cast<FakeCuFile* (*)()>(dlsym(library, "fake_cufile"))();
+    fake->reveal = deferred.reveal_offset();
+    root = folder.path() / "node";
+    folder.write("node/proc/driver/nvidia-fs/stats", "");
+    folder.write("node/dev/nvidia-fs0", "");
+    faults.is_cached = [](Extent) { return false; };
+  }
+
+  void TearDown() override {
+    Rig::TearDown();
+    EXPECT_EQ(fake->handles, 0);
+    EXPECT_EQ(fake->buffers, 0);
+    EXPECT_FALSE(fake->counting);
+  }
+
+  void mount_as(const std::string& type_and_options) {
+    struct stat facts{};
+    ASSERT_EQ(stat(path.c_str(), &facts), 0);
+    folder.write("node/proc/self/mountinfo",
+                 fmt::format("30 1 {}:{} / /data rw shared:1 - {}\n", major(facts.st_dev),
+                             minor(facts.st_dev), type_and_options));
+  }
+
+  Report checked_load(const LoadOptions& chosen) {
+    const Loaded loaded = load(path, chosen);
+    expect_model(loaded, model);
+    return loaded.report;
+  }
+
+  // It goes by our own routes, says why, and will not pretend.
+  void expect_refused(const std::string& code, std::string_view cause) {
+    const Report report = checked_load(options());
+    EXPECT_THAT(report.routes, ElementsAre(Key(Route::staged)));
+    EXPECT_THAT(codes(report.not_direct), Contains(code));
+    const std::uint64_t allocated = deferred.usage().most_allocated;
+    EXPECT_TRUE(fails([&] { load(path, options(Route::direct)); }, ErrorKind::route, cause));
+    EXPECT_EQ(deferred.usage().most_allocated, allocated);
+  }
+
+  FakeCuFile* fake = nullptr;
+  const TestModel model = even_model(6, MiB);
+  const fs::path path = folder.write("model", serialise(model));
+};
+
+TEST_P(Direct, BytesCountAsDirectOnTheCountersEvidence) {
+  const LoadOptions chosen = options();
+  Report report = checked_load(chosen);
+  EXPECT_GT(report.routes[Route::direct], 6 * MiB - 128 * KiB);
+  checked_load(chosen);
+  EXPECT_EQ(fake->driver_opens, 1);
+  EXPECT_LE(fake->buffer_registrations, settings.queue_depth);
+  EXPECT_EQ(fake->unregistered_bytes, settings.chunk_size) << "only the one trial";
+  EXPECT_EQ(reinterpret_cast<std::uintptr_t>(fake->last_base.load()) % (64 * KiB), 0U);
+  EXPECT_EQ(fake->unaligned_calls, 0);
+  EXPECT_FALSE(fake->logs_here);
+}
+
+TEST_P(Direct, ServesSmallSlicedAndConvertedTensors) {
+  TestModel mixed = mixed_model(random, 60);
+  LoadOptions chosen = options(Route::direct);
+  chosen.dtype = DType::f16;
+  const fs::path file = folder.write("mixed", serialise(mixed));
+  for (Stored& tensor : mixed) {
+    const auto& slices = chosen.slices[tensor.info.name] = random_slices(random, tensor.info.shape);
+    tensor = expected(tensor, slices, chosen.dtype);
+  }
+  Loaded loaded = load(file, chosen);
+  expect_model(loaded, mixed);
+  EXPECT_LE(loaded.report.bytes - loaded.report.routes[Route::direct], 2 * 4096U);
+}
+
+TEST_P(Direct, CachedPagesArePreferredUnlessItIsRequired) {
+  faults.is_cached = nullptr;
+  Report report = checked_load(options());
+  EXPECT_THAT(report.routes, ElementsAre(Key(Route::cached)));
+  EXPECT_THAT(codes(report.not_direct), Contains("in_page_cache"));
+  EXPECT_EQ(fake->driver_opens, 0);
+  report = checked_load(options(Route::direct));
+  EXPECT_EQ(report.routes[Route::cached], fs::file_size(path) % 4096);
+  EXPECT_THAT(codes(report.not_direct), ElementsAre("ragged_ends"));
+}
+
+TEST_P(Direct, CheapChecksSpareTheDriver) {
+  mount_as("nfs4 host:/ rw,proto=tcp");
+  expect_refused("unsupported_mount", "/data is on NFS without RDMA");
+  mount_as("overlay overlay rw");
+  expect_refused("unsupported_mount", "overlay");
+  folder.write("node/etc/cufile.json", "{\"properties\": {\"force_compat_mode\": true}} // why");
+  expect_refused("compat_forced", "force_compat_mode");
+  folder.write("node/etc/cufile.json", "{\"properties\": ");
+  expect_refused("bad_cufile_config", "cufile.json");
+  fs::remove(root / "etc/cufile.json");
+  settings.cufile_library += ".absent";
+  expect_refused("no_cufile_library", "pip install");
+  fs::remove(root / "dev/nvidia-fs0");
+  expect_refused("no_gds_device", "container");
+  fs::remove_all(root / "proc/driver");
+  expect_refused("no_gds_driver", "nvidia-fs");
+  EXPECT_EQ(fake->driver_opens, 0);
+}
+
+TEST_P(Direct, P2pdmaAndRdmaNeedNoDriverOrLocalDrive) {
+  fs::remove_all(root / "proc/driver");
+  folder.write("node/etc/cufile.json",
+               "\xef\xbb\xbf{\r\n// on\r\n\"properties\": {\"use_pci_p2pdma\": true}}");
+  mount_as("nfs host:/ rw,proto=rdma");
+  EXPECT_THAT(checked_load(options()).routes, Contains(Key(Route::direct)));
+}
+
+TEST_P(Direct, AMountThatFallsBackFromTheStartGetsNoByte) {
+  fake->first_posix_call = 0;
+  expect_refused("cufile_fell_back", "through host memory");
+  EXPECT_EQ(fake->calls, 2) << "one trial for each engine";
+}
+
+TEST_P(Direct, AMountThatFallsBackHalfWayIsLeft) {
+  settings.queue_depth = 1;
+  fake->first_posix_call = 11;
+  const LoadOptions chosen = options();
+  Report report = checked_load(chosen);
+  EXPECT_NEAR(static_cast<double>(report.routes[Route::direct]), 10 * 128 * KiB, 4096);
+  EXPECT_EQ(report.routes[Route::compat], 128 * KiB);
+  EXPECT_THAT(codes(report.not_direct), Contains("cufile_fell_back"));
+  report = checked_load(chosen);
+  EXPECT_THAT(report.routes, ElementsAre(Key(Route::staged)));
+  EXPECT_THAT(codes(report.not_direct), ElementsAre("cufile_fell_back"));
+  EXPECT_EQ(fake->calls, 12);
+}
+
+TEST_P(Direct, AFallbackHalfWayRaisesWhereItIsRequired) {
+  fake->first_posix_call = 11;
+  EXPECT_TRUE(fails([&] { load(path, options(Route::direct)); }, ErrorKind::route, "cuFile"));
+}
+
+TEST_P(Direct, ARefusedRegistrationIsExplained) {
+  fake->register_code = 5027;
+  expect_refused("cufile_refused_file", "/run/udev");
+}
+
+TEST_P(Direct, MissingCountersAreNoProof) {
+  fake->refuses_stats = true;
+  expect_refused("no_proof", "1.15");
+}
+
+TEST_P(Direct, MixedCountersAreNoProof) {
+  fake->counts_both = true;
+  expect_refused("no_proof", "DMA alone");
+}
+
+TEST_P(Direct, TheLongerCountersOfLaterVersionsAreRead) {
+  fake->version = 1190;
+  EXPECT_THAT(checked_load(options()).routes, Contains(Key(Route::direct)));
+}
+
+TEST_P(Direct, CountersThatHaveMovedAgainAreNoProof) {
+  fake->version = 2000;
+  expect_refused("no_proof", "counters");
+}
+
+TEST_P(Direct, ForcedOnItReportsWhatHappened) {
+  fs::remove_all(root);
+  settings.force_cufile = true;
+  fake->first_posix_call = 0;
+  EXPECT_THAT(checked_load(options()).routes, ElementsAre(Key(Route::cached), Key(Route::compat)));
+  fake->refuses_stats = true;
+  EXPECT_THAT(checked_load(options()).routes,
+              ElementsAre(Key(Route::cached), Key(Route::unconfirmed)));
+}
+
+TEST_P(Direct, ShortCountsAreCarriedOn) {
+  for (const std::size_t most : {20'000U, 3000U}) {
+    fake->most_bytes = most;
+    EXPECT_THAT(checked_load(options(Route::direct)).routes, Contains(Key(Route::direct)));
+  }
+}
+
+TEST_P(Direct, ItsOwnErrorsGoByAnotherRouteAndTheDrivesAreRaised) {
+  fake->first_failing_call = 9;
+  fake->failure = 5030;
+  EXPECT_THAT(codes(checked_load(options()).not_direct), Contains("cufile_failed"));
+  fake->calls = 0;
+  fake->failure = EIO;
+  EXPECT_TRUE(fails([&] { load(path, options()); }, ErrorKind::storage, "Input/output"));
+}
+
+TEST_P(Direct, DescriptorZeroSurvivesTheDriver) {
+  const Descriptor before(dup(0));
+  const Descriptor input(::open(path.c_str(), O_RDONLY));
+  dup2(input.get(), 0);
+  fake->closes_stdin = true;
+  checked_load(options());
+  EXPECT_EQ(fake->driver_opens, 1);
+  EXPECT_EQ(fs::read_symlink("/proc/self/fd/0"), path);
+  dup2(before.get(), 0);
+}
+
+TEST_P(Direct, AFullGpuGoesWithoutSlots) {
+  deferred.set({.capacity = 6 * MiB + 100});
+  EXPECT_THAT(codes(checked_load(options()).not_direct), Contains("no_gpu_scratch"));
+}
+
+TEST_P(Direct, WritesHaveAlignedBodiesAndRaggedEnds) {
+  const Bytes bytes = random_bytes(random, MiB);
+  const fs::path out = folder.path() / "out/file";
+  fs::create_directory(out.parent_path());
+  const File file(out, OpenMode::create, options().engine);
+  Report report = file.write(upload(bytes), 100, {.require = Route::direct}).result();
+  EXPECT_EQ(report.routes[Route::direct], MiB - page_size());
+  EXPECT_EQ(report.routes[Route::cached], page_size());
+  EXPECT_TRUE(same_values(read_file(out), Bytes(100, '\0') + bytes));
+  EXPECT_EQ(std::distance(fs::directory_iterator(out.parent_path()), {}), 1);
+  EXPECT_EQ(fake->unaligned_calls, 0);
+}
+
+TEST_P(Direct, ARequiredWriteFailsBeforeAnyByteLands) {
+  fake->first_posix_call = 0;
+  const File file(path, OpenMode::update, options().engine);
+  const Region buffer = upload(Bytes(MiB, 'x'));
+  EXPECT_TRUE(fails([&] { file.write(buffer, 0, {.require = Route::direct}).result(); },
+                    ErrorKind::route, "host memory"));
+  EXPECT_TRUE(same_values(read_file(path), serialise(model)));
+}
+
+TEST_P(Direct, ARegisteredBufferIsFilledInPlace) {
+  const File file(path, OpenMode::read, options().engine);
+  const Region buffer = allocate_for_dma(*open_device(MiB), MiB);
+  auto registration = file.register_buffer(buffer);
+  ASSERT_TRUE(registration);
+  file.read(buffer.subrange(8192, 512 * KiB), 4096).result();
+  EXPECT_EQ(fake->last_base, buffer.data);
+  EXPECT_EQ(fake->buffer_registrations, 1);
+  EXPECT_TRUE(same_values(download(buffer.subrange(8192, 512 * KiB)),
+                          serialise(model).substr(4096, 512 * KiB)));
+  registration.reset();
+  EXPECT_EQ(fake->buffers, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Direct, testing::Values(Hardware::deferred), hardware_name);
+
+}  // namespace
+}  // namespace headrace::test

@@ -1,0 +1,188 @@
+"""The drop-in libcufile and `headrace run`, with host memory. Each program checks itself."""
+
+import importlib.metadata
+import json
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+START = """
+import errno, random, sys
+from cufile_client import *
+path = sys.argv[1]
+data = random.randbytes(3_000_000)
+back = c.create_string_buffer(len(data))
+"""
+
+
+@pytest.mark.parametrize("flags", ["os.O_DIRECT", "0", "os.O_DSYNC"])
+def test_synchronous_calls_move_the_bytes_and_are_reported(run_script, flags):
+    script = f"""
+handle = register(path, os.O_RDWR | os.O_CREAT | {flags})
+assert lib.cuFileWrite(handle, data, len(data) - 5, 11, 5) == len(data) - 5
+assert lib.cuFileRead(handle, back, len(data), 12, 6) == len(data) - 6
+assert back.raw[6:] == data[6:]
+assert lib.cuFileRead(handle, back, 9, 10**9, 0) == 0
+halves = (size * 4)(c.addressof(back) + 4, 4, c.addressof(back), 4)
+assert lib.cuFileReadv(handle, halves, 2, 11, 0) == 8
+assert back.raw[:8] == data[9:13] + data[5:9]
+assert lib.cuFileWritev(handle, halves, 2, 0, 0) == 8
+assert open(path, "rb").read() == data[5:13] + bytes(3) + data[5:]
+"""
+    report = run_script(START + script)
+    assert (report["read_bytes"], report["written_bytes"]) == (3_000_002, 3_000_003)
+    assert sum(report["routes"].values()) == report["bytes"] == 6_000_005
+    assert report["routes"].keys() <= {"staged", "cached"}
+    assert report["not_direct"]
+
+
+def test_failures_follow_cufiles_conventions(run_script):
+    script = """
+fd = os.open(path, os.O_RDONLY | os.O_CREAT)
+code, handle = try_register(fd)
+assert (code, try_register(fd)[0], try_register(999)[0]) == (0, 5028, 5022)
+assert try_register(os.open(".", os.O_RDONLY))[0] == 5018
+assert try_register(os.open(path, os.O_WRONLY | os.O_APPEND))[0] == 5019
+assert (lib.cuFileWrite(handle, data, 1, 0, 0), c.get_errno()) == (-1, errno.EBADF)
+assert lib.cuFileRead(handle, None, 1, 0, 0) == lib.cuFileRead(handle, back, 1, -1, 0) == -5022
+assert [lib.cuFileBufRegister(back, 10, 0) for _ in "ab"] == [0, 5023]
+assert lib.cuFileRead(handle, back, 10, 0, 1) == -5017
+assert [lib.cuFileBufDeregister(back) for _ in "ab"] == [0, 5024]
+lib.cuFileHandleDeregister(handle)
+assert lib.cuFileRead(handle, back, 1, 0, 0) == -5027
+assert lib.cuFileGetBARSizeInKB(0, c.byref(size())) == 5007
+"""
+    assert run_script(START + script)["bytes"] == 0
+
+
+def test_a_large_batch_ends_and_tells_each_entrys_outcome(run_script):
+    script = """
+handle, source = register(path), c.create_string_buffer(data, len(data))
+def entries(buffer, writes):
+    at = range(0, len(data), 10_000)
+    return [Entry(1, c.addressof(buffer), n, n, 10_000, handle, writes, n) for n in at]
+assert set(run_batch(entries(source, 1))) == {(0x10, 10_000)}
+reads = entries(back, 0)
+outcomes = run_batch([*reads, Entry(1, c.addressof(back), 0, 0, 1, 8, 0, 1)])
+assert outcomes == [(0x10, 10_000)] * 300 + [(0x04, -5027)]
+assert back.raw == data
+"""
+    assert run_script(START + script)["bytes"] == 6_000_000
+
+
+def test_parameters_properties_and_counters(run_script, tmp_path, monkeypatch):
+    config = tmp_path / "cufile.json"
+    config.write_text('{ // a "comment\n"properties": {"io_batchsize": 77 /* another */}}')
+    monkeypatch.setenv("CUFILE_ENV_PATH_JSON", str(config))
+    script = """
+value, properties, stats = size(), (c.c_uint * 14)(), (c.c_uint64 * 64)()
+assert lib.cuFileGetParameterSizeT(9, c.byref(value)) == 0 and value.value == 77
+assert lib.cuFileGetParameterSizeT(99, c.byref(value)) == 5022
+assert (lib.cuFileDriverSetMaxCacheSize(size(3)), lib.cuFileDriverSetMaxCacheSize(size(8))) == (5003, 0)
+assert lib.cuFileDriverOpen() == 0 and lib.cuFileUseCount() == 1
+assert lib.cuFileDriverGetProperties(properties) == 0
+assert (properties[0], properties[7], properties[9], properties[12]) == (0, 2, 8, 77)
+assert lib.cuFileGetStatsL1(stats) == 5022
+assert lib.cuFileSetStatsLevel(1) == lib.cuFileStatsStart() == 0
+lib.cuFileWrite(register(path), data, 100, 0, 0)
+assert lib.cuFileGetStatsL1(stats) == 0 and (stats[2], stats[13]) == (1, 100)
+assert lib.cuFileDriverClose_v2() == 0 and lib.cuFileUseCount() == 0
+"""
+    run_script(START + script)
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ('{"properties": {"allow_compat_mode": false, "force_compat_mode": true}}', 5001),
+        ("{", 5022),
+    ],
+)
+def test_a_configuration_can_forbid_it(run_script, tmp_path, monkeypatch, text, code):
+    (tmp_path / "cufile.json").write_text(text)
+    monkeypatch.setenv("CUFILE_ENV_PATH_JSON", str(tmp_path / "cufile.json"))
+    run_script(START + f"assert lib.cuFileDriverOpen() == try_register(0)[0] == {code}")
+
+
+@pytest.fixture(scope="module")
+def double(tmp_path_factory):
+    library = tmp_path_factory.mktemp("double") / "libcufile.so.0"
+    source = ROOT / "tests/support/fake_cufile.cpp"
+    flags = ["-std=c++20", "-shared", "-fPIC", f"-I{ROOT}/src/cufile", "-Wl,-soname,libcufile.so.0"]
+    subprocess.run(["c++", *flags, source, "-o", library], check=True)
+    return library
+
+
+@pytest.mark.parametrize(
+    ("variables", "routes", "reasons"),
+    [
+        ({}, {"direct": 4}, []),
+        (
+            {"FAKE_CUFILE_POSIX_FROM": "2"},
+            {"direct": 2, "compat": 1, "cached": 1},
+            ["cufile_fell_back"],
+        ),
+        ({"FAKE_CUFILE_REGISTER": "5027"}, {"cached": 4}, ["cufile_refused_file"]),
+    ],
+)
+def test_it_hands_over_while_the_counters_show_dma(
+    run_script, double, monkeypatch, variables, routes, reasons
+):
+    variables |= {"HEADRACE_CUFILE_LIBRARY": str(double), "HEADRACE_FORCE_CUFILE": "1"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    script = """
+import mmap
+open(path, "wb").write(data)
+handle, memory = register(path), mmap.mmap(-1, 1 << 20)
+for at in range(0, 4 * 4096, 4096):
+    assert lib.cuFileRead(handle, c.addressof(c.c_char.from_buffer(memory)), 1 << 20, at, 0) == 1 << 20
+    assert memory[:] == data[at : at + (1 << 20)]
+"""
+    report = run_script(START + script)
+    assert report["routes"] == {route: count << 20 for route, count in routes.items()}
+    assert [reason["code"] for reason in report["not_direct"]] == reasons
+
+
+def test_it_has_every_function_of_nvidias_header(run_script):
+    try:
+        files = importlib.metadata.files("nvidia-cufile")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("nvidia-cufile is not installed")
+    header = next(file for file in files if file.name == "cufile.h").read_text()
+    names = re.findall(r"^\w+ (cuFile\w+)\(", header, re.MULTILINE)
+    assert len(names) > 30
+    run_script(START + f"for name in {names}: getattr(lib, name)")
+
+
+def test_run_passes_on_arguments_output_and_status(command):
+    program = ["sh", "-c", 'printf "%s|" "$@"; exit 7', "sh", "[a,b]", "--json", "--", ""]
+    done = subprocess.run([command, "run", "--", *program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (7, "[a,b]|--json|--||")
+    assert "read 0 B" in done.stderr
+
+
+def test_run_passes_a_signal_on_and_still_reports(command):
+    program = ["sh", "-c", "echo; exec sleep 60"]
+    with subprocess.Popen(
+        [command, "run", "--json", "--", *program], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        process.stdout.readline()
+        process.terminate()
+        assert json.load(process.stderr)["status"] == 128 + signal.SIGTERM
+    assert process.returncode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(("arguments", "status"), [([], 2), (["true"], 2), (["--", "/absent"], 1)])
+def test_run_without_a_program_says_so(command, arguments, status):
+    assert subprocess.run([command, "run", *arguments], capture_output=True).returncode == status
+
+
+def test_preloading_brings_in_no_cpp_runtime(command):
+    maps = subprocess.check_output([command, "run", "--", "cat", "/proc/self/maps"], text=True)
+    assert "libcufile.so.0" in maps
+    assert "libstdc++" not in maps

@@ -1,0 +1,197 @@
+"""headrace.open. The engine's own cases are in tests/cpp/file_test.cpp."""
+
+import array
+import mmap
+import os
+import pickle
+import random
+import runpy
+import weakref
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+
+import headrace
+
+CONTENT = random.Random(0).randbytes(3_000_001)
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def stored(path):
+    path.write_bytes(CONTENT)
+    return path
+
+
+def bytes_of(tensor):
+    return tensor.cpu().view(torch.uint8).numpy().tobytes()
+
+
+class OnlyDLPack:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __dlpack__(self, **arguments):
+        return self.tensor.__dlpack__(**arguments)
+
+
+def test_tensors_go_to_a_file_and_back(path, device):
+    tensor = torch.randn(1000, 999, device=device).bfloat16()
+    back = torch.zeros(2, 1000, 999, dtype=torch.bfloat16, device=device)
+    with headrace.open(path, "w") as file, file.register(back):
+        assert file.write(tensor, 7).result().bytes == tensor.nbytes
+        file.sync()
+        transfer = file.readv([(OnlyDLPack(back[0]), 7), (back[1], file.size - 4), (back[:0], 0)])
+        report = transfer.result()
+    assert transfer.counts == [tensor.nbytes, 4, 0]
+    assert sum(report.routes.values()) == report.bytes == tensor.nbytes + 4
+    assert pickle.loads(pickle.dumps(report)) == report
+    assert torch.equal(back[0], tensor)
+    assert path.read_bytes() == bytes(7) + bytes_of(tensor)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: bytearray(8000),
+        lambda: memoryview(bytearray(8001))[1:],
+        lambda: array.array("d", bytes(8000)),
+        lambda: mmap.mmap(-1, 8000),
+        lambda: numpy.zeros((10, 100), "int64"),
+    ],
+)
+def test_any_host_buffer_is_filled(stored, make):
+    buffer = make()
+    with headrace.open(stored) as file:
+        file.read(buffer, numpy.int64(5)).result()
+    assert bytes(memoryview(buffer)) == CONTENT[5:8005]
+
+
+def test_immutable_buffers_can_be_written(path, device):
+    import jax
+
+    where = jax.devices("cpu" if device == "cpu" else "gpu")[0]
+    values = jax.device_put(jax.numpy.arange(9, dtype="bfloat16"), where) + 1
+    with headrace.open(path, "wb") as file:
+        file.writev([(values, 2), (b"ab", 0)])
+        with pytest.raises(headrace.ArgumentError, match="immutable"):
+            file.read(values)
+    assert path.read_bytes() == b"ab" + numpy.asarray(values).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda file: file.read(b"abc"), "writable"),
+        (lambda file: file.read([1]), "buffer"),
+        (lambda file: file.read(numpy.zeros((4, 4)).T), "contiguous"),
+        (lambda file: file.read(numpy.zeros(4, object)), "objects"),
+        (lambda file: file.read(torch.zeros(4)[::2]), "contiguous"),
+        (lambda file: file.read(torch.zeros(4, device="meta")), "meta"),
+        (lambda file: file.read(bytearray(1), -1), "offset"),
+        (lambda file: file.read(bytearray(1), 1.0), "offset"),
+        (lambda file: file.readv([bytearray(1)]), "pairs"),
+        (lambda file: file.read(bytearray(1), require="compat"), "outcome"),
+        (lambda file: file.write(b"a"), "only for reading"),
+        (lambda file: (file.close(), file.size), "closed"),
+    ],
+)
+def test_a_bad_argument_is_named(stored, call, cause):
+    with headrace.open(stored) as file, pytest.raises(headrace.ArgumentError, match=cause):
+        call(file)
+    assert stored.read_bytes() == CONTENT
+
+
+def test_opening_fails_clearly_and_the_umask_decides(path):
+    with pytest.raises(FileNotFoundError):
+        headrace.open(path, "r+")
+    with pytest.raises(ValueError, match="mode"):
+        headrace.open(path, "a")
+    before = os.umask(0o027)
+    headrace.open(path, "w").close()
+    os.umask(before)
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_required_direct_read_fails_before_any_byte_lands(stored):
+    buffer = bytearray(9)
+    with headrace.open(stored) as file, pytest.raises(headrace.RouteError, match="host memory"):
+        file.read(buffer, require="direct")
+    assert buffer == bytes(9)
+
+
+def test_transfers_hold_their_buffers_only_while_they_must(path):
+    with headrace.open(path, "w") as file:
+        buffer = numpy.frombuffer(CONTENT, "uint8").copy()
+        alive = weakref.ref(buffer)
+        transfer = file.write(buffer)
+        del buffer
+        while not transfer.done():
+            pass
+        del transfer
+        file.write(b"")
+        assert alive() is None
+    assert path.read_bytes() == CONTENT
+
+
+def test_a_failure_that_nobody_asked_for_is_raised_on_closing(python, path):
+    script = """
+import resource, sys, headrace
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+try:
+    with headrace.open(sys.argv[1], "w") as file:
+        file.write(bytes(50), 200)
+        file.write(bytes(50), 0).result()
+except headrace.StorageError as error:
+    print(error)
+"""
+    assert "cannot write at offset 200: File too large" in python(script, path)
+
+
+def test_a_write_that_is_left_running_ends_before_the_process(python, path):
+    script = "import sys, headrace; headrace.open(sys.argv[1], 'w').write(b'x' * 50_000_000)"
+    python(script, path)
+    assert path.read_bytes() == b"x" * 50_000_000
+
+
+def test_the_parquet_example_fetches_only_its_columns(path, device):
+    import pyarrow.parquet
+
+    table = pyarrow.table({name: numpy.arange(9000) * n for n, name in enumerate("abc", 1)})
+    pyarrow.parquet.write_table(table, path, row_group_size=3000, compression="none")
+    chunks = runpy.run_path(EXAMPLES / "parquet_columns.py")["fetch"](path, ["b"], device)
+    assert list(chunks) == [(0, "b"), (1, "b"), (2, "b")]
+    assert (numpy.arange(3000, 6000) * 2).tobytes() in bytes_of(chunks[1, "b"])
+
+
+@pytest.mark.gpu
+def test_the_overlap_example_sums_every_byte(path):
+    path.write_bytes(CONTENT * 50)
+    assert runpy.run_path(EXAMPLES / "overlap.py")["sum_bytes"](path) == sum(CONTENT) * 50
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_write_waits_for_the_work_that_makes_its_bytes(path, pinned):
+    stream = torch.cuda.Stream()
+    host = torch.zeros(1 << 20, dtype=torch.uint8, pin_memory=True)
+    with torch.cuda.stream(stream), headrace.open(path, "w") as file:
+        tensor = torch.zeros_like(host, device="cuda")
+        torch.cuda._sleep(300_000_000)
+        host.copy_(tensor.fill_(7), non_blocking=True)
+        file.write(host, stream=stream) if pinned else file.write(tensor)
+    assert path.read_bytes() == bytes([7]) * (1 << 20)
+
+
+@pytest.mark.gpu
+def test_cupy_arrays_are_filled(stored):
+    import cupy
+
+    buffer = cupy.zeros((100, 50), "uint16")
+    with headrace.open(stored) as file:
+        file.read(buffer, 3).result()
+        with pytest.raises(headrace.ArgumentError, match="contiguous"):
+            file.read(buffer.T)
+    assert buffer.get().tobytes() == CONTENT[3:10003]
