@@ -38,5 +38,6 @@ def fill(files: list[str]) -> None:
         return
     with ThreadPoolExecutor() as threads:
         list(threads.map(read, files))
-    if cached_share(files) < 1:
+    # A virtual machine may take back a few idle pages at any time.
+    if cached_share(files) < 0.995:
         raise OSError("the files do not fit in the page cache")

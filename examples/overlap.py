@@ -14,7 +14,7 @@ STREAMS = 4
 
 
 def sum_bytes(path: str) -> int:
-    streams = [torch.cuda.Stream() for _ in range(STREAMS)]
+    streams = [torch.cuda.Stream() for _ in range(STREAMS)]  # type: ignore[no-untyped-call]
     buffers = [torch.empty(BLOCK, dtype=torch.uint8, device="cuda") for _ in streams]
     sums = torch.zeros(STREAMS, dtype=torch.int64, device="cuda")
     torch.cuda.synchronize()

@@ -24,6 +24,7 @@ Region region_from(nb::handle memory) {
 struct HeldTransfer {
   nb::object buffers;
   FileTransfer transfer;
+  std::optional<Report> report;  // once it is known to have gone well
 };
 
 struct HeldRegistration {
@@ -44,6 +45,15 @@ HeldTransfer start(const File& file, bool writes, const nb::list& memories,
   return {memories, without_gil([&] {
             return writes ? file.writev(ranges, options) : file.readv(ranges, options);
           })};
+}
+
+bool has_succeeded(HeldTransfer& held) {
+  try {
+    if (held.transfer.done() && !held.report) held.report = held.transfer.result();
+  } catch (const Error&) {
+    return false;
+  }
+  return held.report.has_value();
 }
 
 nb::tuple host_memory(nb::handle buffer, bool writable) {
@@ -87,9 +97,10 @@ void bind_file(nb::module_& module) {
   nb::class_<HeldTransfer>(module, "Transfer")
       .def("counts", [](const HeldTransfer& self) { return self.transfer.counts(); })
       .def("done", [](const HeldTransfer& self) { return self.transfer.done(); })
+      .def("has_succeeded", has_succeeded)
       .def("cancel", [](HeldTransfer& self) { without_gil([&] { self.transfer.cancel(); }); })
       .def("result", [](HeldTransfer& self) {
-        if (self.transfer.done()) return self.transfer.result();
+        if (self.report) return *self.report;
         return without_gil([&] { return self.transfer.result(check_interrupts); });
       });
   nb::class_<File>(module, "File")

@@ -18,7 +18,8 @@ def memory_of(buffer: Any, writable: bool) -> Memory:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(buffer, torch.Tensor):
         return _of_tensor(buffer, torch)
-    if isinstance(buffer, getattr(sys.modules.get("jax"), "Array", ())):
+    jax = sys.modules.get("jax")
+    if jax is not None and isinstance(buffer, jax.Array):
         if writable:
             raise _refusal("a JAX array is immutable")
         buffer.block_until_ready()

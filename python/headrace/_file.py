@@ -1,6 +1,5 @@
 import atexit
 import contextlib
-import operator
 import threading
 import weakref
 from collections.abc import Iterable
@@ -42,7 +41,7 @@ class Transfer:
             self._unseen.discard(self._native)
 
     def cancel(self) -> None:
-        """Stops what has not started and waits for the rest. Unless it had ended, `result` raises."""
+        """Stops what has not started, and waits for the rest. `result` then raises."""
         self._native.cancel()
         self._unseen.discard(self._native)
 
@@ -56,20 +55,23 @@ class _Unseen:
         self._failed: dict[_native.Transfer, None] = {}
 
     def add(self, transfer: _native.Transfer) -> None:
+        is_settled = transfer.has_succeeded()
+        if is_settled and not self._running:
+            return
         with self._lock:
             # Those that went well must not hold their buffers until the file closes.
             while self._running and (oldest := next(iter(self._running))).done():
-                del self._running[oldest]
-                try:
-                    oldest.result()
-                except Error:
+                if not oldest.has_succeeded():
                     self._failed[oldest] = None
-            self._running[transfer] = None
+                del self._running[oldest]
+            if not is_settled:
+                self._running[transfer] = None
 
     def discard(self, transfer: _native.Transfer) -> None:
-        with self._lock:
-            self._running.pop(transfer, None)
-            self._failed.pop(transfer, None)
+        if self._running or self._failed:
+            with self._lock:
+                self._running.pop(transfer, None)
+                self._failed.pop(transfer, None)
 
     def settle(self) -> None:
         """Waits for all of them, and raises the first failure. Ctrl-C cancels them."""
@@ -190,7 +192,10 @@ class File:
     ) -> Transfer:
         handle = _current_stream(memories) if stream is None else stream_handle(stream)
         route = require if require is None else text_of(require, "require")
-        native = self._opened().start(writes, memories, _checked(offsets), handle, route)
+        try:
+            native = self._opened().start(writes, memories, offsets, handle, route)
+        except TypeError:
+            raise ArgumentError("an offset must be an integer, and not negative") from None
         self._unseen.add(native)
         return Transfer(native, self._unseen)
 
@@ -201,16 +206,6 @@ def _split(ranges: Iterable[tuple[Any, int]], writable: bool) -> tuple[list[Memo
     except (TypeError, ValueError):
         raise ArgumentError("the ranges must be pairs of a buffer and an offset") from None
     return [memory_of(buffer, writable) for buffer, _ in pairs], [offset for _, offset in pairs]
-
-
-def _checked(offsets: list[int]) -> list[int]:
-    try:
-        offsets = list(map(operator.index, offsets))
-        if not offsets or (min(offsets) >= 0 and max(offsets) < 2**63):
-            return offsets
-    except TypeError:
-        pass
-    raise ArgumentError("an offset must be an integer from 0 to 2**63 - 1")
 
 
 def _current_stream(memories: list[Memory]) -> int:

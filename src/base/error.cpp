@@ -1,5 +1,6 @@
 #include "headrace/error.hpp"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
 #include <system_error>
@@ -40,6 +41,8 @@ bool steers_terminal(std::uint32_t c) {
 }  // namespace
 
 std::string printable(std::string_view text) {
+  const auto is_plain = [](char c) { return c >= ' ' && c <= '~'; };
+  if (std::ranges::all_of(text, is_plain)) return std::string(text);
   std::string out;
   while (!text.empty()) {
     const CodePoint c = first_code_point(text);

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <atomic>
 #include <memory>
+
+#include "process_id.hpp"
 
 namespace headrace {
 
@@ -17,12 +17,12 @@ class PerProcess {
   PerProcess& operator=(const PerProcess&) = delete;
   ~PerProcess() {
     Owned* owned = owned_.load();
-    if (owned->process == ::getpid()) delete owned;
+    if (owned->process == process_id()) delete owned;
   }
 
   T& get() {
     Owned* owned = owned_.load();
-    if (owned->process == ::getpid()) return owned->value;
+    if (owned->process == process_id()) return owned->value;
     auto fresh = std::make_unique<Owned>();
     if (owned_.compare_exchange_strong(owned, fresh.get())) owned = fresh.release();
     return owned->value;
@@ -30,7 +30,7 @@ class PerProcess {
 
  private:
   struct Owned {
-    pid_t process = ::getpid();
+    pid_t process = process_id();
     T value;
   };
   std::atomic<Owned*> owned_{new Owned};

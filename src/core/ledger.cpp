@@ -25,16 +25,19 @@ void Ledger::close(const Chunk& chunk) {
 void Ledger::fail(std::exception_ptr error) {
   const std::lock_guard lock(mutex_);
   if (!error_) error_ = std::move(error);
+  has_error_ = true;
   changed_.notify_all();
 }
 
 std::exception_ptr Ledger::error() const {
+  if (!has_error_) return nullptr;
   const std::lock_guard lock(mutex_);
   return error_;
 }
 
 bool Ledger::wait_for(std::optional<std::size_t> item, std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
+  if (open_chunks_ == 0) return true;
   item_waiters_ += item ? 1U : 0U;
   const bool ended = changed_.wait_for(lock, timeout, [&] {
     if (error_ || open_chunks_ == 0) return true;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -55,6 +56,7 @@ class Ledger {
   std::vector<std::uint64_t> open_pieces_;  // by item
   unsigned item_waiters_ = 0;
   std::exception_ptr error_;
+  std::atomic<bool> has_error_ = false;  // spares the lock
 };
 
 }  // namespace headrace

@@ -62,8 +62,11 @@ void Pipeline::submit(Plan plan, Store& store, Ledger& ledger, bool start_here) 
   std::unique_lock lock(mutex_);
   for (auto& job : jobs) backlog_.push(std::move(job));
   auto first = start_here ? backlog_.pop_for(ledger) : nullptr;
-  if (backlog_.has_runnable()) runnable_.notify_one();
+  const bool has_more = backlog_.has_runnable();
   lock.unlock();
+  // A brief transfer would be over before each worker had woken the next.
+  const bool wants_many = ledger.terms().is_brief && jobs.size() > 2;
+  if (has_more) wants_many ? runnable_.notify_all() : runnable_.notify_one();
   if (first) run(std::move(first), Runner::caller);
 }
 

@@ -94,11 +94,10 @@ void Transfer::wait(const Poll& poll, std::optional<std::size_t> item) {
 }
 
 void Transfer::cancel() {
-  if (!ledger_.is_idle()) {
-    ledger_.fail(std::make_exception_ptr(
-        Error(ErrorKind::storage, "the transfer was cancelled", ECANCELED)));
-    pipeline_.withdraw(ledger_);
-  }
+  if (ledger_.is_idle()) return;
+  ledger_.fail(
+      std::make_exception_ptr(Error(ErrorKind::storage, "the transfer was cancelled", ECANCELED)));
+  pipeline_.withdraw(ledger_);
   ledger_.drain();
 }
 

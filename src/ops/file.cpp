@@ -13,8 +13,8 @@ namespace {
 
 constexpr std::uint64_t most_brief_bytes = 32 * MiB;
 constexpr std::uint64_t least_bytes_for_cpu_time = MiB;
-// The first pieces start to move while the later ones are planned.
 constexpr std::size_t batch_pieces = 512;
+constexpr std::uint64_t read_batch_bytes = 128 * MiB;
 
 Opening opening_for(OpenMode mode) {
   if (mode == OpenMode::read) return Opening::read;
@@ -22,6 +22,26 @@ Opening opening_for(OpenMode mode) {
 }
 
 DeviceId device_of(int ordinal) { return ordinal < 0 ? DeviceId() : DeviceId::cuda(ordinal); }
+
+// The first pieces start to move while the later ones are planned. A long write stays whole, since
+// reserving its blocks would wait for the part that had started.
+void add_in_batches(Transfer& transfer, Store& store, std::span<const Piece> pieces, bool writes,
+                    bool will_wait) {
+  while (!pieces.empty()) {
+    if (!writes && pieces[0].count > read_batch_bytes) {
+      for (Piece part = pieces[0]; part.first < pieces[0].count; part.first += part.count) {
+        part.count = std::min(read_batch_bytes - part.begin() % read_batch_bytes,
+                              pieces[0].count - part.first);
+        transfer.add(store, {&part, 1});
+      }
+      pieces = pieces.subspan(1);
+      continue;
+    }
+    const std::size_t count = std::min(batch_pieces, pieces.size());
+    transfer.add(store, pieces.first(count), will_wait && count == pieces.size());
+    pieces = pieces.subspan(count);
+  }
+}
 
 }  // namespace
 
@@ -39,7 +59,7 @@ struct FileTransfer::State {
                                                       : Tally::Clocks::until_idle) {}
 
   void check_process() const {
-    if (process == getpid()) return;
+    if (process == process_id()) return;
     fail(ErrorKind::argument, "this transfer belongs to the process that this one was forked from");
   }
 
@@ -47,7 +67,7 @@ struct FileTransfer::State {
     for (Transfer& part : parts) part.cancel();
   }
 
-  const pid_t process = getpid();
+  const pid_t process = process_id();
   std::vector<std::shared_ptr<void>> held;
   const std::vector<std::uint64_t> counts;
   Tally tally;
@@ -64,7 +84,7 @@ FileTransfer& FileTransfer::operator=(FileTransfer&& other) noexcept {
 
 FileTransfer::~FileTransfer() {
   if (!state_) return;
-  if (state_->process != getpid()) {
+  if (state_->process != process_id()) {
     static_cast<void>(state_.release());  // NOLINT(bugprone-unused-return-value): it would not end
     return;
   }
@@ -146,14 +166,9 @@ FileTransfer File::start(bool writes, std::span<const FileRange> ranges,
     Pipeline& pipeline = state_->engine.runtime().pipeline(device_of(ordinal));
     state->parts.emplace_back(pipeline, state->tally, terms).admit(store);
   }
-  const bool will_wait = options.will_wait && ranges.size() <= batch_pieces;
   auto part = state->parts.begin();
   for (const auto& [ordinal, lists] : sorted.by_device) {
-    for (const std::span<const Piece> list : lists) {
-      for (std::size_t at = 0; at < list.size(); at += batch_pieces) {
-        part->add(store, list.subspan(at, std::min(batch_pieces, list.size() - at)), will_wait);
-      }
-    }
+    for (const auto& list : lists) add_in_batches(*part, store, list, writes, options.will_wait);
     ++part;
   }
   return FileTransfer(std::move(state));

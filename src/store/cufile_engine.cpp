@@ -26,9 +26,9 @@ CuFileEngine::Registered CuFileEngine::register_memory(Device& device,
   device.as_current([&] { status = calls.cuFileBufRegister(memory.data(), memory.size(), 0); });
   if (status.code != cufile::ok) return nullptr;
   Registered registered(new std::span(memory),
-                        [&device, &calls, process = getpid()](std::span<std::byte>* held) {
+                        [&device, &calls, process = process_id()](std::span<std::byte>* held) {
                           const std::unique_ptr<std::span<std::byte>> owned(held);
-                          if (process == getpid())
+                          if (process == process_id())
                             device.as_current([&] { calls.cuFileBufDeregister(held->data()); });
                         });
   const std::lock_guard lock(mutex_);

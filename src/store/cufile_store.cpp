@@ -26,14 +26,14 @@ class Handle {
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
   ~Handle() {
-    if (process_ == getpid()) session_.library().calls().cuFileHandleDeregister(handle_);
+    if (process_ == process_id()) session_.library().calls().cuFileHandleDeregister(handle_);
   }
   void* get() const { return handle_; }
 
  private:
   cufile::Session& session_;
   void* const handle_;
-  const pid_t process_ = getpid();
+  const pid_t process_ = process_id();
 };
 
 // cuFile refuses O_TMPFILE, so it has a name for as long as it lives.

@@ -29,7 +29,6 @@ with headrace.open(sys.argv[1], "w", engine=engine) as file:
 print(json.dumps([report.to_dict() for report in reports]))
 """
     reports = json.loads(python(script, path))
-    print(reports)
     assert list(tmp_path.iterdir()) == [path]
     routes = {route for report in reports for route in report["routes"]} - {"cached"}
     codes = {reason["code"] for report in reports for reason in report["not_direct"]}
@@ -83,7 +82,6 @@ def test_gdsio(run_program, path, mode):
     for writes in (1, 0):
         options = f"-d 0 -w 4 -s 64M -i 1M -x {mode} -I {writes} -V".split()
         output, report = run_program("gdsio", "-f", path, *options)
-        print(output)
         assert "Throughput" in output
         assert "fail" not in output.lower()
         assert report["written_bytes" if writes else "read_bytes"] >= 64 << 20

@@ -82,7 +82,7 @@ def test_parameters_properties_and_counters(run_script, tmp_path, monkeypatch):
 value, properties, stats = size(), (c.c_uint * 14)(), (c.c_uint64 * 64)()
 assert lib.cuFileGetParameterSizeT(9, c.byref(value)) == 0 and value.value == 77
 assert lib.cuFileGetParameterSizeT(99, c.byref(value)) == 5022
-assert (lib.cuFileDriverSetMaxCacheSize(size(3)), lib.cuFileDriverSetMaxCacheSize(size(8))) == (5003, 0)
+assert [lib.cuFileDriverSetMaxCacheSize(size(kib)) for kib in (3, 8)] == [5003, 0]
 assert lib.cuFileDriverOpen() == 0 and lib.cuFileUseCount() == 1
 assert lib.cuFileDriverGetProperties(properties) == 0
 assert (properties[0], properties[7], properties[9], properties[12]) == (0, 2, 8, 77)
@@ -140,7 +140,8 @@ import mmap
 open(path, "wb").write(data)
 handle, memory = register(path), mmap.mmap(-1, 1 << 20)
 for at in range(0, 4 * 4096, 4096):
-    assert lib.cuFileRead(handle, c.addressof(c.c_char.from_buffer(memory)), 1 << 20, at, 0) == 1 << 20
+    address = c.addressof(c.c_char.from_buffer(memory))
+    assert lib.cuFileRead(handle, address, 1 << 20, at, 0) == 1 << 20
     assert memory[:] == data[at : at + (1 << 20)]
 """
     report = run_script(START + script)

@@ -115,6 +115,15 @@ def test_opening_fails_clearly_and_the_umask_decides(path):
     assert path.stat().st_mode & 0o777 == 0o640
 
 
+def test_a_long_read_has_no_seams(path):
+    content = numpy.arange(37_000_000)
+    content.tofile(path)
+    back = numpy.empty_like(content)
+    with headrace.open(path) as file:
+        assert file.read(back, 8).result().bytes == content.nbytes - 8
+    assert numpy.array_equal(back[:-1], content[1:])
+
+
 def test_a_required_direct_read_fails_before_any_byte_lands(stored):
     buffer = bytearray(9)
     with headrace.open(stored) as file, pytest.raises(headrace.RouteError, match="host memory"):
