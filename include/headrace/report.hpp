@@ -31,8 +31,8 @@ struct Reason {
 
 /// What a job did.
 struct Report {
-  std::uint64_t bytes = 0;          ///< Delivered into tensors.
-  std::uint64_t storage_bytes = 0;  ///< Read to deliver them, not counting headers.
+  std::uint64_t bytes = 0;          ///< Delivered into memory, or written.
+  std::uint64_t storage_bytes = 0;  ///< Read or written for that, not counting headers.
   double seconds = 0;
   double cpu_seconds = 0;  ///< Used by the whole process during the job.
   std::string device;

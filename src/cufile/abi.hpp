@@ -35,8 +35,8 @@ enum Code : int {  // NOLINT(performance-enum-size): as wide as C's
 };
 
 struct Status {
-  int code = ok;
-  int cuda_code = 0;
+  int code;
+  int cuda_code;
 };
 
 /// A failure, as a function with that result gives it.

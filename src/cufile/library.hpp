@@ -36,7 +36,7 @@ class Library {
   const Calls calls_;
   Witness witness_{calls_};
   std::once_flag opened_;
-  Status open_status_;
+  Status open_status_{};
 };
 
 /// Whether a negative Moved::result is cuFile's own error and not the file system's.

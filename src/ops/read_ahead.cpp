@@ -86,7 +86,7 @@ void ReadAhead::top_up() {
 }
 
 bool ReadAhead::reserve(std::uint64_t bytes) {
-  if ((held_ += bytes) > budget_) {
+  if (held_.fetch_add(bytes) + bytes > budget_) {
     held_ -= bytes;
     return false;
   }

@@ -22,7 +22,7 @@ void CuFileEngine::run(std::function<void()> call) {
 CuFileEngine::Registered CuFileEngine::register_memory(Device& device,
                                                        std::span<std::byte> memory) {
   const cufile::Calls& calls = session_.library().calls();
-  cufile::Status status;
+  cufile::Status status{};
   device.as_current([&] { status = calls.cuFileBufRegister(memory.data(), memory.size(), 0); });
   if (status.code != cufile::ok) return nullptr;
   Registered registered(new std::span(memory),

@@ -110,7 +110,7 @@ TEST_P(Direct, CheapChecksSpareTheDriver) {
   expect_refused("unsupported_mount", "/data is on NFS without RDMA");
   mount_as("overlay overlay rw");
   expect_refused("unsupported_mount", "overlay");
-  folder.write("node/etc/cufile.json", "{\"properties\": {\"force_compat_mode\": true}} // why");
+  folder.write("node/etc/cufile.json", R"({"properties": {"force_compat_mode": true}} // why)");
   expect_refused("compat_forced", "force_compat_mode");
   folder.write("node/etc/cufile.json", "{\"properties\": ");
   expect_refused("bad_cufile_config", "cufile.json");
@@ -143,7 +143,7 @@ TEST_P(Direct, AMountThatFallsBackHalfWayIsLeft) {
   fake->first_posix_call = 11;
   const LoadOptions chosen = options();
   Report report = checked_load(chosen);
-  EXPECT_NEAR(static_cast<double>(report.routes[Route::direct]), 10 * 128 * KiB, 4096);
+  EXPECT_NEAR(static_cast<double>(report.routes[Route::direct]), 1280 * KiB, 4096);
   EXPECT_EQ(report.routes[Route::compat], 128 * KiB);
   EXPECT_THAT(codes(report.not_direct), Contains("cufile_fell_back"));
   report = checked_load(chosen);

@@ -35,7 +35,7 @@ TEST_P(FileApi, ReadsAnyRangeByEveryRouteAndTouchesNothingElse) {
 TEST_P(FileApi, ReadvTakesRangesInAnyOrderThatOverlapOrPassTheEnd) {
   const File file = open_file();
   for (const Route route : every_route) {
-    const Region buffer = upload(Bytes(700 * 3000, 'x'));
+    const Region buffer = upload(Bytes(2'100'000, 'x'));
     std::vector<FileRange> ranges;
     Bytes wanted;
     for (std::uint64_t i = 0; i < 700; ++i) {

@@ -29,7 +29,7 @@ struct Fake : headrace::test::FakeCuFile {
   std::map<const void*, std::size_t> registered;
   GpuCounts counts{};
   int level = 0;
-} fake;
+} fake;  // NOLINT(bugprone-throwing-static-initialization)
 
 void note(bool writes, const void* base, std::size_t size, off_t offset, int call) {
   const std::lock_guard lock(fake.mutex);
