@@ -80,12 +80,12 @@ Summary read_record(const fs::path& path) {
   return summary;
 }
 
-void tell(const Arguments& arguments, const Summary& summary, int status, std::ofstream& file) {
+void tell(const Arguments& arguments, const Summary& summary, int status) {
   Json json = Json::parse(summary.report.to_json());
   json.update(
       {{"read_bytes", summary.read}, {"written_bytes", summary.written}, {"status", status}});
   const std::string text = json.dump(-1, ' ', true) + '\n';
-  if (file.is_open() && !(file << text << std::flush)) {
+  if (!arguments.report.empty() && !(std::ofstream(arguments.report) << text << std::flush)) {
     fmt::print(stderr, "headrace: cannot write the report to {}\n", printable(arguments.report));
   }
   if (arguments.json) return fmt::print(stderr, "{}", text);
@@ -95,10 +95,8 @@ void tell(const Arguments& arguments, const Summary& summary, int status, std::o
 }
 
 Ending run_and_tell(const Arguments& arguments) {
-  std::ofstream report;
-  if (!arguments.report.empty()) {
-    report.open(arguments.report);
-    if (!report) throw Error(ErrorKind::storage, arguments.report + ": cannot be written", errno);
+  if (!arguments.report.empty() && !std::ofstream(arguments.report, std::ios::app)) {
+    throw Error(ErrorKind::storage, arguments.report + ": cannot be written", errno);
   }
   const TemporaryFolder folder("/tmp");
   const fs::path record = folder.path() / "record";
@@ -110,7 +108,7 @@ Ending run_and_tell(const Arguments& arguments) {
   Summary summary = read_record(record);
   summary.report.seconds = ending.seconds;
   summary.report.cpu_seconds = ending.cpu_seconds;
-  tell(arguments, summary, ending.status, report);
+  tell(arguments, summary, ending.status);
   return ending;
 }
 

@@ -117,7 +117,9 @@ Status cuFileBatchIOSubmit(void* batch, unsigned count, BatchEntry* entries, uns
 Status cuFileBatchIOGetStatus(void* batch, unsigned least, unsigned* count, BatchEvent* events,
                               timespec* timeout) {
   expect(count != nullptr && events != nullptr);
-  *count = batch_of(batch).take_events(least, {events, std::max(least, *count)}, timeout);
+  // Some programs pass no room in `count`, and mean as many as they wait for.
+  const unsigned room = *count == 0 ? least : *count;
+  *count = batch_of(batch).take_events(std::min(least, room), {events, room}, timeout);
   return {};
 }
 

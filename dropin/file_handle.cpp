@@ -70,8 +70,9 @@ void FileHandle::hand_over() {
 }
 
 void* FileHandle::handed_over(Direction direction, DeviceId device) const {
-  if (theirs_ == nullptr) return nullptr;
-  if (!process().parameters.allows_compat()) return theirs_;
+  const bool allows_compat = process().parameters.allows_compat();
+  expect(allows_compat || theirs_ != nullptr, io_not_supported);
+  if (!allows_compat || theirs_ == nullptr) return theirs_;
   Session& session = process().session;
   const bool has_no_use = device.is_host() && !session.is_forced();
   return has_no_use || session.refusal(drive_, direction) ? nullptr : theirs_;

@@ -20,7 +20,8 @@ const Calls* calls = nullptr;
 void open_core() {
   Dl_info self{};
   std::array<char, PATH_MAX + 32> path{};
-  if (dladdr(reinterpret_cast<void*>(open_core), &self) != 0 && realpath(self.dli_fname, path.data()) != nullptr) {
+  if (dladdr(reinterpret_cast<void*>(open_core), &self) != 0 &&
+      realpath(self.dli_fname, path.data()) != nullptr) {
     std::strcpy(std::strrchr(path.data(), '/'), "/libheadrace-cufile.so");
   }
   void* core = dlopen(path.data(), RTLD_NOW | RTLD_LOCAL);

@@ -77,7 +77,8 @@ struct LoadOptions {
   Verify verify = Verify::automatic;
   /// Sends every byte by this route, or fails.
   std::optional<Route> require;
-  /// No byte lands before the work now queued on this stream has ended.
+  /// No byte lands before the work now queued on this stream has ended. For host memory, null
+  /// means no stream; name the default one there as cudaStreamLegacy.
   Stream stream = nullptr;
   /// Unset means Engine::shared().
   std::optional<Engine> engine;

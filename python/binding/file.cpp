@@ -20,11 +20,56 @@ Region region_from(nb::handle memory) {
           nb::cast<std::uint64_t>(memory[1]), device_from(nb::cast<int>(memory[2]))};
 }
 
-// The engine's threads never need the GIL, so its destructor may wait with that held.
-struct HeldTransfer {
-  nb::object buffers;
-  FileTransfer transfer;
-  std::optional<Report> report;  // once it is known to have gone well
+// Once its outcome is known it keeps only that, and lets go of the buffers and the file. The GIL
+// guards it. The engine's threads never need the GIL, so it may wait for them with that held.
+class HeldTransfer {
+ public:
+  HeldTransfer(nb::object buffers, FileTransfer transfer)
+      : counts_(transfer.counts()),
+        running_(std::make_shared<Running>(Running{std::move(buffers), std::move(transfer)})) {}
+
+  const std::vector<std::uint64_t>& counts() const { return counts_; }
+  bool done() const { return !running_ || running_->transfer.done(); }
+
+  bool has_succeeded() {
+    if (running_ && done()) settle([&] { return running_->transfer.result(); });
+    return !running_ && !error_;
+  }
+
+  Report result() {
+    if (const auto running = running_) {
+      settle(
+          [&] { return without_gil([&] { return running->transfer.result(check_interrupts); }); });
+    }
+    if (error_) std::rethrow_exception(error_);
+    return report_;
+  }
+
+  void cancel() {
+    if (const auto running = running_) without_gil([&] { running->transfer.cancel(); });
+    has_succeeded();
+  }
+
+ private:
+  struct Running {
+    nb::object buffers;
+    FileTransfer transfer;
+  };
+
+  template <class Wait>
+  void settle(Wait wait) {
+    try {
+      report_ = wait();
+    } catch (const Error&) {
+      error_ = std::current_exception();
+    }
+    running_.reset();
+  }
+
+  std::vector<std::uint64_t> counts_;
+  std::shared_ptr<Running> running_;
+  Report report_;
+  std::exception_ptr error_;
 };
 
 struct HeldRegistration {
@@ -45,15 +90,6 @@ HeldTransfer start(const File& file, bool writes, const nb::list& memories,
   return {memories, without_gil([&] {
             return writes ? file.writev(ranges, options) : file.readv(ranges, options);
           })};
-}
-
-bool has_succeeded(HeldTransfer& held) {
-  try {
-    if (held.transfer.done() && !held.report) held.report = held.transfer.result();
-  } catch (const Error&) {
-    return false;
-  }
-  return held.report.has_value();
 }
 
 nb::tuple host_memory(nb::handle buffer, bool writable) {
@@ -95,14 +131,11 @@ void bind_file(nb::module_& module) {
   nb::class_<Report>(module, "Report").def("to_json", &Report::to_json);
   const nb::class_<HeldRegistration> registration(module, "Registration");
   nb::class_<HeldTransfer>(module, "Transfer")
-      .def("counts", [](const HeldTransfer& self) { return self.transfer.counts(); })
-      .def("done", [](const HeldTransfer& self) { return self.transfer.done(); })
-      .def("has_succeeded", has_succeeded)
-      .def("cancel", [](HeldTransfer& self) { without_gil([&] { self.transfer.cancel(); }); })
-      .def("result", [](HeldTransfer& self) {
-        if (self.report) return *self.report;
-        return without_gil([&] { return self.transfer.result(check_interrupts); });
-      });
+      .def("counts", &HeldTransfer::counts)
+      .def("done", &HeldTransfer::done)
+      .def("has_succeeded", &HeldTransfer::has_succeeded)
+      .def("cancel", &HeldTransfer::cancel)
+      .def("result", &HeldTransfer::result);
   nb::class_<File>(module, "File")
       .def(
           "__init__",

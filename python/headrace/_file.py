@@ -1,6 +1,4 @@
-import atexit
 import contextlib
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -10,8 +8,9 @@ from ._arguments import Path, native_engine, paths_of, text_of
 from ._buffers import Memory, memory_of
 from ._engine import Engine
 from ._errors import ArgumentError, Error
-from ._frameworks.base import HOST, stream_handle
+from ._frameworks.base import HOST, named_stream
 from ._report import Report, lazy_report
+from ._unseen import Unseen
 
 _MODES = {"r": _native.OpenMode.read, "w": _native.OpenMode.create, "r+": _native.OpenMode.update}
 
@@ -19,11 +18,11 @@ _MODES = {"r": _native.OpenMode.read, "w": _native.OpenMode.create, "r+": _nativ
 class Transfer:
     """A read or write under way. It keeps its buffers alive. Any thread may use it."""
 
-    __slots__ = ("_native", "_unseen")
+    __slots__ = ("_file", "_native")
 
-    def __init__(self, native: _native.Transfer, unseen: "_Unseen") -> None:
+    def __init__(self, native: _native.Transfer, file: "File") -> None:
         self._native = native
-        self._unseen = unseen
+        self._file = file
 
     @property
     def counts(self) -> list[int]:
@@ -38,58 +37,12 @@ class Transfer:
         try:
             return lazy_report(self._native.result())
         finally:
-            self._unseen.discard(self._native)
+            self._file._unseen.discard(self._native)
 
     def cancel(self) -> None:
         """Stops what has not started, and waits for the rest. `result` then raises."""
         self._native.cancel()
-        self._unseen.discard(self._native)
-
-
-class _Unseen:
-    """A file's transfers whose outcome nobody has asked for, oldest first."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._running: dict[_native.Transfer, None] = {}
-        self._failed: dict[_native.Transfer, None] = {}
-
-    def add(self, transfer: _native.Transfer) -> None:
-        is_settled = transfer.has_succeeded()
-        if is_settled and not self._running:
-            return
-        with self._lock:
-            # Those that went well must not hold their buffers until the file closes.
-            while self._running and (oldest := next(iter(self._running))).done():
-                if not oldest.has_succeeded():
-                    self._failed[oldest] = None
-                del self._running[oldest]
-            if not is_settled:
-                self._running[transfer] = None
-
-    def discard(self, transfer: _native.Transfer) -> None:
-        if self._running or self._failed:
-            with self._lock:
-                self._running.pop(transfer, None)
-                self._failed.pop(transfer, None)
-
-    def settle(self) -> None:
-        """Waits for all of them, and raises the first failure. Ctrl-C cancels them."""
-        with self._lock:
-            transfers = [*self._failed, *self._running]
-            self._failed, self._running = {}, {}
-        failures = []
-        try:
-            for transfer in transfers:
-                try:
-                    transfer.result()
-                except Error as error:
-                    failures.append(error)
-        finally:
-            for transfer in transfers:
-                transfer.cancel()
-        if failures:
-            raise failures[0]
+        self._file._unseen.discard(self._native)
 
 
 class Registration:
@@ -118,8 +71,9 @@ class File:
 
     def __init__(self, native: _native.File) -> None:
         self._native: _native.File | None = native
-        self._unseen = _Unseen()
-        _open_files.add(self)
+        self._unseen = Unseen()
+        # For a file that is dropped, or still open at exit. Python prints what this raises.
+        weakref.finalize(self, self._unseen.settle)
 
     @property
     def size(self) -> int:
@@ -166,8 +120,9 @@ class File:
 
     def sync(self) -> None:
         """Waits for the transfers, as `close` does, and makes what they wrote durable."""
+        native = self._opened()
         self._unseen.settle()
-        self._opened().sync()
+        native.sync()
 
     def close(self) -> None:
         """Waits for the transfers, and raises the first failure that nobody has seen."""
@@ -190,14 +145,14 @@ class File:
     def _start(
         self, writes: bool, memories: list[Memory], offsets: list[int], stream: object, require: Any
     ) -> Transfer:
-        handle = _current_stream(memories) if stream is None else stream_handle(stream)
+        handle = _current_stream(memories) if stream is None else named_stream(stream)
         route = require if require is None else text_of(require, "require")
         try:
             native = self._opened().start(writes, memories, offsets, handle, route)
         except TypeError:
             raise ArgumentError("an offset must be an integer, and not negative") from None
         self._unseen.add(native)
-        return Transfer(native, self._unseen)
+        return Transfer(native, self)
 
 
 def _split(ranges: Iterable[tuple[Any, int]], writable: bool) -> tuple[list[Memory], list[int]]:
@@ -225,13 +180,3 @@ def open(
     if native_mode is None:
         raise ArgumentError(f"unknown mode {mode!r}; use 'r', 'w' or 'r+'")
     return File(_native.File(paths_of([location])[0], native_mode, native_engine(engine)))
-
-
-_open_files: weakref.WeakSet[File] = weakref.WeakSet()
-
-
-@atexit.register
-def _finish_transfers() -> None:
-    with contextlib.ExitStack() as stack:
-        for file in list(_open_files):
-            stack.callback(file._unseen.settle)

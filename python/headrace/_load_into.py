@@ -5,7 +5,7 @@ from . import _frameworks, _native
 from ._arguments import Names, Slices, Source, Verify, make_request, paths_of, text_of
 from ._engine import Engine
 from ._errors import ArgumentError, NotFoundError
-from ._frameworks.base import HOST, Framework, View, stream_handle
+from ._frameworks.base import HOST, Framework, View, named_stream
 from ._report import Report, parse_report
 
 
@@ -52,7 +52,7 @@ def load_into(
         for adapter in on_gpus:
             adapter.synchronize()
         if not on_gpus and stream is not None:
-            request.order_after(stream_handle(stream))
+            request.order_after(named_stream(stream))
 
     try:
         return parse_report(_native.load_into(views, paths, request, bool(strict)))

@@ -12,6 +12,9 @@ namespace {
 // With room to round up to a block.
 constexpr std::uint64_t largest_offset = std::numeric_limits<std::int64_t>::max() - (1U << 30U);
 
+// Of those that a range which overlaps others could join.
+constexpr std::ptrdiff_t lists_to_try = 16;
+
 std::uint64_t count_of(const FileRange& range, Direction direction, std::uint64_t file_size,
                        std::string_view file) {
   const auto& [buffer, offset] = range;
@@ -50,8 +53,10 @@ SortedRanges sort_ranges(Direction direction, std::span<const FileRange> ranges,
     const Piece piece{offset, ranges[i].buffer.data, {}, 0, sorted.counts[i]};
     reached = piece.end();
     auto& lists = sorted.by_device[ranges[i].buffer.device.ordinal()];
-    const auto room = std::ranges::find_if(
-        lists, [&](const std::vector<Piece>& list) { return list.back().end() <= piece.origin; });
+    const auto latest = lists.end() - std::min(lists_to_try, std::ssize(lists));
+    const auto room = std::find_if(latest, lists.end(), [&](const std::vector<Piece>& list) {
+      return list.back().end() <= piece.origin;
+    });
     (room == lists.end() ? lists.emplace_back() : *room).push_back(piece);
   }
   return sorted;

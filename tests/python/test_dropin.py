@@ -52,6 +52,8 @@ assert lib.cuFileRead(handle, None, 1, 0, 0) == lib.cuFileRead(handle, back, 1, 
 assert [lib.cuFileBufRegister(back, 10, 0) for _ in "ab"] == [0, 5023]
 assert lib.cuFileRead(handle, back, 10, 0, 1) == -5017
 assert [lib.cuFileBufDeregister(back) for _ in "ab"] == [0, 5024]
+assert lib.cuFileSetParameterBool(1, False) == 0
+assert lib.cuFileRead(handle, back, 1, 0, 0) == -5008
 lib.cuFileHandleDeregister(handle)
 assert lib.cuFileRead(handle, back, 1, 0, 0) == -5027
 assert lib.cuFileGetBARSizeInKB(0, c.byref(size())) == 5007

@@ -7,6 +7,7 @@ import pickle
 import random
 import runpy
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -159,6 +160,43 @@ except headrace.StorageError as error:
     assert "cannot write at offset 200: File too large" in python(script, path)
 
 
+def test_a_failure_in_a_dropped_file_is_printed(python, path):
+    script = """
+import resource, sys, headrace
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+sys.stderr = sys.stdout
+headrace.open(sys.argv[1], "w").write(bytes(500))
+"""
+    assert "File too large" in python(script, path)
+
+
+def test_every_thread_that_syncs_waits_for_the_writes(path):
+    with headrace.open(path, "w") as file, ThreadPoolExecutor(4) as threads:
+        transfer = file.write(CONTENT * 40)
+        assert all(threads.map(lambda _: (file.sync(), transfer.done())[1], range(4)))
+
+
+def test_an_ended_transfer_holds_neither_its_buffer_nor_its_file(stored):
+    with mmap.mmap(-1, 1 << 21) as memory, headrace.open(stored) as file:
+        transfer = file.read(memory)
+        transfer.result()
+    assert transfer.result().bytes == 1 << 21
+    assert stored not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]
+
+
+def test_a_forked_child_goes_on_with_an_open_file(python, stored):
+    script = """
+import os, sys, headrace
+file = headrace.open(sys.argv[1])
+file.read(bytearray(3_000_000))
+if os.fork() == 0:
+    print(file.read(bytearray(1 << 20)).result().bytes)
+else:
+    print(os.wait()[1])
+"""
+    assert python(script, stored).split() == [str(1 << 20), "0"]
+
+
 def test_a_write_that_is_left_running_ends_before_the_process(python, path):
     script = "import sys, headrace; headrace.open(sys.argv[1], 'w').write(b'x' * 50_000_000)"
     python(script, path)
@@ -183,8 +221,9 @@ def test_the_overlap_example_sums_every_byte(path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("pinned", [False, True])
-def test_a_write_waits_for_the_work_that_makes_its_bytes(path, pinned):
-    stream = torch.cuda.Stream()
+@pytest.mark.parametrize("default", [False, True])
+def test_a_write_waits_for_the_work_that_makes_its_bytes(path, pinned, default):
+    stream = torch.cuda.default_stream() if default else torch.cuda.Stream()
     host = torch.zeros(1 << 20, dtype=torch.uint8, pin_memory=True)
     with torch.cuda.stream(stream), headrace.open(path, "w") as file:
         tensor = torch.zeros_like(host, device="cuda")

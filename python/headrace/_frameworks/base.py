@@ -68,7 +68,7 @@ class Framework(abc.ABC):
 
     def on_stream(self, stream: object) -> contextlib.AbstractContextManager[int]:
         """Makes a stream current, unless it is None, and gives the current one's handle."""
-        return contextlib.nullcontext(0 if stream is None else stream_handle(stream))
+        return contextlib.nullcontext(0 if stream is None else named_stream(stream))
 
     def synchronize(self) -> None:  # noqa: B027 - the host has nothing to wait for
         """Waits for all that is queued on the device."""
@@ -100,3 +100,8 @@ def stream_handle(stream: Any) -> int:
     if isinstance(handle, bool) or not isinstance(handle, int) or not 0 <= handle < 2**64:
         raise ArgumentError(f"stream must be a CUDA stream or its handle, not {stream!r}")
     return handle
+
+
+def named_stream(stream: Any) -> int:
+    """The same, but cudaStreamLegacy for the default stream, since for host memory 0 means none."""
+    return stream_handle(stream) or 1
