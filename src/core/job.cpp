@@ -77,9 +77,9 @@ std::vector<Access> Job::accesses() const {
   return all;
 }
 
-bool Job::end_access(std::exception_ptr failure, Route route) {
+bool Job::end_access(std::exception_ptr failure, std::optional<Route> route) {
   if (!error) error = std::move(failure);
-  route_taken = common_route(route_taken, route);
+  if (route) route_taken = common_route(route_taken, *route);
   return --open_accesses == 0;
 }
 

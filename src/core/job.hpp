@@ -43,7 +43,7 @@ struct Job {
   /// What the storage step of the other routes consists of.
   std::vector<Access> accesses() const;
   /// Notes the end of one of those, and says whether it was the last.
-  bool end_access(std::exception_ptr failure, Route route);
+  bool end_access(std::exception_ptr failure, std::optional<Route> route);
   /// Reports DMA that turned out not to be, or throws if it was required.
   void check_route() const;
   /// Starts the device step. It has ended unless it leaves a fence.

@@ -161,9 +161,10 @@ void Pipeline::take_storage_step(std::unique_ptr<Job>& job, Runner runner) {
 void Pipeline::start_accesses(std::unique_ptr<Job> job, const std::vector<Access>& accesses) {
   Store& store = *job->store;
   const Route route = job->chunk.route;
-  job->open_accesses = accesses.size();
-  // The last completion owns the job.
-  const Completion done = [this, moving = job.release()](std::exception_ptr error, Route taken) {
+  // Whoever ends last owns the job. This call counts too, so that the store outlives it.
+  job->open_accesses = accesses.size() + 1;
+  const auto done = [this, moving = job.release()](std::exception_ptr error,
+                                                   std::optional<Route> taken) {
     const std::lock_guard lock(mutex_);
     if (!moving->end_access(std::move(error), taken)) return;
     backlog_.push(std::unique_ptr<Job>(moving));
@@ -174,9 +175,10 @@ void Pipeline::start_accesses(std::unique_ptr<Job> job, const std::vector<Access
       route == Route::direct ? store.direct().start(*device_, access, done)
                              : store.start(access, done);
     } catch (...) {
-      done(std::current_exception(), route);
+      done(std::current_exception(), std::nullopt);
     }
   }
+  done(nullptr, std::nullopt);
 }
 
 void Pipeline::take_device_step(std::unique_ptr<Job>& job, Runner runner) {
