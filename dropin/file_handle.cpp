@@ -88,33 +88,33 @@ ssize_t FileHandle::move(const Call& call) const {
 
 std::optional<ssize_t> FileHandle::move_by_nvidia(const Call& call) const {
   Session& session = process().session;
-  const auto& [direction, base, memory, offset] = call;
+  const Region& memory = call.memory;
   Library::Moved moved;
   with_device(memory.device, [&] {
     process().buffers.share(call.base);
-    moved =
-        session.library().move(call.direction, theirs_, call.base, call.memory.size, call.offset,
-                               call.memory.data - static_cast<std::byte*>(call.base));
+    moved = session.library().move(call.direction, theirs_, call.base, memory.size, call.offset,
+                                   memory.data - static_cast<std::byte*>(call.base));
   });
-  const auto leave = [&](const Reason& reason) {
+  if (is_code(moved.result) && process().parameters.allows_compat()) {
+    const Reason reason{"cufile_failed",
+                        fmt::format("A call failed in cuFile (error {}).", -moved.result), ""};
     process().recorder.not_direct(reason);
     session.condemn(drive_, call.direction, reason);
-  };
-  if (is_code(moved.result) && process().parameters.allows_compat()) {
-    leave({"cufile_failed", fmt::format("A call failed in cuFile (error {}).", -moved.result), ""});
     return std::nullopt;
   }
   if (moved.result < 0) throw Failure(static_cast<int>(-moved.result));
   const auto count = static_cast<std::uint64_t>(moved.result);
   process().recorder.add(
-      direction, memory.device,
+      call.direction, memory.device,
       {.bytes = count, .storage_bytes = count, .routes = {{moved.route, count}}});
   if (count == 0 || moved.route == Route::direct) return moved.result;
   // cuFile sends small or unaligned calls through the host on any mount.
-  const std::uint64_t bits =
-      reinterpret_cast<std::uintptr_t>(memory.data) | static_cast<std::uint64_t>(offset) | count;
+  const std::uint64_t bits = reinterpret_cast<std::uintptr_t>(memory.data) |
+                             static_cast<std::uint64_t>(call.offset) | count;
   const Reason reason = no_proof(moved.route, "a file");
-  if (moved.route == Route::compat && count >= MiB && bits % (4 * KiB) == 0) leave(reason);
+  if (moved.route == Route::compat && count >= MiB && bits % (4 * KiB) == 0) {
+    session.condemn(drive_, call.direction, reason);
+  }
   process().recorder.not_direct(reason);
   return moved.result;
 }

@@ -1,6 +1,6 @@
 // How a program's processes tell `headrace run` what they moved. They share a file that starts with
 // a Record, which each maps and adds to, so that a crash loses nothing. After that they append
-// reasons, one JSON object on each line.
+// reasons, one JSON array on each line.
 #pragma once
 
 #include <array>

@@ -26,13 +26,11 @@ def memory_of(buffer: Any, writable: bool) -> Memory:
     interface = getattr(buffer, "__cuda_array_interface__", None)
     if interface is not None:
         return _of_interface(buffer, interface, writable)
+    if getattr(getattr(buffer, "dtype", None), "hasobject", False):
+        raise _refusal("it holds Python objects")
     try:
-        if getattr(getattr(buffer, "dtype", None), "hasobject", False):
-            raise _refusal("it holds Python objects")
         return _native.host_memory(buffer, writable)
     except (TypeError, BufferError, ValueError) as error:
-        if isinstance(error, ArgumentError):
-            raise
         memory = _native.dlpack_memory(buffer, writable) if hasattr(buffer, "__dlpack__") else None
         if memory is None:
             raise _refusal(

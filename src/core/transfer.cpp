@@ -8,6 +8,22 @@ namespace {
 // Copying this much takes about as long as waking another thread.
 constexpr std::uint64_t least_share = 256 * KiB;
 
+bool is_cached(const Chunk& chunk) { return chunk.route == Route::cached; }
+
+// A write that makes a file longer runs alone, so a run of them gets its blocks first.
+void reserve_runs(const Plan& plan, Store& store) {
+  for (auto first = plan.begin(); first != plan.end();) {
+    auto last = std::adjacent_find(first, plan.end(), [](const Chunk& a, const Chunk& b) {
+      return is_cached(a) || is_cached(b) || b.extents.size() > 1 ||
+             a.extents.front().end() != b.extents.front().offset;
+    });
+    if (last == plan.end()) --last;
+    const std::uint64_t begin = first->extents.front().offset;
+    if (last != first) store.reserve({begin, last->extents.front().end() - begin});
+    first = last + 1;
+  }
+}
+
 }  // namespace
 
 Transfer::Transfer(Pipeline& pipeline, Tally& tally, const Terms& terms)
@@ -28,9 +44,12 @@ void Transfer::add(Store& store, std::span<const Piece> pieces, bool will_wait) 
   const Terms& terms = ledger_.terms();
   Plan plan = make_plan(terms.direction, pieces, limits_for(store, pieces),
                         [&](Extent extent) { return router_.choose(store, extent); });
-  prepare(plan, store);
-  const bool is_instant =
-      plan.size() == 1 && plan[0].route == Route::cached && plan[0].size() <= least_share;
+  if (terms.require == Route::direct && std::ranges::any_of(plan, is_cached)) {
+    ledger_.tally().not_direct(
+        {"ragged_ends", "Bytes in a partial block of the file go through the page cache.", ""});
+  }
+  if (terms.direction == Direction::write) reserve_runs(plan, store);
+  const bool is_instant = plan.size() == 1 && is_cached(plan[0]) && plan[0].size() <= least_share;
   pipeline_.submit(std::move(plan), store, ledger_, terms.is_brief && (will_wait || is_instant));
 }
 
@@ -53,26 +72,6 @@ PlanLimits Transfer::limits_for(Store& store, std::span<const Piece> pieces) con
     };
   }
   return limits;
-}
-
-void Transfer::prepare(const Plan& plan, Store& store) {
-  const auto is_cached = [](const Chunk& chunk) { return chunk.route == Route::cached; };
-  if (ledger_.terms().require == Route::direct && std::ranges::any_of(plan, is_cached)) {
-    ledger_.tally().not_direct(
-        {"ragged_ends", "Bytes in a partial block of the file go through the page cache.", ""});
-  }
-  if (ledger_.terms().direction == Direction::read) return;
-  // A write that makes a file longer runs alone, so a run of them gets its blocks first.
-  for (auto first = plan.begin(); first != plan.end();) {
-    auto last = std::adjacent_find(first, plan.end(), [&](const Chunk& a, const Chunk& b) {
-      return is_cached(a) || is_cached(b) || b.extents.size() > 1 ||
-             a.extents.front().end() != b.extents.front().offset;
-    });
-    if (last == plan.end()) --last;
-    const std::uint64_t begin = first->extents.front().offset;
-    if (last != first) store.reserve({begin, last->extents.front().end() - begin});
-    first = last + 1;
-  }
 }
 
 void Transfer::wait(const Poll& poll, std::optional<std::size_t> item) {

@@ -38,7 +38,6 @@ class Transfer {
 
  private:
   PlanLimits limits_for(Store& store, std::span<const Piece> pieces) const;
-  void prepare(const Plan& plan, Store& store);
   void throw_if_failed();
 
   Pipeline& pipeline_;

@@ -4,6 +4,7 @@
 
 #include "fail.hpp"
 #include "location.hpp"
+#include "one_stream.hpp"
 #include "ranges.hpp"
 #include "runtime.hpp"
 #include "transfer.hpp"
@@ -148,10 +149,7 @@ FileTransfer File::start(bool writes, std::span<const FileRange> ranges,
   Store& store = *state_->store;
   const Direction direction = writes ? Direction::write : Direction::read;
   SortedRanges sorted = sort_ranges(direction, ranges, writes ? 0 : size(), store.traits().name);
-  const std::size_t gpus = sorted.by_device.size() - sorted.by_device.count(DeviceId().ordinal());
-  if (gpus > 1 && options.stream.value_or(nullptr) != nullptr) {
-    fail(ErrorKind::argument, "a stream belongs to one GPU, but the buffers are on {}", gpus);
-  }
+  check_one_stream(sorted.by_device, options.stream.value_or(nullptr), "buffers");
   // With no bytes to move, a required route is still checked.
   if (sorted.by_device.empty() && !ranges.empty()) {
     sorted.by_device.try_emplace(ranges.front().buffer.device.ordinal());

@@ -6,6 +6,7 @@
 #include "convert.hpp"
 #include "fail.hpp"
 #include "fill.hpp"
+#include "one_stream.hpp"
 #include "strides.hpp"
 #include "text.hpp"
 
@@ -125,11 +126,7 @@ Report load_into(const Targets& targets, const Source& source, const LoadOptions
   const Model model(source, engine.runtime(), options);
   Matching matching = match(model, targets, options);
   if (strict) check_strictly(model, matching);
-  const std::size_t gpus =
-      matching.by_device.size() - matching.by_device.count(DeviceId().ordinal());
-  if (gpus > 1 && options.stream != nullptr) {
-    fail(ErrorKind::argument, "a stream belongs to one GPU, but the targets are on {}", gpus);
-  }
+  check_one_stream(matching.by_device, options.stream, "targets");
 
   const FillContext context{model, options, tally};
   std::list<Fill> fills;
