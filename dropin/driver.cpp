@@ -13,11 +13,11 @@ Process& process() {
 
 void Process::check_compat_mode() {
   if (parameters.allows_compat()) return;
-  std::optional<Reason> refusal = session.node_refusal();
+  SharedReason refusal = session.node_refusal();
   try {
     if (!refusal) session.open_driver();
   } catch (const Refusal& failure) {
-    refusal = failure.reason();
+    refusal = share(failure.reason());
   }
   if (!refusal) return;
   recorder.not_direct(*refusal);

@@ -64,7 +64,7 @@ void FileHandle::hand_over() {
           session.register_file(fd_, drive_, std::filesystem::read_symlink(path_of(fd_), ignored));
     }
   } catch (const Refusal& failure) {
-    refusal = failure.reason();
+    refusal = share(failure.reason());
   }
   if (refusal) process().recorder.not_direct(*refusal);
 }

@@ -41,8 +41,10 @@ bool steers_terminal(std::uint32_t c) {
 }  // namespace
 
 std::string printable(std::string_view text) {
-  const auto is_plain = [](char c) { return c >= ' ' && c <= '~'; };
-  if (std::ranges::all_of(text, is_plain)) return std::string(text);
+  // With no early exit, the loop takes many characters at a time.
+  std::uint8_t highest = 0;
+  for (const char c : text) highest = std::max(highest, static_cast<std::uint8_t>(c - ' '));
+  if (highest <= '~' - ' ') return std::string(text);
   std::string out;
   while (!text.empty()) {
     const CodePoint c = first_code_point(text);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <utility>
 
@@ -7,6 +8,13 @@
 #include "headrace/report.hpp"
 
 namespace headrace {
+
+/// A reason that every transfer gives, so that a small one cannot afford to copy it. Null is none.
+using SharedReason = std::shared_ptr<const Reason>;
+
+inline SharedReason share(std::optional<Reason> reason) {
+  return reason ? std::make_shared<const Reason>(std::move(*reason)) : nullptr;
+}
 
 /// A store or device cannot serve a route after all. The engine may take another.
 class Refusal : public Error {

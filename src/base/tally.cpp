@@ -14,9 +14,17 @@ double process_cpu_seconds() {
   return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
 }
 
-void add_once(std::vector<Reason>& reasons, const Reason& reason) {
-  if (std::ranges::find(reasons, reason.code, &Reason::code) != reasons.end()) return;
-  reasons.push_back({reason.code, printable(reason.message), printable(reason.fix)});
+bool lacks(const std::vector<SharedReason>& reasons, const Reason& reason) {
+  return std::ranges::find(reasons, reason.code, &Reason::code) == reasons.end();
+}
+
+std::vector<Reason> to_print(const std::vector<SharedReason>& reasons) {
+  std::vector<Reason> copies;
+  copies.reserve(reasons.size());
+  for (const SharedReason& reason : reasons) {
+    copies.push_back({reason->code, printable(reason->message), printable(reason->fix)});
+  }
+  return copies;
 }
 
 }  // namespace
@@ -43,22 +51,26 @@ void Tally::count(Route route, std::uint64_t bytes, std::uint64_t storage_bytes)
   report_.storage_bytes += storage_bytes;
 }
 
-void Tally::used(const std::string& device, unsigned threads) {
+void Tally::used(DeviceId device, unsigned threads) {
   const std::lock_guard lock(mutex_);
   if (std::ranges::find(devices_, device) != devices_.end()) return;
-  report_.device += (devices_.empty() ? "" : ",") + device;
   report_.threads += threads;
   devices_.push_back(device);
 }
 
 void Tally::not_direct(const Reason& reason) {
   const std::lock_guard lock(mutex_);
-  add_once(report_.not_direct, reason);
+  if (lacks(not_direct_, reason)) not_direct_.push_back(share(reason));
+}
+
+void Tally::not_direct(SharedReason reason) {
+  const std::lock_guard lock(mutex_);
+  if (lacks(not_direct_, *reason)) not_direct_.push_back(std::move(reason));
 }
 
 void Tally::fallback(const Reason& reason) {
   const std::lock_guard lock(mutex_);
-  add_once(report_.fallbacks, reason);
+  if (lacks(fallbacks_, reason)) fallbacks_.push_back(share(reason));
 }
 
 std::uint64_t Tally::bytes() const {
@@ -69,6 +81,12 @@ std::uint64_t Tally::bytes() const {
 Report Tally::report() const {
   const std::lock_guard lock(mutex_);
   Report report = report_;
+  for (const DeviceId device : devices_) {
+    if (!report.device.empty()) report.device += ',';
+    report.device += to_string(device);
+  }
+  report.not_direct = to_print(not_direct_);
+  report.fallbacks = to_print(fallbacks_);
   if (clocks_ == Clocks::until_report || report.seconds == 0) read_clocks(report);
   return report;
 }

@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "headrace/report.hpp"
+#include "headrace/tensor.hpp"
+#include "refusal.hpp"
 
 namespace headrace {
 
@@ -21,9 +23,10 @@ class Tally {
   explicit Tally(Clocks clocks = Clocks::until_report);
 
   void count(Route route, std::uint64_t bytes, std::uint64_t storage_bytes);
-  void used(const std::string& device, unsigned threads);
+  void used(DeviceId device, unsigned threads);
   /// Of several reasons with one code, the first is kept.
   void not_direct(const Reason& reason);
+  void not_direct(SharedReason reason);
   void fallback(const Reason& reason);
 
   /// Says that a transfer has nothing left to do, for now.
@@ -39,8 +42,10 @@ class Tally {
   const std::chrono::steady_clock::time_point start_;
   const double cpu_start_;
   mutable std::mutex mutex_;
-  Report report_;
-  std::vector<std::string> devices_;
+  Report report_;  // without what the next three hold
+  std::vector<DeviceId> devices_;
+  std::vector<SharedReason> not_direct_;
+  std::vector<SharedReason> fallbacks_;
 };
 
 }  // namespace headrace

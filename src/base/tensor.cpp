@@ -13,7 +13,7 @@ DeviceId DeviceId::cuda(int ordinal) {
 }
 
 std::string to_string(DeviceId device) {
-  return device.is_host() ? "cpu" : fmt::format("cuda:{}", device.ordinal());
+  return device.is_host() ? "cpu" : "cuda:" + std::to_string(device.ordinal());
 }
 
 Region Region::subrange(std::uint64_t offset, std::uint64_t length) const {

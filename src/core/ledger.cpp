@@ -37,6 +37,7 @@ std::exception_ptr Ledger::error() const {
 
 bool Ledger::wait_for(std::optional<std::size_t> item, std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
+  if (open_chunks_ == 0) return true;  // without reading the clock
   item_waiters_ += item ? 1U : 0U;
   const bool ended = changed_.wait_for(lock, timeout, [&] {
     if (error_ || open_chunks_ == 0) return true;

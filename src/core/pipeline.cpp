@@ -60,9 +60,11 @@ void Pipeline::submit(Plan plan, Store& store, Ledger& ledger, bool start_here) 
   Jobs jobs = open(std::move(plan), store, ledger);
   if (must_wait) return queue_after_stream(std::move(jobs), ledger);
   std::unique_lock lock(mutex_);
+  const bool leaves_to_watch =
+      is_watched_ && ledger.terms().is_brief && jobs.size() == 1 && !backlog_.has_runnable();
   for (auto& job : jobs) backlog_.push(std::move(job));
   auto first = start_here ? backlog_.pop_for(ledger) : nullptr;
-  const bool has_more = backlog_.has_runnable();
+  const bool has_more = !leaves_to_watch && backlog_.has_runnable();
   lock.unlock();
   // A brief transfer would be over before each worker had woken the next.
   const bool wants_many = ledger.terms().is_brief && jobs.size() > 2;
@@ -89,6 +91,7 @@ void Pipeline::help(Ledger& ledger) {
     std::unique_lock lock(mutex_);
     auto job = backlog_.pop_for(ledger);
     if (!job) return;
+    callers_help_ = true;
     if (backlog_.has_runnable()) runnable_.notify_one();
     lock.unlock();
     run(std::move(job), Runner::caller);
@@ -109,13 +112,23 @@ void Pipeline::work() {
     std::unique_ptr<Job> job;
     {
       std::unique_lock lock(mutex_);
-      while (!stopping_ && !(job = backlog_.pop())) runnable_.wait(lock);
+      while (!stopping_ && !(job = backlog_.pop())) sleep(lock);
       if (!job) return;
       // Each worker wakes the next, so only as many wake as have work.
       if (backlog_.has_runnable()) runnable_.notify_one();
     }
     run(std::move(job), Runner::worker);
   }
+}
+
+// Waking a worker costs a caller more than a small chunk does, and is in vain if the caller then
+// takes the chunk itself. While callers do, one worker looks in unasked, and none is woken.
+void Pipeline::sleep(std::unique_lock<std::mutex>& lock) {
+  constexpr std::chrono::microseconds watch_interval{500};
+  if (is_watched_ || !std::exchange(callers_help_, false)) return runnable_.wait(lock);
+  is_watched_ = true;
+  runnable_.wait_for(lock, watch_interval);
+  is_watched_ = false;
 }
 
 void Pipeline::run(std::unique_ptr<Job> job, Runner runner) {

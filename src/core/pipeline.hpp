@@ -50,6 +50,7 @@ class Pipeline {
 
   void stop();
   void work();
+  void sleep(std::unique_lock<std::mutex>& lock);
   void retire();
   Jobs open(Plan plan, Store& store, Ledger& ledger);
   void queue_after_stream(Jobs jobs, Ledger& ledger);
@@ -71,6 +72,8 @@ class Pipeline {
   Backlog backlog_;
   std::deque<std::unique_ptr<Job>> fenced_;
   bool stopping_ = false;
+  bool callers_help_ = false;  // since the last watch began
+  bool is_watched_ = false;
   std::condition_variable runnable_;
   std::condition_variable fence_queued_;
 

@@ -20,26 +20,33 @@ Router::Router(Device& device, const Sizing& sizing, const Terms& terms, Tally& 
     fail(ErrorKind::argument, "the route '{}' is an outcome, and cannot be required",
          to_string(*terms.require));
   }
-  tally_.used(to_string(device.traits().id), sizing.threads);
+  tally_.used(device.traits().id, sizing.threads);
   for (const Reason& reason : sizing.fallbacks) tally_.fallback(reason);
 }
 
-std::optional<Reason> Router::direct_refusal(Store& store) const {
+SharedReason Router::direct_refusal(Store& store) const {
   if (!device_.traits().id.is_host()) return store.direct().known_refusal(terms_.direction);
-  return Reason{"host_memory", "The bytes are in host memory, and DMA reaches only a GPU.", ""};
+  // Never destroyed, since a transfer may start while the process exits.
+  static const SharedReason* const host_memory = new SharedReason(
+      share({{"host_memory", "The bytes are in host memory, and DMA reaches only a GPU.", ""}}));
+  return *host_memory;
 }
 
 void Router::admit(Store& store) {
   const auto require = terms_.require;
   auto refusal = direct_refusal(store);
   if (require == Route::direct) {
-    if (!refusal) refusal = store.direct().prove(device_, terms_.direction, true);
+    if (!refusal) refusal = share(store.direct().prove(device_, terms_.direction, true));
     if (refusal) refuse(store, Route::direct, *refusal);
     return;
   }
-  if (require && !refusal) refusal = {"other_route_required", "Another route was required.", ""};
-  if (refusal) tally_.not_direct(*refusal);
-  direct_.emplace(&store, refusal ? Direct::refused : Direct::untried);
+  if (refusal) {
+    tally_.not_direct(std::move(refusal));
+  } else if (require) {
+    tally_.not_direct({"other_route_required", "Another route was required.", ""});
+  } else {
+    candidates_.emplace(&store, false);
+  }
 
   if (require == Route::staged) {
     if (const auto reason = store.uncached_refusal()) refuse(store, Route::staged, *reason);
@@ -63,8 +70,8 @@ Route Router::choose(Store& store, Extent extent) {
 }
 
 bool Router::goes_direct(Store& store, Extent extent, bool is_cached) {
-  Direct& state = direct_.at(&store);
-  if (state == Direct::refused) return false;
+  const auto candidate = candidates_.find(&store);
+  if (candidate == candidates_.end()) return false;
   if (extent.size < sizing_.least_large_range() && !sizing_.force_direct) {
     tally_.not_direct({"small_range", "Some ranges are too small to gain from DMA.", ""});
     return false;
@@ -73,12 +80,12 @@ bool Router::goes_direct(Store& store, Extent extent, bool is_cached) {
     tally_.not_direct({"in_page_cache", "Some ranges are in the page cache, which is faster.", ""});
     return false;
   }
-  if (state == Direct::untried) {
-    const auto refusal = store.direct().prove(device_, terms_.direction, false);
-    if (refusal) tally_.not_direct(*refusal);
-    state = refusal ? Direct::refused : Direct::proven;
-  }
-  return state == Direct::proven;
+  if (std::exchange(candidate->second, true)) return true;
+  const auto refusal = store.direct().prove(device_, terms_.direction, false);
+  if (!refusal) return true;
+  tally_.not_direct(*refusal);
+  candidates_.erase(candidate);
+  return false;
 }
 
 Route Router::through_cache(const Store& store, Extent extent) const {

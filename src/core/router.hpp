@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 
 #include "ledger.hpp"
 #include "sizing.hpp"
@@ -19,9 +18,7 @@ class Router {
   Route choose(Store& store, Extent extent);
 
  private:
-  enum class Direct : std::uint8_t { refused, untried, proven };
-
-  std::optional<Reason> direct_refusal(Store& store) const;
+  SharedReason direct_refusal(Store& store) const;
   bool goes_direct(Store& store, Extent extent, bool is_cached);
   Route through_cache(const Store& store, Extent extent) const;
 
@@ -29,7 +26,7 @@ class Router {
   const Sizing& sizing_;
   const Terms& terms_;
   Tally& tally_;
-  std::map<const Store*, Direct> direct_;
+  std::map<const Store*, bool> candidates_;  // for DMA, and whether each is proven
 };
 
 }  // namespace headrace

@@ -50,7 +50,7 @@ class DirectStore {
   virtual ~DirectStore() = default;
 
   /// Why it is not worth trying, as far as that is known at no cost.
-  virtual std::optional<Reason> known_refusal(Direction direction) = 0;
+  virtual SharedReason known_refusal(Direction direction) = 0;
   /// The same, after a trial with scratch memory. Unless `required`, a trial of another object on
   /// the same mount counts.
   virtual std::optional<Reason> prove(Device& device, Direction direction, bool required) = 0;

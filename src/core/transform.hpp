@@ -38,6 +38,9 @@ struct Layout {
   }
 };
 
+/// In bytes. Plain pieces, the usual kind, are spared the call.
+inline std::uint64_t width_of(DType dtype) { return dtype == DType::u8 ? 1 : bit_width(dtype) / 8; }
+
 struct Transform {
   DType from = DType::u8;  ///< Both have a whole number of bytes.
   DType to = DType::u8;
@@ -45,8 +48,8 @@ struct Transform {
 
   /// A copy of bytes, and no more.
   bool is_plain() const { return from == to && !layout; }
-  std::uint64_t source_width() const { return bit_width(from) / 8; }
-  std::uint64_t target_width() const { return bit_width(to) / 8; }
+  std::uint64_t source_width() const { return width_of(from); }
+  std::uint64_t target_width() const { return width_of(to); }
 
   Position locate(std::uint64_t element) const {
     if (layout) return layout->locate(element);

@@ -2,7 +2,6 @@
 
 #include "checks.hpp"
 #include "fail.hpp"
-#include "refusal.hpp"
 
 namespace headrace::cufile {
 
@@ -20,22 +19,22 @@ std::optional<Reason> Session::examine_node() {
   }
 }
 
-const std::optional<Reason>& Session::node_refusal() {
-  std::call_once(examined_, [&] { node_refusal_ = examine_node(); });
+const SharedReason& Session::node_refusal() {
+  std::call_once(examined_, [&] { node_refusal_ = share(examine_node()); });
   return node_refusal_;
 }
 
-std::optional<Reason> Session::refusal(std::uint64_t drive, Direction direction) {
+SharedReason Session::refusal(std::uint64_t drive, Direction direction) {
   if (node_refusal()) return node_refusal_;
   const std::lock_guard lock(mutex_);
   const auto [mount, is_new] = mounts_.try_emplace({drive, direction});
-  if (is_new && !is_forced()) mount->second = check_mount(drive, root_);
+  if (is_new && !is_forced()) mount->second = share(check_mount(drive, root_));
   return mount->second;
 }
 
 void Session::condemn(std::uint64_t drive, Direction direction, const Reason& reason) {
   const std::lock_guard lock(mutex_);
-  mounts_[{drive, direction}] = reason;
+  mounts_[{drive, direction}] = share(reason);
 }
 
 void* Session::register_file(int fd, std::uint64_t drive, const std::string& name) {

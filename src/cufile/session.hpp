@@ -8,6 +8,7 @@
 
 #include "config.hpp"
 #include "library.hpp"
+#include "refusal.hpp"
 #include "settings.hpp"
 
 namespace headrace::cufile {
@@ -21,9 +22,9 @@ class Session {
 
   bool is_forced() const { return settings_.force_cufile; }
   /// Why no mount can have DMA. It opens no driver.
-  const std::optional<Reason>& node_refusal();
+  const SharedReason& node_refusal();
   /// The same for one mount, with what has been seen of it since.
-  std::optional<Reason> refusal(std::uint64_t drive, Direction direction);
+  SharedReason refusal(std::uint64_t drive, Direction direction);
   /// From now on, that is the mount's refusal.
   void condemn(std::uint64_t drive, Direction direction, const Reason& reason);
 
@@ -39,12 +40,12 @@ class Session {
   const Settings settings_;
   const std::filesystem::path root_;
   std::once_flag examined_;
-  std::optional<Reason> node_refusal_;
+  SharedReason node_refusal_;
   std::optional<Config> config_;
   Library* library_ = nullptr;
 
   std::mutex mutex_;
-  std::map<std::pair<std::uint64_t, Direction>, std::optional<Reason>> mounts_;
+  std::map<std::pair<std::uint64_t, Direction>, SharedReason> mounts_;
 };
 
 }  // namespace headrace::cufile

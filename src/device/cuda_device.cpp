@@ -123,7 +123,8 @@ class CudaDevice final : public Device {
 
   std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces,
                                  Hurry hurry) override {
-    const auto groups = group_pieces(pieces, scratch_size_);
+    const bool is_one_copy = pieces.size() == 1 && is_plain(pieces[0]);
+    const auto groups = is_one_copy ? std::vector<Group>() : group_pieces(pieces, scratch_size_);
     if (std::ranges::none_of(groups, &Group::by_kernel)) {
       return copy_each(Direction::read, source, pieces, hurry);
     }

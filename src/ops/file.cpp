@@ -53,8 +53,8 @@ struct File::State {
 };
 
 struct FileTransfer::State {
-  State(std::shared_ptr<void> file, SortedRanges& sorted)
-      : held{std::move(file)},
+  State(std::shared_ptr<void> its_file, SortedRanges& sorted)
+      : file(std::move(its_file)),
         counts(std::move(sorted.counts)),
         tally(sorted.bytes < least_bytes_for_cpu_time ? Tally::Clocks::wall_until_idle
                                                       : Tally::Clocks::until_idle) {}
@@ -69,6 +69,7 @@ struct FileTransfer::State {
   }
 
   const pid_t process = process_id();
+  const std::shared_ptr<void> file;
   std::vector<std::shared_ptr<void>> held;
   const std::vector<std::uint64_t> counts;
   Tally tally;

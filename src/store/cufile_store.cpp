@@ -68,7 +68,7 @@ class CuFileStore final : public DirectStore {
         folder_(std::move(folder)),
         descriptor_(std::move(descriptor)) {}
 
-  std::optional<Reason> known_refusal(Direction direction) override {
+  SharedReason known_refusal(Direction direction) override {
     return session_.refusal(file_.traits().drive, direction);
   }
 

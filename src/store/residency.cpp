@@ -14,6 +14,8 @@ namespace headrace {
 namespace {
 
 constexpr std::uint64_t most_samples = 4;
+// A sample takes as long as copying a page or two.
+constexpr std::uint64_t pages_per_sample = 32;
 
 bool mincore_says_resident(std::byte* page) {
   unsigned char state = 1;
@@ -43,7 +45,7 @@ bool Residency::is_cached(Extent extent) {
       static_cast<unsigned>(std::chrono::steady_clock::now().time_since_epoch().count()));
   const std::uint64_t first = extent.offset / page_size();
   const std::uint64_t pages = align_up(extent.end(), page_size()) / page_size() - first;
-  const std::uint64_t parts = std::min(most_samples, 1 + pages / 8);
+  const std::uint64_t parts = std::min(most_samples, 1 + pages / pages_per_sample);
   for (std::uint64_t part = parts; part-- > 0;) {
     const std::uint64_t page = first + pages * part / parts + random() % (pages / parts);
     if (!has_page(page * page_size())) return false;
