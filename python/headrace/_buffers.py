@@ -17,6 +17,7 @@ _SCATTERED = "its bytes are not contiguous in row-major order"
 def memory_of(buffer: Any, writable: bool) -> Memory:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(buffer, torch.Tensor):
+        _native.trust_exchange_of(torch.Tensor)  # so that most later ones do not come here
         return _of_tensor(buffer, torch)
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(buffer, jax.Array):
@@ -44,8 +45,12 @@ def _of_tensor(tensor: Any, torch: Any) -> Memory:
         address, size = tensor.data_ptr(), tensor.nbytes
     except RuntimeError:
         raise _refusal("it is not a plain tensor") from None
-    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+    if not tensor.is_contiguous():
         raise _refusal(_SCATTERED)
+    # These two calls let go of the GIL, which busy threads pay for dearly. A negated view is the
+    # imaginary part of a conjugate, so it is contiguous only as a single number.
+    if (tensor.dtype.is_complex and tensor.is_conj()) or (size <= 8 and tensor.is_neg()):
+        raise _refusal("it is a conjugated or negated view; resolve that first")
     if tensor.is_cuda:
         ordinal = tensor.get_device()
         return address, size, ordinal, torch._C._cuda_getCurrentRawStream(ordinal), tensor

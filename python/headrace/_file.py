@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from . import _native
 from ._arguments import Path, native_engine, paths_of, text_of
-from ._buffers import Memory, memory_of
+from ._buffers import memory_of
 from ._engine import Engine
 from ._errors import ArgumentError, Error
-from ._frameworks.base import HOST, named_stream
+from ._frameworks.base import named_stream
 from ._report import Report, lazy_report
 from ._unseen import Unseen
 
@@ -20,9 +20,9 @@ class Transfer:
 
     __slots__ = ("_file", "_native")
 
-    def __init__(self, native: _native.Transfer, file: "File") -> None:
+    def __init__(self, native: _native.Transfer, file: "File | None") -> None:
         self._native = native
-        self._file = file
+        self._file = file  # None if it succeeded within the call that started it
 
     @property
     def counts(self) -> list[int]:
@@ -34,15 +34,18 @@ class Transfer:
 
     def result(self) -> Report:
         """Waits, and gives the report or raises. Either way no byte is still moving."""
-        try:
-            return lazy_report(self._native.result())
-        finally:
-            self._file._unseen.discard(self._native)
+        if self._file is not None:
+            try:
+                self._native.wait()
+            finally:
+                self._file._unseen.discard(self._native)
+        return lazy_report(self._native)
 
     def cancel(self) -> None:
         """Stops what has not started, and waits for the rest. `result` then raises."""
-        self._native.cancel()
-        self._file._unseen.discard(self._native)
+        if self._file is not None:
+            self._native.cancel()
+            self._file._unseen.discard(self._native)
 
 
 class Registration:
@@ -87,12 +90,12 @@ class File:
         self, buffer: Any, offset: int = 0, *, stream: object = None, require: str | None = None
     ) -> Transfer:
         """Starts filling the buffer from that offset. It stops short at the end of the file."""
-        return self._start(False, [memory_of(buffer, True)], [offset], stream, require)
+        return self._start(False, ((buffer, offset),), stream, require)
 
     def write(
         self, buffer: Any, offset: int = 0, *, stream: object = None, require: str | None = None
     ) -> Transfer:
-        return self._start(True, [memory_of(buffer, False)], [offset], stream, require)
+        return self._start(True, ((buffer, offset),), stream, require)
 
     def readv(
         self,
@@ -102,7 +105,7 @@ class File:
         require: str | None = None,
     ) -> Transfer:
         """Reads pairs of a buffer and an offset, in any order. Near ones share a read."""
-        return self._start(False, *_split(ranges, True), stream, require)
+        return self._start(False, ranges, stream, require)
 
     def writev(
         self,
@@ -112,7 +115,7 @@ class File:
         require: str | None = None,
     ) -> Transfer:
         """Writes pairs of a buffer and an offset, which must not overlap in the file."""
-        return self._start(True, *_split(ranges, False), stream, require)
+        return self._start(True, ranges, stream, require)
 
     def register(self, buffer: Any) -> Registration:
         """Lets DMA reach a GPU buffer itself. With no direct path it does nothing."""
@@ -142,34 +145,11 @@ class File:
             raise ArgumentError("the file is closed")
         return native
 
-    def _start(
-        self, writes: bool, memories: list[Memory], offsets: list[int], stream: object, require: Any
-    ) -> Transfer:
-        handle = _current_stream(memories) if stream is None else named_stream(stream)
+    def _start(self, writes: bool, ranges: object, stream: object, require: Any) -> Transfer:
+        handle = stream if stream is None else named_stream(stream)
         route = require if require is None else text_of(require, "require")
-        try:
-            native = self._opened().start(writes, memories, offsets, handle, route)
-        except TypeError:
-            raise ArgumentError("an offset must be an integer, and not negative") from None
-        self._unseen.add(native)
-        return Transfer(native, self)
-
-
-def _split(ranges: Iterable[tuple[Any, int]], writable: bool) -> tuple[list[Memory], list[int]]:
-    try:
-        pairs = [(buffer, offset) for buffer, offset in ranges]
-    except (TypeError, ValueError):
-        raise ArgumentError("the ranges must be pairs of a buffer and an offset") from None
-    return [memory_of(buffer, writable) for buffer, _ in pairs], [offset for _, offset in pairs]
-
-
-def _current_stream(memories: list[Memory]) -> int:
-    if len(memories) == 1:
-        return memories[0][3]
-    streams = {stream for _, _, ordinal, stream, _ in memories if ordinal != HOST}
-    if len(streams) > 1:
-        raise ArgumentError("the buffers have different current streams; name one with stream=")
-    return streams.pop() if streams else 0
+        native = self._opened().start(writes, ranges, memory_of, handle, route)
+        return Transfer(native, self if self._unseen.add(native) else None)
 
 
 def open(

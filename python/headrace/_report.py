@@ -41,11 +41,11 @@ class Report:
 
         def __getattr__(self, name: str) -> Any:
             if name in self.__dataclass_fields__ and "_native" in self.__dict__:
-                self.__dict__.update(json.loads(self._native.to_json()))
+                self.__dict__.update(json.loads(self._native.report()))
             return object.__getattribute__(self, name)
 
 
-def lazy_report(native: _native.Report) -> Report:
+def lazy_report(native: _native.Transfer) -> Report:
     """Its fields are filled when one is first read, which takes longer than a small transfer."""
     report = Report.__new__(Report)
     report.__dict__["_native"] = native

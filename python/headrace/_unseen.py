@@ -18,10 +18,11 @@ class Unseen:
         self._running: dict[_native.Transfer, None] = {}
         self._failed: dict[_native.Transfer, None] = {}
 
-    def add(self, transfer: _native.Transfer) -> None:
+    def add(self, transfer: _native.Transfer) -> bool:
+        """False if it has succeeded already, and so is not kept."""
         is_settled = transfer.has_succeeded()
         if is_settled and not self._running:
-            return
+            return False
         with self._lock:
             # Those that went well must not hold their buffers until the file closes.
             while self._running and (oldest := next(iter(self._running))).done():
@@ -30,6 +31,7 @@ class Unseen:
                 del self._running[oldest]
             if not is_settled:
                 self._running[transfer] = None
+        return not is_settled
 
     def discard(self, transfer: _native.Transfer) -> None:
         if self._running or self._failed:
@@ -45,7 +47,7 @@ class Unseen:
         try:
             for transfer in transfers:
                 try:
-                    transfer.result()
+                    transfer.wait()
                 except Error as error:
                     failures.append(error)
         finally:

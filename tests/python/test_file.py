@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import runpy
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -94,6 +95,8 @@ def test_immutable_buffers_can_be_written(path, device):
         (lambda file: file.read(bytearray(1), -1), "offset"),
         (lambda file: file.read(bytearray(1), 1.0), "offset"),
         (lambda file: file.readv([bytearray(1)]), "pairs"),
+        (lambda file: file.readv(None), "pairs"),
+        (lambda file: file.readv([7]), "pairs"),
         (lambda file: file.read(bytearray(1), require="compat"), "outcome"),
         (lambda file: file.write(b"a"), "only for reading"),
         (lambda file: (file.close(), file.size), "closed"),
@@ -103,6 +106,66 @@ def test_a_bad_argument_is_named(stored, call, cause):
     with headrace.open(stored) as file, pytest.raises(headrace.ArgumentError, match=cause):
         call(file)
     assert stored.read_bytes() == CONTENT
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda base: base[3:],
+        lambda base: base[7, 5:],
+        lambda base: base[4:5].T,
+        lambda base: base[2, 1],
+        lambda base: base[1:].view(torch.bool),
+        lambda base: base[1:].view(torch.float8_e4m3fn),
+        lambda base: base[1:].view(torch.float4_e2m1fn_x2),
+        lambda base: base[1:].view(torch.complex64),
+        lambda base: torch.nn.Parameter(base[1:]),
+    ],
+)
+def test_a_view_gets_its_own_bytes_and_no_others(stored, device, view):
+    base = torch.zeros(8, 64, device=device)
+    tensor = view(base)
+    with headrace.open(stored) as file:
+        file.readv([(tensor[None], 0)]).result()
+        file.read(tensor, 9).result()
+    start = tensor.data_ptr() - base.data_ptr()
+    expected = bytes(start) + CONTENT[9 : 9 + tensor.nbytes]
+    assert bytes_of(base) == expected.ljust(base.nbytes, b"\0")
+
+
+@pytest.mark.parametrize(
+    ("view", "cause"),
+    [
+        (lambda base: base.T, "contiguous"),
+        (lambda base: base[:, :4], "contiguous"),
+        (lambda base: base[:1].expand(8, 8), "contiguous"),
+        (lambda base: base.to("meta"), "meta"),
+        (lambda base: base.to_sparse(), "plain"),
+        (lambda base: base.view(torch.complex64).conj(), "conjugated"),
+        (lambda base: base.view(torch.complex64)[0, 0].conj().imag, "negated"),
+    ],
+)
+def test_a_view_that_is_not_its_bytes_is_refused(path, device, view, cause):
+    base = torch.ones(8, 8, device=device)
+    with headrace.open(path, "w") as file:
+        file.write(base).result()
+        with pytest.raises(headrace.ArgumentError, match=cause):
+            file.write(view(base))
+
+
+def test_a_small_transfer_ends_though_nobody_waits(stored):
+    buffer = bytearray(300_000)
+    with headrace.open(stored) as file:
+        for offset in range(50):
+            # These make the workers expect their caller to do the work.
+            for _ in range(10):
+                file.read(buffer).result()
+            transfer = file.read(buffer, offset)
+            deadline = time.monotonic() + 60
+            while not transfer.done():
+                assert time.monotonic() < deadline
+                time.sleep(0)
+            assert buffer == CONTENT[offset : offset + len(buffer)]
 
 
 def test_opening_fails_clearly_and_the_umask_decides(path):
