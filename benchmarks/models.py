@@ -26,7 +26,8 @@ class Model:
     checksums: dict[str, int]
 
     def check(self, tensors: Mapping[str, Any]) -> None:
-        if {name: checksum(tensor) for name, tensor in tensors.items()} != self.checksums:
+        found = {name: checksum(torch.as_tensor(each).cuda()) for name, each in tensors.items()}
+        if found != self.checksums:
             raise ValueError("the loader delivered wrong bytes")
 
 

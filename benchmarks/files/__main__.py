@@ -38,10 +38,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.files", description=__doc__)
     parser.add_argument("--build", type=Path, default=Path("build/release"))
     parser.add_argument("--folder", default="/var/tmp", help="on the drive to measure")
-    parser.add_argument("--gib", type=int, default=4, help="the file's size")
+    parser.add_argument("--gib", type=int, default=2, help="the file's size")
     parser.add_argument("--kib", type=int, nargs="*", default=[4**n for n in range(1, 11)])
     parser.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))
-    parser.add_argument("--seconds", type=float, default=0.25, help="for each trial")
+    parser.add_argument("--seconds", type=float, default=0.1, help="for each trial")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--no-ceilings", action="store_true")
     return parser.parse_args()
@@ -65,7 +65,6 @@ def medians(
     for _, (name, trial) in itertools.product(range(repeats), trials.items()):
         prepare(path, cold)
         rates[name].append(trial())
-    print(json.dumps(rates), file=sys.stderr)
     return {name: statistics.median(each) for name, each in rates.items()}
 
 
@@ -124,6 +123,7 @@ def size_table(
         case = Case(*KINDS[kind], kib << 10, threads, path, arguments.seconds)
         trials = {name: partial(mover, case) for name, mover in movers.items()}
         rates = medians(trials, path, case.direct, arguments.repeats)
+        print(json.dumps([kind, kib, threads, rates]), file=sys.stderr)
         kvikio = max(rate for name, rate in rates.items() if name.startswith("KvikIO"))
         pairs = ((rates["drop-in"], rates["cuFile"]), (rates["Headrace"], kvikio))
         rows.append([kib, threads, *(f"{a:.3g} / {b:.3g} = {a / b:.2f}" for a, b in pairs)])
