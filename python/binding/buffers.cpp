@@ -51,15 +51,11 @@ Region region_from(const nb::tuple& memory) {
           nb::cast<std::uint64_t>(memory[1]), device_from(nb::cast<int>(memory[2]))};
 }
 
-Ranges::Ranges(nb::handle pairs, nb::handle memory_of, bool writable) {
-  const auto made = [](PyObject* object) {
-    if (object != nullptr) return object;
-    const nb::python_error error;
-    expect(!error.matches(PyExc_TypeError), not_pairs);
-    throw nb::python_error(error);
-  };
-  for (const nb::handle each : nb::steal(made(PyObject_GetIter(pairs.ptr())))) {
-    const auto pair = nb::steal<nb::tuple>(made(PySequence_Tuple(each.ptr())));
+Ranges::Ranges(const nb::list& pairs, nb::handle memory_of, bool writable) {
+  ranges_.reserve(pairs.size());
+  for (const nb::handle each : pairs) {
+    expect(PySequence_Check(each.ptr()) != 0, not_pairs);
+    const nb::tuple pair(each);
     expect(pair.size() == 2, not_pairs);
     if (const auto memory = exchanged_memory(pair[0])) {
       add(*memory, pair[0], pair[1]);
@@ -73,7 +69,7 @@ Ranges::Ranges(nb::handle pairs, nb::handle memory_of, bool writable) {
 void Ranges::add(const StreamedRegion& memory, nb::handle owner, nb::handle offset) {
   FileRange range{memory.region};
   expect(nb::try_cast(offset, range.offset), "an offset must be an integer, and not negative");
-  if (!range.buffer.device.is_host()) {
+  if (!range.buffer.device.is_host() || memory.stream != 0) {
     streams_differ_ |=
         std::exchange(stream_, memory.stream).value_or(memory.stream) != memory.stream;
   }

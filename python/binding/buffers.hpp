@@ -22,11 +22,11 @@ Region region_from(const nb::tuple& memory);
 /// would start the garbage collector.
 class Ranges {
  public:
-  Ranges(nb::handle pairs, nb::handle memory_of, bool writable);
+  Ranges(const nb::list& pairs, nb::handle memory_of, bool writable);
 
   std::span<const FileRange> all() const { return ranges_; }
   const nb::list& owners() const { return owners_; }
-  /// That of the buffers on a GPU. Throws unless they agree.
+  /// That of the buffers that have one. Throws unless they agree.
   std::uintptr_t current_stream() const;
 
  private:

@@ -32,6 +32,20 @@ std::uint64_t dense_bytes(const nb::dlpack::dltensor& tensor) {
   return static_cast<std::uint64_t>(elements) * (tensor.dtype.bits * tensor.dtype.lanes / 8U);
 }
 
+// A view of freed storage has its offset for an address.
+bool may_lack_storage(const nb::dlpack::dltensor& tensor) {
+  return reinterpret_cast<std::uintptr_t>(tensor.data) < std::uintptr_t{1} << 36U;
+}
+
+// DLPack does not tell a conjugate, or its negated imaginary part. Asking lets go of the GIL, which
+// busy threads pay for dearly, so integers are not asked.
+bool may_be_lazy(nb::handle buffer, const nb::dlpack::dltensor& tensor) {
+  using Code = nb::dlpack::dtype_code;
+  const auto code = static_cast<Code>(tensor.dtype.code);
+  if (code == Code::Int || code == Code::UInt) return false;
+  return code == Code::Complex || nb::cast<bool>(buffer.attr("is_neg")());
+}
+
 }  // namespace
 
 void trust_exchange_of(nb::handle type) {
@@ -56,11 +70,10 @@ std::optional<StreamedRegion> exchanged_memory(nb::handle buffer) {
     return std::nullopt;
   }
   const std::uint64_t size = dense_bytes(tensor);
-  // DLPack does not tell a conjugated or negated view; see headrace/_buffers.py.
-  const bool may_be_view =
-      size <= 8 || tensor.dtype.code == static_cast<std::uint8_t>(nb::dlpack::dtype_code::Complex);
   const bool is_reachable = on_gpu() || tensor.device.device_type == nb::device::cpu::value;
-  if (may_be_view || !is_reachable || tensor.data == nullptr) return std::nullopt;
+  if (size == 0 || !is_reachable || may_lack_storage(tensor) || may_be_lazy(buffer, tensor)) {
+    return std::nullopt;
+  }
   return StreamedRegion{{static_cast<std::byte*>(tensor.data) + tensor.byte_offset, size,
                          on_gpu() ? DeviceId::cuda(tensor.device.device_id) : DeviceId()},
                         reinterpret_cast<std::uintptr_t>(stream)};

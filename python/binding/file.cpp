@@ -71,8 +71,9 @@ struct HeldRegistration {
   std::shared_ptr<void> registration;
 };
 
-HeldTransfer start(const File& file, bool writes, nb::handle pairs, nb::handle memory_of,
+HeldTransfer start(const File& file, bool writes, const nb::list& pairs, nb::handle memory_of,
                    std::optional<std::uintptr_t> stream, std::optional<std::string_view> require) {
+  const RunningJob running;  // finding the memory runs Python code
   const Ranges ranges(pairs, memory_of, !writes);
   TransferOptions options{from_address<void>(stream ? *stream : ranges.current_stream())};
   if (require) options.require = parse_route(*require);
@@ -109,7 +110,7 @@ void bind_file(nb::module_& module) {
           "path"_a, "mode"_a, "engine"_a.none())
       .def("size", &File::size)
       .def("sync", [](const File& self) { without_gil([&] { self.sync(); }); })
-      .def("start", start, "writes"_a, "pairs"_a.none(), "memory_of"_a, "stream"_a.none(),
+      .def("start", start, "writes"_a, "pairs"_a, "memory_of"_a, "stream"_a.none(),
            "require"_a.none())
       .def("register", [](const File& self, const nb::tuple& memory) {
         const Region region = region_from(memory);

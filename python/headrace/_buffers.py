@@ -47,16 +47,16 @@ def _of_tensor(tensor: Any, torch: Any) -> Memory:
         raise _refusal("it is not a plain tensor") from None
     if not tensor.is_contiguous():
         raise _refusal(_SCATTERED)
-    # These two calls let go of the GIL, which busy threads pay for dearly. A negated view is the
-    # imaginary part of a conjugate, so it is contiguous only as a single number.
-    if (tensor.dtype.is_complex and tensor.is_conj()) or (size <= 8 and tensor.is_neg()):
+    if tensor.is_conj() or tensor.is_neg():
         raise _refusal("it is a conjugated or negated view; resolve that first")
-    if tensor.is_cuda:
-        ordinal = tensor.get_device()
-        return address, size, ordinal, torch._C._cuda_getCurrentRawStream(ordinal), tensor
-    if not tensor.is_cpu:
+    if not tensor.is_cuda and not tensor.is_cpu:
         raise _refusal(f"it is on the device {tensor.device}")
-    return address, size, HOST, 0, tensor
+    if size and address == tensor.storage_offset() * tensor.element_size():
+        raise _refusal("its storage has been freed")
+    if tensor.is_cpu:
+        return address, size, HOST, 0, tensor
+    ordinal = tensor.get_device()
+    return address, size, ordinal, torch._C._cuda_getCurrentRawStream(ordinal), tensor
 
 
 def _of_interface(buffer: Any, interface: dict[str, Any], writable: bool) -> Memory:

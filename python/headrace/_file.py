@@ -90,12 +90,12 @@ class File:
         self, buffer: Any, offset: int = 0, *, stream: object = None, require: str | None = None
     ) -> Transfer:
         """Starts filling the buffer from that offset. It stops short at the end of the file."""
-        return self._start(False, ((buffer, offset),), stream, require)
+        return self._start(False, [(buffer, offset)], stream, require)
 
     def write(
         self, buffer: Any, offset: int = 0, *, stream: object = None, require: str | None = None
     ) -> Transfer:
-        return self._start(True, ((buffer, offset),), stream, require)
+        return self._start(True, [(buffer, offset)], stream, require)
 
     def readv(
         self,
@@ -105,7 +105,7 @@ class File:
         require: str | None = None,
     ) -> Transfer:
         """Reads pairs of a buffer and an offset, in any order. Near ones share a read."""
-        return self._start(False, ranges, stream, require)
+        return self._start(False, _listed(ranges), stream, require)
 
     def writev(
         self,
@@ -115,7 +115,7 @@ class File:
         require: str | None = None,
     ) -> Transfer:
         """Writes pairs of a buffer and an offset, which must not overlap in the file."""
-        return self._start(True, ranges, stream, require)
+        return self._start(True, _listed(ranges), stream, require)
 
     def register(self, buffer: Any) -> Registration:
         """Lets DMA reach a GPU buffer itself. With no direct path it does nothing."""
@@ -145,11 +145,21 @@ class File:
             raise ArgumentError("the file is closed")
         return native
 
-    def _start(self, writes: bool, ranges: object, stream: object, require: Any) -> Transfer:
+    def _start(
+        self, writes: bool, ranges: list[tuple[Any, int]], stream: object, require: Any
+    ) -> Transfer:
         handle = stream if stream is None else named_stream(stream)
         route = require if require is None else text_of(require, "require")
         native = self._opened().start(writes, ranges, memory_of, handle, route)
         return Transfer(native, self if self._unseen.add(native) else None)
+
+
+def _listed(ranges: Iterable[tuple[Any, int]]) -> list[tuple[Any, int]]:
+    try:
+        pairs = iter(ranges)
+    except TypeError:
+        raise ArgumentError("the ranges must be pairs of a buffer and an offset") from None
+    return list(pairs)
 
 
 def open(

@@ -69,7 +69,7 @@ class File:
     def start(
         self,
         writes: bool,
-        pairs: object,
+        pairs: list[tuple[Any, int]],
         memory_of: Callable[[Any, bool], Memory],
         stream: int | None,
         require: str | None,

@@ -125,12 +125,22 @@ def test_a_bad_argument_is_named(stored, call, cause):
 def test_a_view_gets_its_own_bytes_and_no_others(stored, device, view):
     base = torch.zeros(8, 64, device=device)
     tensor = view(base)
+    before = bytes(tensor.data_ptr() - base.data_ptr())
     with headrace.open(stored) as file:
-        file.readv([(tensor[None], 0)]).result()
-        file.read(tensor, 9).result()
-    start = tensor.data_ptr() - base.data_ptr()
-    expected = bytes(start) + CONTENT[9 : 9 + tensor.nbytes]
-    assert bytes_of(base) == expected.ljust(base.nbytes, b"\0")
+        for offset, each in enumerate([tensor[None], tensor]):
+            file.read(each, offset).result()
+            expected = before + CONTENT[offset : offset + tensor.nbytes]
+            assert bytes_of(base) == expected.ljust(base.nbytes, b"\0")
+
+
+def test_a_plain_tensor_is_described_without_python(stored, device, monkeypatch):
+    # Large, so that it does not lie at the low addresses of the heap.
+    tensor = torch.zeros(1 << 26, dtype=torch.uint8, device=device)[:99]
+    with headrace.open(stored) as file:
+        file.read(tensor).result()
+        monkeypatch.setattr("headrace._file.memory_of", lambda *_: pytest.fail("it was asked"))
+        file.read(tensor, 1).result()
+    assert bytes_of(tensor) == CONTENT[1:100]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +152,8 @@ def test_a_view_gets_its_own_bytes_and_no_others(stored, device, view):
         (lambda base: base.to("meta"), "meta"),
         (lambda base: base.to_sparse(), "plain"),
         (lambda base: base.view(torch.complex64).conj(), "conjugated"),
-        (lambda base: base.view(torch.complex64)[0, 0].conj().imag, "negated"),
+        (lambda base: base.view(torch.complex64).conj().imag.as_strided((8,), (1,)), "negated"),
+        (lambda base: (base[1:], base.untyped_storage().resize_(0))[0], "freed"),
     ],
 )
 def test_a_view_that_is_not_its_bytes_is_refused(path, device, view, cause):
@@ -166,6 +177,20 @@ def test_a_small_transfer_ends_though_nobody_waits(stored):
                 assert time.monotonic() < deadline
                 time.sleep(0)
             assert buffer == CONTENT[offset : offset + len(buffer)]
+
+
+def test_exit_while_a_daemon_thread_starts_transfers_is_clean(python, stored):
+    script = """
+import sys, threading, time, headrace
+file, ranges = headrace.open(sys.argv[1]), [(bytearray(1), n) for n in range(100_000)]
+def read():
+    while True:
+        file.readv(ranges).result()
+threading.Thread(target=read, daemon=True).start()
+time.sleep(0.05)
+print("leaving")
+"""
+    assert [python(script, stored) for _ in range(5)] == ["leaving"] * 5
 
 
 def test_opening_fails_clearly_and_the_umask_decides(path):
@@ -290,6 +315,7 @@ def test_a_write_waits_for_the_work_that_makes_its_bytes(path, pinned, default):
     host = torch.zeros(1 << 20, dtype=torch.uint8, pin_memory=True)
     with torch.cuda.stream(stream), headrace.open(path, "w") as file:
         tensor = torch.zeros_like(host, device="cuda")
+        file.write(tensor).result()
         torch.cuda._sleep(300_000_000)
         host.copy_(tensor.fill_(7), non_blocking=True)
         file.write(host, stream=stream) if pinned else file.write(tensor)
