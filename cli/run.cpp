@@ -19,12 +19,12 @@ namespace fs = std::filesystem;
 
 fs::path find_drop_in() {
   const fs::path folder = fs::read_symlink("/proc/self/exe").parent_path();
-  for (const auto* place : {"../lib/headrace", "dropin"}) {
+  for (const auto* place : {"../libexec/headrace", "dropin"}) {
     const fs::path library = folder / place / "libcufile.so.0";
     if (fs::exists(library)) return fs::canonical(library);
   }
   throw Error(ErrorKind::not_found, "the drop-in is missing from " +
-                                        (folder.parent_path() / "lib/headrace").string() +
+                                        (folder.parent_path() / "libexec/headrace").string() +
                                         "; install Headrace again");
 }
 

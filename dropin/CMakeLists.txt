@@ -27,9 +27,10 @@ add_dependencies(dropin dropin_core)
 headrace_warnings(dropin)
 headrace_warnings(dropin_core)
 
+# Not under lib, which 'pip install --target' leaves out.
 if(SKBUILD)
-  set(folder ${SKBUILD_DATA_DIR}/lib/headrace)
+  set(folder ${SKBUILD_DATA_DIR}/libexec/headrace)
 else()
-  set(folder lib/headrace)
+  set(folder libexec/headrace)
 endif()
 install(TARGETS dropin dropin_core LIBRARY DESTINATION ${folder} NAMELINK_SKIP)
