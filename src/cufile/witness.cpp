@@ -1,8 +1,12 @@
 #include "witness.hpp"
 
+#include <sys/shm.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace headrace::cufile {
@@ -13,9 +17,21 @@ constexpr int newest_known_version = 1200;
 
 std::size_t offset_of_gpus(int version) { return sizeof(Level2) + (version >= 1190 ? 112 : 0); }
 
+// cuFile copies its counters to shared memory whose key is the process id, and removes that only
+// when they are stopped. Once it is marked, the kernel removes it, however the process ends.
+void mark_shared_copy_for_removal() {
+  shmid_ds facts{};
+  const int id = shmget(getpid(), 0, 0);
+  if (id >= 0 && shmctl(id, IPC_STAT, &facts) == 0 && facts.shm_cpid == getpid()) {
+    shmctl(id, IPC_RMID, nullptr);
+  }
+}
+
 }  // namespace
 
-// Counting is on only while a call is watched: cuFile can crash at exit if it is left on.
+// The level is raised only while a call is watched, since cuFile can crash at exit if it is left
+// so. But the counters are never stopped: that unmaps memory which a thread of cuFile's writes to
+// every millisecond, with no lock.
 void Witness::start_counting() {
   const std::lock_guard lock(mutex_);
   if (watching_++ > 0 || calls_.cuFileGetStatsL3 == nullptr) return;
@@ -24,12 +40,14 @@ void Witness::start_counting() {
   // It does not start unless the level is set first.
   counting_ =
       calls_.cuFileSetStatsLevel(per_gpu_level).code == ok && calls_.cuFileStatsStart().code == ok;
+  if (counting_ && !std::exchange(has_started_, true) && level_before_ == 0) {
+    mark_shared_copy_for_removal();
+  }
 }
 
 void Witness::stop_counting() {
   const std::lock_guard lock(mutex_);
   if (--watching_ > 0 || calls_.cuFileGetStatsL3 == nullptr) return;
-  if (counting_ && level_before_ == 0) calls_.cuFileStatsStop();
   calls_.cuFileSetStatsLevel(level_before_);
 }
 

@@ -30,6 +30,7 @@ class Witness {
   std::mutex mutex_;
   unsigned watching_ = 0;
   bool counting_ = false;
+  bool has_started_ = false;
   int version_ = 0;
   int level_before_ = 0;
 };

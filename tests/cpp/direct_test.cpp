@@ -35,7 +35,9 @@ class Direct : public Rig {
     Rig::TearDown();
     EXPECT_EQ(fake->handles, 0);
     EXPECT_EQ(fake->buffers, 0);
-    EXPECT_FALSE(fake->counting);
+    // Either can crash the real library.
+    EXPECT_EQ(fake->level, 0);
+    EXPECT_EQ(fake->stops, 0);
   }
 
   void mount_as(const std::string& type_and_options) {

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +13,7 @@ pytestmark = pytest.mark.gpu
 def test_the_real_library_forced_on_is_reported_as_it_ran(python, path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = """
-import json, sys, torch, headrace
+import json, os, sys, torch, headrace
 engine = headrace.Engine(headrace.Options(force_cufile=True))
 data = torch.randint(256, (40_000_003,), dtype=torch.uint8, device="cuda")
 back = torch.zeros_like(data)
@@ -22,13 +23,18 @@ with headrace.open(sys.argv[1], "w", engine=engine) as file:
     with file.register(back.zero_()):
         reports.append(file.read(back, 4096).result())
     assert torch.equal(back[:-4091], data[4091:])
+    for _ in range(2000):  # the level of statistics changes at each
+        file.read(back[:8192], 8192).result()
+    assert torch.equal(back[:8192], data[8187:16379])
     try:
         reports.append(file.read(back, require="direct").result())
     except headrace.RouteError:
         pass
-print(json.dumps([report.to_dict() for report in reports]))
+print(json.dumps([os.getpid(), *(report.to_dict() for report in reports)]))
 """
-    reports = json.loads(python(script, path))
+    process, *reports = json.loads(python(script, path))
+    segments = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
+    assert str(process) not in [segment[segments[0].index("cpid")] for segment in segments]
     assert list(tmp_path.iterdir()) == [path]
     routes = {route for report in reports for route in report["routes"]} - {"cached"}
     codes = {reason["code"] for report in reports for reason in report["not_direct"]}

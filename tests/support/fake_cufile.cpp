@@ -28,7 +28,6 @@ struct Fake : headrace::test::FakeCuFile {
   std::mutex mutex;
   std::map<const void*, std::size_t> registered;
   GpuCounts counts{};
-  int level = 0;
 } fake;  // NOLINT(bugprone-throwing-static-initialization)
 
 void note(bool writes, const void* base, std::size_t size, off_t offset, int call) {
@@ -36,7 +35,7 @@ void note(bool writes, const void* base, std::size_t size, off_t offset, int cal
   fake.last_base = base;
   if (!fake.registered.contains(base)) fake.unregistered_bytes += size;
   if (offset % 4096 != 0) ++fake.unaligned_calls;
-  if (!fake.counting) return;
+  if (!fake.started || fake.level < 3) return;
   PathCounts& path = writes ? fake.counts.writes : fake.counts.reads;
   path.bytes += size;
   ++(call >= fake.first_posix_call ? path.posix : path.nvfs);
@@ -127,12 +126,13 @@ Status cuFileGetStatsLevel(int* level) {
 
 Status cuFileStatsStart() {
   if (fake.level == 0 || fake.refuses_stats) return {internal_error};
-  fake.counting = true;
+  fake.started = true;
   return {};
 }
 
 Status cuFileStatsStop() {
-  fake.counting = false;
+  fake.started = false;
+  ++fake.stops;
   return {};
 }
 

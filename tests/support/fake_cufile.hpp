@@ -33,7 +33,9 @@ struct FakeCuFile {
   std::atomic<int> unaligned_calls = 0;
   std::atomic<std::uint64_t> unregistered_bytes = 0;
   std::atomic<const void*> last_base = nullptr;
-  std::atomic<bool> counting = false;
+  std::atomic<int> level = 0;
+  std::atomic<bool> started = false;
+  std::atomic<int> stops = 0;
   std::atomic<bool> logs_here = false;
 };
 
