@@ -32,7 +32,7 @@ def loaders(results: Results) -> str:
             for run in runs
         ]
         rows.append([loader, *cells])
-    return table(["GB/s", *(CASES[name].title for name in compared)], rows)
+    return table(["GB/s", *(CASES[name].title for name in compared)], rows) if rows else ""
 
 
 def costs(results: Results) -> str:
