@@ -18,8 +18,7 @@ namespace nb = nanobind;
 
 Region region_from(const nb::tuple& memory);
 
-/// The pairs of a readv or writev. It keeps no new Python object for each, since thousands of those
-/// would start the garbage collector.
+/// The pairs of a readv or writev, and what keeps their memory alive.
 class Ranges {
  public:
   Ranges(const nb::list& pairs, nb::handle memory_of, bool writable);

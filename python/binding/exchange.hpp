@@ -1,5 +1,5 @@
-// DLPack's C exchange API, which describes a tensor in a tenth of the time that its Python
-// attributes take. PyTorch has it from 2.10.
+// DLPack's C exchange API, which describes a tensor with no call into Python. Where PyTorch
+// lacks it, headrace/_buffers.py does the work.
 #pragma once
 
 #include <nanobind/nanobind.h>
