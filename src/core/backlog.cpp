@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace headrace {
+namespace {
+
+// The kernel lets one thread at a time write a file's cached pages, and the others spin, which
+// slows that one. A second chunk is enough to overlap the copy from the device.
+constexpr unsigned most_cached_writes = 2;
+
+}  // namespace
 
 Backlog::Backlog(const Sizing& sizing, const std::optional<NumaNode>& numa)
     : sizing_(sizing),
@@ -11,6 +18,7 @@ Backlog::Backlog(const Sizing& sizing, const std::optional<NumaNode>& numa)
 
 Backlog::Queue& Backlog::queue_of(const Job& job) {
   if (job.is_uncached()) return drives_[job.store->traits().drive];
+  if (job.direction() == Direction::write) return cached_writes_[job.store];
   return job.chunk.route == Route::mapped ? mapped_ : cached_;
 }
 
@@ -54,6 +62,9 @@ Backlog::Queue* Backlog::next_queue() {
   }
   if (idlest != nullptr && (cached_.waiting.empty() || reading < sizing_.slots / 2)) return idlest;
 
+  for (auto& [store, queue] : cached_writes_) {
+    if (queue.running < most_cached_writes && can_start(queue)) return &queue;
+  }
   if (!is_pinning() && can_start(mapped_) && mapped_.running < Sizing::windows) return &mapped_;
   if (!cached_.waiting.empty()) return can_start(cached_) ? &cached_ : nullptr;
   const bool can_give_way =
@@ -74,7 +85,11 @@ std::unique_ptr<Job> Backlog::pop_for(const Ledger& ledger) {
     const auto own = std::find_if(first, last, [&](auto& job) { return job->ledger == &ledger; });
     return own != last && has_slot_for(**own) ? start(queue, own - first) : nullptr;
   };
-  // The caller's own thread waits for the drive, so the queue's depth is no limit here.
+  if (!ledger.terms().is_brief) return pop_from(cached_);
+  // The caller's own thread does the waiting, so a queue's depth is no limit here.
+  for (auto& [store, queue] : cached_writes_) {
+    if (auto job = pop_from(queue)) return job;
+  }
   for (auto& [drive, queue] : drives_) {
     if (auto job = pop_from(queue)) return job;
   }
@@ -103,6 +118,13 @@ void Backlog::release(const Job& job) {
   delivered(job);
   --queue_of(job).running;
   if (job.slot != nullptr) pool_of(job).release(job.slot);
+  forget_idle_files();
+}
+
+void Backlog::forget_idle_files() {
+  std::erase_if(cached_writes_, [](const auto& each) {
+    return each.second.running == 0 && each.second.waiting.empty();
+  });
 }
 
 Jobs Backlog::withdraw(const Ledger& ledger) {
@@ -116,7 +138,9 @@ Jobs Backlog::withdraw(const Ledger& ledger) {
   sweep(cached_.waiting);
   sweep(mapped_.waiting);
   for (auto& [drive, queue] : drives_) sweep(queue.waiting);
+  for (auto& [store, queue] : cached_writes_) sweep(queue.waiting);
   for (auto& [hold, jobs] : held_) sweep(jobs);
+  forget_idle_files();
   return withdrawn;
 }
 

@@ -14,8 +14,8 @@ namespace headrace {
 
 using Jobs = std::vector<std::unique_ptr<Job>>;
 
-/// A queue for each route through the page cache, and one for each drive, so that all run at once.
-/// Not thread-safe.
+/// A queue for each route that reads the page cache, one for each file that is written through it,
+/// and one for each drive, so that all run at once. Not thread-safe.
 ///
 /// Pinning a window holds up every other call to the device. So where windows are preferred, one
 /// worker pins at a time. The others meanwhile read further windows into slots, and leave those for
@@ -33,7 +33,8 @@ class Backlog {
   bool has_runnable() { return next_queue() != nullptr; }
   /// The next job that can have all that it needs, with that leased to it; or null.
   std::unique_ptr<Job> pop();
-  /// The same among one transfer's new jobs, if one is near the front.
+  /// The same among one transfer's new jobs, if one is near the front. Of a transfer that is not
+  /// brief, only cached reads count.
   std::unique_ptr<Job> pop_for(const Ledger& ledger);
 
   bool is_pinning() const { return pinning_ != nullptr; }
@@ -56,6 +57,7 @@ class Backlog {
   bool has_slot_for(const Job& job);
   bool can_start(const Queue& queue);
   std::unique_ptr<Job> start(Queue& queue, std::ptrdiff_t position);
+  void forget_idle_files();
 
   const Sizing& sizing_;
   SlotPool host_slots_;
@@ -64,6 +66,7 @@ class Backlog {
   Queue begun_;
   Queue cached_;
   Queue mapped_;
+  std::map<const Store*, Queue> cached_writes_;
   std::map<std::uint64_t, Queue> drives_;
   std::map<std::uint64_t, Jobs> held_;
   std::uint64_t holds_ = 0;

@@ -69,7 +69,9 @@ void Pipeline::submit(Plan plan, Store& store, Ledger& ledger, bool start_here) 
   // A brief transfer would be over before each worker had woken the next.
   const bool wants_many = ledger.terms().is_brief && jobs.size() > 2;
   if (has_more) wants_many ? runnable_.notify_all() : runnable_.notify_one();
-  if (first) run(std::move(first), Runner::caller);
+  if (!first) return;
+  const Caller caller(*this);
+  run(std::move(first), Runner::caller);
 }
 
 // Waiting on the host leaves the device's own streams free for other transfers.
@@ -86,16 +88,17 @@ void Pipeline::queue_after_stream(Jobs jobs, Ledger& ledger) {
   });
 }
 
-void Pipeline::help(Ledger& ledger) {
-  while (!ledger.is_idle()) {
-    std::unique_lock lock(mutex_);
-    auto job = backlog_.pop_for(ledger);
-    if (!job) return;
-    callers_help_ = true;
-    if (backlog_.has_runnable()) runnable_.notify_one();
-    lock.unlock();
-    run(std::move(job), Runner::caller);
-  }
+bool Pipeline::help(Ledger& ledger) {
+  const bool is_brief = ledger.terms().is_brief;
+  if (ledger.is_idle() || (!is_brief && !sizing_.has_spare_core)) return false;
+  std::unique_lock lock(mutex_);
+  auto job = backlog_.pop_for(ledger);
+  if (!job) return false;
+  callers_help_ |= is_brief;
+  if (backlog_.has_runnable()) runnable_.notify_one();
+  lock.unlock();
+  run(std::move(job), is_brief ? Runner::caller : Runner::worker);
+  return true;
 }
 
 void Pipeline::withdraw(Ledger& ledger) {

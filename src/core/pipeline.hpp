@@ -21,6 +21,18 @@ namespace headrace {
 /// those hand-overs would cost more than the work, so its caller may take the steps itself.
 class Pipeline {
  public:
+  /// Counts a thread that waits for a transfer, or works on it.
+  class Caller {
+   public:
+    explicit Caller(Pipeline& pipeline) : count_(pipeline.callers_) { ++count_; }
+    Caller(const Caller&) = delete;
+    Caller& operator=(const Caller&) = delete;
+    ~Caller() { --count_; }
+
+   private:
+    std::atomic<unsigned>& count_;
+  };
+
   Pipeline(std::unique_ptr<Device> device, Sizing sizing);
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
@@ -31,12 +43,14 @@ class Pipeline {
   const Sizing& sizing() const { return sizing_; }
   /// Roughly how many workers have nothing to do. At least one.
   unsigned spare_threads() const;
+  /// Whether so many callers wait that they would do their own work faster than the workers.
+  bool is_crowded() const { return callers_ > std::max(2U, sizing_.threads / 2); }
 
   /// Opens the chunks in the ledger, and queues them behind the work now on the ledger's stream.
   /// With `start_here`, the calling thread takes the first through, if that can start now.
   void submit(Plan plan, Store& store, Ledger& ledger, bool start_here = false);
-  /// Takes a ledger's queued chunks through on the calling thread, while any can start.
-  void help(Ledger& ledger);
+  /// Runs one of a ledger's queued chunks on the calling thread. False if none should start.
+  bool help(Ledger& ledger);
   /// Closes the chunks of a failed ledger that have not started.
   void withdraw(Ledger& ledger);
 
@@ -67,6 +81,7 @@ class Pipeline {
   const Sizing sizing_;
   const std::shared_ptr<Doorbell> doorbell_ = std::make_shared<Doorbell>();
   std::atomic<std::size_t> open_jobs_ = 0;
+  std::atomic<unsigned> callers_ = 0;
 
   std::mutex mutex_;  // guards what follows; never held during I/O or a device call
   Backlog backlog_;

@@ -52,6 +52,8 @@ Sizing size_pipeline(const Settings& settings, const CpuAllowance& cores,
          "Allow more cores for faster loads from the page cache."});
   }
   if (numa) place_threads(sizing, cores, *numa);
+  // A caller that asks for few threads means it.
+  sizing.has_spare_core = sizing.threads >= Settings().threads && cores.usable > sizing.threads;
 
   sizing.slot_size = slot_size(settings);
   sizing.queue_depth = static_cast<unsigned>(settings.queue_depth);

@@ -22,7 +22,8 @@ struct Sizing {
   unsigned slots = 0;
   std::uint64_t window_size = 0;  ///< Slots and windows together stay within the pinned budget.
   unsigned queue_depth = 0;
-  unsigned device_slots = 0;  ///< For the direct route, from the scratch budget.
+  unsigned device_slots = 0;    ///< For the direct route, from the scratch budget.
+  bool has_spare_core = false;  ///< For a caller to copy on while it waits.
   bool prefer_mapped = false;
   bool force_direct = false;
   std::vector<Reason> fallbacks;

@@ -7,6 +7,7 @@ namespace {
 
 // Copying this much takes about as long as waking another thread.
 constexpr std::uint64_t least_share = 256 * KiB;
+constexpr std::chrono::milliseconds poll_interval{50};
 
 bool is_cached(const Chunk& chunk) { return chunk.route == Route::cached; }
 
@@ -50,7 +51,9 @@ void Transfer::add(Store& store, std::span<const Piece> pieces, bool will_wait) 
   }
   if (terms.direction == Direction::write) reserve_runs(plan, store);
   const bool is_instant = plan.size() == 1 && is_cached(plan[0]) && plan[0].size() <= least_share;
-  pipeline_.submit(std::move(plan), store, ledger_, terms.is_brief && (will_wait || is_instant));
+  const bool starts_here =
+      will_wait || is_instant || (is_cached(plan[0]) && pipeline_.is_crowded());
+  pipeline_.submit(std::move(plan), store, ledger_, terms.is_brief && starts_here);
 }
 
 PlanLimits Transfer::limits_for(Store& store, std::span<const Piece> pieces) const {
@@ -74,10 +77,19 @@ PlanLimits Transfer::limits_for(Store& store, std::span<const Piece> pieces) con
   return limits;
 }
 
+void Transfer::help(const Poll& poll) {
+  using Clock = std::chrono::steady_clock;
+  for (auto polled = Clock::now(); pipeline_.help(ledger_);) {
+    if (!poll || Clock::now() - polled < poll_interval) continue;
+    poll();
+    polled = Clock::now();
+  }
+}
+
 void Transfer::wait(const Poll& poll, std::optional<std::size_t> item) {
-  constexpr std::chrono::milliseconds poll_interval{50};
+  const Pipeline::Caller caller(pipeline_);
   try {
-    if (ledger_.terms().is_brief) pipeline_.help(ledger_);
+    if (!item && !ledger_.is_idle()) help(poll);
     while (!ledger_.wait_for(item, poll_interval)) {
       if (poll) poll();
     }

@@ -38,6 +38,7 @@ class Transfer {
 
  private:
   PlanLimits limits_for(Store& store, std::span<const Piece> pieces) const;
+  void help(const Poll& poll);
   void throw_if_failed();
 
   Pipeline& pipeline_;

@@ -141,6 +141,39 @@ TEST_P(FileApi, AFullDriveIsAnErrorAndTheFileStaysUsable) {
   EXPECT_TRUE(same_values(read_file(path), content));
 }
 
+TEST_P(FileApi, FewWorkersWriteOneFilesPagesAtOnce) {
+  std::atomic<int> writing = 0;
+  faults.before_write = [&](const StoreTraits&, Extent) {
+    EXPECT_LE(++writing, 2);
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    --writing;
+  };
+  {
+    const FileTransfer unwaited =
+        open_file(OpenMode::create).write(upload(content), 0, {.require = Route::cached});
+  }
+  EXPECT_TRUE(same_values(read_file(path), content));
+}
+
+TEST_P(FileApi, TheCallerOfALongReadCopiesOnASpareCore) {
+  settings.threads = Settings().threads;
+  settings.pinned_budget = 16 * MiB;
+  cores = 16;
+  const Bytes large = random_bytes(random, 33 * MiB);
+  folder.write("file", large);
+  std::promise<void> helped;
+  std::once_flag once;
+  faults.before_read = [&, caller = std::this_thread::get_id(),
+                        ready = helped.get_future().share()](const StoreTraits&, Extent, bool) {
+    if (std::this_thread::get_id() == caller) std::call_once(once, [&] { helped.set_value(); });
+    if (ready.wait_for(std::chrono::seconds(20)) == std::future_status::timeout)
+      throw Error(ErrorKind::storage, "the caller did not help");
+  };
+  const Region buffer = upload(Bytes(large.size(), 'x'));
+  open_file().read(buffer, 0, {.require = Route::cached}).result();
+  EXPECT_TRUE(same_values(download(buffer), large));
+}
+
 INSTANTIATE_TEST_SUITE_P(On, FileApi, testing::ValuesIn(every_hardware), hardware_name);
 
 class FileStreams : public FileApi {};

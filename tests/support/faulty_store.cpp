@@ -87,6 +87,7 @@ class FaultyStore final : public Store {
   std::optional<Reason> uncached_refusal() override { return file_->uncached_refusal(); }
   std::uint64_t current_size() override { return file_->current_size(); }
   void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
+    if (faults_.before_write) faults_.before_write(traits_, {offset, bytes.size()});
     file_->write(offset, bytes);
   }
   DirectStore& direct() override { return file_->direct(); }

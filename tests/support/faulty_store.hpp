@@ -18,6 +18,8 @@ struct StoreFaults {
   /// Runs before each read; what it throws fails that read. An uncached one waits on a thread of
   /// its own, as it would in a drive.
   std::function<void(const StoreTraits& file, Extent extent, bool cached)> before_read;
+  /// The same before each write through the page cache.
+  std::function<void(const StoreTraits& file, Extent extent)> before_write;
   std::function<bool(Extent)> is_cached;
   std::function<std::uint64_t(const std::filesystem::path&)> drive;
 };
