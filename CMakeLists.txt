@@ -38,7 +38,7 @@ add_subdirectory(src)
 add_subdirectory(dropin)
 
 add_executable(headrace_cli cli/child.cpp cli/demo.cpp cli/inspect.cpp cli/load.cpp cli/main.cpp
-               cli/run.cpp cli/terminal.cpp)
+               cli/run.cpp cli/terminal.cpp cli/verify.cpp)
 add_dependencies(headrace_cli dropin)
 set_target_properties(headrace_cli PROPERTIES OUTPUT_NAME headrace)
 target_link_libraries(headrace_cli PRIVATE headrace CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)

@@ -67,9 +67,10 @@ bench: test-build package
 	$(PIP) --group bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.files
+	$(BIN)/python -m benchmarks.saving
 
 packages:
-	@scripts/install-packages g++ cmake ninja-build ccache liburing-dev libfmt-dev \
+	@scripts/install-packages g++ cmake ninja-build ccache liburing-dev libisal-dev libfmt-dev \
 	  nlohmann-json3-dev libcli11-dev
 
 test-packages: packages

@@ -25,6 +25,7 @@ struct Arguments {
 
 void run_load(const Arguments& arguments);
 void run_inspect(const Arguments& arguments);
+void run_verify(const Arguments& arguments);
 void run_demo(const Arguments& arguments);
 /// Ends the process with the program's status.
 void run_program(const Arguments& arguments);

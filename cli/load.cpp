@@ -78,6 +78,7 @@ void print_result(const LoadResult& result) {
   fmt::print("Loaded {} tensors, {}, into {} in {:.3f} s: {}\n", result.tensors,
              format_bytes(report.bytes), report.device == "cpu" ? "host memory" : report.device,
              report.seconds, bold(fmt::format("{:.2f} GB/s", bytes / report.seconds / 1e9)));
+  if (report.verified) fmt::print("  Verified against its checksums\n");
   fmt::print("{}", describe_routes(report));
 }
 

@@ -34,12 +34,14 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   CLI::App* load = command("load", "Load a model, and report the rate and the routes", run_load);
   CLI::App* inspect =
       command("inspect", "Check a model's headers, and list its tensors", run_inspect);
+  CLI::App* verify =
+      command("verify", "Check a file, a model or checkpoints against their checksums", run_verify);
   CLI::App* demo = command("demo", "Generate a model in a temporary folder, and load it", run_demo);
   command("run", "Run '-- PROGRAM ...' on Headrace in place of libcufile", run_program)
       ->add_option("--report", arguments.report, "Write the routes to this file, as JSON");
   command("version", "Print the version, and what this build can use", run_version);
 
-  for (CLI::App* reader : {load, inspect}) {
+  for (CLI::App* reader : {load, inspect, verify}) {
     reader->add_option("SOURCE", arguments.source, "Safetensors files, an index or a folder")
         ->required();
   }

@@ -13,25 +13,27 @@ function(headrace_layer name)
 endfunction()
 
 if(HEADRACE_HAS_CUDA)
-  set(gpu_sources cuda_context.cpp cuda_device.cpp cuda_kernels.cu)
+  set(gpu_sources cuda_checksums.cu cuda_context.cpp cuda_device.cpp cuda_fence.cpp cuda_kernels.cu
+                  cuda_moves.cpp cuda_pin.cpp)
   set(gpu_libraries CUDA::cudart_static)
 else()
   set(gpu_sources no_cuda.cpp)
 endif()
 
 headrace_layer(base
-  SOURCES blocking_pool.cpp dtype.cpp error.cpp json_text.cpp report.cpp settings.cpp system.cpp
-          tally.cpp tensor.cpp text.cpp threads.cpp
+  SOURCES blocking_pool.cpp crc32c.cpp dtype.cpp error.cpp json_text.cpp report.cpp settings.cpp
+          system.cpp tally.cpp tensor.cpp text.cpp threads.cpp
   USES fmt::fmt nlohmann_json::nlohmann_json)
 headrace_layer(format
-  SOURCES header_json.cpp index.cpp safetensors.cpp sniff.cpp
+  SOURCES box.cpp checksums.cpp header_json.cpp index.cpp manifest.cpp names.cpp new_header.cpp
+          safetensors.cpp seal.cpp sniff.cpp
   USES headrace_base)
 headrace_layer(cufile
   SOURCES checks.cpp config.cpp library.cpp search.cpp session.cpp witness.cpp
   USES headrace_base)
 headrace_layer(core
-  SOURCES backlog.cpp chunk.cpp cutter.cpp job.cpp ledger.cpp piece.cpp pipeline.cpp plan.cpp
-          router.cpp sizing.cpp slot_pool.cpp transfer.cpp
+  SOURCES backlog.cpp block_sums.cpp chunk.cpp cutter.cpp job.cpp ledger.cpp piece.cpp pipeline.cpp
+          plan.cpp router.cpp sizing.cpp slab_pool.cpp slot_pool.cpp staging_memory.cpp transfer.cpp
   USES headrace_base)
 headrace_layer(store
   SOURCES access.cpp cufile_engine.cpp cufile_store.cpp file_store.cpp io_queue.cpp residency.cpp
@@ -41,13 +43,19 @@ headrace_layer(device
   SOURCES host_device.cpp ${gpu_sources}
   USES headrace_core ${gpu_libraries})
 headrace_layer(ops
-  SOURCES file.cpp fill.cpp folder.cpp load.cpp load_into.cpp location.cpp model.cpp ranges.cpp
-          read_ahead.cpp reader.cpp runtime.cpp selection.cpp strides.cpp
+  SOURCES check.cpp file.cpp fill.cpp folder.cpp listed_shard.cpp load.cpp load_into.cpp
+          location.cpp model.cpp overlap.cpp ranges.cpp read_ahead.cpp reader.cpp runtime.cpp
+          selection.cpp shard.cpp strides.cpp verify.cpp
   USES headrace_core headrace_format)
+headrace_layer(save
+  SOURCES checkpoints.cpp draft.cpp durable.cpp launch.cpp outgoing.cpp ranks.cpp run_folder.cpp
+          save.cpp save_queue.cpp shelf.cpp snapshot.cpp staged.cpp writer.cpp
+  USES headrace_ops)
 headrace_layer(factory
   SOURCES backends.cpp
   USES headrace_ops headrace_store headrace_device)
 
+target_include_directories(headrace_base SYSTEM PRIVATE ${ISAL_INCLUDE_DIR})
 target_include_directories(headrace_store SYSTEM PRIVATE ${URING_INCLUDE_DIR})
 target_compile_definitions(headrace_factory PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
 
@@ -55,5 +63,5 @@ set_target_properties(headrace PROPERTIES LINKER_LANGUAGE CXX)
 target_compile_features(headrace PUBLIC cxx_std_20)
 target_include_directories(headrace PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(headrace PRIVATE fmt::fmt ${URING_LIBRARY} Threads::Threads ${gpu_libraries}
-                                       ${CMAKE_DL_LIBS})
+target_link_libraries(headrace PRIVATE fmt::fmt ${ISAL_LIBRARY} ${URING_LIBRARY} Threads::Threads
+                                       ${gpu_libraries} ${CMAKE_DL_LIBS})

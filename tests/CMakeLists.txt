@@ -3,6 +3,7 @@ add_executable(headrace_tests
   support/faulty_store.cpp
   support/rig.cpp
   support/test_model.cpp
+  cpp/checksum_test.cpp
   cpp/device_conformance_test.cpp
   cpp/direct_test.cpp
   cpp/fault_test.cpp
@@ -10,9 +11,11 @@ add_executable(headrace_tests
   cpp/format_test.cpp
   cpp/load_into_test.cpp
   cpp/load_test.cpp
+  cpp/manifest_test.cpp
   cpp/node_test.cpp
   cpp/plan_test.cpp
   cpp/reader_test.cpp
+  cpp/save_test.cpp
   cpp/sizing_test.cpp
   cpp/store_conformance_test.cpp)
 target_include_directories(headrace_tests PRIVATE support
@@ -30,6 +33,10 @@ add_library(fake_cufile MODULE support/fake_cufile.cpp)
 target_include_directories(fake_cufile PRIVATE ${PROJECT_SOURCE_DIR}/src/cufile)
 headrace_warnings(fake_cufile)
 add_dependencies(headrace_tests fake_cufile)
+
+# The Python tests build this for themselves. Here it meets the warnings and the linter.
+add_library(watched_calls MODULE support/watched_calls.cpp)
+headrace_warnings(watched_calls)
 
 add_test(NAME cpp COMMAND headrace_tests --gtest_brief=1)
 add_test(NAME installed_package

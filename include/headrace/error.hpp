@@ -9,13 +9,14 @@ namespace headrace {
 
 enum class ErrorKind : std::uint8_t {
   not_found,      ///< A file or shard does not exist.
-  storage,        ///< A file could not be read, or changed while it was read.
+  storage,        ///< A file could not be read or written, or changed while it was read.
   format,         ///< A file is not what it has to be.
   argument,       ///< A bad argument or option.
   mismatch,       ///< The targets of load_into do not fit the source.
   out_of_memory,  ///< The tensors do not fit on the device.
   route,          ///< A required route is not available.
   device,         ///< No such GPU, or CUDA failed.
+  checksum,       ///< A file is not as it was saved.
 };
 
 /// Every failure. what() is one line that is safe to print on a terminal.

@@ -1,6 +1,7 @@
 // Everything that Headrace offers. Start with load.hpp.
 #pragma once
 
+#include "headrace/checkpoints.hpp"
 #include "headrace/dtype.hpp"
 #include "headrace/engine.hpp"
 #include "headrace/error.hpp"
@@ -9,5 +10,6 @@
 #include "headrace/options.hpp"
 #include "headrace/reader.hpp"
 #include "headrace/report.hpp"
+#include "headrace/save.hpp"
 #include "headrace/tensor.hpp"
 #include "headrace/version.hpp"

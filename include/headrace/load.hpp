@@ -24,7 +24,8 @@
 
 namespace headrace {
 
-/// A safetensors file, an index of shards, a folder that holds either, or a list of those.
+/// A safetensors file, an index of shards, a checkpoint's manifest, a folder that holds one of
+/// those, or a list.
 class Source {
  public:
   template <std::convertible_to<std::filesystem::path> Path>
@@ -103,8 +104,12 @@ Loaded load(const Source& source, const LoadOptions& options = {});
 ///
 /// Targets may be strided, and may share memory; one whose memory is filled under another name is
 /// not missing. With `strict`, a missing or unexpected name is an error. Names, shapes and dtypes
-/// are checked before any target is written.
+/// are checked before any target is written; checksums only afterwards.
 Report load_into(const std::map<std::string, Tensor>& targets, const Source& source,
                  const LoadOptions& options = {}, bool strict = true);
+
+/// Reads all of a source, and throws unless it has checksums and matches them. It needs no GPU and
+/// keeps nothing. Only the options `require`, `engine` and `progress` apply.
+Report verify(const Source& source, const LoadOptions& options = {});
 
 }  // namespace headrace

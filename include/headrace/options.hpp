@@ -20,6 +20,10 @@ struct Options {
   std::optional<std::uint64_t> chunk_size;
   /// The reads in flight on each drive.
   std::optional<std::uint64_t> queue_depth;
+  /// The most bytes on each GPU that save_async may keep for snapshots. The default is none.
+  std::optional<std::uint64_t> snapshot_gpu_budget;
+  /// The same in host memory. The default is a quarter of what is available, over the node's ranks.
+  std::optional<std::uint64_t> snapshot_host_budget;
   /// False reads with a pool of threads instead.
   std::optional<bool> io_uring;
   /// False never picks the `mapped` route unless it is required.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -38,12 +39,14 @@ struct Report {
   std::string device;
   unsigned threads = 0;                   ///< That copied from the page cache.
   std::map<Route, std::uint64_t> routes;  ///< Sums to `bytes`.
-  bool verified = false;                  ///< Whether checksums were checked.
+  bool verified = false;                  ///< Whether all was checked against checksums.
   std::vector<Reason> not_direct;
   std::vector<Reason> fallbacks;  ///< What the node refused, and what was done about it.
 
   std::vector<std::string> missing;     ///< load_into: targets that the source lacks.
   std::vector<std::string> unexpected;  ///< load_into: tensors that have no target.
+  /// save_async: the bytes by where they waited, which is "gpu", "pinned", "host" or "streamed".
+  std::map<std::string, std::uint64_t> snapshot;
 
   /// One JSON object, in ASCII, with the members' names as keys.
   std::string to_json() const;
@@ -51,5 +54,7 @@ struct Report {
 
 /// Such as "8.03 GB", in powers of 1000.
 std::string format_bytes(std::uint64_t bytes);
+/// Reads a number of bytes, or a size such as "1.5GB" or "16MiB". Unset for any other text.
+std::optional<std::uint64_t> parse_bytes(std::string_view text);
 
 }  // namespace headrace

@@ -18,6 +18,8 @@ class DeviceId {
   /// The host.
   DeviceId() = default;
   static DeviceId cuda(int ordinal);
+  /// The reverse of `ordinal`.
+  static DeviceId from_ordinal(int ordinal) { return ordinal < 0 ? DeviceId() : cuda(ordinal); }
   /// The calling thread's current GPU. Throws where there is none.
   static DeviceId current_gpu();
   /// Where an address lies. It does not start CUDA.

@@ -48,7 +48,7 @@ nb::object dlpack_memory(nb::handle buffer) {
 
 Region region_from(const nb::tuple& memory) {
   return {from_address<std::byte>(nb::cast<std::uintptr_t>(memory[0])),
-          nb::cast<std::uint64_t>(memory[1]), device_from(nb::cast<int>(memory[2]))};
+          nb::cast<std::uint64_t>(memory[1]), DeviceId::from_ordinal(nb::cast<int>(memory[2]))};
 }
 
 Ranges::Ranges(const nb::list& pairs, nb::handle memory_of, bool writable) {

@@ -104,7 +104,7 @@ void bind_file(nb::module_& module) {
           "__init__",
           [](File* self, const nb::bytes& path, OpenMode mode,
              const std::optional<Engine>& engine) {
-            const std::string name(path.c_str(), path.size());
+            const auto name = path_from(path);
             new (self) File(without_gil([&] { return File(name, mode, engine); }));
           },
           "path"_a, "mode"_a, "engine"_a.none())

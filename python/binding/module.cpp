@@ -13,6 +13,7 @@
 #include "file.hpp"
 #include "headrace/headrace.hpp"
 #include "interpreter.hpp"
+#include "save.hpp"
 #include "values.hpp"
 
 namespace headrace::python {
@@ -67,9 +68,9 @@ void bind_request(nb::module_& module) {
              self.slices[name] = slices_from(slices);
            })
       .def("allocate_with", [](LoadOptions& self, nb::object framework, int ordinal) {
-        self.device = device_from(ordinal);
-        self.allocator =
-            std::make_shared<FrameworkAllocator>(std::move(framework), device_from(ordinal));
+        self.device = DeviceId::from_ordinal(ordinal);
+        self.allocator = std::make_shared<FrameworkAllocator>(std::move(framework),
+                                                              DeviceId::from_ordinal(ordinal));
       });
 }
 
@@ -80,12 +81,11 @@ void bind_jobs(nb::module_& module) {
     for (const auto& [name, tensor] : loaded.tensors) tensors[nb::cast(name)] = to_python(tensor);
     return nb::make_tuple(loaded.metadata, loaded.report.to_json());
   });
-  module.def("load_into", [](const std::map<std::string, ViewTuple>& views, const Paths& paths,
-                             const LoadOptions& request, bool strict) {
+  module.def("load_into", [](const Views& views, const Paths& paths, const LoadOptions& request,
+                             bool strict) {
     const Source source = source_from(paths);
-    std::map<std::string, Tensor> targets;
-    for (const auto& [name, view] : views) targets.emplace(name, target_from(view));
-    return without_gil([&] { return load_into(targets, source, request, strict); }).to_json();
+    return without_gil([&] { return load_into(tensors_from(views), source, request, strict); })
+        .to_json();
   });
 }
 
@@ -127,7 +127,8 @@ void bind(nb::module_& module) {
       .value("mismatch", ErrorKind::mismatch)
       .value("out_of_memory", ErrorKind::out_of_memory)
       .value("route", ErrorKind::route)
-      .value("device", ErrorKind::device);
+      .value("device", ErrorKind::device)
+      .value("checksum", ErrorKind::checksum);
   nb::register_exception_translator(translate);
   watch_for_exit();
   module.def("version", version);
@@ -138,6 +139,7 @@ void bind(nb::module_& module) {
   bind_jobs(module);
   bind_reader(module);
   bind_file(module);
+  bind_save(module);
 }
 
 }  // namespace

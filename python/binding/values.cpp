@@ -47,9 +47,25 @@ std::uint8_t dlpack_code(DType dtype) {
   }
 }
 
-}  // namespace
+Tensor tensor_from(const ViewTuple& view) {
+  const auto& [address, name, shape, strides, ordinal] = view;
+  const DType dtype = dtype_from(name);
+  const unsigned bits = bit_width(dtype);
+  std::int64_t low = 0;
+  std::int64_t high = std::max(1U, bits / 8);
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    const std::uint64_t size = bits < 8 && d + 1 == shape.size() ? shape[d] * bits / 8 : shape[d];
+    if (size > 1)
+      (strides.at(d) < 0 ? low : high) += strides.at(d) * static_cast<std::int64_t>(size - 1);
+  }
+  const auto below = static_cast<std::uint64_t>(-low);
+  const Region memory{from_address<std::byte>(address - below),
+                      static_cast<std::uint64_t>(high - low), DeviceId::from_ordinal(ordinal),
+                      nullptr};
+  return {dtype, shape, memory, strides, below};
+}
 
-DeviceId device_from(int ordinal) { return ordinal < 0 ? DeviceId() : DeviceId::cuda(ordinal); }
+}  // namespace
 
 DType dtype_from(const std::string& name) {
   if (const auto dtype = parse_dtype(name)) return *dtype;
@@ -63,28 +79,22 @@ std::vector<Slice> slices_from(const std::vector<SliceTuple>& slices) {
   return result;
 }
 
+std::filesystem::path path_from(const nb::bytes& path) {
+  return std::string(path.c_str(), path.size());
+}
+
 Source source_from(const std::vector<nb::bytes>& paths) {
   std::vector<std::filesystem::path> result;
   result.reserve(paths.size());
-  for (const nb::bytes& path : paths) result.emplace_back(std::string(path.c_str(), path.size()));
+  for (const nb::bytes& path : paths) result.push_back(path_from(path));
   return result;
 }
 
-Tensor target_from(const ViewTuple& view) {
-  const auto& [address, name, shape, strides, ordinal] = view;
-  const DType dtype = dtype_from(name);
-  const unsigned bits = bit_width(dtype);
-  std::int64_t low = 0;
-  std::int64_t high = std::max(1U, bits / 8);
-  for (std::size_t d = 0; d < shape.size(); ++d) {
-    const std::uint64_t size = bits < 8 && d + 1 == shape.size() ? shape[d] * bits / 8 : shape[d];
-    if (size > 1)
-      (strides.at(d) < 0 ? low : high) += strides.at(d) * static_cast<std::int64_t>(size - 1);
-  }
-  const auto below = static_cast<std::uint64_t>(-low);
-  const Region memory{from_address<std::byte>(address - below),
-                      static_cast<std::uint64_t>(high - low), device_from(ordinal), nullptr};
-  return {dtype, shape, memory, strides, below};
+std::map<std::string, Tensor> tensors_from(const Views& views) {
+  std::map<std::string, Tensor> tensors;
+  for (const auto& [name, view] : views)
+    tensors.emplace_hint(tensors.end(), name, tensor_from(view));
+  return tensors;
 }
 
 nb::str dtype_name(DType dtype) {

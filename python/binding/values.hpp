@@ -20,19 +20,20 @@ using SliceTuple =
     std::tuple<std::optional<std::int64_t>, std::optional<std::int64_t>, std::int64_t>;
 /// (address of the first element, dtype, shape, strides in bytes, GPU or -1)
 using ViewTuple = std::tuple<std::uintptr_t, std::string, Shape, std::vector<std::int64_t>, int>;
+using Views = std::map<std::string, ViewTuple>;
 
 template <class T>
 T* from_address(std::uintptr_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr): Python has only ints
 }
 
-DeviceId device_from(int ordinal);
 DType dtype_from(const std::string& name);
 std::vector<Slice> slices_from(const std::vector<SliceTuple>& slices);
 /// Paths come as bytes, since a file's name need not be UTF-8.
+std::filesystem::path path_from(const nb::bytes& path);
 Source source_from(const std::vector<nb::bytes>& paths);
-/// The caller keeps the memory alive.
-Tensor target_from(const ViewTuple& view);
+/// The caller keeps the memory alive. This one needs no GIL.
+std::map<std::string, Tensor> tensors_from(const Views& views);
 
 nb::str dtype_name(DType dtype);
 nb::object shape_tuple(const Shape& shape);

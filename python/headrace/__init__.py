@@ -8,9 +8,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import _native
+from ._checkpoints import Checkpoints
 from ._engine import Engine, Options
 from ._errors import (
     ArgumentError,
+    ChecksumError,
     DeviceError,
     Error,
     FormatError,
@@ -24,11 +26,15 @@ from ._errors import (
 from ._file import File, Transfer, open
 from ._load import Tensors, load
 from ._load_into import load_into
+from ._pending import Save
 from ._report import Report
 from ._safe_open import safe_open
+from ._save import save, save_async
 
 __all__ = [
     "ArgumentError",
+    "Checkpoints",
+    "ChecksumError",
     "DeviceError",
     "Engine",
     "Error",
@@ -41,6 +47,7 @@ __all__ = [
     "Report",
     "RouteError",
     "SafetensorError",
+    "Save",
     "StorageError",
     "Tensors",
     "Transfer",
@@ -48,16 +55,19 @@ __all__ = [
     "load_into",
     "open",
     "safe_open",
+    "save",
+    "save_async",
 ]
 
 __version__: str = _native.version()
 
 if TYPE_CHECKING:
+    from . import dcp as dcp
     from . import numpy as numpy
     from . import torch as torch
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        if name in ("numpy", "torch"):
+        if name in ("dcp", "numpy", "torch"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

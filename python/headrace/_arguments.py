@@ -1,5 +1,6 @@
 """Checks the arguments that jobs share, and puts them in the extension's terms."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -25,6 +26,23 @@ def paths_of(source: Source) -> list[bytes]:
         return [os.fsencode(path) for path in paths]
     except (TypeError, UnicodeError) as error:
         raise ArgumentError(f"the source must be a path or a list of paths: {error}") from None
+
+
+def path_of(path: Path) -> bytes:
+    try:
+        return os.fsencode(path)
+    except (TypeError, UnicodeError) as error:
+        raise ArgumentError(f"the path cannot be used: {error}") from None
+
+
+def count_of(value: Any, what: str) -> int:
+    """A float such as 5e9 counts, if it is whole."""
+    with contextlib.suppress(TypeError):
+        is_whole = isinstance(value, float) and value.is_integer()
+        count = int(value) if is_whole else operator.index(value)
+        if not isinstance(value, bool) and 0 <= count <= _LARGEST:
+            return count
+    raise ArgumentError(f"{what} must be an integer, and not negative; it is {value!r}")
 
 
 def text_of(value: object, what: str) -> str:

@@ -8,7 +8,7 @@ class Error(Exception):
 
 
 class StorageError(Error, OSError):
-    """A file could not be read, or changed while it was read."""
+    """A file could not be read or written, or changed while it was read."""
 
 
 class NotFoundError(StorageError, FileNotFoundError):
@@ -16,11 +16,15 @@ class NotFoundError(StorageError, FileNotFoundError):
 
 
 class DeniedError(StorageError, PermissionError):
-    """A file may not be read."""
+    """A file may not be read or written."""
 
 
 class FormatError(Error, ValueError):
     """A file is not what it has to be."""
+
+
+class ChecksumError(FormatError):
+    """A file is not as it was saved."""
 
 
 class ArgumentError(Error, ValueError):
@@ -58,6 +62,7 @@ _CLASSES: dict[ErrorKind, type[Error]] = {
     ErrorKind.out_of_memory: OutOfMemoryError,
     ErrorKind.route: RouteError,
     ErrorKind.device: DeviceError,
+    ErrorKind.checksum: ChecksumError,
 }
 
 for _class in _CLASSES.values():

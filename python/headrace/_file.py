@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from . import _native
-from ._arguments import Path, native_engine, paths_of, text_of
+from ._arguments import Path, native_engine, path_of, text_of
 from ._buffers import memory_of
 from ._engine import Engine
 from ._errors import ArgumentError, Error
@@ -169,4 +169,4 @@ def open(
     native_mode = _MODES.get(text_of(mode, "the mode").replace("b", "", 1))
     if native_mode is None:
         raise ArgumentError(f"unknown mode {mode!r}; use 'r', 'w' or 'r+'")
-    return File(_native.File(paths_of([location])[0], native_mode, native_engine(engine)))
+    return File(_native.File(path_of(location), native_mode, native_engine(engine)))

@@ -5,7 +5,7 @@ from typing import Any
 from . import _frameworks, _native
 from ._arguments import Names, Slices, Source, Verify, make_request, paths_of
 from ._engine import Engine
-from ._report import Report, parse_report
+from ._report import Report, parse_report, warn_about
 
 
 class Tensors(dict[str, Any]):
@@ -42,7 +42,7 @@ def load(
     """Loads tensors into new memory, and returns when every byte has landed.
 
     Args:
-        source: A safetensors file, an index, a folder, or a list of those.
+        source: A safetensors file, an index, a folder, a checkpoint, or a list of those.
         device: "cpu", "cuda", "cuda:N", N, or the framework's device. None means the current
             GPU, or the host for NumPy.
         framework: "pt", "np", "cupy" or "jax".
@@ -68,5 +68,5 @@ def load(
     if not adapter.allocates:
         for name, filled in tensors.items():
             tensors[name] = adapter.adopt(filled)
-    tensors.report = parse_report(report)
+    tensors.report = warn_about(parse_report(report))
     return tensors

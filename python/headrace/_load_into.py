@@ -4,9 +4,10 @@ from typing import Any
 from . import _frameworks, _native
 from ._arguments import Names, Slices, Source, Verify, make_request, paths_of, text_of
 from ._engine import Engine
-from ._errors import ArgumentError, NotFoundError
-from ._frameworks.base import HOST, Framework, View, named_stream
-from ._report import Report, parse_report
+from ._errors import ArgumentError, ChecksumError, NotFoundError
+from ._frameworks.base import Framework, View
+from ._report import Report, parse_report, warn_about
+from ._streams import order_after_streams
 
 
 def load_into(
@@ -25,8 +26,8 @@ def load_into(
 
     Targets may be strided, tied, and on any devices. Floating-point tensors are converted to their
     target's dtype. With `strict`, a missing or unexpected name is an error; without, the report
-    lists them. Names, shapes and dtypes are checked before any target is written. The other
-    arguments are those of `load`.
+    lists them. Names, shapes and dtypes are checked before any target is written, and checksums
+    afterwards. The other arguments are those of `load`.
     """
     paths = paths_of(source)
     request = make_request(
@@ -43,21 +44,12 @@ def load_into(
         views[text_of(name, "a target's name")] = view
         groups.setdefault((framework, view.ordinal), []).append(target)
 
-    on_gpus = [framework(ordinal) for framework, ordinal in groups if ordinal != HOST]
-    if len(on_gpus) == 1:
-        with on_gpus[0].on_stream(stream) as handle:
-            request.order_after(handle)
-    else:
-        # The engine follows one stream, so where there are several the host waits for them.
-        for adapter in on_gpus:
-            adapter.synchronize()
-        if not on_gpus and stream is not None:
-            request.order_after(named_stream(stream))
-
+    order_after_streams(request, groups, stream)
     try:
-        return parse_report(_native.load_into(views, paths, request, bool(strict)))
-    except (ValueError, NotFoundError):
-        groups.clear()  # these come before any target is written
+        return warn_about(parse_report(_native.load_into(views, paths, request, bool(strict))))
+    except (ValueError, NotFoundError) as error:
+        if not isinstance(error, ChecksumError):
+            groups.clear()  # these come before any target is written
         raise
     finally:
         for (framework, _), targets in groups.items():

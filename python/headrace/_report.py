@@ -1,5 +1,7 @@
+import collections
 import dataclasses
 import json
+import warnings
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _native
@@ -29,6 +31,7 @@ class Report:
     fallbacks: list[Reason]
     missing: list[str]
     unexpected: list[str]
+    snapshot: dict[str, int]
 
     def to_dict(self) -> dict[str, Any]:
         """The same object that the command prints with --json."""
@@ -54,3 +57,37 @@ def lazy_report(native: _native.Transfer) -> Report:
 
 def parse_report(text: str) -> Report:
     return Report(**json.loads(text))
+
+
+def warn_about(report: Report) -> Report:
+    """Warns the caller of a job of what must not go unread."""
+    for reason in report.fallbacks:
+        if reason["code"] in ("stale_checksums", "damaged_step", "shadowed"):
+            warnings.warn(f"{reason['message']} {reason['fix']}".strip(), stacklevel=3)
+    return report
+
+
+def combined(reports: list[Report]) -> Report:
+    """The report of a job that consisted of these, one after another."""
+    routes: collections.Counter[str] = collections.Counter()
+    for report in reports:
+        routes.update(report.routes)
+
+    def reasons(field: str) -> list[Reason]:
+        every = (reason for report in reports for reason in getattr(report, field))
+        return list({reason["message"]: reason for reason in every}.values())
+
+    devices = (device for report in reports for device in report.device.split(",") if device)
+    return dataclasses.replace(
+        reports[-1],
+        **{
+            field: sum(getattr(report, field) for report in reports)
+            for field in ("bytes", "storage_bytes", "seconds", "cpu_seconds")
+        },
+        device=",".join(dict.fromkeys(devices)),
+        routes=dict(routes),
+        verified=all(report.verified for report in reports),
+        not_direct=reasons("not_direct"),
+        fallbacks=reasons("fallbacks"),
+        unexpected=[],
+    )

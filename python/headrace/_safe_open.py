@@ -5,7 +5,7 @@ from ._arguments import Bounds, Source, Verify, check_backend, make_request, pat
 from ._engine import Engine
 from ._errors import ArgumentError, BadIndexError
 from ._indexing import split_index
-from ._report import Report, parse_report
+from ._report import Report, parse_report, warn_about
 
 
 class safe_open:
@@ -38,6 +38,7 @@ class safe_open:
         self._stream = stream
         # Closing only drops this, so a read on another thread keeps the reader until it ends.
         self._state: _native.Reader | Report = _native.Reader(paths_of(filename), request)
+        warn_about(self.report)
 
     def __enter__(self) -> "safe_open":
         return self

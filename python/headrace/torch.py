@@ -1,19 +1,19 @@
-"""Replacements for the loaders of safetensors.torch."""
+"""Replacements for the file functions of safetensors.torch."""
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from . import _load
-from ._arguments import Source, check_backend
+from . import _load, _save
+from ._arguments import Path, Source, check_backend
 from ._errors import ArgumentError, MismatchError
-from ._frameworks.torch import Torch, is_plain, module_state, storage_of
+from ._frameworks.torch import Torch, edits_state, is_plain, module_state, storage_of
 from ._load_into import load_into
 from ._safe_open import LazyTensor, safe_open
 
-__all__ = ["load_file", "load_model"]
+__all__ = ["load_file", "load_model", "save_file", "save_model"]
 
 
 def load_file(
@@ -44,7 +44,7 @@ def load_model(
         twice = {name for group in groups if len(group & stored.keys()) > 1 for name in group}
         targets = {
             name: tensor
-            for name, tensor in ({} if _edits_state(model) else own).items()
+            for name, tensor in ({} if edits_state(model) else own).items()
             if name not in twice and name in stored and _fits(tensor, stored[name])
         }
         state = {
@@ -75,6 +75,32 @@ def load_model(
     return missing, unexpected
 
 
+def save_file(
+    tensors: Mapping[str, torch.Tensor], filename: Path, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Saves tensors, which may also be strided or share memory."""
+    _save.save(tensors, filename, metadata=metadata)
+
+
+def save_model(
+    model: torch.nn.Module,
+    filename: Path,
+    metadata: Mapping[str, str] | None = None,
+    force_contiguous: bool = True,
+) -> None:
+    """Saves a module's state. `force_contiguous` has no effect.
+
+    Of tied tensors, one that spans their memory is saved, and the metadata maps the others to it.
+    """
+    state = model.state_dict()
+    aliases: dict[str, str] = {}
+    for group in _tied_groups({k: v for k, v in state.items() if isinstance(v, torch.Tensor)}):
+        if whole := sorted(name for name in group if _is_whole(state[name])):
+            aliases |= dict.fromkeys(group - {whole[0]}, whole[0])
+    kept = {name: tensor for name, tensor in state.items() if name not in aliases}
+    _save.save(kept, filename, metadata={**aliases, **(metadata or {})})
+
+
 def _fits(tensor: Any, stored: LazyTensor) -> bool:
     try:
         view = Torch.view(tensor)
@@ -83,19 +109,6 @@ def _fits(tensor: Any, stored: LazyTensor) -> bool:
     dtypes = {view.dtype, stored.get_dtype()}
     convertible = len(dtypes) == 1 or dtypes <= {"F64", "F32", "F16", "BF16"}
     return convertible and list(view.shape) == stored.get_shape()
-
-
-def _edits_state(model: torch.nn.Module) -> bool:
-    """Whether code from outside PyTorch sees the state, and so may rename or change it."""
-
-    def foreign(methods: Iterable[Any]) -> bool:
-        return any(not method.__module__.startswith("torch.nn.modules.") for method in methods)
-
-    return any(
-        foreign([module.load_state_dict, module._load_from_state_dict])
-        or bool(module._load_state_dict_pre_hooks)
-        for module in model.modules()
-    )
 
 
 def _tied_groups(tensors: dict[str, torch.Tensor]) -> list[set[str]]:

@@ -29,6 +29,14 @@ std::string json_error_text(const nlohmann::json::exception& error) {
   return std::string(text.substr(0, std::min<std::size_t>(text.find("; last read"), 200)));
 }
 
+std::string json_string(std::string_view text) {
+  try {
+    return nlohmann::json(text).dump();
+  } catch (const nlohmann::json::exception&) {
+    fail(ErrorKind::argument, "{} cannot be saved: names and metadata must be UTF-8", quote(text));
+  }
+}
+
 nlohmann::json parse_json_object(std::string_view text, std::string_view file, ErrorKind kind,
                                  Comments comments) {
   if (is_utf16(text)) fail(kind, "{}: is saved as UTF-16; save it as UTF-8", file);

@@ -15,6 +15,9 @@ inline constexpr int max_json_depth = 127;
 /// A parser's message, without its exception id or the input that it quotes.
 std::string json_error_text(const nlohmann::json::exception& error);
 
+/// The text as a JSON string. Throws unless it is UTF-8.
+std::string json_string(std::string_view text);
+
 enum class Comments : std::uint8_t { refused, allowed };
 
 /// Parses one JSON object, with or without a UTF-8 byte order mark. A failure is an error of the

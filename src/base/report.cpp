@@ -47,7 +47,8 @@ std::string Report::to_json() const {
                   {"not_direct", describe(not_direct)},
                   {"fallbacks", describe(fallbacks)},
                   {"missing", missing},
-                  {"unexpected", unexpected}};
+                  {"unexpected", unexpected},
+                  {"snapshot", snapshot}};
   return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }
 

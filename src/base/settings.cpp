@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstdlib>
 
 #include "fail.hpp"
@@ -35,6 +34,10 @@ constexpr std::array numbers{
     Number{"scratch_budget", &Options::scratch_budget, &Settings::scratch_budget, MiB, MiB * MiB},
     Number{"chunk_size", &Options::chunk_size, &Settings::chunk_size, 128 * KiB, 256 * MiB},
     Number{"queue_depth", &Options::queue_depth, &Settings::queue_depth, 1, 1024},
+    Number{"snapshot_gpu_budget", &Options::snapshot_gpu_budget, &Settings::snapshot_gpu_budget, 0,
+           MiB * MiB},
+    Number{"snapshot_host_budget", &Options::snapshot_host_budget, &Settings::snapshot_host_budget,
+           0, KiB * MiB * MiB},
 };
 
 constexpr std::array switches{
@@ -63,23 +66,9 @@ std::uint64_t in_range(const Number& number, std::uint64_t value) {
 }
 
 std::uint64_t parse_number(const Number& number, std::string_view text) {
-  constexpr std::array<std::pair<std::string_view, std::uint64_t>, 8> units{{{"", 1},
-                                                                             {"b", 1},
-                                                                             {"kb", 1000},
-                                                                             {"mb", 1000'000},
-                                                                             {"gb", 1000'000'000},
-                                                                             {"kib", KiB},
-                                                                             {"mib", MiB},
-                                                                             {"gib", KiB * MiB}}};
-  std::uint64_t count = 0;
-  const auto [rest, error] = std::from_chars(text.begin(), text.end(), count);
-  const std::string suffix = lower_case(trim({rest, text.end()}));
-  for (const auto& [name, unit] : units) {
-    const auto value = checked_multiply(count, unit);
-    if (error == std::errc() && name == suffix && value) return in_range(number, *value);
-  }
+  if (const auto value = parse_bytes(text)) return in_range(number, *value);
   fail(ErrorKind::argument, "option {} is {}, but must be a whole number{}", number.key,
-       quote(text), number.least > 1 ? " of bytes, or a size such as 16MiB" : "");
+       quote(text), number.most > MiB ? " of bytes, or a size such as 16MiB" : "");
 }
 
 bool parse_switch(std::string_view key, std::string_view text) {

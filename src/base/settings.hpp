@@ -10,12 +10,17 @@ namespace headrace {
 
 /// Options with every value decided. The initialisers are the defaults.
 struct Settings {
+  /// Stands for a budget that is worked out when it is first needed.
+  static constexpr std::uint64_t share_of_memory = UINT64_MAX;
+
   /// Enough for a PCIe 5 link, and on 16 cores it leaves one to the caller and one to the fences.
   std::uint64_t threads = 14;
   std::uint64_t pinned_budget = 256 * MiB;
   std::uint64_t scratch_budget = 256 * MiB;
   std::uint64_t chunk_size = 4 * MiB;
   std::uint64_t queue_depth = 16;
+  std::uint64_t snapshot_gpu_budget = 0;
+  std::uint64_t snapshot_host_budget = share_of_memory;
   bool io_uring = true;
   bool mapped = true;
   bool direct = true;

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <limits>
 #include <sstream>
 
@@ -125,6 +126,18 @@ std::uint64_t available_host_memory(const fs::path& root) {
     bytes = std::min(bytes, limit - std::min(limit, taken));
   }
   return bytes + field(root / "proc/meminfo", "SwapFree:").value_or(0) * KiB;
+}
+
+unsigned ranks_on_node() {
+  for (const char* name : {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
+                           "SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE"}) {
+    const char* value = std::getenv(name);
+    int count = 0;
+    if (value != nullptr && std::istringstream(value) >> count && count > 0) {
+      return static_cast<unsigned>(count);
+    }
+  }
+  return 1;
 }
 
 std::optional<NumaNode> numa_node_of(std::string_view pci_address, const fs::path& root) {

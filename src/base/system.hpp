@@ -26,6 +26,9 @@ CpuAllowance cpu_allowance(const std::filesystem::path& root = "/");
 /// The host memory that could still be filled, within the cgroup's limit, counting swap.
 std::uint64_t available_host_memory(const std::filesystem::path& root = "/");
 
+/// How many ranks the launcher started on this node, or 1.
+unsigned ranks_on_node();
+
 struct NumaNode {
   int id = 0;
   std::vector<int> cpus;

@@ -46,9 +46,14 @@ void Tally::fell_idle() {
 
 void Tally::count(Route route, std::uint64_t bytes, std::uint64_t storage_bytes) {
   const std::lock_guard lock(mutex_);
-  report_.routes[route] += bytes;
+  if (bytes > 0) report_.routes[route] += bytes;
   report_.bytes += bytes;
   report_.storage_bytes += storage_bytes;
+}
+
+void Tally::verified(bool is_verified) {
+  const std::lock_guard lock(mutex_);
+  report_.verified = is_verified;
 }
 
 void Tally::used(DeviceId device, unsigned threads) {

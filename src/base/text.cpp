@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
+#include <cmath>
 #include <numeric>
 #include <vector>
 
+#include "arithmetic.hpp"
 #include "fail.hpp"
 
 namespace headrace {
@@ -16,6 +19,30 @@ std::string format_bytes(std::uint64_t bytes) {
   std::size_t unit = 0;
   for (; value >= 1000 && unit + 1 < units.size(); ++unit) value /= 1000;
   return fmt::format("{:.2f} {}", value, units.at(unit));
+}
+
+std::optional<std::uint64_t> parse_bytes(std::string_view text) {
+  constexpr std::array<std::pair<std::string_view, std::uint64_t>, 10> units{
+      {{"", 1},
+       {"b", 1},
+       {"kb", 1000},
+       {"mb", 1000'000},
+       {"gb", 1000'000'000},
+       {"tb", 1000'000'000'000},
+       {"kib", KiB},
+       {"mib", MiB},
+       {"gib", KiB * MiB},
+       {"tib", MiB * MiB}}};
+  text = trim(text);
+  double count = 0;
+  const auto [rest, error] =
+      std::from_chars(text.begin(), text.end(), count, std::chars_format::fixed);
+  const std::string suffix = lower_case(trim({rest, text.end()}));
+  const auto* unit = std::ranges::find(units, suffix, [](const auto& each) { return each.first; });
+  if (error != std::errc() || unit == units.end()) return std::nullopt;
+  const double bytes = std::round(count * static_cast<double>(unit->second));
+  const bool is_valid = count >= 0 && bytes < 0x1p63 && (unit->second > 1 || bytes == count);
+  return is_valid ? std::optional(static_cast<std::uint64_t>(bytes)) : std::nullopt;
 }
 
 std::string format_shape(std::span<const std::uint64_t> shape) {

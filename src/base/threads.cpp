@@ -4,11 +4,13 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <atomic>
 #include <csignal>
 #include <system_error>
 #include <vector>
 
 #include "fail.hpp"
+#include "system.hpp"
 
 namespace headrace {
 namespace {
@@ -52,6 +54,25 @@ std::thread start_thread(const char* name, std::span<const int> cpus, std::funct
     fail(ErrorKind::out_of_memory, "cannot start a thread: {}; lower the option 'threads'",
          error.what());
   }
+}
+
+void in_parallel(const char* name, std::size_t count,
+                 const std::function<void(std::size_t)>& each) {
+  constexpr std::size_t most_threads = 8;
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    for (std::size_t i = next++; i < count; i = next++) each(i);
+  };
+  const std::size_t wanted =
+      count < 2 ? 1 : std::min({count, most_threads, std::size_t{cpu_allowance().usable}});
+  std::vector<std::thread> others;
+  others.reserve(wanted);
+  try {
+    while (others.size() + 1 < wanted) others.push_back(start_thread(name, {}, work));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): fewer threads do the same work
+  }
+  work();
+  for (std::thread& thread : others) thread.join();
 }
 
 }  // namespace headrace

@@ -10,4 +10,8 @@ namespace headrace {
 /// threads. It keeps to `cpus` unless that is empty.
 std::thread start_thread(const char* name, std::span<const int> cpus, std::function<void()> body);
 
+/// Calls `each` with every number below `count`, on this thread and on others for as many cores as
+/// saturate memory. It must not throw.
+void in_parallel(const char* name, std::size_t count, const std::function<void(std::size_t)>& each);
+
 }  // namespace headrace

@@ -11,9 +11,13 @@ Piece simplified(const Piece& piece) {
   if (piece.first % row.size + piece.count > row.size || !is_dense({&row, 1}, transform)) {
     return piece;
   }
-  return {
-      piece.begin(), piece.first_target(), {transform.from, transform.to, nullptr}, 0, piece.count,
-      piece.item};
+  return {piece.begin(),
+          piece.first_target(),
+          {transform.from, transform.to, nullptr},
+          0,
+          piece.count,
+          piece.item,
+          piece.sums};
 }
 
 }  // namespace

@@ -8,12 +8,7 @@
 #include <cstring>
 
 #include "headrace/dtype.hpp"
-
-#ifdef __CUDACC__
-#define HEADRACE_PORTABLE __host__ __device__ __forceinline__
-#else
-#define HEADRACE_PORTABLE inline
-#endif
+#include "portable.hpp"
 
 namespace headrace {
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "arithmetic.hpp"
+#include "block_sums.hpp"
 
 namespace headrace {
 
@@ -50,28 +51,44 @@ Extent Cutter::ahead() const {
 
 std::uint64_t Cutter::take(std::vector<Piece>& out, std::uint64_t end, std::uint64_t limit) {
   while (follows_closely(end)) {
-    const bool plain = rest_.transform.is_plain();
     const std::uint64_t count =
-        elements_before(plain ? limit : std::min(limit, rest_.begin() + slot_size_));
+        elements_before(rest_.is_copy() ? limit : std::min(limit, rest_.begin() + slot_size_));
     if (count == 0) break;
     // One long copy is faster than several short ones.
-    if (plain && !out.empty() && rest_.first > pieces_.front().first) {
+    if (continues_copy_ && !out.empty()) {
       out.back().count += count;
     } else {
       out.emplace_back(rest_).count = count;
     }
     end = out.back().end();
-    advance(count);
+    rest_.first += count;
+    rest_.count -= count;
+    advance(out.back());
   }
   return end;
 }
 
-void Cutter::advance(std::uint64_t count) {
-  rest_.first += count;
-  rest_.count -= count;
-  if (rest_.count > 0) return;
-  pieces_ = pieces_.subspan(1);
-  if (!done()) rest_ = pieces_.front();
+void Cutter::advance(const Piece& taken) {
+  continues_copy_ = rest_.count > 0 && rest_.is_copy();
+  if (rest_.count > 0) {
+    if (rest_.sums == nullptr || !rest_.transform.layout) return;
+    fill_gap_after(taken);
+  }
+  if (put_off_.empty()) {
+    pieces_ = pieces_.subspan(1);
+    if (!done()) rest_ = pieces_.front();
+  } else {
+    rest_ = std::move(put_off_.back());
+    put_off_.pop_back();
+  }
+}
+
+void Cutter::fill_gap_after(const Piece& taken) {
+  const auto after = filler_after(taken, rest_.begin());
+  const auto before = filler_before(rest_, after ? after->end() : taken.end());
+  put_off_.push_back(rest_);
+  if (before) put_off_.push_back(*before);
+  if (after) put_off_.push_back(*after);
 }
 
 }  // namespace headrace

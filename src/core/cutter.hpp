@@ -12,7 +12,8 @@ namespace headrace {
 class Cutter {
  public:
   /// Elements are close if at most `gap` bytes lie between them. No piece that is handed out spans
-  /// more than `slot_size`, unless it is plain.
+  /// more than `slot_size`, unless it is a copy. Where a cut leaves part of a block out of every
+  /// piece that has sums, a filler takes it.
   Cutter(std::span<const Piece> pieces, std::uint64_t gap, std::uint64_t slot_size)
       : pieces_(pieces), gap_(gap), slot_size_(slot_size), rest_(pieces.front()) {}
 
@@ -29,12 +30,15 @@ class Cutter {
  private:
   std::uint64_t end_of_run(const Piece& piece) const;
   std::uint64_t elements_before(std::uint64_t limit) const;
-  void advance(std::uint64_t count);
+  void advance(const Piece& taken);
+  void fill_gap_after(const Piece& taken);
 
   std::span<const Piece> pieces_;
   std::uint64_t gap_;
   std::uint64_t slot_size_;
-  Piece rest_;  // of pieces_.front()
+  Piece rest_;                  // of pieces_.front(), or a filler within it
+  std::vector<Piece> put_off_;  // what follows such a filler, last first
+  bool continues_copy_ = false;
 };
 
 }  // namespace headrace

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 
+#include "block_sums.hpp"
 #include "headrace/tensor.hpp"
 #include "piece.hpp"
 #include "system.hpp"
@@ -36,6 +37,19 @@ struct Landing {
   std::span<std::byte> between(std::uint64_t begin, std::uint64_t end) const {
     return bytes.subspan(begin - offset, end - begin);
   }
+};
+
+/// What one call to a device moves. The segments are filled in by the time that it has ended, and
+/// must last until then.
+struct Cargo {
+  std::span<const Piece> pieces;
+  std::span<Segment> segments;
+};
+
+/// Pieces to copy into memory that is on their device or pinned for it.
+struct Capture {
+  Landing landing;
+  std::vector<Piece> pieces;
 };
 
 /// Whether the caller would wait for a copy itself, because waking a thread would take longer.
@@ -70,11 +84,16 @@ class Device {
 
   /// Starts moving the pieces from `source` to their targets. Null means that it is done already.
   /// If it throws, nothing is left in flight.
-  virtual std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces,
+  virtual std::unique_ptr<Fence> deliver(const Landing& source, const Cargo& cargo,
                                          Hurry hurry) = 0;
-  /// The reverse, for plain pieces.
-  virtual std::unique_ptr<Fence> collect(const Landing& target, std::span<const Piece> pieces,
+  /// The reverse, for pieces that lie end to end and convert nothing.
+  virtual std::unique_ptr<Fence> collect(const Landing& target, const Cargo& cargo,
                                          Hurry hurry) = 0;
+  /// Only the segments, of copies that lie in their targets.
+  virtual std::unique_ptr<Fence> sum(const Cargo& cargo) = 0;
+  /// Collects as the next work on a caller's stream, so that later work there may change the
+  /// targets. The fence marks that place in the stream, even where there is nothing to collect.
+  virtual std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* stream) = 0;
 };
 
 }  // namespace headrace

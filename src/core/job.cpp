@@ -27,14 +27,14 @@ void pin_once(Slot& slot, Device& device, Tally& tally) {
   if (slot.pin_refusal) tally.fallback(*slot.pin_refusal);
 }
 
-}  // namespace
-
-std::uint64_t Job::storage_bytes() const {
+std::uint64_t storage_bytes(const Chunk& chunk, const Store& store) {
   if (chunk.in_place) return chunk.bytes();
   const std::uint64_t end = chunk.extents.back().end();
-  const std::uint64_t file_end = std::max(store->traits().size, chunk.pieces.back().end());
+  const std::uint64_t file_end = std::max(store.traits().size, chunk.pieces.back().end());
   return chunk.size() - (end - std::min(end, file_end));
 }
+
+}  // namespace
 
 void Job::prepare_slot(Device& device, std::uint64_t size) const {
   if (slot == nullptr || !slot->bytes.empty()) return;
@@ -91,12 +91,28 @@ void Job::check_route() const {
 }
 
 void Job::copy(Device& device, Hurry hurry) {
-  if (chunk.in_place) return;
+  segments = segments_of(chunk.pieces);
+  if (chunk.in_place) {
+    if (!segments.empty()) fence = device.sum({chunk.pieces, segments});
+    return;
+  }
   const Landing landing = landing_of(*this);
   if (slot != nullptr && !landing.on_device) pin_once(*slot, device, ledger->tally());
   const std::vector<Piece> pieces = chunk.packed_pieces();
-  fence = direction() == Direction::read ? device.deliver(landing, pieces, hurry)
-                                         : device.collect(landing, pieces, hurry);
+  fence = direction() == Direction::read ? device.deliver(landing, {pieces, segments}, hurry)
+                                         : device.collect(landing, {pieces, segments}, hurry);
+}
+
+void Job::account() const {
+  std::uint64_t summed = 0;
+  for (const Segment& segment : segments) {
+    const Piece& piece = chunk.pieces[segment.piece];
+    piece.sums->add({piece.begin() + segment.skip, segment.size}, segment.remainder);
+    summed += segment.size;
+  }
+  ledger->tally().count(route_taken.value_or(chunk.route),
+                        ledger->terms().only_checks ? summed : chunk.bytes(),
+                        storage_bytes(chunk, *store));
 }
 
 }  // namespace headrace

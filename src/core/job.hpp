@@ -22,6 +22,7 @@ struct Job {
   Slot* slot = nullptr;
   Mapping window;
   std::unique_ptr<Pin> window_pin;
+  std::vector<Segment> segments;
   std::unique_ptr<Fence> fence;
 
   bool gives_way = false;  ///< A window that is to be copied through slots instead.
@@ -34,7 +35,6 @@ struct Job {
   bool needs_slot() const { return chunk.route != Route::mapped && !chunk.in_place; }
   /// Whether its storage step waits for a drive.
   bool is_uncached() const { return chunk.route == Route::staged || chunk.route == Route::direct; }
-  std::uint64_t storage_bytes() const;
 
   /// Gives a slot on the device its memory, the first time that it is used.
   void prepare_slot(Device& device, std::uint64_t size) const;
@@ -48,6 +48,8 @@ struct Job {
   void check_route() const;
   /// Starts the device step. It has ended unless it leaves a fence.
   void copy(Device& device, Hurry hurry);
+  /// After both steps: hands on the sums, which may throw, and counts the bytes.
+  void account() const;
 };
 
 }  // namespace headrace

@@ -22,6 +22,8 @@ struct Terms {
   std::optional<void*> stream;
   /// So few bytes that its latency matters more than its rate.
   bool is_brief = false;
+  /// It has only fillers, and the bytes that they check count as delivered.
+  bool only_checks = false;
 };
 
 /// One transfer's open chunks and its first error, shared with the pipeline's threads.

@@ -40,7 +40,7 @@ void append_simple(std::vector<Piece>& pieces, Piece box, std::span<const Axis> 
     std::ranges::copy(axes, std::begin(layout->axes));
     box.transform.layout = std::move(layout);
   } else if (box.transform.is_plain()) {
-    box.count = box.bytes();  // as bytes, it can be cut anywhere
+    box.count *= box.transform.target_width();  // as bytes, it can be cut anywhere
     box.transform = {};
   }
   pieces.push_back(std::move(box));

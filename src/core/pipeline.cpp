@@ -269,9 +269,10 @@ void Pipeline::finish(std::unique_ptr<Job> job, bool delivered) {
     if (backlog_.has_runnable()) runnable_.notify_one();
   }
   --open_jobs_;
-  if (delivered) {
-    job->ledger->tally().count(job->route_taken.value_or(job->chunk.route), job->chunk.bytes(),
-                               job->storage_bytes());
+  try {
+    if (delivered) job->account();
+  } catch (...) {
+    job->ledger->fail(std::current_exception());
   }
   job->ledger->close(job->chunk);
 }

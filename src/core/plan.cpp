@@ -68,9 +68,8 @@ bool pack(Chunk& into, Chunk& chunk, const PlanLimits& limits) {
 
 bool can_go_in_place(const Chunk& chunk, const PlanLimits& limits) {
   const Piece& piece = chunk.pieces.front();
-  const auto plain = [](const Piece& each) { return each.transform.is_plain(); };
   if (chunk.route == Route::mapped || !limits.is_reachable ||
-      !std::ranges::all_of(chunk.pieces, plain)) {
+      !std::ranges::all_of(chunk.pieces, &Piece::is_copy)) {
     return false;
   }
   const bool is_aligned =

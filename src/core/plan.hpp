@@ -16,7 +16,7 @@ namespace headrace {
 using Plan = std::vector<Chunk>;
 
 struct PlanLimits {
-  std::uint64_t slot_size = 0;    ///< Bounds a chunk, and any piece that is not plain.
+  std::uint64_t slot_size = 0;    ///< Bounds a chunk, and any piece that is not a copy.
   std::uint64_t window_size = 0;  ///< Bounds a mapped chunk instead.
   std::uint64_t alignment = 0;    ///< Of staged and direct extents. It divides both sizes.
   /// Bounds a cached chunk, so that several threads share a short transfer.
@@ -36,8 +36,9 @@ using ChooseRoute = std::function<Route(Extent)>;
 /// `pieces` are of one file, in file order, and do not overlap there. Every element of them is in
 /// exactly one chunk of the result.
 ///
-/// Pieces to write must be plain. Their chunks cover no other byte, so what is not a whole block
-/// goes by `cached`, where the kernel merges it with its neighbours.
+/// Pieces to write must be dense in the file, and aligned there to their elements. Their chunks
+/// cover no other byte, so what is not a whole block goes by `cached`, where the kernel merges it
+/// with its neighbours.
 Plan make_plan(Direction direction, std::span<const Piece> pieces, const PlanLimits& limits,
                const ChooseRoute& choose);
 

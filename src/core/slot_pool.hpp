@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "device.hpp"
-#include "handles.hpp"
 #include "headrace/report.hpp"
+#include "staging_memory.hpp"
 
 namespace headrace {
 
@@ -36,7 +36,7 @@ class SlotPool {
   void release(Slot* slot) { free_.push_back(slot); }
 
  private:
-  Mapping memory_;
+  StagingMemory memory_;
   std::vector<Slot> slots_;
   std::vector<Slot*> free_;
 };

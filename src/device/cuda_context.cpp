@@ -125,9 +125,13 @@ void after_stream(void* stream, std::function<void()> ready) {
 OnGpu::OnGpu(int ordinal) {
   driver().get_context(&before_);
   cudaSetDevice(ordinal);
+  cudaThreadExchangeStreamCaptureMode(&capture_mode_);
 }
 
-OnGpu::~OnGpu() { driver().set_context(before_); }
+OnGpu::~OnGpu() {
+  cudaThreadExchangeStreamCaptureMode(&capture_mode_);
+  driver().set_context(before_);
+}
 
 Region allocate_on_gpu(int ordinal, std::uint64_t bytes) {
   const OnGpu on_gpu(ordinal);
@@ -161,6 +165,13 @@ CudaEvent make_event() {
   check_cuda(cudaEventCreateWithFlags(&event, cudaEventBlockingSync | cudaEventDisableTiming),
              "create an event");
   return CudaEvent(event);
+}
+
+PinnedWords make_pinned_words(std::size_t count) {
+  void* words = nullptr;
+  check_cuda(cudaHostAlloc(&words, count * sizeof(std::uint32_t), cudaHostAllocMapped),
+             "pin memory for checksums");
+  return PinnedWords(static_cast<std::uint32_t*>(words));
 }
 
 }  // namespace headrace

@@ -18,7 +18,8 @@ void check_cuda(cudaError_t status, std::string_view action);
 void require_gpu(int ordinal);
 
 /// Makes a GPU current, and afterwards puts back the thread's context, or its lack of one.
-/// A failure shows in the calls that follow.
+/// A failure shows in the calls that follow. Those do not upset another thread that is capturing a
+/// CUDA graph, as a training loop may while a save goes on.
 class OnGpu {
  public:
   explicit OnGpu(int ordinal);
@@ -28,6 +29,7 @@ class OnGpu {
 
  private:
   void* before_ = nullptr;
+  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
 };
 
 /// Throws std::bad_alloc when the GPU is full.
@@ -36,13 +38,17 @@ Region allocate_on_gpu(int ordinal, std::uint64_t bytes);
 struct CudaDeleter {
   void operator()(cudaStream_t stream) const { cudaStreamDestroy(stream); }
   void operator()(cudaEvent_t event) const { cudaEventDestroy(event); }
+  void operator()(std::uint32_t* words) const { cudaFreeHost(words); }
 };
 using CudaStream = std::unique_ptr<CUstream_st, CudaDeleter>;
 using CudaEvent = std::unique_ptr<CUevent_st, CudaDeleter>;
+using PinnedWords = std::unique_ptr<std::uint32_t, CudaDeleter>;
 
 /// On the current GPU, with high priority, and unordered against the default stream.
 CudaStream make_stream();
 /// On the current GPU. A thread that waits for it sleeps.
 CudaEvent make_event();
+/// Host memory that a kernel can write.
+PinnedWords make_pinned_words(std::size_t count);
 
 }  // namespace headrace

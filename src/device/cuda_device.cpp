@@ -3,48 +3,38 @@
 #include <atomic>
 #include <mutex>
 
-#include "arithmetic.hpp"
 #include "cuda_context.hpp"
 #include "cuda_fence.hpp"
-#include "cuda_kernels.hpp"
+#include "cuda_moves.hpp"
+#include "cuda_pin.hpp"
 #include "direction.hpp"
 #include "fail.hpp"
 #include "gpu.hpp"
-#include "refusal.hpp"
 #include "text.hpp"
 
 namespace headrace {
 namespace {
 
-// A copy has a fixed cost of some microseconds, so many small ones go as one, and a kernel
-// scatters them.
-constexpr std::uint64_t least_bytes_for_own_copy = 512 * KiB;
-constexpr std::size_t most_small_copies = 3;
-
-bool is_plain(const Piece& piece) { return piece.transform.is_plain(); }
-bool is_large_copy(const Piece& piece) {
-  return is_plain(piece) && piece.bytes() >= least_bytes_for_own_copy;
+std::span<Segment> segments_in(const Cargo& cargo, const Group& group) {
+  const auto first_of = [&](const Piece* piece) {
+    const auto index = static_cast<std::uint32_t>(piece - cargo.pieces.data());
+    return std::ranges::lower_bound(cargo.segments, index, {}, &Segment::piece);
+  };
+  return {first_of(group.pieces.data()), first_of(group.pieces.data() + group.pieces.size())};
 }
 
-// Pieces that travel together: through scratch and a kernel, or else each by its own copy.
-struct Group {
-  std::span<const Piece> pieces;
-  bool by_kernel;
-};
+void sum_targets(CudaFence& fence, const Cargo& cargo) {
+  fence.sum(cargo.segments, [&](std::size_t piece) { return cargo.pieces[piece].first_target(); });
+}
 
-std::vector<Group> group_pieces(std::span<const Piece> pieces, std::uint64_t scratch_size) {
-  std::vector<Group> groups;
-  while (!pieces.empty()) {
-    std::size_t count = 1;
-    while (!is_large_copy(pieces[0]) && count < pieces.size() && !is_large_copy(pieces[count]) &&
-           pieces[count].end() - pieces[0].begin() <= scratch_size) {
-      ++count;
-    }
-    const auto group = pieces.first(count);
-    groups.push_back({group, count > most_small_copies || !std::ranges::all_of(group, is_plain)});
-    pieces = pieces.subspan(count);
+template <class Queue>
+void queue_or_drain(cudaStream_t stream, Queue queue) {
+  try {
+    queue();
+  } catch (...) {
+    cudaStreamSynchronize(stream);
+    throw;
   }
-  return groups;
 }
 
 DeviceTraits describe_gpu(int ordinal) {
@@ -55,36 +45,6 @@ DeviceTraits describe_gpu(int ordinal) {
   }
   return traits;
 }
-
-class CudaPin final : public Pin {
- public:
-  CudaPin(int ordinal, const Landing& memory) : ordinal_(ordinal), start_(memory.bytes.data()) {
-    const OnGpu on_gpu(ordinal_);
-    const cudaError_t status =
-        cudaHostRegister(start_, memory.bytes.size(),
-                         memory.is_mapping ? cudaHostRegisterReadOnly : cudaHostRegisterDefault);
-    if (status == cudaSuccess) return;
-    cudaGetLastError();
-    const char* cause = cudaGetErrorString(status);
-    if (memory.is_mapping) {
-      throw Refusal({"mapping_refused",
-                     fmt::format("CUDA cannot pin a file's pages in place ({}).", cause), ""});
-    }
-    throw Refusal({"pinning_refused",
-                   fmt::format("CUDA cannot pin host memory ({}), so copies are slower.", cause),
-                   "Raise the memlock limit with 'ulimit -l', or lower the option pinned_budget."});
-  }
-  CudaPin(const CudaPin&) = delete;
-  CudaPin& operator=(const CudaPin&) = delete;
-  ~CudaPin() override {
-    const OnGpu on_gpu(ordinal_);
-    cudaHostUnregister(start_);
-  }
-
- private:
-  int ordinal_;
-  void* start_;
-};
 
 class CudaDevice final : public Device {
  public:
@@ -105,9 +65,7 @@ class CudaDevice final : public Device {
     return free;
   }
 
-  std::unique_ptr<Pin> pin(const Landing& memory) override {
-    return std::make_unique<CudaPin>(ordinal_, memory);
-  }
+  std::unique_ptr<Pin> pin(const Landing& memory) override { return pin_for_gpu(ordinal_, memory); }
 
   bool is_idle(void* stream) override {
     const OnGpu on_gpu(ordinal_);
@@ -121,23 +79,28 @@ class CudaDevice final : public Device {
 
   void as_current(const std::function<void()>& call) override { with_device(traits_.id, call); }
 
-  std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces,
-                                 Hurry hurry) override {
-    const bool is_one_copy = pieces.size() == 1 && is_plain(pieces[0]);
-    const auto groups = is_one_copy ? std::vector<Group>() : group_pieces(pieces, scratch_size_);
-    if (std::ranges::none_of(groups, &Group::by_kernel)) {
-      return copy_each(Direction::read, source, pieces, hurry);
-    }
-    // Kernels alternate between the lanes, so that each overlaps the next copy.
-    Lane& lane = lanes_.at(turn_++ % lanes_.size());
-    return fenced(lane.stream.get(), [&] {
-      for (const Group& group : groups) send(lane, source, group);
-    });
+  std::unique_ptr<Fence> deliver(const Landing& source, const Cargo& cargo, Hurry hurry) override {
+    return move(Direction::read, source, cargo, hurry);
   }
 
-  std::unique_ptr<Fence> collect(const Landing& target, std::span<const Piece> pieces,
-                                 Hurry hurry) override {
-    return copy_each(Direction::write, target, pieces, hurry);
+  std::unique_ptr<Fence> collect(const Landing& target, const Cargo& cargo, Hurry hurry) override {
+    return move(Direction::write, target, cargo, hurry);
+  }
+
+  std::unique_ptr<Fence> sum(const Cargo& cargo) override {
+    return fenced(next_lane().stream.get(), [&](CudaFence& fence) { sum_targets(fence, cargo); });
+  }
+
+  std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* its_stream) override {
+    auto* stream = static_cast<cudaStream_t>(its_stream);
+    return fenced(stream, [&](CudaFence&) {
+      for (const auto& [landing, pieces] : captures) {
+        for (const Group& group : group_pieces(pieces, landing.bytes.size())) {
+          group.by_kernel ? queue_kernels(Direction::write, landing, group.pieces, stream)
+                          : queue_copies(Direction::write, landing, group.pieces, stream);
+        }
+      }
+    });
   }
 
  private:
@@ -148,24 +111,40 @@ class CudaDevice final : public Device {
   };
 
   template <class Queue>
-  static void queue_or_drain(cudaStream_t stream, Queue queue) {
-    try {
-      queue();
-    } catch (...) {
-      cudaStreamSynchronize(stream);
-      throw;
-    }
-  }
-
-  template <class Queue>
   std::unique_ptr<Fence> fenced(cudaStream_t stream, Queue queue) {
     const OnGpu on_gpu(ordinal_);
-    auto fence = std::make_unique<CudaFence>(ordinal_, events_);
+    auto fence = std::make_unique<CudaFence>(ordinal_, stream, supplies_);
     queue_or_drain(stream, [&] {
-      queue();
-      fence->record(stream);
+      queue(*fence);
+      fence->record();
     });
     return fence;
+  }
+
+  // Kernels alternate between the lanes, so that each overlaps the next copy.
+  Lane& next_lane() { return lanes_.at(turn_++ % lanes_.size()); }
+
+  std::unique_ptr<Fence> move(Direction direction, const Landing& landing, const Cargo& cargo,
+                              Hurry hurry) {
+    const auto pieces = cargo.pieces;
+    const bool sums = !cargo.segments.empty();
+    const bool is_one_copy = !sums && pieces.size() == 1 && pieces[0].is_copy();
+    const auto groups = is_one_copy ? std::vector<Group>() : group_pieces(pieces, scratch_size_);
+    if (!sums && std::ranges::none_of(groups, &Group::by_kernel)) {
+      return copy_each(direction, landing, pieces, hurry);
+    }
+    Lane& lane = next_lane();
+    return fenced(lane.stream.get(), [&](CudaFence& fence) {
+      for (const Group& group : groups) {
+        const Cargo own{pieces, segments_in(cargo, group)};
+        if (group.by_kernel) {
+          move_by_kernel(direction, lane, fence, landing, group, own);
+        } else {
+          queue_copies(direction, landing, group.pieces, lane.stream.get());
+          sum_targets(fence, own);
+        }
+      }
+    });
   }
 
   std::unique_ptr<Fence> copy_each(Direction direction, const Landing& landing,
@@ -173,7 +152,7 @@ class CudaDevice final : public Device {
     if (hurry == Hurry::no) {
       // Copies are fastest on one stream for each way.
       cudaStream_t stream = lanes_.at(direction == Direction::read ? 0 : 1).stream.get();
-      return fenced(stream, [&] { queue_copies(direction, landing, pieces, stream); });
+      return fenced(stream, [&](CudaFence&) { queue_copies(direction, landing, pieces, stream); });
     }
     // On a stream of its own, it waits for no other's copies.
     const OnGpu on_gpu(ordinal_);
@@ -184,33 +163,24 @@ class CudaDevice final : public Device {
     return nullptr;
   }
 
-  static void queue_copies(Direction direction, const Landing& landing,
-                           std::span<const Piece> pieces, cudaStream_t stream) {
-    for (const Piece& piece : pieces) {
-      const auto bytes = landing.between(piece.begin(), piece.end());
-      direction == Direction::read
-          ? copy(bytes, piece.first_target(), stream)
-          : copy({piece.first_target(), bytes.size()}, bytes.data(), stream);
-    }
-  }
-
-  static void copy(std::span<const std::byte> from, std::byte* to, cudaStream_t stream) {
-    check_cuda(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyDefault, stream),
-               "copy to or from the GPU");
-  }
-
-  void send(Lane& lane, const Landing& source, const Group& group) const {
+  void move_by_kernel(Direction direction, Lane& lane, CudaFence& fence, const Landing& landing,
+                      const Group& group, const Cargo& cargo) const {
     cudaStream_t stream = lane.stream.get();
-    if (!group.by_kernel) return queue_copies(Direction::read, source, group.pieces, stream);
     const std::uint64_t begin = group.pieces.front().begin();
-    const auto bytes = source.between(begin, group.pieces.back().end());
+    const auto bytes = landing.between(begin, group.pieces.back().end());
     const std::lock_guard lock(lane.mutex);
-    if (!source.on_device) {
+    Landing near{bytes, begin, false, true};
+    if (!landing.on_device) {
       if (lane.scratch.data == nullptr) lane.scratch = allocate_scratch();
-      copy(bytes, lane.scratch.subrange(0, bytes.size()).data, stream);
+      near.bytes = {lane.scratch.subrange(0, bytes.size()).data, bytes.size()};
+      if (direction == Direction::read) queue_copy(bytes, near.bytes.data(), stream);
     }
-    const std::byte* on_device = source.on_device ? bytes.data() : lane.scratch.data;
-    check_cuda(launch_transforms(on_device, begin, group.pieces, stream), "launch a kernel");
+    queue_kernels(direction, near, group.pieces, stream);
+    fence.sum(cargo.segments, [&](std::size_t piece) {
+      return near.bytes.data() + (cargo.pieces[piece].begin() - begin);
+    });
+    if (!landing.on_device && direction == Direction::write)
+      queue_copy(near.bytes, bytes.data(), stream);
   }
 
   Region allocate_scratch() const {
@@ -226,7 +196,7 @@ class CudaDevice final : public Device {
   const int ordinal_;
   const std::uint64_t scratch_size_;
   const DeviceTraits traits_;
-  EventPool events_{make_event};
+  CudaFence::Supplies supplies_;
   Spares<CudaStream> spare_streams_{make_stream};
   std::array<Lane, 2> lanes_;
   std::atomic<std::size_t> turn_ = 0;

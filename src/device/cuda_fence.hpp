@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <mutex>
 #include <vector>
 
@@ -35,27 +36,38 @@ class Spares {
   std::vector<Handle> spare_;
 };
 
-using EventPool = Spares<CudaEvent>;
-
+/// The end of some work on one stream, and the checksums that are worked out on the way.
 class CudaFence final : public Fence {
  public:
-  CudaFence(int ordinal, EventPool& pool) : ordinal_(ordinal), pool_(pool), event_(pool.take()) {}
+  struct Supplies {
+    Supplies();
+    Spares<CudaEvent> events;
+    Spares<PinnedWords> remainders;
+  };
+
+  CudaFence(int ordinal, cudaStream_t stream, Supplies& supplies);
   CudaFence(const CudaFence&) = delete;
   CudaFence& operator=(const CudaFence&) = delete;
-  ~CudaFence() override { pool_.give_back(std::move(event_)); }
+  ~CudaFence() override;
 
-  void record(cudaStream_t stream) {
-    check_cuda(cudaEventRecord(event_.get(), stream), "record an event on the stream");
-  }
-  void wait() override {
-    const OnGpu on_gpu(ordinal_);
-    check_cuda(cudaEventSynchronize(event_.get()), "finish a copy");
-  }
+  /// Queues the sums of segments, which `wait` fills in. `start_of` says where on the GPU the span
+  /// of a piece starts.
+  void sum(std::span<Segment> segments,
+           const std::function<const std::byte*(std::size_t piece)>& start_of);
+  void record();
+  void wait() override;
 
  private:
+  struct Sums {
+    std::span<Segment> segments;
+    PinnedWords remainders;
+  };
+
   int ordinal_;
-  EventPool& pool_;
+  cudaStream_t stream_;
+  Supplies& supplies_;
   CudaEvent event_;
+  std::vector<Sums> sums_;
 };
 
 }  // namespace headrace

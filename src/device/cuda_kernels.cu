@@ -98,13 +98,16 @@ __global__ void scatter(const __grid_constant__ DenseBatch batch) {
   }
 }
 
-// `source` holds the box from `skipped` bytes past its element 0.
-__global__ void gather(const std::byte* source, std::uint64_t skipped, std::byte* target,
-                       const __grid_constant__ Layout layout, std::uint64_t first,
-                       std::uint64_t count, Element element) {
+// `stored` holds the box from `skipped` bytes past its element 0.
+__global__ void gather(Direction direction, std::byte* stored, std::uint64_t skipped,
+                       std::byte* target, const __grid_constant__ Layout layout,
+                       std::uint64_t first, std::uint64_t count, Element element) {
+  const bool reads = direction == Direction::read;
   for (std::uint64_t i = thread_index(); i < count; i += thread_count()) {
     const Position at = layout.locate(first + i);
-    move_element(source + (at.source - skipped), target + at.target, element);
+    std::byte* in_file = stored + (at.source - skipped);
+    std::byte* in_tensor = target + at.target;
+    move_element(reads ? in_file : in_tensor, reads ? in_tensor : in_file, element);
   }
 }
 
@@ -114,7 +117,7 @@ unsigned blocks_for(std::uint64_t steps, unsigned most) {
 
 }  // namespace
 
-cudaError_t launch_transforms(const std::byte* source, std::uint64_t source_offset,
+cudaError_t launch_transforms(Direction direction, std::byte* stored, std::uint64_t offset,
                               std::span<const Piece> pieces, cudaStream_t stream) {
   DenseBatch batch{};
   unsigned runs = 0;
@@ -128,20 +131,26 @@ cudaError_t launch_transforms(const std::byte* source, std::uint64_t source_offs
   };
   cudaGetLastError();  // an earlier call's failure is not this one's
   for (const Piece& piece : pieces) {
+    if (piece.is_filler()) continue;
     const Transform& transform = piece.transform;
     const Element element{transform.from, transform.to,
                           static_cast<std::uint8_t>(transform.source_width()),
                           static_cast<std::uint8_t>(transform.target_width())};
-    const std::byte* start = source + (piece.begin() - source_offset);
+    std::byte* start = stored + (piece.begin() - offset);
     if (transform.layout) {
       gather<<<blocks_for(piece.count, most_blocks), block_threads, 0, stream>>>(
-          start, piece.begin() - piece.origin, piece.target, *transform.layout, piece.first,
-          piece.count, element);
+          direction, start, piece.begin() - piece.origin, piece.target, *transform.layout,
+          piece.first, piece.count, element);
       continue;
     }
-    batch.runs[runs++] = {start, piece.first_target(), static_cast<std::uint32_t>(piece.count),
-                          element};
-    longest = std::max(longest, piece.count);
+    // A copy goes as bytes, whatever its elements are.
+    const bool copies = piece.is_copy();
+    const auto count = static_cast<std::uint32_t>(copies ? piece.bytes() : piece.count);
+    const bool reads = direction == Direction::read;
+    batch.runs[runs++] = {reads ? start : piece.first_target(),
+                          reads ? piece.first_target() : start, count,
+                          copies ? Element{DType::u8, DType::u8, 1, 1} : element};
+    longest = std::max<std::uint64_t>(longest, count);
     if (runs == DenseBatch::capacity) flush();
   }
   flush();

@@ -5,13 +5,14 @@
 #include <cstdint>
 #include <span>
 
+#include "direction.hpp"
 #include "piece.hpp"
 
 namespace headrace {
 
-/// Queues kernels that move the pieces to their targets. `source` is GPU memory that holds the
-/// file from `source_offset` on. Neither side need be aligned.
-cudaError_t launch_transforms(const std::byte* source, std::uint64_t source_offset,
+/// Queues kernels that move the pieces to their targets, or for a write from there. `stored` is
+/// memory in the GPU's reach that holds the file from `offset` on. Neither side need be aligned.
+cudaError_t launch_transforms(Direction direction, std::byte* stored, std::uint64_t offset,
                               std::span<const Piece> pieces, cudaStream_t stream);
 
 }  // namespace headrace

@@ -8,11 +8,15 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <future>
 
 #include "arithmetic.hpp"
+#include "crc32c.hpp"
+#include "direction.hpp"
 #include "fail.hpp"
 #include "gpu.hpp"
 #include "refusal.hpp"
+#include "threads.hpp"
 
 namespace headrace {
 namespace {
@@ -87,7 +91,7 @@ void move_run(const Run& run, const Transform& transform) {
   }
 }
 
-void move_piece(const Landing& source, const Piece& piece) {
+void move_piece(Direction direction, const Landing& landing, const Piece& piece) {
   const Transform& transform = piece.transform;
   const std::uint64_t end = piece.first + piece.count;
   const Axis row = transform.layout ? transform.layout->axes[transform.layout->rank - 1]
@@ -96,9 +100,12 @@ void move_piece(const Landing& source, const Piece& piece) {
   for (std::uint64_t element = piece.first; element < end;) {
     const std::uint64_t count = std::min(end - element, row.size - element % row.size);
     const Position at = transform.locate(element);
-    move_run({&source.bytes[piece.origin + at.source - source.offset], piece.target + at.target,
-              static_cast<std::int64_t>(row.source_stride), row.target_stride,
-              static_cast<std::int64_t>(count)},
+    std::byte* stored = &landing.bytes[piece.origin + at.source - landing.offset];
+    const auto stride = static_cast<std::int64_t>(row.source_stride);
+    const auto length = static_cast<std::int64_t>(count);
+    move_run(direction == Direction::read
+                 ? Run{stored, piece.target + at.target, stride, row.target_stride, length}
+                 : Run{piece.target + at.target, stored, row.target_stride, stride, length},
              transform);
     element += count;
   }
@@ -116,12 +123,29 @@ void copy_from_mapping(std::span<const std::byte> from, std::byte* to) {
                  ""});
 }
 
-void move_mapped_piece(const Landing& source, const Piece& piece) {
-  const auto bytes = source.between(piece.begin(), piece.end());
-  if (piece.transform.is_plain()) return copy_from_mapping(bytes, piece.first_target());
-  std::vector<std::byte> copy(bytes.size());
-  copy_from_mapping(bytes, copy.data());
-  move_piece({copy, piece.begin()}, piece);
+// Sums the first segments, as far as they are of this piece, and takes them off.
+void sum_piece(std::span<Segment>& segments, std::size_t piece, std::span<const std::byte> bytes) {
+  for (; !segments.empty() && segments[0].piece == piece; segments = segments.subspan(1)) {
+    segments[0].remainder = crc_remainder(bytes.subspan(segments[0].skip, segments[0].size));
+  }
+}
+
+void move(Direction direction, const Landing& landing, Cargo cargo) {
+  std::vector<std::byte> spare;
+  for (std::size_t i = 0; i < cargo.pieces.size(); ++i) {
+    const Piece& piece = cargo.pieces[i];
+    auto bytes = landing.between(piece.begin(), piece.end());
+    if (landing.is_mapping) {
+      if (!piece.is_copy()) spare.resize(bytes.size());
+      std::byte* safe = piece.is_copy() ? piece.first_target() : spare.data();
+      copy_from_mapping(bytes, safe);
+      bytes = {safe, bytes.size()};
+    }
+    if (!piece.is_filler() && !(landing.is_mapping && piece.is_copy())) {
+      move_piece(direction, {bytes, piece.begin()}, piece);
+    }
+    sum_piece(cargo.segments, i, bytes);
+  }
 }
 
 class HostDevice final : public Device {
@@ -147,19 +171,35 @@ class HostDevice final : public Device {
     after_stream(stream, std::move(ready));
   }
 
-  std::unique_ptr<Fence> collect(const Landing& target, std::span<const Piece> pieces,
+  std::unique_ptr<Fence> deliver(const Landing& source, const Cargo& cargo,
                                  Hurry /*hurry*/) override {
-    for (const Piece& piece : pieces) {
-      const auto bytes = target.between(piece.begin(), piece.end());
-      std::memcpy(bytes.data(), piece.first_target(), bytes.size());
+    move(Direction::read, source, cargo);
+    return nullptr;
+  }
+
+  std::unique_ptr<Fence> collect(const Landing& target, const Cargo& cargo,
+                                 Hurry /*hurry*/) override {
+    move(Direction::write, target, cargo);
+    return nullptr;
+  }
+
+  std::unique_ptr<Fence> sum(const Cargo& cargo) override {
+    auto segments = cargo.segments;
+    for (std::size_t i = 0; i < cargo.pieces.size(); ++i) {
+      sum_piece(segments, i, {cargo.pieces[i].first_target(), cargo.pieces[i].bytes()});
     }
     return nullptr;
   }
 
-  std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces,
-                                 Hurry /*hurry*/) override {
-    for (const Piece& piece : pieces)
-      (source.is_mapping ? move_mapped_piece : move_piece)(source, piece);
+  std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* stream) override {
+    if (!is_idle(stream)) {
+      const auto reached = std::make_shared<std::promise<void>>();
+      after(stream, [reached] { reached->set_value(); });
+      reached->get_future().wait();
+    }
+    in_parallel("headrace-copy", captures.size(), [&](std::size_t i) {
+      move(Direction::write, captures[i].landing, {captures[i].pieces});
+    });
     return nullptr;
   }
 

@@ -43,4 +43,14 @@ ShardIndex parse_index(std::string_view text, std::string_view file) {
   return index;
 }
 
+std::string index_text(const ShardIndex& index, std::uint64_t total_size) {
+  nlohmann::json weights = nlohmann::json::object();
+  for (const auto& [shard, names] : index) {
+    for (const std::string& name : names) weights[name] = shard;
+  }
+  const nlohmann::json json{{"metadata", {{"total_size", total_size}}},
+                            {"weight_map", std::move(weights)}};
+  return json.dump(2) + '\n';
+}
+
 }  // namespace headrace

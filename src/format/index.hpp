@@ -15,5 +15,6 @@ inline constexpr std::uint64_t max_index_size = 100'000'000;
 using ShardIndex = std::map<std::string, std::vector<std::string>>;
 
 ShardIndex parse_index(std::string_view text, std::string_view file);
+std::string index_text(const ShardIndex& index, std::uint64_t total_size);
 
 }  // namespace headrace

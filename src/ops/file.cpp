@@ -22,8 +22,6 @@ Opening opening_for(OpenMode mode) {
   return mode == OpenMode::create ? Opening::create : Opening::update;
 }
 
-DeviceId device_of(int ordinal) { return ordinal < 0 ? DeviceId() : DeviceId::cuda(ordinal); }
-
 // The first pieces start to move while the later ones are planned. A long write stays whole, since
 // reserving its blocks would wait for the part that had started.
 void add_in_batches(Transfer& transfer, Store& store, std::span<const Piece> pieces, bool writes,
@@ -118,7 +116,7 @@ void FileTransfer::cancel() {
 
 File::File(const std::filesystem::path& path, OpenMode mode, const std::optional<Engine>& engine) {
   check_path(path.string());
-  const Engine chosen = engine ? *engine : Engine::shared();
+  const Engine chosen = engine_or_shared(engine);
   state_ = std::make_shared<State>(
       State{chosen, chosen.runtime().open(path, opening_for(mode)), mode != OpenMode::read});
 }
@@ -162,7 +160,7 @@ FileTransfer File::start(bool writes, std::span<const FileRange> ranges,
   }
   const Terms terms{direction, options.require, options.stream, sorted.bytes <= most_brief_bytes};
   for (const auto& [ordinal, lists] : sorted.by_device) {
-    Pipeline& pipeline = state_->engine.runtime().pipeline(device_of(ordinal));
+    Pipeline& pipeline = state_->engine.runtime().pipeline(DeviceId::from_ordinal(ordinal));
     state->parts.emplace_back(pipeline, state->tally, terms).admit(store);
   }
   auto part = state->parts.begin();

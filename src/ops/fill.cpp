@@ -1,9 +1,10 @@
 #include "fill.hpp"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "fail.hpp"
-#include "strides.hpp"
+#include "overlap.hpp"
 #include "text.hpp"
 
 namespace headrace {
@@ -20,14 +21,23 @@ Fill::Fill(const FillContext& context, Pipeline& pipeline, Selection selection, 
     : context_(context),
       device_(pipeline.device()),
       selection_(std::move(selection)),
+      checks_(selection_.parts.size()),
       transfer_(pipeline, context.tally, {Direction::read, context.options.require, stream}) {
-  for (std::size_t part = 0; part < selection_.parts.size(); ++part) {
-    if (part == 0 || &store_of(part) != &store_of(part - 1)) transfer_.admit(store_of(part));
+  std::unordered_set<const Shard*> admitted;
+  for (const Part& part : selection_.parts) {
+    for (const Model::Place& place : context_.model.places(part.tensor)) {
+      if (needs(part, place) && admitted.insert(&place.shard()).second) {
+        transfer_.admit(*place.shard().store);
+      }
+    }
   }
 }
 
-Store& Fill::store_of(std::size_t part) const {
-  return *context_.model.place(selection_.parts[part].tensor).store;
+void Fill::wait(const Poll& poll, std::optional<std::size_t> part) {
+  transfer_.wait(poll, part);
+  for (const auto& checks : part ? std::span(checks_).subspan(*part, 1) : std::span(checks_)) {
+    for (const Check& check : checks) check.check_settled();
+  }
 }
 
 void Fill::check_room() const {
@@ -58,29 +68,25 @@ void Fill::start(std::vector<Tensor> targets, const Poll& poll) {
 }
 
 void Fill::start_batches(const Poll& poll) {
-  std::vector<Piece> pieces;
   for (std::size_t first = 0; first < selection_.parts.size();) {
     if (first > 0 && poll) poll();
     const std::size_t end = end_of_batch(first);
     if (targets_.size() < end) allocate_until(end);
-    pieces.clear();
+    PiecesByShard pieces;
     for (std::size_t part = first; part < end; ++part) append_pieces(pieces, part);
-    for (const Piece& piece : pieces) started_bytes_ += piece.bytes();
-    transfer_.add(store_of(first), pieces);
+    pieces.start(transfer_);
     first = end;
   }
 }
 
-// A batch runs forward through one file.
+// A batch runs forward through the model.
 std::size_t Fill::end_of_batch(std::size_t first) const {
   const std::uint64_t enough = std::clamp(started_bytes_, least_batch_bytes, most_batch_bytes);
   const std::size_t most = std::min(selection_.parts.size(), first + most_batch_tensors);
   std::uint64_t bytes = selection_.results[first].bytes();
   std::size_t end = first + 1;
   for (; end < most && bytes < enough; ++end) {
-    if (&store_of(end) != &store_of(first) ||
-        selection_.parts[end].tensor < selection_.parts[end - 1].tensor)
-      break;
+    if (selection_.parts[end].tensor < selection_.parts[end - 1].tensor) break;
     bytes += selection_.results[end].bytes();
   }
   return end;
@@ -108,35 +114,25 @@ void Fill::allocate_until(std::size_t end) {
   }
 }
 
-void Fill::append_pieces(std::vector<Piece>& pieces, std::size_t part) const {
-  const auto& [tensor, ranges] = selection_.parts[part];
-  const TensorInfo& stored = context_.model.tensors()[tensor];
-  const Tensor& target = targets_[part];
-  if (selection_.results[part].bytes() == 0) return;
-
-  Piece box{
-      .origin = context_.model.place(tensor).offset,
-      .target = target.memory.data + target.offset,
-      .transform = {addressable_dtype(stored.dtype), addressable_dtype(target.dtype), nullptr},
-      .item = part};
-  const Shape shape = addressable_shape(target.shape, target.dtype);
-  const auto source_strides =
-      dense_strides(addressable_shape(stored.shape, stored.dtype), box.transform.source_width());
-  const auto target_strides =
-      target.strides.empty() ? dense_strides(shape, box.transform.target_width()) : target.strides;
-  std::vector<Axis> axes(shape.size());
-  for (std::size_t d = 0; d < shape.size(); ++d) {
-    const Range range = ranges.empty() ? Range{} : ranges[d];
-    const auto stride = static_cast<std::uint64_t>(source_strides[d]);
-    box.origin +=
-        d + 1 < shape.size() ? range.start * stride : range.start * bit_width(stored.dtype) / 8;
-    axes[d] = {shape[d], stride * range.step, target_strides[d]};
+void Fill::append_pieces(PiecesByShard& all, std::size_t part) {
+  const Part& wanted = selection_.parts[part];
+  const TensorInfo& stored = context_.model.tensors()[wanted.tensor];
+  const std::uint64_t bytes = selection_.results[part].bytes();
+  if (bytes == 0) return;
+  started_bytes_ += bytes;
+  std::vector<Piece> pieces;
+  for (const Model::Place& place : context_.model.places(wanted.tensor)) {
+    if (!needs(wanted, place)) continue;
+    pieces.clear();
+    append_overlap(pieces, stored, wanted, place, targets_[part]);
+    for (Piece& piece : pieces) piece.item = part;
+    const Shard& shard = place.shard();
+    if (shard.checksums) {
+      checks_[part].emplace_front(shard, place.entry, stored.name).append(all.of(shard), pieces);
+    } else {
+      std::ranges::move(pieces, std::back_inserter(all.of(shard)));
+    }
   }
-  append_box(pieces, std::move(box), axes);
-}
-
-Engine engine_of(const LoadOptions& options) {
-  return options.engine ? *options.engine : Engine::shared();
 }
 
 DeviceId device_of(const LoadOptions& options) {

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <forward_list>
 #include <functional>
 #include <optional>
 #include <vector>
 
+#include "check.hpp"
 #include "headrace/load.hpp"
 #include "model.hpp"
+#include "pieces_by_shard.hpp"
 #include "selection.hpp"
 #include "transfer.hpp"
 
@@ -21,7 +24,7 @@ struct FillContext {
 /// A selection being read into tensors on one device. Every job is made of these.
 class Fill {
  public:
-  /// Throws if the required route is not available. Nothing moves yet.
+  /// Throws if a file cannot be opened, or the required route is not available. Nothing moves yet.
   Fill(const FillContext& context, Pipeline& pipeline, Selection selection, Stream stream);
 
   /// Starts filling new tensors.
@@ -30,9 +33,7 @@ class Fill {
   void start(std::vector<Tensor> targets, const Poll& poll);
 
   /// Returns when that part, or else every part, is filled.
-  void wait(const Poll& poll, std::optional<std::size_t> part = std::nullopt) {
-    transfer_.wait(poll, part);
-  }
+  void wait(const Poll& poll, std::optional<std::size_t> part = std::nullopt);
   /// A filled part's tensor. Each may be taken once, by any thread.
   Tensor take(std::size_t part) { return std::move(targets_[part]); }
   const Selection& selection() const { return selection_; }
@@ -44,20 +45,18 @@ class Fill {
   void start_batches(const Poll& poll);
   std::size_t end_of_batch(std::size_t first) const;
   void allocate_until(std::size_t end);
-  void append_pieces(std::vector<Piece>& pieces, std::size_t part) const;
+  void append_pieces(PiecesByShard& all, std::size_t part);
   [[noreturn]] void fail_no_room(std::uint64_t free) const;
-  Store& store_of(std::size_t part) const;
 
   const FillContext context_;
   Device& device_;
   const Selection selection_;
   std::vector<Tensor> targets_;
+  std::vector<std::forward_list<Check>> checks_;  // by part
   std::uint64_t started_bytes_ = 0;
   Transfer transfer_;  // last, so that it drains before the targets are freed
 };
 
-/// The options' engine, or the shared one.
-Engine engine_of(const LoadOptions& options);
 /// The options' device, or the current GPU.
 DeviceId device_of(const LoadOptions& options);
 /// Reports the tally's bytes, out of `total`, to the options' `progress`.

@@ -6,6 +6,8 @@
 #include <set>
 
 #include "fail.hpp"
+#include "manifest.hpp"
+#include "names.hpp"
 #include "system.hpp"
 #include "text.hpp"
 
@@ -15,20 +17,6 @@ namespace {
 namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 
-// Sorted. Hidden files are left out: macOS saves a "._name" beside each file that it copies.
-Names list(const fs::path& folder) {
-  Names names;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    std::string name = entry->path().filename().string();
-    if (!name.starts_with('.')) names.push_back(std::move(name));
-  }
-  if (error) throw system_failure(folder.string(), "list the folder", error.value());
-  std::ranges::sort(names);
-  return names;
-}
-
 Names ending_in(Names names, std::string_view ending) {
   std::erase_if(names,
                 [&](const std::string& name) { return !lower_case(name).ends_with(ending); });
@@ -37,7 +25,7 @@ Names ending_in(Names names, std::string_view ending) {
 
 fs::path cached_snapshot(const fs::path& repository) {
   const fs::path snapshots = repository / "snapshots";
-  const Names revisions = list(snapshots);
+  const Names revisions = names_in(snapshots);
   const std::string main(trim(read_small_file(repository / "refs/main").value_or("")));
   if (std::ranges::binary_search(revisions, main)) return snapshots / main;
   if (revisions.size() == 1) return snapshots / revisions[0];
@@ -73,6 +61,12 @@ void check_numbered_shards(const fs::path& folder, const Names& shards) {
   }
 }
 
+bool is_uncommitted(const fs::path& folder, std::string_view name) {
+  std::error_code ignored;
+  return model_shards.generation_of(name) || state_shards.generation_of(name) ||
+         (is_rank_shard_name(name) && fs::exists(folder / ranks_folder_name, ignored));
+}
+
 [[noreturn]] void fail_no_model(const fs::path& folder, const Names& names) {
   std::string hint;
   for (const auto* ending : {".bin", ".pt", ".pth", ".ckpt", ".gguf"}) {
@@ -81,16 +75,35 @@ void check_numbered_shards(const fs::path& folder, const Names& shards) {
                          format_names(others));
     }
   }
-  throw Error(ErrorKind::not_found,
-              fmt::format("{}: holds no safetensors file{}", folder.string(), hint), ENOENT);
+  std::string cause = "holds no safetensors file" + hint;
+  if (!ending_in(names, ".safetensors").empty()) {
+    cause = "holds shards with no index or manifest: a save did not finish, or a copy left it out";
+  } else if (std::ranges::any_of(names, [](auto& name) { return step_of(name).has_value(); })) {
+    cause = "holds the steps of a run; give the folder of one";
+  }
+  throw Error(ErrorKind::not_found, fmt::format("{}: {}", folder.string(), cause), ENOENT);
 }
 
 }  // namespace
 
+Names names_in(const fs::path& folder) {
+  Names names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    std::string name = entry->path().filename().string();
+    if (!name.starts_with('.')) names.push_back(std::move(name));
+  }
+  if (error) throw system_failure(folder.string(), "list the folder", error.value());
+  std::ranges::sort(names);
+  return names;
+}
+
 std::vector<fs::path> model_files_in(const fs::path& folder) {
-  const Names names = list(folder);
-  const std::string usual_index = "model.safetensors.index.json";
-  if (std::ranges::binary_search(names, usual_index)) return {folder / usual_index};
+  const Names names = names_in(folder);
+  for (const std::string_view usual : {manifest_name, usual_index_name}) {
+    if (std::ranges::binary_search(names, usual)) return {folder / usual};
+  }
 
   const Names indexes = ending_in(names, ".safetensors.index.json");
   if (indexes.size() == 1) return {folder / indexes[0]};
@@ -99,7 +112,8 @@ std::vector<fs::path> model_files_in(const fs::path& folder) {
          folder.string(), format_names(indexes));
   }
 
-  const Names shards = ending_in(names, ".safetensors");
+  Names shards = ending_in(names, ".safetensors");
+  std::erase_if(shards, [&](const std::string& name) { return is_uncommitted(folder, name); });
   if (shards.empty()) {
     if (std::ranges::binary_search(names, "snapshots"))
       return model_files_in(cached_snapshot(folder));

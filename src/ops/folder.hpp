@@ -1,11 +1,16 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 #include <vector>
 
 namespace headrace {
 
-/// The files that stand for the model in a folder: its index, or else all its safetensors files.
+/// Sorted. Hidden files are left out: macOS saves a "._name" beside each file that it copies.
+std::vector<std::string> names_in(const std::filesystem::path& folder);
+
+/// The files that stand for the model in a folder: its manifest, its index, or else all its
+/// safetensors files but those of a save that was never committed.
 /// A repository's folder in the Hugging Face cache stands for its main snapshot.
 std::vector<std::filesystem::path> model_files_in(const std::filesystem::path& folder);
 

@@ -7,8 +7,9 @@ namespace headrace {
 Loaded load(const Source& source, const LoadOptions& options) {
   Tally tally;
   check_cast_target(options.dtype);
-  const Engine engine = engine_of(options);
+  const Engine engine = engine_or_shared(options.engine);
   const Model model(source, engine.runtime(), options);
+  model.describe(tally);
   const FillContext context{model, options, tally};
   Fill fill(context, engine.runtime().pipeline(device_of(options)),
             select(model, NameFilter(model, options), options, options.dtype), options.stream);

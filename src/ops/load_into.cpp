@@ -1,3 +1,5 @@
+#include "load_into.hpp"
+
 #include <algorithm>
 #include <list>
 #include <set>
@@ -88,7 +90,7 @@ Matching match(const Model& model, const Targets& targets, const LoadOptions& op
     const Tensor& target = found->second;
     check_fit(model, result, target);
     // Of tied targets that the source has under several names, only the first is read.
-    if (!filled.add(target, check_target(result.name, target))) continue;
+    if (!filled.add(target, check_tensor(Direction::read, result.name, target))) continue;
     result.dtype = target.dtype;
     Share& share = matching.by_device[target.memory.device.ordinal()];
     share.device = target.memory.device;
@@ -98,7 +100,7 @@ Matching match(const Model& model, const Targets& targets, const LoadOptions& op
   }
   for (const auto& [name, target] : targets) {
     if (model.find(name) || !filter.accepts(name) ||
-        filled.covers(target, check_target(name, target)))
+        filled.covers(target, check_tensor(Direction::read, name, target)))
       continue;
     matching.missing.push_back(name);
   }
@@ -119,13 +121,15 @@ void check_strictly(const Model& model, const Matching& matching) {
 
 }  // namespace
 
-Report load_into(const Targets& targets, const Source& source, const LoadOptions& options,
-                 bool strict) {
-  Tally tally;
-  const Engine engine = engine_of(options);
-  const Model model(source, engine.runtime(), options);
+Report fill_targets(const Targets& targets, const Model& model, Tally& tally,
+                    const LoadOptions& options, Leeway leeway) {
+  const Engine engine = engine_or_shared(options.engine);
+  model.describe(tally);
   Matching matching = match(model, targets, options);
-  if (strict) check_strictly(model, matching);
+  if (leeway == Leeway::none) check_strictly(model, matching);
+  if (leeway == Leeway::unexpected && !matching.missing.empty()) {
+    fail(ErrorKind::mismatch, "{}: lacks {}", model.name(), format_names(matching.missing));
+  }
   check_one_stream(matching.by_device, options.stream, "targets");
 
   const FillContext context{model, options, tally};
@@ -145,6 +149,13 @@ Report load_into(const Targets& targets, const Source& source, const LoadOptions
   report.missing = std::move(matching.missing);
   report.unexpected = std::move(matching.unexpected);
   return report;
+}
+
+Report load_into(const Targets& targets, const Source& source, const LoadOptions& options,
+                 bool strict) {
+  Tally tally;
+  const Model model(source, engine_or_shared(options.engine).runtime(), options);
+  return fill_targets(targets, model, tally, options, strict ? Leeway::none : Leeway::any);
 }
 
 }  // namespace headrace

@@ -10,35 +10,16 @@
 #include "sniff.hpp"
 
 namespace headrace {
-namespace {
 
 namespace fs = std::filesystem;
 
-std::string read_text(Store& store, std::uint64_t offset, std::uint64_t size) {
-  std::string text(size, '\0');
-  store.read(offset, std::as_writable_bytes(std::span(text)));
-  return text;
+const Shard& Model::Place::shard() const {
+  auto* const* listed = std::get_if<ListedShard*>(&file);
+  return listed != nullptr ? (*listed)->open() : *std::get<const Shard*>(file);
 }
-
-std::string read_start(Store& store) {
-  return read_text(store, 0, std::min<std::uint64_t>(store.traits().size, sniff_size));
-}
-
-void keep_only(std::vector<StoredTensor>& tensors, const std::vector<std::string>& names,
-               std::string_view file) {
-  std::unordered_set<std::string_view> wanted(names.begin(), names.end());
-  std::erase_if(tensors,
-                [&](const StoredTensor& tensor) { return wanted.erase(tensor.info.name) == 0; });
-  if (wanted.empty()) return;
-  fail(ErrorKind::format,
-       "{}: lacks tensor {}, which the index places there; the two may be from different revisions",
-       file, quote(std::ranges::min(wanted)));
-}
-
-}  // namespace
 
 Model::Model(const Source& source, const Runtime& runtime, const LoadOptions& options)
-    : poll_([progress = options.progress] {
+    : runtime_(runtime), verify_(options.verify), poll_([progress = options.progress] {
         if (progress) progress(0, 0);
       }) {
   const auto& paths = source.paths();
@@ -48,9 +29,9 @@ Model::Model(const Source& source, const Runtime& runtime, const LoadOptions& op
   for (const fs::path& path : paths) {
     check_path(path.string());
     if (std::error_code ignored; fs::is_directory(path, ignored)) {
-      for (const fs::path& file : model_files_in(path)) add_file(file, runtime);
+      for (const fs::path& file : model_files_in(path)) add_file(file);
     } else {
-      add_file(path, runtime);
+      add_file(path);
     }
   }
   by_name_.reserve(tensors_.size());
@@ -60,12 +41,30 @@ Model::Model(const Source& source, const Runtime& runtime, const LoadOptions& op
     if (added) continue;
     fail(ErrorKind::format,
          "tensor {} is in both {} and {}; give the files of one model, or its index",
-         quote(tensors_[i].name), places_[first->second].store->traits().name,
-         places_[i].store->traits().name);
+         quote(tensors_[i].name), places(first->second)[0].shard().name(),
+         places(i)[0].shard().name());
   }
-  if (options.verify == Verify::always) {
-    fail(ErrorKind::format, "{}: has no checksums, so it cannot be verified", name_);
-  }
+}
+
+std::span<const Model::Place> Model::places(std::size_t tensor) const {
+  const std::size_t first = place_bounds_[tensor];
+  return std::span(places_).subspan(first, place_bounds_[tensor + 1] - first);
+}
+
+void Model::open_all() const {
+  for (const Place& place : places_) place.shard();
+}
+
+void Model::describe(Tally& tally) const {
+  const auto has_checksums = [](const Shard& shard) { return shard.checksums.has_value(); };
+  tally.verified(verify_ != Verify::never && std::ranges::all_of(shards_, has_checksums));
+  const auto stale = std::ranges::find(shards_, true, &Shard::is_stale);
+  if (stale == shards_.end()) return;
+  tally.fallback({"stale_checksums",
+                  fmt::format("The header of {} does not match its digest, so the file is not "
+                              "verified. Another program rewrote it, or it is damaged.",
+                              stale->name()),
+                  "If it is sound, save it again with Headrace."});
 }
 
 std::optional<std::size_t> Model::find(std::string_view name) const {
@@ -78,47 +77,86 @@ std::size_t Model::index_of(std::string_view name) const {
   fail(ErrorKind::argument, "{}: has no tensor named {}", name_, quote(name));
 }
 
-void Model::add_file(const fs::path& path, const Runtime& runtime) {
-  auto store = runtime.open(path);
-  if (looks_like_json(read_start(*store))) return add_shards(path, *store, runtime);
-  add_tensors(path, std::move(store), nullptr);
+void Model::add_file(const fs::path& path) {
+  if (!files_.empty()) poll_();
+  auto store = runtime_.open(path);
+  const std::string start = read_start(*store);
+  if (looks_like_manifest(start) || path.filename() == manifest_name) {
+    return add_checkpoint(path, parse_manifest(read_listing(*store), path.string()));
+  }
+  if (looks_like_json(start)) return add_indexed(path, read_listing(*store));
+  add_shard(Shard(std::move(store), verify_, poll_), nullptr);
 }
 
-void Model::add_shards(const fs::path& index_path, Store& index, const Runtime& runtime) {
-  const std::uint64_t size = index.traits().size;
-  if (size > max_index_size) {
-    fail(ErrorKind::format, "{}: is {} bytes of JSON, and an index may be at most {}",
-         index_path.string(), size, max_index_size);
+void Model::add_indexed(const fs::path& path, const std::string& text) {
+  const ShardIndex index = parse_index(text, path.string());
+  std::vector<std::unique_ptr<Store>> stores;
+  try {
+    for (const auto& [shard, names] : index) {
+      stores.push_back(runtime_.open(path.parent_path() / shard));
+    }
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::not_found) throw;
+    stores.clear();
+    // A save may have replaced the model just now.
+    if (const std::string now = read_listing(*runtime_.open(path)); now != text) {
+      return add_indexed(path, now);
+    }
+    throw Error(error.kind(),
+                fmt::format("{}: a shard is missing: {}", path.string(), error.what()),
+                error.system_error());
   }
-  for (const auto& [shard, names] : parse_index(read_text(index, 0, size), index_path.string())) {
-    const fs::path path = index_path.parent_path() / shard;
-    try {
-      add_tensors(path, runtime.open(path), &names);
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::not_found) throw;
-      throw Error(error.kind(),
-                  fmt::format("{}: a shard is missing: {}", index_path.string(), error.what()),
-                  error.system_error());
+  auto store = stores.begin();
+  for (const auto& [shard, names] : index) {
+    if (store != stores.begin()) poll_();
+    add_shard(Shard(std::move(*store++), verify_, poll_), &names);
+  }
+}
+
+void Model::add_shard(Shard opened, const std::vector<std::string>* only) {
+  Shard& shard = shards_.emplace_back(std::move(opened));
+  std::unordered_set<std::string_view> wanted;
+  if (only != nullptr) wanted.insert(only->begin(), only->end());
+  for (std::size_t i = 0; i < shard.entries.size(); ++i) {
+    if (only != nullptr && wanted.erase(shard.entries[i].info.name) == 0) continue;
+    tensors_.push_back(std::move(shard.entries[i].info));
+    places_.push_back({&shard, i});
+    place_bounds_.push_back(places_.size());
+  }
+  if (!wanted.empty()) {
+    fail(ErrorKind::format,
+         "{}: lacks tensor {}, which the index places there; the two may be from different "
+         "revisions",
+         shard.name(), quote(std::ranges::min(wanted)));
+  }
+  if (shard.metadata) merge(std::move(*shard.metadata));
+  files_.emplace_back(shard.name());
+}
+
+void Model::add_checkpoint(const fs::path& path, Manifest parsed) {
+  Manifest& manifest = manifests_.emplace_back(std::move(parsed));
+  std::vector<std::vector<Place>> places(manifest.tensors.size());
+  std::vector<std::size_t> order;
+  for (const Manifest::File& file : manifest.files) {
+    files_.push_back(path.parent_path() / file.name);
+    ListedShard& shard = listed_.emplace_back(runtime_, files_.back(), manifest, file, verify_);
+    for (std::size_t i = 0; i < file.parts.size(); ++i) {
+      const auto& [tensor, box] = file.parts[i];
+      if (places[tensor].empty()) order.push_back(tensor);
+      const bool is_whole = box.shape == manifest.tensors[tensor].shape;
+      places[tensor].push_back({&shard, i, is_whole ? nullptr : &box});
     }
   }
+  for (const std::size_t tensor : order) {
+    tensors_.push_back(manifest.tensors[tensor]);
+    places_.insert(places_.end(), places[tensor].begin(), places[tensor].end());
+    place_bounds_.push_back(places_.size());
+  }
+  if (!manifest.metadata.empty()) merge(std::move(manifest.metadata));
 }
 
-void Model::add_tensors(const fs::path& path, std::unique_ptr<Store> store,
-                        const std::vector<std::string>* only) {
-  if (!files_.empty()) poll_();
-  const StoreTraits& file = store->traits();
-  const std::uint64_t size = header_size(read_start(*store), file.size, file.name);
-  const std::uint64_t data_start = length_prefix_size + size;
-  Header header = parse_header(read_text(*store, length_prefix_size, size), file.size - data_start,
-                               file.name, poll_);
-  if (only != nullptr) keep_only(header.tensors, *only, file.name);
-  for (StoredTensor& tensor : header.tensors) {
-    tensors_.push_back(std::move(tensor.info));
-    places_.push_back({store.get(), data_start + tensor.begin});
-  }
-  if (header.metadata) (metadata_ ? *metadata_ : metadata_.emplace()).merge(*header.metadata);
-  files_.push_back(path);
-  stores_.push_back(std::move(store));
+void Model::merge(Metadata metadata) {
+  (metadata_ ? *metadata_ : metadata_.emplace()).merge(metadata);
 }
 
 }  // namespace headrace

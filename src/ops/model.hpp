@@ -1,36 +1,47 @@
 #pragma once
 
+#include <deque>
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <unordered_map>
+#include <variant>
 #include <vector>
 
-#include "headrace/load.hpp"
-#include "runtime.hpp"
-#include "safetensors.hpp"
-#include "store.hpp"
+#include "listed_shard.hpp"
 
 namespace headrace {
 
-/// An opened source, with all its headers checked. Tensors are numbered in file order.
+/// An opened source. Tensors are numbered in file order. Every header is checked at once, but a
+/// checkpoint's when they are needed.
 class Model {
  public:
+  /// Where a tensor lies, or one piece of it.
   struct Place {
-    Store* store;
-    std::uint64_t offset;
+    std::variant<const Shard*, ListedShard*> file;
+    std::size_t entry = 0;
+    const Box* box = nullptr;  ///< Null for the whole.
+
+    /// May open it, and so throw.
+    const Shard& shard() const;
   };
 
+  /// The runtime must outlive it.
   Model(const Source& source, const Runtime& runtime, const LoadOptions& options);
 
   /// The source, as messages name it.
   const std::string& name() const { return name_; }
   const std::vector<std::filesystem::path>& files() const { return files_; }
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
-  const Place& place(std::size_t tensor) const { return places_[tensor]; }
+  std::span<const Place> places(std::size_t tensor) const;
   const std::optional<Metadata>& metadata() const { return metadata_; }
 
+  /// Checks the headers that have not been needed yet.
+  void open_all() const;
+  /// Tells a job's report whether what it reads is verified, and why not.
+  void describe(Tally& tally) const;
   /// Tells the options' `progress` that no byte has moved yet.
   const Poll& poll() const { return poll_; }
 
@@ -39,17 +50,23 @@ class Model {
   std::size_t index_of(std::string_view name) const;
 
  private:
-  void add_file(const std::filesystem::path& path, const Runtime& runtime);
-  void add_shards(const std::filesystem::path& index_path, Store& index, const Runtime& runtime);
-  void add_tensors(const std::filesystem::path& path, std::unique_ptr<Store> store,
-                   const std::vector<std::string>* only);
+  void add_file(const std::filesystem::path& path);
+  void add_indexed(const std::filesystem::path& path, const std::string& text);
+  void add_shard(Shard opened, const std::vector<std::string>* only);
+  void add_checkpoint(const std::filesystem::path& path, Manifest parsed);
+  void merge(Metadata metadata);
 
+  const Runtime& runtime_;
+  const Verify verify_;
   const Poll poll_;
   std::string name_;
   std::vector<std::filesystem::path> files_;
-  std::vector<std::unique_ptr<Store>> stores_;
+  std::deque<Shard> shards_;
+  std::deque<Manifest> manifests_;
+  std::deque<ListedShard> listed_;
   std::vector<TensorInfo> tensors_;
   std::vector<Place> places_;
+  std::vector<std::size_t> place_bounds_{0};  // a tensor's places lie between two of these
   std::optional<Metadata> metadata_;
   std::unordered_map<std::string_view, std::size_t> by_name_;  // views into tensors_
 };

@@ -15,10 +15,11 @@ struct Reader::State {
 
   State(const Source& source, LoadOptions load_options)
       : options(std::move(load_options)),
-        engine(engine_of(options)),
+        engine(engine_or_shared(options.engine)),
         model(source, engine.runtime(), options),
         device(device_of(options)) {
     check_cast_target(options.dtype);
+    model.open_all();
   }
 
   FillContext context() { return {model, options, activity.get().tally}; }
@@ -79,7 +80,12 @@ const TensorInfo& Reader::info(std::string_view name) const {
   return tensors()[state_->model.index_of(name)];
 }
 const std::optional<Metadata>& Reader::metadata() const { return state_->model.metadata(); }
-Report Reader::report() const { return state_->context().tally.report(); }
+
+Report Reader::report() const {
+  Tally& tally = state_->context().tally;
+  state_->model.describe(tally);
+  return tally.report();
+}
 
 Tensor Reader::get_tensor(std::string_view name, Stream stream) {
   return get_slice(name, {}, stream);

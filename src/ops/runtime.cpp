@@ -20,4 +20,17 @@ std::atomic<std::uint64_t>& Runtime::read_ahead_bytes(DeviceId device) {
   return pipelines.read_ahead_bytes[device.ordinal()];
 }
 
+SlabPool& Runtime::slabs(DeviceId device) {
+  Pipelines& pipelines = pipelines_.get();
+  const std::lock_guard lock(pipelines.mutex);
+  if (const auto found = pipelines.slabs.find(device.ordinal()); found != pipelines.slabs.end()) {
+    return found->second;
+  }
+  std::uint64_t budget =
+      device.is_host() ? settings_.snapshot_host_budget : settings_.snapshot_gpu_budget;
+  if (budget == Settings::share_of_memory) budget = available_host_memory() / 4 / ranks_on_node();
+  const auto place = device.is_host() ? SlabPool::Place::host : SlabPool::Place::device;
+  return pipelines.slabs.try_emplace(device.ordinal(), place, budget).first->second;
+}
+
 }  // namespace headrace

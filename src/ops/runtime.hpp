@@ -7,9 +7,11 @@
 #include <memory>
 #include <mutex>
 
+#include "headrace/engine.hpp"
 #include "per_process.hpp"
 #include "pipeline.hpp"
 #include "settings.hpp"
+#include "slab_pool.hpp"
 
 namespace headrace {
 
@@ -34,17 +36,24 @@ class Runtime {
   Pipeline& pipeline(DeviceId device);
   /// The bytes that all readers together have read ahead to the device.
   std::atomic<std::uint64_t>& read_ahead_bytes(DeviceId device);
+  /// The memory for snapshots on that device. The host's serves every GPU too.
+  SlabPool& slabs(DeviceId device);
 
  private:
   struct Pipelines {
     std::mutex mutex;
     std::map<int, std::unique_ptr<Pipeline>> by_ordinal;
     std::map<int, std::atomic<std::uint64_t>> read_ahead_bytes;
+    std::map<int, SlabPool> slabs;
   };
 
   const Settings settings_;
   const Backends backends_;
   PerProcess<Pipelines> pipelines_;
 };
+
+inline Engine engine_or_shared(const std::optional<Engine>& engine) {
+  return engine ? *engine : Engine::shared();
+}
 
 }  // namespace headrace

@@ -26,9 +26,10 @@ std::vector<std::int64_t> dense_strides(const Shape& shape, std::uint64_t width)
   return strides;
 }
 
-Footprint check_target(std::string_view name, const Tensor& target) {
+Footprint check_tensor(Direction direction, std::string_view name, const Tensor& target) {
+  const bool is_filled = direction == Direction::read;
   const auto reject = [&](std::string_view cause) {
-    fail(ErrorKind::argument, "the target {} {}", quote(name), cause);
+    fail(ErrorKind::argument, "{} {} {}", is_filled ? "the target" : "tensor", quote(name), cause);
   };
   const std::uint64_t bytes = TensorInfo{std::string(name), target.dtype, target.shape}.bytes();
   if (bytes == 0) return {target.memory.device};
@@ -47,7 +48,7 @@ Footprint check_target(std::string_view name, const Tensor& target) {
   std::uint64_t span = width;
   std::uint64_t below = 0;  // how far it reaches before element 0
   for (const auto& [stride, d] : by_stride) {
-    if (stride < span)
+    if (is_filled && stride < span)
       reject("has strides that make its elements overlap, as an expanded view does");
     const std::uint64_t reach = checked_multiply(stride, shape[d] - 1).value_or(UINT64_MAX);
     if (__builtin_add_overflow(span, reach, &span)) reject("does not fit in its memory");

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "direction.hpp"
 #include "headrace/tensor.hpp"
 #include "transform.hpp"
 
@@ -27,7 +28,7 @@ struct Footprint {
   bool is_solid = false;  ///< Every byte between them is the target's.
 };
 
-/// Throws unless the target lies within its region and its elements are distinct.
-Footprint check_target(std::string_view name, const Tensor& target);
+/// Throws unless it lies within its region, and, to be read into, its elements are distinct.
+Footprint check_tensor(Direction direction, std::string_view name, const Tensor& target);
 
 }  // namespace headrace

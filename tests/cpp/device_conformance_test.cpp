@@ -1,6 +1,7 @@
 // What every Device must do.
 #include <fcntl.h>
 
+#include "crc32c.hpp"
 #include "rig.hpp"
 
 // So that a request that is too large fails under the sanitizers as it does without them.
@@ -32,7 +33,7 @@ class DeviceConformance : public Rig {
   void deliver(const Bytes& source, const std::vector<Piece>& pieces) {
     std::memcpy(slot_.bytes().data(), source.data(), source.size());
     if (const auto fence =
-            device->deliver({slot_.bytes().first(source.size()), base}, pieces, Hurry::no))
+            device->deliver({slot_.bytes().first(source.size()), base}, {pieces}, Hurry::no))
       fence->wait();
   }
 
@@ -75,6 +76,36 @@ TEST_P(DeviceConformance, ScattersAtAnyAlignmentAndTouchesNothingElse) {
     }
     deliver(source, pieces);
     EXPECT_TRUE(same_values(download(target), wanted));
+  }
+}
+
+TEST_P(DeviceConformance, ScattersShortRowsOfWideElements) {
+  const Bytes source = random_bytes(random, 8 * 800);
+  for (const DType dtype : {DType::f16, DType::f32, DType::i64}) {
+    const Region target = upload(Bytes(source.size(), 'x'));
+    std::vector<Piece> rows;
+    for (std::uint64_t at = 0; at < source.size(); at += 800) {
+      rows.push_back(
+          {base + at, target.data + at, {dtype, dtype, nullptr}, 0, 800 / width_of(dtype)});
+    }
+    deliver(source, rows);
+    EXPECT_TRUE(same_values(download(target), source));
+  }
+}
+
+TEST_P(DeviceConformance, SumsRunsOfAnyLengthAndAlignment) {
+  const Bytes source = random_bytes(random, 100'000);
+  const Region memory = upload(source);
+  std::vector<Segment> segments{{0, Segment::longest, 0}, {0, Segment::longest, 3}};
+  for (std::uint32_t i = 0; i < 600; ++i) {
+    const std::uint64_t size = i < 48 ? i / 4 + 1 : pick(random, 1, 1U << pick(random, 8, 16));
+    segments.push_back({0, static_cast<std::uint32_t>(size), pick(random, 0, 999) * 4 + i % 4});
+  }
+  if (const auto fence = device->sum({{{copy_of(0, memory.data, memory.size)}}, segments}))
+    fence->wait();
+  for (const auto& [piece, size, skip, remainder] : segments) {
+    ASSERT_EQ(remainder, crc_remainder(std::as_bytes(std::span(source)).subspan(skip, size)))
+        << size << " bytes at " << skip;
   }
 }
 
@@ -122,7 +153,7 @@ TEST_P(DeviceConformance, DeliversFromAMappedFile) {
   const Region target = device->allocate(source.size() - 1);
   const auto pin = device->pin(landing);
   if (const auto fence =
-          device->deliver(landing, {{copy_of(1, target.data, target.size)}}, Hurry::no))
+          device->deliver(landing, {{{copy_of(1, target.data, target.size)}}}, Hurry::no))
     fence->wait();
   EXPECT_TRUE(same_values(download(target), source.substr(1)));
 }
@@ -149,12 +180,12 @@ TEST_P(DeviceConformance, CollectsIntoItsOwnMemoryAndDeliversFromThere) {
   const Landing landing{{slot.data, slot.size}, base, false, true};
   for (const Hurry hurry : {Hurry::no, Hurry::yes}) {
     const Region to = upload(Bytes(source.size(), 'x'));
-    if (const auto fence = device->collect(landing, {{copy_of(0, from.data, from.size)}}, hurry))
+    if (const auto fence = device->collect(landing, {{{copy_of(0, from.data, from.size)}}}, hurry))
       fence->wait();
     std::vector<Piece> pieces;
     for (std::uint64_t at = 0; at < to.size; at += 5000)
       pieces.push_back(copy_of(at, to.data + at, 5000));
-    if (const auto fence = device->deliver(landing, pieces, hurry)) fence->wait();
+    if (const auto fence = device->deliver(landing, {pieces}, hurry)) fence->wait();
     EXPECT_TRUE(same_values(download(to), source));
   }
 }

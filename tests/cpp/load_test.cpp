@@ -42,6 +42,14 @@ TEST_P(Load, SlicesAndConvertsOnEveryRoute) {
   }
 }
 
+TEST_P(Load, AColumnSliceOfWideRowsIsRight) {
+  const Stored matrix = random_tensor(random, {"t", DType::f32, {64, 16384}});
+  LoadOptions sliced = options();
+  sliced.slices["t"] = {{}, {100, 1124}};
+  expect_model(load(folder.write("wide", serialise({matrix})), sliced),
+               {expected(matrix, sliced.slices["t"])});
+}
+
 TEST_P(Load, ARowSliceReadsOnlyItsOwnBytes) {
   const TestModel model{random_tensor(random, {"w", DType::f32, {1024, 1024}})};
   const fs::path path = folder.write("model", serialise(model));

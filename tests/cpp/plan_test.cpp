@@ -8,6 +8,9 @@ namespace {
 
 const PlanLimits limits{128 * KiB, 512 * KiB, 4096};
 
+// Planning never touches a target.
+auto* const nowhere = reinterpret_cast<std::byte*>(MiB);  // NOLINT(performance-no-int-to-ptr)
+
 Plan cached_plan(const std::vector<Piece>& pieces) {
   return make_plan(Direction::read, pieces, limits, [](Extent) { return Route::cached; });
 }
@@ -20,7 +23,8 @@ std::vector<Piece> random_pieces(Random& random) {
     const std::uint64_t pitch = 4 * columns + (random() % 2) * pick(random, 0, 400'000);
     const DType to = random() % 2 == 0 ? DType::f32 : DType::i32;
     append_box(
-        pieces, {.origin = offset, .transform = {DType::f32, to, nullptr}, .item = item},
+        pieces,
+        {.origin = offset, .target = nowhere, .transform = {DType::f32, to, nullptr}, .item = item},
         {{pick(random, 1, 9), pitch, static_cast<std::int64_t>(4 * columns)}, {columns, 4, 4}});
     offset = pieces.back().end() + (random() % 2) * pick(random, 0, 40'000);
   }

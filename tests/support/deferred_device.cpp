@@ -68,13 +68,22 @@ class DeferredGpu::Front final : public Device {
       ready();
     });
   }
-  std::unique_ptr<Fence> deliver(const Landing& source, std::span<const Piece> pieces,
-                                 Hurry hurry) override {
-    return gpu_.queue(source, pieces, false, hurry);
+  std::unique_ptr<Fence> deliver(const Landing& source, const Cargo& cargo, Hurry hurry) override {
+    return gpu_.queue(Step::deliver, source, cargo, hurry);
   }
-  std::unique_ptr<Fence> collect(const Landing& target, std::span<const Piece> pieces,
-                                 Hurry hurry) override {
-    return gpu_.queue(target, pieces, true, hurry);
+  std::unique_ptr<Fence> collect(const Landing& target, const Cargo& cargo, Hurry hurry) override {
+    return gpu_.queue(Step::collect, target, cargo, hurry);
+  }
+  std::unique_ptr<Fence> sum(const Cargo& cargo) override {
+    return gpu_.queue(Step::sum, {}, cargo, Hurry::no);
+  }
+  std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* stream) override {
+    const Stream earlier = stream == nullptr ? Stream() : *static_cast<Stream*>(stream);
+    return std::make_unique<FutureFence>(std::async(
+        std::launch::async, [this, earlier, all = std::vector(captures.begin(), captures.end())] {
+          if (earlier.valid()) earlier.wait();
+          for (const auto& [landing, pieces] : all) collect(landing, {pieces}, Hurry::yes);
+        }));
   }
 
  private:
@@ -153,11 +162,15 @@ std::unique_ptr<Pin> DeferredGpu::pin(const Landing& memory) {
   });
 }
 
-std::unique_ptr<Fence> DeferredGpu::queue(const Landing& source, std::span<const Piece> pieces,
-                                          bool collects, Hurry hurry) {
+std::unique_ptr<Fence> DeferredGpu::queue(Step step, const Landing& source, const Cargo& cargo,
+                                          Hurry hurry) {
   std::unique_lock lock(mutex_);
-  waiting_.push_back(
-      {source, {pieces.begin(), pieces.end()}, collects, faults_.failing_delivery-- == 0, {}});
+  waiting_.push_back({step,
+                      source,
+                      {cargo.pieces.begin(), cargo.pieces.end()},
+                      cargo.segments,
+                      faults_.failing_delivery-- == 0,
+                      {}});
   ++usage_.unfinished;
   queued_.notify_one();
   auto fence = std::make_unique<FutureFence>(waiting_.back().done.get_future());
@@ -196,19 +209,23 @@ void DeferredGpu::perform(Delivery& delivery) {
   if (delivery.source.on_device) {
     EXPECT_TRUE(within(allocations_, source.data())) << "a slot was freed too early";
     source = {reveal(source.data()), source.size()};
-  } else {
+  } else if (delivery.step != Step::sum) {
     EXPECT_TRUE(faults_.refuse_slots || within(pins_, source.data())) << "a slot is not pinned";
   }
   for (Piece& piece : delivery.pieces) {
+    if (piece.is_filler()) continue;
     EXPECT_TRUE(within(allocations_, piece.first_target())) << "a target was freed too early";
     piece.target = reveal(piece.target);
   }
-  if (delivery.collects) {
-    host_->collect(delivery.source, delivery.pieces, Hurry::no);
-    return;
+  const Cargo cargo{delivery.pieces, delivery.segments};
+  if (delivery.step == Step::sum) {
+    host_->sum(cargo);
+  } else if (delivery.step == Step::collect) {
+    host_->collect(delivery.source, cargo, Hurry::no);
+  } else {
+    host_->deliver(delivery.source, cargo, Hurry::no);
+    if (!delivery.source.is_mapping) std::memset(source.data(), 0xa5, source.size());
   }
-  host_->deliver(delivery.source, delivery.pieces, Hurry::no);
-  if (!delivery.source.is_mapping) std::memset(source.data(), 0xa5, source.size());
 }
 
 }  // namespace headrace::test

@@ -56,18 +56,19 @@ class DeferredGpu {
  private:
   static constexpr std::uint64_t arena_size = std::uint64_t{4} << 30U;
   class Front;
+  enum class Step : std::uint8_t { deliver, collect, sum };
   struct Delivery {
+    Step step = Step::deliver;
     Landing source;
     std::vector<Piece> pieces;
-    bool collects = false;
+    std::span<Segment> segments;
     bool fails = false;
     std::promise<void> done;
   };
 
   Region allocate(std::uint64_t bytes, DeviceId id);
   std::unique_ptr<Pin> pin(const Landing& memory);
-  std::unique_ptr<Fence> queue(const Landing& source, std::span<const Piece> pieces, bool collects,
-                               Hurry hurry);
+  std::unique_ptr<Fence> queue(Step step, const Landing& source, const Cargo& cargo, Hurry hurry);
   void run();
   void perform(Delivery& delivery);
 

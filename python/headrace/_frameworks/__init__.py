@@ -26,11 +26,25 @@ def named(name: str) -> type[Framework]:
     return _adapter(_MODULES[name])
 
 
+def is_tensor(value: object) -> bool:
+    return _module_of(value) is not None
+
+
 def owning(tensor: object) -> type[Framework]:
+    if module := _module_of(tensor):
+        return _adapter(module)
+    raise ArgumentError(
+        f"it is a {type(tensor).__name__}, not a PyTorch, NumPy, CuPy or JAX tensor"
+    )
+
+
+def _module_of(value: object) -> str | None:
+    if type(value) in (str, int, float, bool, type(None)):
+        return None
     for module, array_type in _ARRAY_TYPES.items():
-        if isinstance(tensor, getattr(sys.modules.get(module), array_type, ())):
-            return _adapter(module)
-    raise ArgumentError(f"it is a {type(tensor).__name__}, not a PyTorch, NumPy or CuPy tensor")
+        if isinstance(value, getattr(sys.modules.get(module), array_type, ())):
+            return module
+    return None
 
 
 @functools.cache

@@ -22,6 +22,11 @@ class View(NamedTuple):
     strides: Sequence[int]  # in bytes
     ordinal: int
 
+    def identity(self) -> str:
+        """Equal for tensors that are the same elements of the same memory."""
+        axes = [(n, step) if n > 1 else n for n, step in zip(self.shape, self.strides, strict=True)]
+        return f"{self.ordinal} {self.address} {self.dtype} {axes}"
+
 
 class Framework(abc.ABC):
     """A framework on one device. The extension calls `native_dtype`, `allocate` and
@@ -77,6 +82,16 @@ class Framework(abc.ABC):
     def view(cls, tensor: Any) -> View:
         """Raises ArgumentError if it cannot be filled."""
         raise ArgumentError("it is immutable; use headrace.load")
+
+    @classmethod
+    def source(cls, tensor: Any) -> tuple[View, object]:
+        """Where its values can be read, and what keeps them there."""
+        return cls.view(tensor), tensor
+
+    @classmethod
+    def in_place_of(cls, old: Any, filled: Any) -> Any:
+        """The tensor that replaces `old`. Where `allocates` is false, `filled` is NumPy's."""
+        return filled
 
     @classmethod  # noqa: B027 - most frameworks keep no such record
     def mark_changed(cls, tensors: list[Any]) -> None:

@@ -1,10 +1,13 @@
+import math
 from typing import Any
 
 import jax
+import numpy
 
 from .._errors import ArgumentError, DeviceError
-from .base import HOST, Framework, ordinal_of
-from .numpy import numpy_dtype
+from .base import HOST, Framework, View, ordinal_of
+from .dtypes import stored_name
+from .numpy import Numpy, numpy_dtype
 
 
 class Jax(Framework):
@@ -42,3 +45,27 @@ class Jax(Framework):
 
     def adopt(self, filled: Any) -> Any:
         return jax.dlpack.from_dlpack(filled)
+
+    @classmethod
+    def source(cls, tensor: Any) -> tuple[View, object]:
+        dtype = stored_name(tensor.dtype)
+        try:
+            device, *others = tensor.block_until_ready().devices()
+            if others or device.platform != "gpu" or tensor.size == 0 or not _is_row_major(tensor):
+                return Numpy.source(numpy.asarray(tensor))
+            address = tensor.unsafe_buffer_pointer()
+        except (AttributeError, RuntimeError, TypeError) as error:
+            raise ArgumentError(f"JAX does not give its values: {error}") from None
+        shape, width = tensor.shape, tensor.dtype.itemsize
+        strides = [width * math.prod(shape[at + 1 :]) for at in range(len(shape))]
+        return View(address, dtype, shape, strides, device.local_hardware_id), tensor
+
+    @classmethod
+    def in_place_of(cls, old: Any, filled: Any) -> Any:
+        return jax.device_put(filled, old.sharding if isinstance(old, jax.Array) else None)
+
+
+def _is_row_major(tensor: Any) -> bool:
+    layout = getattr(getattr(tensor, "format", None), "layout", None)
+    in_device_memory = tensor.sharding.memory_kind == "device"
+    return in_device_memory and getattr(layout, "major_to_minor", None) == tuple(range(tensor.ndim))

@@ -26,8 +26,19 @@ class Numpy(Framework):
     def view(cls, tensor: Any) -> View:
         if not tensor.flags.writeable:
             raise ArgumentError("it is read-only")
-        dtype = stored_name(tensor.dtype)
-        return View(tensor.ctypes.data, dtype, tensor.shape, tensor.strides, HOST)
+        return _view(tensor)
+
+    @classmethod
+    def source(cls, tensor: Any) -> tuple[View, object]:
+        if isinstance(tensor, numpy.ma.MaskedArray):
+            raise ArgumentError("it is a masked array; save its data and its mask apart")
+        if not tensor.dtype.isnative:
+            tensor = tensor.astype(tensor.dtype.newbyteorder())
+        return _view(tensor), tensor
+
+
+def _view(array: Any) -> View:
+    return View(array.ctypes.data, stored_name(array.dtype), array.shape, array.strides, HOST)
 
 
 def numpy_dtype(stored: str, framework: str) -> Any:

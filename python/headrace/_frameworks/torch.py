@@ -1,5 +1,5 @@
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,9 +35,7 @@ class Torch(Framework):
 
     def allocate(self, dtype: Any, shape: tuple[int, ...]) -> tuple[Any, int]:
         if dtype is _F4_PAIR:
-            if shape[-1] % 2:
-                raise ArgumentError(f"PyTorch packs it in pairs, but its shape is {list(shape)}")
-            shape = (*shape[:-1], shape[-1] // 2)
+            shape = tuple(native_sizes(shape, dtype))
         try:
             tensor = torch.empty(shape, dtype=dtype, device=self._device)
         except torch.cuda.OutOfMemoryError:
@@ -77,16 +75,19 @@ class Torch(Framework):
             hint = "; give it memory with to_empty()" if tensor.is_meta else ""
             raise ArgumentError(f"it is on the device {tensor.device}{hint}")
         if not is_plain(tensor):
+            hint = "; a DTensor needs headrace.dcp" if hasattr(tensor, "to_local") else ""
             raise ArgumentError(
-                "it is not a plain tensor, but a sparse, quantized, lazy or wrapped one"
+                f"it is not a plain tensor, but a sparse, quantized, lazy or wrapped one{hint}"
             )
-        dtype, shape = stored_name(tensor.dtype), list(tensor.shape)
-        strides = [stride * tensor.element_size() for stride in tensor.stride()]
-        if dtype == "F4":
-            shape[-1:] = [2 * shape[-1] if shape else 2]
-            strides = strides or [1]
+        address, width = tensor.data_ptr(), tensor.element_size()
+        if address == tensor.storage_offset() * width and tensor.numel():
+            raise ArgumentError("its storage has been freed")
+        dtype, shape = stored_name(tensor.dtype), stored_sizes(tensor.shape, tensor.dtype)
+        strides = [stride * width for stride in tensor.stride()]
+        if dtype == "F4" and not shape:
+            shape, strides = [2], [1]
         ordinal = tensor.device.index if tensor.is_cuda else HOST
-        return View(tensor.data_ptr(), dtype, shape, strides, ordinal)
+        return View(address, dtype, shape, strides, ordinal)
 
     @classmethod
     def mark_changed(cls, tensors: list[Any]) -> None:
@@ -94,6 +95,19 @@ class Torch(Framework):
         for tensor in tensors:
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
+
+
+def stored_sizes(sizes: Sequence[int], dtype: torch.dtype) -> list[int]:
+    """A shape or an index, as safetensors counts."""
+    return [*sizes[:-1], 2 * sizes[-1]] if dtype is _F4_PAIR and sizes else list(sizes)
+
+
+def native_sizes(shape: Sequence[int], dtype: torch.dtype) -> list[int]:
+    if dtype is not _F4_PAIR:
+        return list(shape)
+    if shape[-1] % 2:
+        raise ArgumentError(f"PyTorch packs it in pairs, but its shape is {list(shape)}")
+    return [*shape[:-1], shape[-1] // 2]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -122,3 +136,16 @@ def module_state(module: torch.nn.Module) -> tuple[dict[str, torch.Tensor], list
     tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
     own = {name: tensor for name, tensor in tensors.items() if storage_of(tensor) in owned}
     return own, [name for name in tensors if name not in own]
+
+
+def edits_state(model: torch.nn.Module) -> bool:
+    """Whether code from outside PyTorch sees the state, and so may rename or change it."""
+
+    def foreign(methods: Iterable[Any]) -> bool:
+        return any(not method.__module__.startswith("torch.nn.modules.") for method in methods)
+
+    return any(
+        foreign([module.load_state_dict, module._load_from_state_dict])
+        or bool(module._load_state_dict_pre_hooks)
+        for module in model.modules()
+    )

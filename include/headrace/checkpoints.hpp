@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "headrace/save.hpp"
+
+namespace headrace {
+
+struct CheckpointOptions {
+  /// After a save, this many steps stay of those up to the saved one. Unset keeps all.
+  std::optional<std::uint64_t> keep;
+  /// Folders to spread each step's tensors over, one on each drive. The step links to them.
+  std::vector<std::filesystem::path> drives;
+};
+
+struct Restored {
+  std::uint64_t step = 0;
+  std::filesystem::path folder;  ///< The step's own, which is a source for `load`.
+  Metadata metadata;
+  /// Its `fallbacks` name the damaged steps that were passed over, as "damaged_step".
+  Report report;
+};
+
+/// The numbered steps of a run, in one folder. Any number of threads and processes may use it.
+class Checkpoints {
+ public:
+  /// The folder is made by the first save.
+  explicit Checkpoints(const std::filesystem::path& folder, CheckpointOptions options = {});
+
+  /// As save_async does, once this run's last save has ended. It replaces a step of that number,
+  /// and clears away what crashes have left. The option `max_shard_size` does not apply.
+  Save save(std::uint64_t step, const std::map<std::string, Tensor>& tensors,
+            const SaveOptions& options = {}) const;
+
+  /// Those that are committed, in order.
+  std::vector<std::uint64_t> steps() const;
+
+  /// Fills the targets from that step, or else from the newest one that is not damaged. All of the
+  /// step is verified before any target is written. It may hold more than the targets.
+  ///
+  /// Unset if there is no step and none was named. Where all are damaged, it throws.
+  std::optional<Restored> restore(const std::map<std::string, Tensor>& targets,
+                                  std::optional<std::uint64_t> step = std::nullopt,
+                                  const LoadOptions& options = {}) const;
+
+  /// The folder that a step has, or would have.
+  std::filesystem::path folder_of(std::uint64_t step) const;
+
+ private:
+  std::filesystem::path folder_;
+  CheckpointOptions options_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,58 @@
+// What the Python package needs for its saves. None of it is public, and it may change.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "headrace/save.hpp"
+
+namespace headrace::detail {
+
+/// Waits for its end, and says whether it failed with nobody told yet.
+bool ends_unseen(const Save& save);
+/// Prints such failures of this process on standard error, once.
+void print_unseen_failures();
+
+/// A snapshot that is taken before it is known which of its tensors will be written, or as what.
+class Staged {
+ public:
+  Staged(const std::map<std::string, Tensor>& tensors, const SaveOptions& options);
+  Staged(Staged&&) noexcept;
+  Staged& operator=(Staged&&) noexcept;
+  ~Staged();
+
+  /// False if some tensors did not fit, and must not change until they are written.
+  bool is_whole() const;
+  /// Writes one file, as `save` does. `keys` gives for each name the tensor's key in the snapshot.
+  Report save(const std::map<std::string, std::string>& keys, const std::filesystem::path& path,
+              const SaveOptions& options);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// Throws if the folder holds a checkpoint or a model.
+void refuse_occupied(const std::filesystem::path& folder);
+/// A new path, at which a rank saves a file for the checkpoint in that folder.
+std::filesystem::path new_rank_file(const std::filesystem::path& folder);
+
+/// For the name of each such file: where in the whole tensor each of its tensors begins.
+using RankFiles = std::vector<std::pair<std::string, std::map<std::string, Shape>>>;
+
+/// Makes those files the folder's checkpoint, if they cover the tensors and it has none.
+void commit_ranks(const std::filesystem::path& folder, const RankFiles& files,
+                  const std::vector<TensorInfo>& tensors, const SaveOptions& options);
+
+struct Contents {
+  std::vector<TensorInfo> tensors;
+  Metadata metadata;
+};
+
+/// What a source holds. Of a checkpoint, only the manifest is read.
+Contents contents_of(const Source& source, const LoadOptions& options);
+
+}  // namespace headrace::detail

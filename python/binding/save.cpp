@@ -1,0 +1,146 @@
+#include "save.hpp"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "headrace/detail/saving.hpp"
+#include "headrace/headrace.hpp"
+#include "interpreter.hpp"
+#include "values.hpp"
+
+namespace headrace::python {
+namespace {
+
+using InfoTuple = std::tuple<std::string, std::string, Shape>;
+
+nb::bytes path_bytes(const std::filesystem::path& path) {
+  return nb::bytes(path.c_str(), path.native().size());
+}
+
+void bind_request(nb::module_& module) {
+  nb::class_<SaveOptions>(module, "SaveRequest")
+      .def("__init__",
+           [](SaveOptions* self) {
+             new (self)
+                 SaveOptions{.progress = [](std::uint64_t, std::uint64_t) { check_interrupts(); }};
+           })
+      .def_rw("metadata", &SaveOptions::metadata)
+      .def_rw("max_shard_size", &SaveOptions::max_shard_size)
+      .def_rw("engine", &SaveOptions::engine)
+      .def("require",
+           [](SaveOptions& self, std::string_view route) { self.require = parse_route(route); })
+      .def("order_after", [](SaveOptions& self, std::uintptr_t stream) {
+        self.stream = from_address<void>(stream);
+      });
+  module.def("parse_bytes", parse_bytes);
+}
+
+template <class Start>
+auto saving(Start start) {
+  return [start](const Views& views, const nb::bytes& bytes, const SaveOptions& request) {
+    const auto path = path_from(bytes);
+    return without_gil([&] { return start(tensors_from(views), path, request); });
+  };
+}
+
+void bind_saves(nb::module_& module) {
+  nb::class_<Save>(module, "Save")
+      .def("done", &Save::done)
+      .def("wait_staged",
+           [](const Save& self, bool answers_signals) {
+             without_gil([&] { self.wait_staged(answers_signals ? check_interrupts : nullptr); });
+           })
+      .def("result",
+           [](const Save& self) {
+             return without_gil([&] { return self.result(check_interrupts); }).to_json();
+           })
+      .def("ends_unseen",
+           [](const Save& self) { return without_gil([&] { return detail::ends_unseen(self); }); });
+  module.def("print_unseen_failures", detail::print_unseen_failures);
+  module.def("save", saving([](const auto&... all) { return save(all...).to_json(); }));
+  module.def("save_async", saving(save_async));
+}
+
+void bind_checkpoints(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Checkpoints>(module, "Checkpoints")
+      .def(
+          "__init__",
+          [](Checkpoints* self, const nb::bytes& folder, std::optional<std::uint64_t> keep,
+             const std::vector<nb::bytes>& drives) {
+            new (self) Checkpoints(path_from(folder), {keep, source_from(drives).paths()});
+          },
+          "folder"_a, "keep"_a.none(), "drives"_a)
+      .def("steps",
+           [](const Checkpoints& self) { return without_gil([&] { return self.steps(); }); })
+      .def("save",
+           [](const Checkpoints& self, std::uint64_t step, const Views& views,
+              const SaveOptions& request) {
+             return without_gil([&] { return self.save(step, tensors_from(views), request); });
+           })
+      .def(
+          "find",
+          [](const Checkpoints& self, std::optional<std::uint64_t> step,
+             const LoadOptions& request) -> nb::object {
+            const auto found = without_gil([&] { return self.restore({}, step, request); });
+            if (!found) return nb::none();
+            return nb::make_tuple(found->step, path_bytes(found->folder), found->metadata,
+                                  found->report.to_json());
+          },
+          "step"_a.none(), "request"_a);
+}
+
+void bind_ranks(nb::module_& module) {
+  using detail::Staged;
+  nb::class_<Staged>(module, "Staged")
+      .def("__init__",
+           [](Staged* self, const Views& views, const SaveOptions& request) {
+             without_gil([&] { new (self) Staged(tensors_from(views), request); });
+           })
+      .def("is_whole", &Staged::is_whole)
+      .def("save", [](Staged& self, const std::map<std::string, std::string>& keys,
+                      const nb::bytes& bytes, const SaveOptions& request) {
+        const auto path = path_from(bytes);
+        return without_gil([&] { return self.save(keys, path, request); }).to_json();
+      });
+  module.def("refuse_occupied",
+             [](const nb::bytes& folder) { detail::refuse_occupied(path_from(folder)); });
+  module.def("new_rank_file", [](const nb::bytes& bytes) {
+    const auto folder = path_from(bytes);
+    return path_bytes(without_gil([&] { return detail::new_rank_file(folder); }));
+  });
+  module.def("commit_ranks", [](const nb::bytes& bytes, const detail::RankFiles& files,
+                                const std::vector<InfoTuple>& infos, const SaveOptions& request) {
+    const auto folder = path_from(bytes);
+    std::vector<TensorInfo> tensors;
+    tensors.reserve(infos.size());
+    for (const auto& [name, dtype, shape] : infos)
+      tensors.push_back({name, dtype_from(dtype), shape});
+    without_gil([&] { detail::commit_ranks(folder, files, tensors, request); });
+  });
+  module.def("contents_of", [](const nb::bytes& bytes, const LoadOptions& request) {
+    const auto path = path_from(bytes);
+    const auto contents = without_gil([&] { return detail::contents_of(path, request); });
+    std::vector<InfoTuple> infos;
+    infos.reserve(contents.tensors.size());
+    for (const auto& [name, dtype, shape] : contents.tensors)
+      infos.emplace_back(name, to_string(dtype), shape);
+    return nb::make_tuple(infos, contents.metadata);
+  });
+}
+
+}  // namespace
+
+void bind_save(nb::module_& module) {
+  bind_request(module);
+  bind_saves(module);
+  bind_checkpoints(module);
+  bind_ranks(module);
+}
+
+}  // namespace headrace::python

@@ -1,0 +1,93 @@
+import dataclasses
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from . import _native
+from ._arguments import Path, count_of, make_request, path_of, paths_of
+from ._engine import Engine
+from ._errors import FormatError
+from ._load_into import load_into
+from ._pending import Save
+from ._report import Report, combined, parse_report, warn_about
+from ._save import make_save_request
+from ._state.merge import Merge, check_restorable
+from ._state.pack import pack
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Restored:
+    step: int
+    report: Report
+
+
+class Checkpoints:
+    """The numbered steps of a training run, in one folder. See docs/checkpoints.md.
+
+    Args:
+        folder: The first save makes it.
+        keep: After a save, this many steps stay of those up to the saved one. None keeps all.
+        drives: Folders to spread each step's tensors over, one on each drive.
+        engine: For the calls that name none.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        keep: int | None = None,
+        *,
+        drives: Iterable[Path] = (),
+        engine: Engine | None = None,
+    ) -> None:
+        kept = None if keep is None else count_of(keep, "keep")
+        self._native = _native.Checkpoints(path_of(folder), kept, paths_of(drives))
+        self._engine = engine
+
+    def save(
+        self, step: int, state: Any, *, stream: object = None, engine: Engine | None = None
+    ) -> Save:
+        """Saves the state as it is now, as `save_async` does, once the last save has ended.
+
+        It may nest dicts, lists and tuples of tensors, plain values, random generators, and objects
+        that have `state_dict` and `load_state_dict`.
+        """
+        number = count_of(step, "the step")
+        text, sources = pack(state)
+        request = make_save_request(engine or self._engine, {"state": text})
+        is_ordered = sources.order(request, stream)
+        return Save(self._native.save(number, sources.views, request), sources.held, is_ordered)
+
+    def steps(self) -> list[int]:
+        """Those that are committed, in order."""
+        return self._native.steps()
+
+    def restore(
+        self,
+        state: Any,
+        step: int | None = None,
+        *,
+        stream: object = None,
+        engine: Engine | None = None,
+    ) -> Restored | None:
+        """Makes the state, in place, what it was at that step, or else at the newest sound one.
+
+        All of the step is verified before anything changes. None means that there is no step.
+        """
+        check_restorable(state)
+        engine = engine or self._engine
+        request = make_request(verify=True, require=None, engine=engine)
+        found = self._native.find(None if step is None else count_of(step, "the step"), request)
+        if found is None:
+            return None
+        number, folder, metadata, verified = found
+        reports = [warn_about(parse_report(verified))]
+        if "state" not in metadata:
+            raise FormatError(f"{os.fsdecode(folder)}: holds only tensors; use headrace.load_into")
+        merge = Merge(os.fsdecode(folder), _native.contents_of(folder, request)[0], stream)
+        finish = merge.plan(state, metadata["state"])
+        reports += [
+            load_into(targets, folder, strict=False, verify=True, stream=stream, engine=engine)
+            for targets in merge.rounds
+        ]
+        finish()
+        return Restored(step=number, report=combined(reports))

@@ -1,0 +1,88 @@
+from collections.abc import Mapping
+from typing import Any
+
+from . import _native
+from ._arguments import Path, count_of, native_engine, path_of, text_of
+from ._engine import Engine
+from ._errors import ArgumentError
+from ._pending import Save
+from ._report import Report, parse_report, warn_about
+from ._sources import Sources
+
+
+def save(
+    tensors: Mapping[str, Any],
+    path: Path,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | str | None = None,
+    require: str | None = None,
+    stream: object = None,
+    engine: Engine | None = None,
+) -> Report:
+    """Writes safetensors with checksums, and returns when they are durable.
+
+    The path holds all of the old or all of the new, whatever happens meanwhile.
+
+    Args:
+        tensors: Of PyTorch, NumPy, CuPy or JAX. They may be strided, tied and on any devices.
+        path: A file in a folder that exists; or, with `max_shard_size`, a folder.
+        metadata: Strings to keep with them.
+        max_shard_size: Bytes, or text such as "5GB". It makes shards and an index.
+        require: Sends every byte by this route, or fails. Parts of blocks are exempt.
+        stream: What is saved is what its queued work leaves. None means the current one.
+        engine: None means the shared one.
+    """
+    request = make_save_request(engine, metadata, max_shard_size, require)
+    sources = Sources.of(tensors)
+    sources.order(request, stream)
+    return warn_about(parse_report(_native.save(sources.views, path_of(path), request)))
+
+
+def save_async(
+    tensors: Mapping[str, Any],
+    path: Path,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | str | None = None,
+    require: str | None = None,
+    stream: object = None,
+    engine: Engine | None = None,
+) -> Save:
+    """As `save`, but from a snapshot. Once it returns, the host and `stream` may change the tensors.
+
+    It blocks while it writes any that the engine's snapshot budgets cannot hold, and until an
+    earlier save to this path has ended.
+    """
+    request = make_save_request(engine, metadata, max_shard_size, require)
+    sources = Sources.of(tensors)
+    is_ordered = sources.order(request, stream)
+    return Save(_native.save_async(sources.views, path_of(path), request), sources.held, is_ordered)
+
+
+def make_save_request(
+    engine: Engine | None,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | str | None = None,
+    require: str | None = None,
+) -> _native.SaveRequest:
+    request = _native.SaveRequest()
+    if engine is not None:
+        request.engine = native_engine(engine)
+    if metadata is not None:
+        if not isinstance(metadata, Mapping):
+            raise ArgumentError(f"metadata must be a dict, not a {type(metadata).__name__}")
+        request.metadata = {
+            text_of(key, "a key of the metadata"): text_of(value, f"the metadata {key!r}")
+            for key, value in metadata.items()
+        }
+    if isinstance(max_shard_size, str):
+        size = _native.parse_bytes(text_of(max_shard_size, "max_shard_size"))
+        if size is None:
+            raise ArgumentError(f"max_shard_size {max_shard_size!r} is not a size such as '5GB'")
+        request.max_shard_size = size
+    elif max_shard_size is not None:
+        request.max_shard_size = count_of(max_shard_size, "max_shard_size")
+    if require is not None:
+        request.require(text_of(require, "require"))
+    return request

@@ -1,0 +1,46 @@
+#include "cuda_pin.hpp"
+
+#include "cuda_context.hpp"
+#include "fail.hpp"
+#include "refusal.hpp"
+
+namespace headrace {
+namespace {
+
+class CudaPin final : public Pin {
+ public:
+  CudaPin(int ordinal, const Landing& memory) : ordinal_(ordinal), start_(memory.bytes.data()) {
+    const OnGpu on_gpu(ordinal_);
+    const cudaError_t status =
+        cudaHostRegister(start_, memory.bytes.size(),
+                         memory.is_mapping ? cudaHostRegisterReadOnly : cudaHostRegisterDefault);
+    if (status == cudaSuccess) return;
+    cudaGetLastError();
+    const char* cause = cudaGetErrorString(status);
+    if (memory.is_mapping) {
+      throw Refusal({"mapping_refused",
+                     fmt::format("CUDA cannot pin a file's pages in place ({}).", cause), ""});
+    }
+    throw Refusal({"pinning_refused",
+                   fmt::format("CUDA cannot pin host memory ({}), so copies are slower.", cause),
+                   "Raise the memlock limit with 'ulimit -l', or lower the option pinned_budget."});
+  }
+  CudaPin(const CudaPin&) = delete;
+  CudaPin& operator=(const CudaPin&) = delete;
+  ~CudaPin() override {
+    const OnGpu on_gpu(ordinal_);
+    cudaHostUnregister(start_);
+  }
+
+ private:
+  int ordinal_;
+  void* start_;
+};
+
+}  // namespace
+
+std::unique_ptr<Pin> pin_for_gpu(int ordinal, const Landing& memory) {
+  return std::make_unique<CudaPin>(ordinal, memory);
+}
+
+}  // namespace headrace

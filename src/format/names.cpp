@@ -1,0 +1,58 @@
+#include "names.hpp"
+
+#include <fmt/core.h>
+
+#include <charconv>
+#include <random>
+
+namespace headrace {
+namespace {
+
+constexpr std::size_t token_size = 12;
+
+// The number that follows the last `mark`, or 0.
+std::uint64_t number_after(std::string_view mark, std::string_view text) {
+  std::uint64_t number = 0;
+  if (const std::size_t at = text.rfind(mark); at != std::string_view::npos) {
+    std::from_chars(text.begin() + at + mark.size(), text.end(), number);
+  }
+  return number;
+}
+
+}  // namespace
+
+std::string ShardNames::name(std::string_view generation, std::size_t number,
+                             std::size_t count) const {
+  return fmt::format("{}-{}-{:05}-of-{:05}.safetensors", stem, generation, number, count);
+}
+
+std::optional<std::string_view> ShardNames::generation_of(std::string_view text) const {
+  if (text.size() <= stem.size() + token_size) return std::nullopt;
+  const std::string_view generation = text.substr(stem.size() + 1, token_size);
+  const std::uint64_t number = number_after("-", text.substr(0, text.rfind("-of-")));
+  const bool matches = generation.find_first_not_of("0123456789abcdef") == std::string_view::npos &&
+                       text == name(generation, number, number_after("-of-", text));
+  return matches ? std::optional(generation) : std::nullopt;
+}
+
+std::string unique_token() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}", random(), random()).substr(0, token_size);
+}
+
+std::string rank_shard_name(std::size_t number) {
+  return fmt::format("shard-{:05}-model-00001-of-00001.safetensors", number);
+}
+
+bool is_rank_shard_name(std::string_view name) {
+  return name == rank_shard_name(number_after("shard-", name));
+}
+
+std::string step_name(std::uint64_t step) { return fmt::format("step-{:09}", step); }
+
+std::optional<std::uint64_t> step_of(std::string_view name) {
+  const std::uint64_t step = number_after("step-", name);
+  return name == step_name(step) ? std::optional(step) : std::nullopt;
+}
+
+}  // namespace headrace

@@ -1,0 +1,38 @@
+// The names of what a save leaves in a folder.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace headrace {
+
+inline constexpr std::string_view usual_model_name = "model.safetensors";
+inline constexpr std::string_view usual_index_name = "model.safetensors.index.json";
+/// The files of ranks wait in this folder until they are committed.
+inline constexpr std::string_view ranks_folder_name = ".headrace-ranks";
+
+/// Shards that count only while an index or a manifest names them, such as
+/// "model-3fa09c41d7e2-00001-of-00003.safetensors". Each save has a generation of its own.
+struct ShardNames {
+  std::string_view stem;
+
+  std::string name(std::string_view generation, std::size_t number, std::size_t count) const;
+  /// Unset if it is no such name.
+  std::optional<std::string_view> generation_of(std::string_view name) const;
+};
+inline constexpr ShardNames model_shards{"model"};
+inline constexpr ShardNames state_shards{"state"};
+
+/// Twelve random hexadecimal digits.
+std::string unique_token();
+
+/// As PyTorch's Hugging Face reader knows them.
+std::string rank_shard_name(std::size_t number);
+bool is_rank_shard_name(std::string_view name);
+
+std::string step_name(std::uint64_t step);
+std::optional<std::uint64_t> step_of(std::string_view name);
+
+}  // namespace headrace

@@ -1,0 +1,42 @@
+#include "verify.hpp"
+
+#include <deque>
+
+#include "check.hpp"
+#include "fill.hpp"
+
+namespace headrace {
+
+Report verify_model(const Model& model, Runtime& runtime, const LoadOptions& options) {
+  Tally tally;
+  model.describe(tally);
+  std::deque<Check> checks;
+  PiecesByShard pieces;
+  std::uint64_t total = 0;
+  for (std::size_t tensor = 0; tensor < model.tensors().size(); ++tensor) {
+    for (const Model::Place& place : model.places(tensor)) {
+      const Shard& shard = place.shard();
+      const auto [offset, size] = shard.entries[place.entry].extent;
+      if (size == 0) continue;
+      Check& check = checks.emplace_back(shard, place.entry, model.tensors()[tensor].name);
+      pieces.of(shard).push_back({.origin = offset, .count = size, .sums = &check});
+      total += size;
+    }
+  }
+  Transfer transfer(runtime.pipeline(DeviceId()), tally,
+                    {.require = options.require, .only_checks = true});
+  for (const Shard* shard : pieces.shards()) transfer.admit(*shard->store);
+  pieces.start(transfer);
+  transfer.wait(progress_poll({model, options, tally}, total));
+  for (const Check& check : checks) check.check_settled();
+  return tally.report();
+}
+
+Report verify(const Source& source, const LoadOptions& given) {
+  LoadOptions options = given;
+  options.verify = Verify::always;
+  const Engine engine = engine_or_shared(options.engine);
+  return verify_model(Model(source, engine.runtime(), options), engine.runtime(), options);
+}
+
+}  // namespace headrace

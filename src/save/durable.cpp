@@ -1,0 +1,62 @@
+#include "durable.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include "fail.hpp"
+#include "handles.hpp"
+#include "location.hpp"
+
+namespace headrace {
+
+namespace fs = std::filesystem;
+
+void sync_folder(const fs::path& folder) {
+  const Descriptor opened(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // File systems that commit each name at once may not have the call.
+  if (opened && (::fsync(opened.get()) == 0 || errno == EINVAL || errno == ENOTSUP)) return;
+  throw system_failure(folder.string(), "sync the folder", errno);
+}
+
+void make_folders(const fs::path& folder) {
+  std::error_code ignored;
+  if (fs::is_directory(folder, ignored)) return;
+  make_folders(folder.parent_path());
+  if (::mkdir(folder.c_str(), 0777) != 0) {
+    const int code = errno;
+    if (!fs::is_directory(folder, ignored)) {
+      throw system_failure(folder.string(), "make the folder", code);
+    }
+  }
+  sync_folder(folder.parent_path());
+}
+
+void move_file(const fs::path& from, const fs::path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) {
+    throw system_failure(to.string(), "put the file in place", errno);
+  }
+}
+
+void remove_file(const fs::path& path) {
+  if (::unlink(path.c_str()) != 0 && errno != ENOENT) {
+    throw system_failure(path.string(), "remove", errno);
+  }
+}
+
+bool is_taken(const fs::path& path) {
+  struct stat facts{};
+  if (::lstat(path.c_str(), &facts) == 0) return true;
+  if (errno == ENOENT || errno == ENOTDIR) return false;
+  throw system_failure(path.string(), "examine", errno);
+}
+
+fs::path anchored(const fs::path& path) {
+  check_path(path.string());
+  if (path.empty()) fail(ErrorKind::argument, "the path is empty");
+  std::error_code error;
+  const fs::path whole = fs::absolute(path, error);
+  if (error) throw system_failure(path.string(), "find the current folder", error.value());
+  return whole.has_filename() ? whole : whole.parent_path();
+}
+
+}  // namespace headrace

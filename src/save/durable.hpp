@@ -1,0 +1,23 @@
+// Changes to folders, in the order that survives a loss of power.
+#pragma once
+
+#include <filesystem>
+
+namespace headrace {
+
+/// Makes the changes to its names durable.
+void sync_folder(const std::filesystem::path& folder);
+/// Makes it and any above it, durably.
+void make_folders(const std::filesystem::path& folder);
+
+/// These two are durable only after `sync_folder`. A file to remove need not exist.
+void move_file(const std::filesystem::path& from, const std::filesystem::path& to);
+void remove_file(const std::filesystem::path& path);
+
+/// Whether anything has that name. Throws where that cannot be told.
+bool is_taken(const std::filesystem::path& path);
+
+/// The path from the root, with no trailing slash, so that it outlasts a change of directory.
+std::filesystem::path anchored(const std::filesystem::path& path);
+
+}  // namespace headrace

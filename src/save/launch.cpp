@@ -1,0 +1,143 @@
+#include "launch.hpp"
+
+#include <algorithm>
+
+#include "fail.hpp"
+#include "new_header.hpp"
+#include "save_queue.hpp"
+#include "snapshot.hpp"
+#include "threads.hpp"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Each has a thread.
+constexpr std::size_t most_pending = 16;
+
+// A cause may name only a temporary file.
+Error failure_of(const fs::path& subject, const Error& cause) {
+  return {cause.kind(), fmt::format("{}: the save failed: {}", subject.string(), cause.what()),
+          cause.system_error()};
+}
+
+// What the thread of a save owns.
+struct Background {
+  Report run(PendingSave& pending) {
+    SaveQueue& queue = SaveQueue::get();
+    const Poll poll = [&] {
+      if (pending.is_cancelled) throw Error(ErrorKind::storage, "it was cancelled", ECANCELED);
+    };
+    const std::vector<Outgoing>& tensors = snapshot->wait();
+    if (snapshot->is_whole()) queue.mark_staged(pending);
+    queue.wait_for_turn(pending, poll);
+    publish(tensors, {engine.runtime(), *tally, require, std::nullopt, poll,
+                      [&] { queue.mark_staged(pending); }});
+    Report report = tally->report();
+    report.device = devices;
+    report.snapshot = snapshot->bytes();
+    return report;
+  }
+
+  const Engine engine;
+  const std::shared_ptr<Tally> tally;
+  const std::optional<Route> require;
+  const std::string devices;
+  const Publish publish;
+  std::optional<Snapshot> snapshot;
+};
+
+void run_in_background(std::unique_ptr<Background> work,
+                       const std::shared_ptr<PendingSave>& pending) {
+  try {
+    pending->report = work->run(*pending);
+  } catch (const Error& error) {
+    pending->error = failure_of(pending->subject, error);
+  } catch (const std::exception& error) {
+    pending->error = failure_of(pending->subject, {ErrorKind::storage, error.what()});
+  }
+  work.reset();  // the process may exit as soon as the save has ended
+  SaveQueue::get().end(pending);
+}
+
+void start(std::unique_ptr<Background> work, const std::shared_ptr<PendingSave>& pending) {
+  try {
+    start_thread("headrace-save", {}, [work = work.get(), pending] {
+      run_in_background(std::unique_ptr<Background>(work), pending);
+    }).detach();
+  } catch (...) {
+    SaveQueue::get().end(pending);
+    throw;
+  }
+  static_cast<void>(work.release());  // NOLINT(bugprone-unused-return-value): the thread owns it
+}
+
+void block_until_staged(PendingSave& pending, const Poll& poll) {
+  try {
+    SaveQueue::get().wait(pending.is_staged, poll);
+  } catch (...) {
+    pending.is_seen = true;
+    pending.is_cancelled = true;
+    SaveQueue::get().wait(pending.is_done, nullptr);
+    throw;
+  }
+}
+
+}  // namespace
+
+Report publish_now(const fs::path& subject, const std::vector<Outgoing>& tensors,
+                   const SaveOptions& options, std::optional<Stream> stream,
+                   const Publish& publish) {
+  Tally tally;
+  const Engine engine = engine_or_shared(options.engine);
+  const Poll poll = progress_poll(options, tally, bytes_of(tensors));
+  SaveQueue::get().wait_for_earlier(std::nullopt, poll);
+  SaveQueue::get().throw_unseen();
+  try {
+    publish(tensors, {engine.runtime(), tally, options.require, stream, poll});
+  } catch (const Error& error) {
+    throw failure_of(subject, error);
+  }
+  Report report = tally.report();
+  report.device = devices_of(tensors);
+  return report;
+}
+
+Save publish_later(const fs::path& subject, std::vector<Outgoing> tensors,
+                   const SaveOptions& options, Publish publish) {
+  const auto tally = std::make_shared<Tally>();
+  const Poll poll = progress_poll(options, *tally, bytes_of(tensors));
+  SaveQueue& queue = SaveQueue::get();
+  queue.wait_for_earlier(subject, poll);
+  queue.wait_for_oldest(most_pending - 1, poll);
+  queue.throw_unseen();
+
+  const bool uses_gpu = !std::ranges::all_of(tensors, &DeviceId::is_host, &Outgoing::device);
+  std::unique_ptr<Background> work(new Background{engine_or_shared(options.engine), tally,
+                                                  options.require, devices_of(tensors),
+                                                  std::move(publish)});
+  work->snapshot.emplace(work->engine.runtime(), std::move(tensors), options.stream, *tally,
+                         [&] { return queue.wait_for_oldest(0, poll); });
+  const bool is_whole = work->snapshot->is_whole();
+
+  std::shared_ptr<PendingSave> pending(new PendingSave{subject});
+  queue.add(pending, uses_gpu);
+  start(std::move(work), pending);
+  if (!is_whole) block_until_staged(*pending, poll);
+  return Save(std::move(pending));
+}
+
+Metadata metadata_to_save(const SaveOptions& options) {
+  Metadata metadata = options.metadata;
+  take_own_entries(metadata);
+  check_storable(metadata);
+  return metadata;
+}
+
+Poll progress_poll(const SaveOptions& options, const Tally& tally, std::uint64_t total) {
+  if (!options.progress) return nullptr;
+  return [&options, &tally, total] { options.progress(tally.bytes(), total); };
+}
+
+}  // namespace headrace

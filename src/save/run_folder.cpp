@@ -1,0 +1,166 @@
+#include "run_folder.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "crc32c.hpp"
+#include "draft.hpp"
+#include "durable.hpp"
+#include "fail.hpp"
+#include "folder.hpp"
+#include "manifest.hpp"
+#include "names.hpp"
+#include "shard.hpp"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The name of a step's shard on another drive. It depends on where the run is, so that a copy of
+// the run never removes the original's shards.
+std::string name_on_drive(const fs::path& shard) {
+  std::error_code ignored;
+  const std::string step = fs::weakly_canonical(shard.parent_path(), ignored).string();
+  return fmt::format("{:08x}-{}.shard", crc32c(std::as_bytes(std::span(step))),
+                     shard.stem().string());
+}
+
+void remove_shard(const fs::path& shard) {
+  std::error_code ignored;
+  const fs::path linked = fs::read_symlink(shard, ignored);
+  if (linked.filename() == name_on_drive(shard) && is_taken(linked.parent_path())) {
+    remove_file(linked);
+    sync_folder(linked.parent_path());  // once the link has gone, nothing would find it again
+  }
+  remove_file(shard);
+}
+
+void sweep_step(const fs::path& folder, const Runtime& runtime) {
+  std::set<std::string> dead;
+  std::set<std::string> generations;
+  for (const std::string& name : names_in(folder)) {
+    const auto generation = state_shards.generation_of(name);
+    if (!generation) continue;
+    generations.emplace(*generation);
+    dead.insert(name);
+  }
+  const fs::path path = folder / manifest_name;
+  const bool is_committed = is_taken(path);
+  if (is_committed) {
+    if (generations.size() < 2) return;
+    const Manifest manifest = parse_manifest(read_listing(*runtime.open(path)), path.string());
+    for (const Manifest::File& file : manifest.files) dead.erase(file.name);
+  }
+  sync_folder(folder);  // or a loss of power could bring back the manifest that named them
+  for (const std::string& name : dead) remove_shard(folder / name);
+  if (!is_committed) ::rmdir(folder.c_str());  // unless the user keeps something there
+}
+
+// A step that cannot be swept must not keep the others from it.
+void sweep_steps(const fs::path& run, const Runtime& runtime) {
+  std::exception_ptr failure;
+  for (const std::string& name : names_in(run)) {
+    try {
+      std::error_code ignored;
+      if (step_of(name) && fs::is_directory(run / name, ignored)) sweep_step(run / name, runtime);
+    } catch (const Error&) {
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+// Later steps are of a course that the run has left, and must not push out its present one.
+void drop_old_steps(const fs::path& run, std::uint64_t saved, std::uint64_t keep) {
+  std::vector<std::uint64_t> steps = steps_in(run);
+  std::erase_if(steps, [&](std::uint64_t step) { return step > saved; });
+  for (std::size_t i = 0; steps.size() - i > keep; ++i) {
+    remove_file(run / step_name(steps[i]) / manifest_name);
+  }
+}
+
+// The largest go first, each to the shard that has least.
+std::vector<NewShard> split_evenly(const std::vector<Outgoing>& tensors, std::size_t count) {
+  std::vector<const Outgoing*> by_size(tensors.size());
+  std::iota(by_size.begin(), by_size.end(), tensors.data());
+  std::ranges::stable_sort(by_size, std::greater(), [](auto* each) { return each->info.bytes(); });
+  std::vector<NewShard> shards(count);
+  std::vector<std::uint64_t> sizes(count);
+  for (const Outgoing* tensor : by_size) {
+    const auto least = std::ranges::min_element(sizes);
+    *least += tensor->info.bytes();
+    shards[static_cast<std::size_t>(least - sizes.begin())].tensors.push_back(tensor);
+  }
+  for (NewShard& shard : shards) std::ranges::sort(shard.tensors);
+  return shards;
+}
+
+// The link comes first, since only links lead a sweep to files on other drives.
+fs::path link_to_drive(const fs::path& shard, const fs::path& drive) {
+  make_folders(drive);
+  fs::path linked = drive / name_on_drive(shard);
+  if (::symlink(linked.c_str(), shard.c_str()) != 0) {
+    throw system_failure(shard.string(), "make a link", errno);
+  }
+  sync_folder(shard.parent_path());
+  return linked;
+}
+
+void write_step(const fs::path& folder, const std::vector<fs::path>& drives, const Draft& draft,
+                const Metadata& metadata, const std::vector<Outgoing>& tensors,
+                const WriteContext& context) {
+  make_folders(folder);
+  auto shards = split_evenly(tensors, std::max<std::size_t>(1, drives.size()));
+  Manifest manifest{.metadata = metadata};
+  const std::string generation = unique_token();
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    manifest.files.push_back({state_shards.name(generation, i + 1, shards.size())});
+    shards[i].path = drives.empty() ? draft.new_file()
+                                    : link_to_drive(folder / manifest.files[i].name, drives[i]);
+  }
+  write_shards(shards, context);
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    Manifest::File& file = manifest.files[i];
+    drives.empty() ? move_file(shards[i].path, folder / file.name) : sync_folder(drives[i]);
+    file.digest = shards[i].digest;
+    for (const Outgoing* tensor : shards[i].tensors) {
+      const Shape& shape = tensor->info.shape;
+      file.parts.push_back({manifest.tensors.size(), {Shape(shape.size()), shape}});
+      manifest.tensors.push_back(tensor->info);
+    }
+  }
+  draft.commit(folder / manifest_name, manifest_text(manifest, folder.string()));
+}
+
+}  // namespace
+
+std::vector<std::uint64_t> steps_in(const fs::path& run) {
+  std::vector<std::uint64_t> steps;
+  if (!is_taken(run)) return steps;
+  for (const std::string& name : names_in(run)) {
+    const auto step = step_of(name);
+    if (step && is_taken(run / name / manifest_name)) steps.push_back(*step);
+  }
+  std::ranges::sort(steps);
+  return steps;
+}
+
+void publish_step(const fs::path& run, const CheckpointOptions& options, std::uint64_t step,
+                  const Metadata& metadata, const std::vector<Outgoing>& tensors,
+                  const WriteContext& context) {
+  make_folders(run);
+  const Draft draft(run, "steps", context);
+  bool is_saved = false;
+  const auto sweep = [&] {
+    if (is_saved && options.keep) drop_old_steps(run, step, *options.keep);
+    sweep_steps(run, context.runtime);
+  };
+  draft.between_sweeps(sweep, [&] {
+    write_step(run / step_name(step), options.drives, draft, metadata, tensors, context);
+    is_saved = true;
+  });
+}
+
+}  // namespace headrace

@@ -1,0 +1,21 @@
+// The folder of a run on disk: its steps, their shards on other drives, and what crashes leave.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <vector>
+
+#include "headrace/checkpoints.hpp"
+#include "writer.hpp"
+
+namespace headrace {
+
+/// Those that have a manifest, in order. None where the folder does not exist.
+std::vector<std::uint64_t> steps_in(const std::filesystem::path& run);
+
+/// Writes a step and commits it, and then drops those that are not kept.
+void publish_step(const std::filesystem::path& run, const CheckpointOptions& options,
+                  std::uint64_t step, const Metadata& metadata,
+                  const std::vector<Outgoing>& tensors, const WriteContext& context);
+
+}  // namespace headrace

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "headrace/error.hpp"
+#include "headrace/save.hpp"
+#include "poll.hpp"
+#include "process_id.hpp"
+
+namespace headrace {
+
+/// How far a save has come. Only the queue moves it past a milestone.
+struct PendingSave {
+  const std::filesystem::path subject;
+  const pid_t process = process_id();
+  std::atomic<bool> is_staged = false;
+  std::atomic<bool> is_done = false;  ///< The next two do not change afterwards.
+  std::optional<Error> error;
+  Report report;
+  std::atomic<bool> is_seen = false;  ///< Somebody has been given the error.
+  std::atomic<bool> is_cancelled = false;
+};
+
+/// The saves of this process that are under way, which write in the order that they were made, and
+/// the failures that nobody has seen. Thread-safe.
+class SaveQueue {
+ public:
+  /// This process's own. It is never destroyed.
+  static SaveQueue& get();
+
+  /// Where a save uses a GPU, CUDA must have started.
+  void add(const std::shared_ptr<PendingSave>& save, bool uses_gpu);
+  void wait_for_turn(const PendingSave& save, const Poll& poll);
+  void mark_staged(PendingSave& save);
+  /// Its report or its error must be set.
+  void end(const std::shared_ptr<PendingSave>& save);
+
+  /// Waits for one of a save's milestones.
+  void wait(const std::atomic<bool>& milestone, const Poll& poll);
+  /// Waits for those that are under way now, or for those of them that have this subject.
+  void wait_for_earlier(const std::optional<std::filesystem::path>& subject, const Poll& poll);
+  /// Waits for the oldest if more than `allowed` are under way, and says whether it did.
+  bool wait_for_oldest(std::size_t allowed, const Poll& poll);
+
+  /// Throws the oldest failure that nobody has seen.
+  void throw_unseen();
+  void print_unseen();
+
+ private:
+  template <class Condition>
+  void wait_until(Condition condition, const Poll& poll);
+  std::optional<Error> take_unseen();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::shared_ptr<PendingSave>> running_;
+  std::deque<std::shared_ptr<PendingSave>> failed_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,190 @@
+import os
+import subprocess
+import sys
+import threading
+
+import files
+import pytest
+import ranks
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
+
+import headrace
+from headrace.dcp import Reader, Writer
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+def launch(job, folder, world, device="cpu"):
+    """Gives each rank's status and output."""
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    started = [
+        subprocess.Popen(
+            [sys.executable, ranks.__file__, job, folder, str(rank), str(world), device],
+            env=os.environ | loopback,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for rank in range(world)
+    ]
+    try:
+        return [(process.communicate(timeout=240)[0], process.returncode) for process in started]
+    finally:
+        for process in started:
+            process.kill()
+
+
+def succeed(*job):
+    for output, status in launch(*job):
+        assert status == 0, output
+
+
+@pytest.fixture(scope="module")
+def four_ranks(tmp_path_factory):
+    """The first try loses a rank, and the second goes to the same folder."""
+    folder = tmp_path_factory.mktemp("ranks")
+    assert all(status != 0 for _, status in launch("lose_a_rank", folder, 4))
+    assert len(list(folder.glob("tensors/.headrace-ranks/*.part"))) == 4
+    with pytest.raises(FileNotFoundError):
+        headrace.load(folder / "tensors", "cpu")
+    succeed("save", folder, 4)
+    assert len(os.listdir(folder / "tensors")) == 5
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("world", "where"), [(3, "cpu"), (1, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)]
+)
+def test_four_ranks_save_and_others_restore(world, where, four_ranks):
+    succeed("load", four_ranks, world, where)
+
+
+@pytest.mark.gpu
+def test_a_rank_saves_from_a_gpu(tmp_path):
+    succeed("save", tmp_path, 1, "cuda")
+    files.assert_same(headrace.load(tmp_path / "tensors", verify=True), ranks.whole_tensors())
+
+
+def test_it_opens_as_whole_tensors(four_ranks, device):
+    source, wanted = four_ranks / "tensors", ranks.whole_tensors()
+    files.assert_same(headrace.load(source, device, verify=True), wanted)
+    with headrace.safe_open(source, "pt", device) as file:
+        for name in ("rows", "columns", "grid"):
+            for index in (slice(3, None, 4), (slice(1, 8), slice(2, None, 3)), (..., -1)):
+                assert torch.equal(file.get_slice(name)[index].cpu(), wanted[name][index])
+
+
+def test_pytorchs_own_reader_reads_the_tensors(four_ranks):
+    wanted = ranks.whole_tensors()
+    state = {name: torch.zeros_like(each) for name, each in wanted.items()}
+    dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(four_ranks / "tensors")))
+    files.assert_same(state, wanted)
+
+
+def test_a_slice_needs_only_its_own_files_but_a_missing_one_is_an_error(four_ranks, tmp_path):
+    for path in (four_ranks / "tensors").iterdir():
+        if not path.name.startswith("shard-00003"):
+            (tmp_path / path.name).symlink_to(path)
+    top = headrace.load(tmp_path, "cpu", names="rows", slices={"rows": slice(300)})
+    assert torch.equal(top["rows"], ranks.whole_tensors()["rows"][:300])
+    with pytest.raises(FileNotFoundError, match="shard-00003"):
+        headrace.load(tmp_path, "cpu")
+
+
+def test_a_folder_that_holds_a_checkpoint_is_refused(tmp_path):
+    stock = [dcp.FileSystemWriter, lambda path: dcp.HuggingFaceStorageWriter(str(path))]
+    for number, first in enumerate([Writer, *stock]):
+        (folder := tmp_path / str(number)).mkdir()
+        dcp.save({"t": torch.ones(3)}, storage_writer=first(folder))
+        before = {path: path.read_bytes() for path in folder.iterdir()}
+        with pytest.raises(dcp.CheckpointException, match="already holds a checkpoint"):
+            dcp.save({"t": torch.zeros(3)}, storage_writer=Writer(folder))
+        assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_of_two_racing_jobs_one_commits(tmp_path):
+    written, failures = threading.Barrier(2), []
+
+    class Racer(Writer):
+        def finish(self, metadata, results):
+            written.wait(60)
+            super().finish(metadata, results)
+
+    def save(value):
+        try:
+            dcp.save({"a": torch.full((3,), value), "n": value}, storage_writer=Racer(tmp_path))
+        except dcp.CheckpointException as error:
+            failures.append(str(error))
+
+    threads = [threading.Thread(target=save, args=(value,)) for value in (1, 2)]
+    for step in ("start", "join"):
+        for thread in threads:
+            getattr(thread, step)()
+    state = _load_state_dict_from_keys(storage_reader=Reader(tmp_path))
+    assert state["a"].tolist() == [state["n"]] * 3
+    assert ["already holds" in text for text in failures] == [True]
+    assert len(os.listdir(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("budget", [None, 0])
+def test_async_save_keeps_the_state_at_the_call(budget, tmp_path, device):
+    writer = Writer(tmp_path, engine=headrace.Engine(headrace.Options(snapshot_host_budget=budget)))
+    matrix = torch.zeros(700, 900, device=device)
+    state = {"m": {"a": matrix, "t": matrix.t(), "e": matrix[:0]}, "l": [1, matrix[0]], "n": [0]}
+    pending = []
+    for step in range(3):
+        pending.append(
+            dcp.async_save(state, storage_writer=writer, checkpoint_id=tmp_path / str(step))
+        )
+        matrix += 1
+        state["n"][0] += 1
+    for step, each in enumerate(pending):
+        each.result()
+        loaded = _load_state_dict_from_keys(storage_reader=Reader(tmp_path / str(step)))
+        assert loaded["n"] == [step]
+        assert all((tensor == step).all() for tensor in [*loaded["m"].values(), loaded["l"][1]])
+    place = "streamed" if budget == 0 else "host" if device == "cpu" else "pinned"
+    assert writer.report.snapshot.keys() == {place}
+
+    with pytest.raises(dcp.CheckpointException, match="already holds"):
+        dcp.async_save(state, storage_writer=writer).result()
+    matrix += 1
+    dcp.save(state, storage_writer=writer, checkpoint_id=tmp_path / "later")
+    assert (headrace.load(tmp_path / "later", "cpu")["m.a"] == 4).all()
+
+
+def test_planners_that_change_tensors(tmp_path):
+    class Doubling(DefaultSavePlanner):
+        def transform_object(self, item, value):
+            return value * 2
+
+    class Halving(DefaultLoadPlanner):
+        buffer = torch.empty(3)
+
+        def resolve_tensor(self, item):
+            return self.buffer
+
+        def commit_tensor(self, item, tensor):
+            self.state_dict[item.dest_index.fqn].copy_(tensor / 2)
+
+    saved = {"a": torch.randn(3), "b": torch.randn(3)}
+    with pytest.raises(dcp.CheckpointException, match="needs another stager"):
+        dcp.async_save(saved, storage_writer=Writer(tmp_path), planner=Doubling()).result()
+    dcp.save(saved, storage_writer=Writer(tmp_path), planner=Doubling())
+    state = {name: torch.zeros(3) for name in saved}
+    dcp.load(state, storage_reader=Reader(tmp_path), planner=Halving())
+    files.assert_same(state, saved)
+
+
+@pytest.mark.parametrize("name", ["headrace.json", "shard-00001-model-00001-of-00001.safetensors"])
+def test_damage_is_named_through_pytorch(name, tmp_path):
+    dcp.save({"t": torch.ones(3)}, storage_writer=Writer(tmp_path))
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-1] + b" ")
+    with pytest.raises(dcp.CheckpointException) as caught:
+        dcp.load({"t": torch.zeros(3)}, storage_reader=Reader(tmp_path))
+    error, _ = caught.value.failures[0]
+    assert isinstance(error, headrace.ChecksumError)
+    assert name in str(error)
