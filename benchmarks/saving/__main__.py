@@ -1,4 +1,4 @@
-"""Measures saves, their stalls and verified loads beside their peers, and prints Markdown tables."""
+"""Measures saves, their stalls and verified loads beside peers, and prints Markdown tables."""
 
 import argparse
 import tempfile

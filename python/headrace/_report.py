@@ -80,10 +80,10 @@ def combined(reports: list[Report]) -> Report:
     devices = (device for report in reports for device in report.device.split(",") if device)
     return dataclasses.replace(
         reports[-1],
-        **{
-            field: sum(getattr(report, field) for report in reports)
-            for field in ("bytes", "storage_bytes", "seconds", "cpu_seconds")
-        },
+        bytes=sum(report.bytes for report in reports),
+        storage_bytes=sum(report.storage_bytes for report in reports),
+        seconds=sum(report.seconds for report in reports),
+        cpu_seconds=sum(report.cpu_seconds for report in reports),
         device=",".join(dict.fromkeys(devices)),
         routes=dict(routes),
         verified=all(report.verified for report in reports),

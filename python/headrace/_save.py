@@ -49,7 +49,7 @@ def save_async(
     stream: object = None,
     engine: Engine | None = None,
 ) -> Save:
-    """As `save`, but from a snapshot. Once it returns, the host and `stream` may change the tensors.
+    """As `save`, but from a snapshot. The host and `stream` may then change the tensors.
 
     It blocks while it writes any that the engine's snapshot budgets cannot hold, and until an
     earlier save to this path has ended.

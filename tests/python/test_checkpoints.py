@@ -233,7 +233,7 @@ def test_a_failed_save_is_raised_by_the_next(tmp_path):
 def test_a_hundred_rotations_leave_memory_and_descriptors_flat(python, tmp_path, device):
     script = """
 import os, re, sys, threading, torch, headrace
-state = {"big": torch.ones(1 << 20, device=sys.argv[2]), "small": [torch.ones(9) for _ in range(200)]}
+state = [torch.ones(1 << 20, device=sys.argv[2]), *(torch.ones(9) for _ in range(200))]
 run = headrace.Checkpoints(sys.argv[1], keep=2)
 for steps in (range(20), range(20, 120)):
     for step in steps:

@@ -102,7 +102,7 @@ def stored_sizes(sizes: Sequence[int], dtype: torch.dtype) -> list[int]:
     return [*sizes[:-1], 2 * sizes[-1]] if dtype is _F4_PAIR and sizes else list(sizes)
 
 
-def native_sizes(shape: Sequence[int], dtype: torch.dtype) -> list[int]:
+def native_sizes(shape: Sequence[int], dtype: torch.dtype | None) -> list[int]:
     if dtype is not _F4_PAIR:
         return list(shape)
     if shape[-1] % 2:

@@ -19,7 +19,7 @@ class Targets:
         self._new: dict[tuple[str, str], Any] = {}
 
     def plan(self, current: Any, node: dict[str, Any], must_fit: bool) -> Callable[[], Any]:
-        """Takes `current` for a target, or else a new tensor. The result gives it once it is full."""
+        """Takes `current` for a target, or else a new one. The result gives it once it is full."""
         name = node["tensor"]
         if _frameworks.is_tensor(current) and _frameworks.owning(current).allocates:
             try:
