@@ -22,7 +22,7 @@ endif()
 
 headrace_layer(base
   SOURCES blocking_pool.cpp crc32c.cpp dtype.cpp error.cpp json_text.cpp report.cpp settings.cpp
-          system.cpp tally.cpp tensor.cpp text.cpp threads.cpp
+          system.cpp tally.cpp tensor.cpp text.cpp threads.cpp unforked.cpp
   USES fmt::fmt nlohmann_json::nlohmann_json)
 headrace_layer(format
   SOURCES box.cpp checksums.cpp header_json.cpp index.cpp manifest.cpp names.cpp new_header.cpp
@@ -48,8 +48,8 @@ headrace_layer(ops
           selection.cpp shard.cpp strides.cpp verify.cpp
   USES headrace_core headrace_format)
 headrace_layer(save
-  SOURCES checkpoints.cpp draft.cpp durable.cpp launch.cpp outgoing.cpp ranks.cpp run_folder.cpp
-          save.cpp save_queue.cpp shelf.cpp snapshot.cpp staged.cpp writer.cpp
+  SOURCES checkpoints.cpp draft.cpp durable.cpp launch.cpp open_step.cpp outgoing.cpp ranks.cpp
+          run_folder.cpp save.cpp save_queue.cpp shelf.cpp snapshot.cpp staged.cpp writer.cpp
   USES headrace_ops)
 headrace_layer(factory
   SOURCES backends.cpp

@@ -9,6 +9,10 @@
 
 namespace headrace {
 
+namespace detail {
+class OpenStep;
+}
+
 struct CheckpointOptions {
   /// After a save, this many steps stay of those up to the saved one. Unset keeps all.
   std::optional<std::uint64_t> keep;
@@ -50,6 +54,7 @@ class Checkpoints {
   std::filesystem::path folder_of(std::uint64_t step) const;
 
  private:
+  friend class detail::OpenStep;
   std::filesystem::path folder_;
   CheckpointOptions options_;
 };

@@ -24,8 +24,8 @@ struct SaveOptions {
   std::optional<std::uint64_t> max_shard_size;
   /// Sends every byte by this route, or fails. Parts of blocks are exempt.
   std::optional<Route> require;
-  /// What is saved is what the work now queued on this stream leaves. For host memory, null means
-  /// no stream.
+  /// What is saved is what the work now queued on this stream leaves. Where all the tensors are
+  /// on the host, null means no stream.
   Stream stream = nullptr;
   /// Unset means Engine::shared().
   std::optional<Engine> engine;

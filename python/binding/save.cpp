@@ -22,6 +22,14 @@ nb::bytes path_bytes(const std::filesystem::path& path) {
   return nb::bytes(path.c_str(), path.native().size());
 }
 
+std::vector<InfoTuple> info_tuples(const std::vector<TensorInfo>& tensors) {
+  std::vector<InfoTuple> infos;
+  infos.reserve(tensors.size());
+  for (const auto& [name, dtype, shape] : tensors)
+    infos.emplace_back(name, to_string(dtype), shape);
+  return infos;
+}
+
 void bind_request(nb::module_& module) {
   nb::class_<SaveOptions>(module, "SaveRequest")
       .def("__init__",
@@ -68,6 +76,18 @@ void bind_saves(nb::module_& module) {
 
 void bind_checkpoints(nb::module_& module) {
   using namespace nb::literals;
+  using detail::OpenStep;
+  nb::class_<OpenStep>(module, "OpenStep")
+      .def("checked",
+           [](const OpenStep& self) {
+             const Restored found = self.checked();
+             return nb::make_tuple(found.step, path_bytes(found.folder), found.metadata,
+                                   found.report.to_json());
+           })
+      .def("tensors", [](const OpenStep& self) { return info_tuples(self.tensors()); })
+      .def("fill", [](const OpenStep& self, const Views& views, const LoadOptions& request) {
+        return without_gil([&] { return self.fill(tensors_from(views), request); }).to_json();
+      });
   nb::class_<Checkpoints>(module, "Checkpoints")
       .def(
           "__init__",
@@ -86,11 +106,8 @@ void bind_checkpoints(nb::module_& module) {
       .def(
           "find",
           [](const Checkpoints& self, std::optional<std::uint64_t> step,
-             const LoadOptions& request) -> nb::object {
-            const auto found = without_gil([&] { return self.restore({}, step, request); });
-            if (!found) return nb::none();
-            return nb::make_tuple(found->step, path_bytes(found->folder), found->metadata,
-                                  found->report.to_json());
+             const LoadOptions& request) {
+            return without_gil([&] { return OpenStep::find(self, step, request); });
           },
           "step"_a.none(), "request"_a);
 }
@@ -126,11 +143,7 @@ void bind_ranks(nb::module_& module) {
   module.def("contents_of", [](const nb::bytes& bytes, const LoadOptions& request) {
     const auto path = path_from(bytes);
     const auto contents = without_gil([&] { return detail::contents_of(path, request); });
-    std::vector<InfoTuple> infos;
-    infos.reserve(contents.tensors.size());
-    for (const auto& [name, dtype, shape] : contents.tensors)
-      infos.emplace_back(name, to_string(dtype), shape);
-    return nb::make_tuple(infos, contents.metadata);
+    return nb::make_tuple(info_tuples(contents.tensors), contents.metadata);
   });
 }
 

@@ -7,7 +7,7 @@ from . import _native
 from ._arguments import Path, count_of, make_request, path_of, paths_of
 from ._engine import Engine
 from ._errors import FormatError
-from ._load_into import load_into
+from ._load_into import fill
 from ._pending import Save
 from ._report import Report, combined, parse_report, warn_about
 from ._save import make_save_request
@@ -74,20 +74,17 @@ class Checkpoints:
         All of the step is verified before anything changes. None means that there is no step.
         """
         check_restorable(state)
-        engine = engine or self._engine
-        request = make_request(verify=True, require=None, engine=engine)
+        request = make_request(verify=True, require=None, engine=engine or self._engine)
         found = self._native.find(None if step is None else count_of(step, "the step"), request)
         if found is None:
             return None
-        number, folder, metadata, verified = found
+        number, folder, metadata, verified = found.checked()
         reports = [warn_about(parse_report(verified))]
         if "state" not in metadata:
             raise FormatError(f"{os.fsdecode(folder)}: holds only tensors; use headrace.load_into")
-        merge = Merge(os.fsdecode(folder), _native.contents_of(folder, request)[0], stream)
+        merge = Merge(os.fsdecode(folder), found.tensors(), stream)
         finish = merge.plan(state, metadata["state"])
-        reports += [
-            load_into(targets, folder, strict=False, verify=True, stream=stream, engine=engine)
-            for targets in merge.rounds
-        ]
+        for targets in merge.rounds:
+            reports.append(fill(targets, request, stream, lambda views: found.fill(views, request)))
         finish()
         return Restored(step=number, report=combined(reports))

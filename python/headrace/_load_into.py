@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _frameworks, _native
@@ -33,9 +33,27 @@ def load_into(
     request = make_request(
         verify=verify, require=require, engine=engine, names=names, slices=slices
     )
+    targets = _targets_of(module_or_dict)
+    return warn_about(
+        fill(
+            targets,
+            request,
+            stream,
+            lambda views: _native.load_into(views, paths, request, bool(strict)),
+        )
+    )
+
+
+def fill(
+    targets: Mapping[str, Any],
+    request: _native.Request,
+    stream: object,
+    job: Callable[[dict[str, View]], str],
+) -> Report:
+    """Runs a job that fills these, in their streams' order."""
     views: dict[str, View] = {}
     groups: dict[tuple[type[Framework], int], list[Any]] = {}
-    for name, target in _targets_of(module_or_dict).items():
+    for name, target in targets.items():
         try:
             framework = _frameworks.owning(target)
             view = framework.view(target)
@@ -46,14 +64,14 @@ def load_into(
 
     order_after_streams(request, groups, stream)
     try:
-        return warn_about(parse_report(_native.load_into(views, paths, request, bool(strict))))
+        return parse_report(job(views))
     except (ValueError, NotFoundError) as error:
         if not isinstance(error, ChecksumError):
             groups.clear()  # these come before any target is written
         raise
     finally:
-        for (framework, _), targets in groups.items():
-            framework.mark_changed(targets)
+        for (framework, _), changed in groups.items():
+            framework.mark_changed(changed)
 
 
 def _targets_of(module_or_dict: Any) -> Mapping[str, Any]:

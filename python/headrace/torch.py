@@ -9,7 +9,7 @@ import torch
 from . import _load, _save
 from ._arguments import Path, Source, check_backend
 from ._errors import ArgumentError, MismatchError
-from ._frameworks.torch import Torch, edits_state, is_plain, module_state, storage_of
+from ._frameworks.torch import Torch, editing_prefixes, is_plain, module_state, storage_of
 from ._load_into import load_into
 from ._safe_open import LazyTensor, safe_open
 
@@ -44,7 +44,7 @@ def load_model(
         twice = {name for group in groups if len(group & stored.keys()) > 1 for name in group}
         targets = {
             name: tensor
-            for name, tensor in ({} if edits_state(model) else own).items()
+            for name, tensor in ({} if editing_prefixes(model) else own).items()
             if name not in twice and name in stored and _fits(tensor, stored[name])
         }
         state = {
@@ -120,4 +120,6 @@ def _tied_groups(tensors: dict[str, torch.Tensor]) -> list[set[str]]:
 
 
 def _is_whole(tensor: torch.Tensor) -> bool:
-    return is_plain(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
+    if not is_plain(tensor) or tensor.nbytes != tensor.untyped_storage().nbytes():
+        return False
+    return all(step or size < 2 for size, step in zip(tensor.shape, tensor.stride(), strict=True))

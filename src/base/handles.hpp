@@ -10,19 +10,23 @@
 #include <span>
 #include <utility>
 
+#include "unforked.hpp"
+
 namespace headrace {
 
 class Descriptor {
  public:
   explicit Descriptor(int fd = -1) : fd_(fd) {}
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor(Descriptor&& other) noexcept { *this = std::move(other); }
   Descriptor& operator=(Descriptor&& other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(before_close_, other.before_close_);
     return *this;
   }
   /// Keeps errno, so that a function may return after a failed call.
   ~Descriptor() {
     const int saved = errno;
+    if (before_close_ != nullptr) before_close_(fd_);
     if (fd_ >= 0) ::close(fd_);
     errno = saved;
   }
@@ -30,8 +34,14 @@ class Descriptor {
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
 
+  void keep_from_children() {
+    headrace::keep_from_children(fd_);
+    before_close_ = forget_unforked;
+  }
+
  private:
-  int fd_;
+  int fd_ = -1;
+  void (*before_close_)(int) = nullptr;
 };
 
 /// A memory mapping. One that could not be made is false, and errno says why.

@@ -27,7 +27,8 @@ void BlockSums::add(Extent part, std::uint32_t remainder) {
     const std::lock_guard lock(mutex_);
     Partial& partial = partial_[block.offset];
     remainder = partial.remainder ^= remainder;
-    if ((partial.size += part.size) != block.size) return;
+    partial.size += part.size;
+    if (partial.size != block.size) return;
     partial_.erase(block.offset);
   }
   on_block((block.offset - tensor_.offset) / block_size_, crc_finish(remainder, block.size));

@@ -73,6 +73,8 @@ class Device {
   /// Makes a slot or a mapping ready for DMA, or throws a Refusal. Null where there is no need.
   /// A slot works without it, more slowly; a mapping does not.
   virtual std::unique_ptr<Pin> pin(const Landing& memory) = 0;
+  /// Whether work on its streams can reach this host memory while the host goes on.
+  virtual bool is_pinned(const void* /*address*/) { return false; }
 
   /// Whether all the work queued on a caller's stream has ended.
   virtual bool is_idle(void* stream) = 0;

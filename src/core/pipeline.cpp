@@ -199,7 +199,10 @@ void Pipeline::start_accesses(std::unique_ptr<Job> job, const std::vector<Access
 
 void Pipeline::take_device_step(std::unique_ptr<Job>& job, Runner runner) {
   const bool is_short = job->ledger->terms().is_brief && job->chunk.size() <= MiB;
-  job->copy(*device_, runner == Runner::caller || is_short ? Hurry::yes : Hurry::no);
+  // Among so many threads, the one that sleeps on the fences would wake too late.
+  const bool is_pressed =
+      job->chunk.route == Route::cached && job->direction() == Direction::read && is_crowded();
+  job->copy(*device_, runner == Runner::caller || is_short || is_pressed ? Hurry::yes : Hurry::no);
   if (!job->fence) return;
   const std::lock_guard lock(mutex_);
   backlog_.delivered(*job);

@@ -90,7 +90,11 @@ Plan make_plan(Direction direction, std::span<const Piece> pieces, const PlanLim
     Chunk chunk = (reads ? cut_read : cut_write)(cutter, limits, choose);
     if (plan.empty() || !pack(plan.back(), chunk, limits)) plan.push_back(std::move(chunk));
   }
-  for (Chunk& chunk : plan) chunk.in_place = can_go_in_place(chunk, limits);
+  for (Chunk& chunk : plan) {
+    // What is summed is then what is written, even if another thread is changing it.
+    const bool needs_copy = !reads && chunk.pieces.front().sums != nullptr;
+    chunk.in_place = !needs_copy && can_go_in_place(chunk, limits);
+  }
   return plan;
 }
 

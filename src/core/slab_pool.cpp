@@ -24,6 +24,11 @@ std::uint64_t SlabPool::spare() const {
   return most_ - leased_.size();
 }
 
+void SlabPool::trim() {
+  const std::lock_guard lock(mutex_);
+  free_.clear();
+}
+
 Slab SlabPool::make(Device& device) const {
   Slab slab{.serves = device.traits().id};
   if (place_ == Place::device) {

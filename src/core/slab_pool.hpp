@@ -33,6 +33,8 @@ class SlabPool {
   /// A slab that the device can copy into, until the last owner lets go. That must be before the
   /// pool ends. Null if the budget is spent; a Refusal if the node has no such memory.
   std::shared_ptr<const Slab> lease(Device& device);
+  /// Frees the slabs that are not leased.
+  void trim();
 
  private:
   Slab make(Device& device) const;

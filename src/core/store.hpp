@@ -21,6 +21,7 @@ enum class Opening : std::uint8_t {
   read,
   update,  ///< For reading and writing one that exists.
   create,  ///< The same, for a new or emptied one.
+  draft,   ///< The same, and a forked child does not keep it open.
 };
 
 struct StoreTraits {

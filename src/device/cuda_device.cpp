@@ -67,6 +67,13 @@ class CudaDevice final : public Device {
 
   std::unique_ptr<Pin> pin(const Landing& memory) override { return pin_for_gpu(ordinal_, memory); }
 
+  bool is_pinned(const void* address) override {
+    const OnGpu on_gpu(ordinal_);
+    cudaPointerAttributes facts{};
+    check_cuda(cudaPointerGetAttributes(&facts, address), "examine host memory");
+    return facts.type != cudaMemoryTypeUnregistered;
+  }
+
   bool is_idle(void* stream) override {
     const OnGpu on_gpu(ordinal_);
     return stream_is_idle(stream);

@@ -24,6 +24,14 @@ std::string confined(const std::string& shard, std::string_view file) {
 
 }  // namespace
 
+void check_listing_size(std::uint64_t size) {
+  if (size <= max_index_size) return;
+  fail(ErrorKind::argument,
+       "the names, metadata and plain values take {} bytes, and may take at most {}; keep large "
+       "values in tensors",
+       size, max_index_size);
+}
+
 ShardIndex parse_index(std::string_view text, std::string_view file) {
   const auto json = parse_json_object(text, file, ErrorKind::format);
   const auto weights = json.find("weight_map");

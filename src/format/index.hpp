@@ -11,6 +11,9 @@ namespace headrace {
 
 inline constexpr std::uint64_t max_index_size = 100'000'000;
 
+/// Throws unless an index or a manifest of this many bytes could be read again.
+void check_listing_size(std::uint64_t size);
+
 /// Each shard's path, relative to the index's folder and within it, with its tensors' names.
 using ShardIndex = std::map<std::string, std::vector<std::string>>;
 

@@ -57,9 +57,8 @@ class Parser {
     manifest_.files.push_back(std::move(file));
   }
 
-  const Json& list(const Json& json) const {
-    expect(json.is_array(), "a list is missing");
-    return json;
+  static const Json::array_t& list(const Json& json) {
+    return json.get_ref<const Json::array_t&>();
   }
 
   std::uint64_t number(const Json& json) const {

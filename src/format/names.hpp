@@ -20,7 +20,7 @@ struct ShardNames {
 
   std::string name(std::string_view generation, std::size_t number, std::size_t count) const;
   /// Unset if it is no such name.
-  std::optional<std::string_view> generation_of(std::string_view name) const;
+  std::optional<std::string_view> generation_of(std::string_view text) const;
 };
 inline constexpr ShardNames model_shards{"model"};
 inline constexpr ShardNames state_shards{"state"};

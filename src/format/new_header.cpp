@@ -6,6 +6,7 @@
 
 #include "arithmetic.hpp"
 #include "fail.hpp"
+#include "index.hpp"
 #include "json_text.hpp"
 
 namespace headrace {
@@ -65,10 +66,10 @@ void check_storable(const TensorInfo& tensor) {
 }
 
 void check_storable(const std::map<std::string, std::string>& metadata) {
-  for (const auto& [key, value] : metadata) {
-    json_string(key);
-    json_string(value);
-  }
+  std::uint64_t size = 0;
+  for (const auto& [key, value] : metadata)
+    size += json_string(key).size() + json_string(value).size();
+  check_listing_size(size);
 }
 
 }  // namespace headrace

@@ -78,6 +78,8 @@ bool is_uncommitted(const fs::path& folder, std::string_view name) {
   std::string cause = "holds no safetensors file" + hint;
   if (!ending_in(names, ".safetensors").empty()) {
     cause = "holds shards with no index or manifest: a save did not finish, or a copy left it out";
+  } else if (!ending_in(names, ".distcp").empty()) {
+    cause = "holds PyTorch's own distributed format, which needs PyTorch's own reader";
   } else if (std::ranges::any_of(names, [](auto& name) { return step_of(name).has_value(); })) {
     cause = "holds the steps of a run; give the folder of one";
   }
@@ -97,6 +99,15 @@ Names names_in(const fs::path& folder) {
   if (error) throw system_failure(folder.string(), "list the folder", error.value());
   std::ranges::sort(names);
   return names;
+}
+
+Names names_if_any(const fs::path& folder) {
+  try {
+    return names_in(folder);
+  } catch (const Error& error) {
+    if (error.system_error() != ENOENT && error.system_error() != ENOTDIR) throw;
+    return {};
+  }
 }
 
 std::vector<fs::path> model_files_in(const fs::path& folder) {

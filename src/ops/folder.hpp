@@ -8,6 +8,8 @@ namespace headrace {
 
 /// Sorted. Hidden files are left out: macOS saves a "._name" beside each file that it copies.
 std::vector<std::string> names_in(const std::filesystem::path& folder);
+/// The same, but none where the folder does not exist.
+std::vector<std::string> names_if_any(const std::filesystem::path& folder);
 
 /// The files that stand for the model in a folder: its manifest, its index, or else all its
 /// safetensors files but those of a save that was never committed.

@@ -52,7 +52,7 @@ std::span<const Model::Place> Model::places(std::size_t tensor) const {
 }
 
 void Model::open_all() const {
-  for (const Place& place : places_) place.shard();
+  for (ListedShard& shard : listed_) shard.open();
 }
 
 void Model::describe(Tally& tally) const {

@@ -63,7 +63,7 @@ class Model {
   std::vector<std::filesystem::path> files_;
   std::deque<Shard> shards_;
   std::deque<Manifest> manifests_;
-  std::deque<ListedShard> listed_;
+  mutable std::deque<ListedShard> listed_;
   std::vector<TensorInfo> tensors_;
   std::vector<Place> places_;
   std::vector<std::size_t> place_bounds_{0};  // a tensor's places lie between two of these

@@ -9,6 +9,7 @@ namespace headrace {
 
 Report verify_model(const Model& model, Runtime& runtime, const LoadOptions& options) {
   Tally tally;
+  model.open_all();
   model.describe(tally);
   std::deque<Check> checks;
   PiecesByShard pieces;
@@ -32,11 +33,11 @@ Report verify_model(const Model& model, Runtime& runtime, const LoadOptions& opt
   return tally.report();
 }
 
-Report verify(const Source& source, const LoadOptions& given) {
-  LoadOptions options = given;
-  options.verify = Verify::always;
+Report verify(const Source& source, const LoadOptions& options) {
+  LoadOptions insisting = options;
+  insisting.verify = Verify::always;
   const Engine engine = engine_or_shared(options.engine);
-  return verify_model(Model(source, engine.runtime(), options), engine.runtime(), options);
+  return verify_model(Model(source, engine.runtime(), insisting), engine.runtime(), options);
 }
 
 }  // namespace headrace

@@ -9,6 +9,7 @@
 #include "crc32c.hpp"
 #include "durable.hpp"
 #include "fail.hpp"
+#include "index.hpp"
 #include "names.hpp"
 
 namespace headrace {
@@ -18,6 +19,10 @@ namespace fs = std::filesystem;
 
 constexpr const char* lock_name = "lock";
 constexpr const char* part_extension = ".part";
+
+fs::path draft_path(const fs::path& folder, std::string_view subject) {
+  return folder / fmt::format(".headrace-draft-{:08x}", crc32c(std::as_bytes(std::span(subject))));
+}
 
 bool still_names(const fs::path& path, int fd) {
   struct stat named{};
@@ -29,15 +34,17 @@ bool still_names(const fs::path& path, int fd) {
 }  // namespace
 
 Draft::Draft(const fs::path& folder, std::string_view subject, const WriteContext& context)
-    : path_(folder /
-            fmt::format(".headrace-draft-{:08x}", crc32c(std::as_bytes(std::span(subject))))),
-      context_(context) {
+    : path_(draft_path(folder, subject)), context_(context) {
   // A blocking flock would not answer the poll.
   while (!try_lock()) {
     if (context.poll) context.poll();
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   clear();
+}
+
+bool Draft::is_begun(const fs::path& folder, std::string_view subject) {
+  return is_taken(draft_path(folder, subject));
 }
 
 // The saver before removes the folder and the lock as it leaves, at any point in this.
@@ -56,6 +63,7 @@ bool Draft::try_lock() {
     ::rmdir(path_.c_str());
     throw system_failure(path_.string(), "make a lock", code);
   }
+  lock_.keep_from_children();
   if (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0) {
     if (errno == EWOULDBLOCK || errno == EINTR) return false;
     context_.tally.fallback(
@@ -70,9 +78,8 @@ bool Draft::try_lock() {
 Draft::~Draft() {
   clear();
   ::unlink((path_ / lock_name).c_str());
-  ::flock(lock_.get(), LOCK_UN);  // a forked child has the descriptor too
   lock_ = Descriptor();
-  ::rmdir(path_.c_str());
+  if (is_swept_) ::rmdir(path_.c_str());
 }
 
 void Draft::clear() const noexcept {
@@ -86,6 +93,7 @@ void Draft::clear() const noexcept {
 fs::path Draft::new_file() const { return path_ / (unique_token() + part_extension); }
 
 void Draft::commit(const fs::path& path, std::string_view text) const {
+  check_listing_size(text.size());
   const fs::path part = new_file();
   {
     const auto store = context_.runtime.open(part, Opening::create);
@@ -101,7 +109,9 @@ void Draft::between_sweeps(const std::function<void()>& sweep,
                            const std::function<void()>& work) const {
   const auto try_sweep = [&] {
     try {
+      is_swept_ = false;
       sweep();
+      is_swept_ = true;
     } catch (const Error& error) {
       context_.tally.fallback({"sweep_failed",
                                fmt::format("Old files were left: {}.", error.what()),

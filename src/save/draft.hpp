@@ -20,6 +20,9 @@ class Draft {
   Draft& operator=(const Draft&) = delete;
   ~Draft();
 
+  /// Whether one is held, or was left by a saver that was killed or could not sweep.
+  static bool is_begun(const std::filesystem::path& folder, std::string_view subject);
+
   /// A name that no tool takes for a model's.
   std::filesystem::path new_file() const;
   /// Makes the names beside `path` durable, and then replaces it with this text, durably.
@@ -35,6 +38,7 @@ class Draft {
   const std::filesystem::path path_;
   const WriteContext& context_;
   Descriptor lock_;
+  mutable bool is_swept_ = true;
 };
 
 }  // namespace headrace

@@ -59,4 +59,10 @@ fs::path anchored(const fs::path& path) {
   return whole.has_filename() ? whole : whole.parent_path();
 }
 
+fs::path real_path(const fs::path& path) {
+  std::error_code error;
+  const fs::path real = fs::weakly_canonical(path, error);
+  return error ? path : real;
+}
+
 }  // namespace headrace

@@ -19,5 +19,7 @@ bool is_taken(const std::filesystem::path& path);
 
 /// The path from the root, with no trailing slash, so that it outlasts a change of directory.
 std::filesystem::path anchored(const std::filesystem::path& path);
+/// With no links or dots, as far as it exists.
+std::filesystem::path real_path(const std::filesystem::path& path);
 
 }  // namespace headrace

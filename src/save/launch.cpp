@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "durable.hpp"
 #include "fail.hpp"
 #include "new_header.hpp"
 #include "save_queue.hpp"
@@ -20,6 +21,38 @@ constexpr std::size_t most_pending = 16;
 Error failure_of(const fs::path& subject, const Error& cause) {
   return {cause.kind(), fmt::format("{}: the save failed: {}", subject.string(), cause.what()),
           cause.system_error()};
+}
+
+// A poll can run a signal's handler, which may save too. That must not wait for the lock that its
+// own thread holds.
+class Publishing {
+ public:
+  explicit Publishing(const fs::path& subject) { of_thread().push_back(real_path(subject)); }
+  Publishing(const Publishing&) = delete;
+  Publishing& operator=(const Publishing&) = delete;
+  ~Publishing() { of_thread().pop_back(); }
+
+  static void refuse_nested(const fs::path& subject) {
+    if (of_thread().empty() || std::ranges::count(of_thread(), real_path(subject)) == 0) return;
+    fail(ErrorKind::argument,
+         "{}: this thread is in the middle of a save to that path; in a signal's handler, set a "
+         "flag or save elsewhere",
+         subject.string());
+  }
+
+ private:
+  static std::vector<fs::path>& of_thread() {
+    thread_local std::vector<fs::path> subjects;
+    return subjects;
+  }
+};
+
+// Host memory does not follow a GPU's default stream by itself.
+void order_pinned_tensors(const std::vector<Outgoing>& tensors, Runtime& runtime) {
+  const auto on_gpu = std::ranges::find_if_not(tensors, &DeviceId::is_host, &Outgoing::device);
+  if (on_gpu == tensors.end()) return;
+  Device& gpu = runtime.pipeline(on_gpu->device).device();
+  if (has_pinned(tensors, gpu)) gpu.capture({}, nullptr)->wait();
 }
 
 // What the thread of a save owns.
@@ -92,9 +125,12 @@ Report publish_now(const fs::path& subject, const std::vector<Outgoing>& tensors
   Tally tally;
   const Engine engine = engine_or_shared(options.engine);
   const Poll poll = progress_poll(options, tally, bytes_of(tensors));
+  Publishing::refuse_nested(subject);
   SaveQueue::get().wait_for_earlier(std::nullopt, poll);
   SaveQueue::get().throw_unseen();
   try {
+    const Publishing publishing(subject);
+    if (stream == Stream()) order_pinned_tensors(tensors, engine.runtime());
     publish(tensors, {engine.runtime(), tally, options.require, stream, poll});
   } catch (const Error& error) {
     throw failure_of(subject, error);
@@ -109,6 +145,7 @@ Save publish_later(const fs::path& subject, std::vector<Outgoing> tensors,
   const auto tally = std::make_shared<Tally>();
   const Poll poll = progress_poll(options, *tally, bytes_of(tensors));
   SaveQueue& queue = SaveQueue::get();
+  Publishing::refuse_nested(subject);
   queue.wait_for_earlier(subject, poll);
   queue.wait_for_oldest(most_pending - 1, poll);
   queue.throw_unseen();
@@ -121,7 +158,7 @@ Save publish_later(const fs::path& subject, std::vector<Outgoing> tensors,
                          [&] { return queue.wait_for_oldest(0, poll); });
   const bool is_whole = work->snapshot->is_whole();
 
-  std::shared_ptr<PendingSave> pending(new PendingSave{subject});
+  auto pending = std::make_shared<PendingSave>(subject);
   queue.add(pending, uses_gpu);
   start(std::move(work), pending);
   if (!is_whole) block_until_staged(*pending, poll);

@@ -1,5 +1,6 @@
 #include "outgoing.hpp"
 
+#include <algorithm>
 #include <set>
 
 #include "new_header.hpp"
@@ -40,6 +41,13 @@ std::vector<Outgoing> outgoing_of(const std::map<std::string, Tensor>& tensors, 
   }
   check_one_stream(devices, stream, "tensors");
   return all;
+}
+
+bool has_pinned(const std::vector<Outgoing>& tensors, Device& gpu) {
+  return std::ranges::any_of(tensors, [&](const Outgoing& tensor) {
+    return tensor.device.is_host() && !tensor.pieces.empty() &&
+           gpu.is_pinned(tensor.pieces[0].target);
+  });
 }
 
 std::uint64_t bytes_of(const std::vector<Outgoing>& tensors) {

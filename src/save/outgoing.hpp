@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "device.hpp"
 #include "headrace/load.hpp"
-#include "piece.hpp"
 
 namespace headrace {
 
@@ -22,6 +22,8 @@ struct Outgoing {
 /// In name order. Throws for a tensor that cannot be saved.
 std::vector<Outgoing> outgoing_of(const std::map<std::string, Tensor>& tensors, Stream stream);
 
+/// Whether any is host memory that this GPU could be writing.
+bool has_pinned(const std::vector<Outgoing>& tensors, Device& gpu);
 std::uint64_t bytes_of(const std::vector<Outgoing>& tensors);
 /// As a report names them.
 std::string devices_of(const std::vector<Outgoing>& tensors);

@@ -18,11 +18,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view draft_subject = "steps";
+
 // The name of a step's shard on another drive. It depends on where the run is, so that a copy of
 // the run never removes the original's shards.
 std::string name_on_drive(const fs::path& shard) {
-  std::error_code ignored;
-  const std::string step = fs::weakly_canonical(shard.parent_path(), ignored).string();
+  const std::string step = real_path(shard.parent_path()).string();
   return fmt::format("{:08x}-{}.shard", crc32c(std::as_bytes(std::span(step))),
                      shard.stem().string());
 }
@@ -64,7 +65,9 @@ void sweep_steps(const fs::path& run, const Runtime& runtime) {
   for (const std::string& name : names_in(run)) {
     try {
       std::error_code ignored;
-      if (step_of(name) && fs::is_directory(run / name, ignored)) sweep_step(run / name, runtime);
+      if (step_of(name) && fs::is_directory(fs::symlink_status(run / name, ignored))) {
+        sweep_step(run / name, runtime);
+      }
     } catch (const Error&) {
       failure = std::current_exception();
     }
@@ -77,7 +80,10 @@ void drop_old_steps(const fs::path& run, std::uint64_t saved, std::uint64_t keep
   std::vector<std::uint64_t> steps = steps_in(run);
   std::erase_if(steps, [&](std::uint64_t step) { return step > saved; });
   for (std::size_t i = 0; steps.size() - i > keep; ++i) {
-    remove_file(run / step_name(steps[i]) / manifest_name);
+    // A link may lead to a step of another run.
+    const fs::path folder = run / step_name(steps[i]);
+    std::error_code ignored;
+    remove_file(fs::is_symlink(folder, ignored) ? folder : folder / manifest_name);
   }
 }
 
@@ -111,6 +117,10 @@ fs::path link_to_drive(const fs::path& shard, const fs::path& drive) {
 void write_step(const fs::path& folder, const std::vector<fs::path>& drives, const Draft& draft,
                 const Metadata& metadata, const std::vector<Outgoing>& tensors,
                 const WriteContext& context) {
+  if (std::error_code ignored; fs::is_symlink(folder, ignored)) {
+    fail(ErrorKind::storage, "{}: is a link, which may lead to another run; remove it",
+         folder.string());
+  }
   make_folders(folder);
   auto shards = split_evenly(tensors, std::max<std::size_t>(1, drives.size()));
   Manifest manifest{.metadata = metadata};
@@ -136,12 +146,24 @@ void write_step(const fs::path& folder, const std::vector<fs::path>& drives, con
 
 }  // namespace
 
-std::vector<std::uint64_t> steps_in(const fs::path& run) {
+std::vector<std::uint64_t> steps_in(const fs::path& run, Steps which) {
   std::vector<std::uint64_t> steps;
+  const auto is_shard = [](const auto& name) {
+    return state_shards.generation_of(name).has_value();
+  };
+  const auto has_lost_manifest = [&](const fs::path& folder) {
+    // A save that has not finished, or not swept up, leaves its draft. The order of these counts.
+    return std::ranges::any_of(names_if_any(folder), is_shard) &&
+           !Draft::is_begun(run, draft_subject) &&
+           std::ranges::any_of(names_if_any(folder), is_shard);
+  };
   if (!is_taken(run)) return steps;
   for (const std::string& name : names_in(run)) {
     const auto step = step_of(name);
-    if (step && is_taken(run / name / manifest_name)) steps.push_back(*step);
+    if (step && (is_taken(run / name / manifest_name) ||
+                 (which == Steps::ever_committed && has_lost_manifest(run / name)))) {
+      steps.push_back(*step);
+    }
   }
   std::ranges::sort(steps);
   return steps;
@@ -151,7 +173,7 @@ void publish_step(const fs::path& run, const CheckpointOptions& options, std::ui
                   const Metadata& metadata, const std::vector<Outgoing>& tensors,
                   const WriteContext& context) {
   make_folders(run);
-  const Draft draft(run, "steps", context);
+  const Draft draft(run, draft_subject, context);
   bool is_saved = false;
   const auto sweep = [&] {
     if (is_saved && options.keep) drop_old_steps(run, step, *options.keep);

@@ -10,6 +10,7 @@
 #include "manifest.hpp"
 #include "names.hpp"
 #include "shard.hpp"
+#include "text.hpp"
 
 namespace headrace {
 namespace {
@@ -59,7 +60,7 @@ void publish_file(const fs::path& path, const Metadata& metadata,
   sync_folder(path.parent_path());
 }
 
-// A user may have kept an earlier index under another name.
+// A user may have kept an earlier index under another name, so any JSON file may hold a shard back.
 void sweep_shards(const fs::path& folder, const Runtime& runtime) {
   const auto names = names_in(folder);
   std::set<std::string> dead;
@@ -67,11 +68,14 @@ void sweep_shards(const fs::path& folder, const Runtime& runtime) {
     if (model_shards.generation_of(name)) dead.insert(name);
   }
   for (const std::string& name : names) {
-    if (dead.empty() || name.find(".index.json") == std::string::npos) continue;
-    const auto index = runtime.open(folder / name);
-    for (const auto& [shard, tensors] : parse_index(read_listing(*index), index->traits().name)) {
-      dead.erase(shard);
+    std::error_code unsized;
+    if (dead.empty() || lower_case(name).find(".json") == std::string::npos ||
+        (name != usual_index_name && fs::file_size(folder / name, unsized) > max_index_size)) {
+      continue;
     }
+    std::string text = read_listing(*runtime.open(folder / name));
+    if (is_utf16(text)) std::erase(text, '\0');
+    std::erase_if(dead, [&](const auto& shard) { return text.find(shard) != std::string::npos; });
   }
   if (dead.empty()) return;
   sync_folder(folder);  // or a loss of power could bring back the index that named them

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "durable.hpp"
 #include "fail.hpp"
 #include "headrace/detail/saving.hpp"
 #include "per_process.hpp"
@@ -77,7 +78,7 @@ void SaveQueue::wait_for_earlier(const std::optional<std::filesystem::path>& sub
   const auto earlier = running_;
   lock.unlock();
   for (const auto& save : earlier) {
-    if (!subject || save->subject == *subject) wait(save->is_done, poll);
+    if (!subject || real_path(save->subject) == real_path(*subject)) wait(save->is_done, poll);
   }
 }
 

@@ -17,6 +17,8 @@ namespace headrace {
 
 /// How far a save has come. Only the queue moves it past a milestone.
 struct PendingSave {
+  explicit PendingSave(std::filesystem::path path) : subject(std::move(path)) {}
+
   const std::filesystem::path subject;
   const pid_t process = process_id();
   std::atomic<bool> is_staged = false;

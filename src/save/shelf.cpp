@@ -20,6 +20,10 @@ bool Shelf::extend_to(std::uint64_t end, Tally& tally) {
   } catch (const Refusal& refusal) {
     tally.fallback(refusal.reason());
     is_refused_ = true;
+    // Memory is short, so what this tensor had got so far must not lie idle.
+    slabs_.resize(align_up(end_, size) / size);
+    captures_.resize(slabs_.size());
+    pool_.trim();
   }
   return !is_refused_;
 }

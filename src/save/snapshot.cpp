@@ -54,19 +54,27 @@ void Snapshot::lay_out(Runtime& runtime, Tally& tally) {
 }
 
 void Snapshot::capture(Runtime& runtime, Stream stream) {
-  const bool has_gpu = !shelves_.empty() && shelves_.rbegin()->first.first >= 0;
-  // The GPUs copy while the host does. Their stream must not hold the host up.
+  // The GPUs go first, and so copy while the host does.
+  Device* gpu = nullptr;
   for (const auto& [ordinals, shelf] : std::views::reverse(shelves_)) {
-    const DeviceId source = DeviceId::from_ordinal(ordinals.first);
-    fences_.push_back(runtime.pipeline(source).device().capture(
-        shelf.captures(), source.is_host() && has_gpu ? nullptr : stream));
+    Device& device = runtime.pipeline(DeviceId::from_ordinal(ordinals.first)).device();
+    const bool is_host = device.traits().id.is_host();
+    // Their stream holds the host up only where it may still be filling host tensors.
+    if (is_host && gpu != nullptr && has_pinned(sources_, *gpu)) wait_for_fences();
+    fences_.push_back(
+        device.capture(shelf.captures(), is_host && gpu != nullptr ? nullptr : stream));
+    if (!is_host) gpu = &device;
+  }
+}
+
+void Snapshot::wait_for_fences() {
+  for (auto& fence : fences_) {
+    if (fence) std::exchange(fence, nullptr)->wait();
   }
 }
 
 const std::vector<Outgoing>& Snapshot::wait() {
-  for (auto& fence : fences_) {
-    if (fence) std::exchange(fence, nullptr)->wait();
-  }
+  wait_for_fences();
   sources_.clear();
   return tensors_;
 }
@@ -74,7 +82,7 @@ const std::vector<Outgoing>& Snapshot::wait() {
 void Snapshot::drain() noexcept {
   while (std::ranges::any_of(fences_, [](const auto& fence) { return fence != nullptr; })) {
     try {
-      wait();
+      wait_for_fences();
     } catch (...) {  // NOLINT(bugprone-empty-catch): nobody wants these copies any more
     }
   }

@@ -35,6 +35,7 @@ class Snapshot {
 
   void lay_out(Runtime& runtime, Tally& tally);
   void capture(Runtime& runtime, Stream stream);
+  void wait_for_fences();
   void drain() noexcept;
 
   std::vector<Outgoing> sources_;

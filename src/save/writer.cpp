@@ -41,7 +41,7 @@ NewHeader arrange(NewShard& shard) {
 class OpenShard {
  public:
   OpenShard(NewShard& shard, const Runtime& runtime)
-      : shard_(shard), header_(arrange(shard)), store_(runtime.open(shard.path, Opening::create)) {
+      : shard_(shard), header_(arrange(shard)), store_(runtime.open(shard.path, Opening::draft)) {
     store_->reserve({0, header_.file_size()});
   }
 

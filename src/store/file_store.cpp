@@ -42,7 +42,7 @@ class FileStore final : public Store {
                 .drive = facts.st_dev,
                 .in_memory = is_in_memory(file_.get())},
         residency_(file_.get(), traits_.size),
-        uncached_(file_.get(), fs::absolute(path), traits_, std::move(queue)),
+        uncached_(file_.get(), fs::absolute(path), opening, traits_, std::move(queue)),
         direct_(open_cufile_store(std::move(cufile), *this,
                                   opening >= Opening::update ? real_folder(path) : fs::path(),
                                   [this] { return uncached_.descriptor(); })) {
@@ -159,7 +159,7 @@ class FileStore final : public Store {
 };
 
 int flags_for(Opening opening) {
-  if (opening == Opening::create) return O_RDWR | O_CREAT | O_TRUNC;
+  if (opening >= Opening::create) return O_RDWR | O_CREAT | O_TRUNC;
   return opening == Opening::update ? O_RDWR : O_RDONLY;
 }
 
@@ -181,6 +181,7 @@ std::unique_ptr<Store> open_file_store(const fs::path& path, Opening opening,
     }
     throw system_failure(path.string(), "open", code);
   }
+  if (opening == Opening::draft) file.keep_from_children();
   if (!S_ISREG(facts.st_mode)) fail(ErrorKind::storage, "{}: is not a regular file", path.string());
   return std::make_unique<FileStore>(path, opening, std::move(file), facts, std::move(queue),
                                      std::move(cufile));

@@ -35,9 +35,13 @@ bool is_same_file(int a, int b) {
 
 }  // namespace
 
-UncachedFile::UncachedFile(int buffered, std::filesystem::path path, StoreTraits& traits,
-                           std::shared_ptr<SharedIoQueue> queue)
-    : buffered_(buffered), path_(std::move(path)), traits_(traits), queue_(std::move(queue)) {
+UncachedFile::UncachedFile(int buffered, std::filesystem::path path, Opening opening,
+                           StoreTraits& traits, std::shared_ptr<SharedIoQueue> queue)
+    : buffered_(buffered),
+      path_(std::move(path)),
+      opening_(opening),
+      traits_(traits),
+      queue_(std::move(queue)) {
   if (const std::uint64_t alignment = direct_alignment(buffered); alignment != 0) {
     traits.alignment = alignment;
   } else {
@@ -52,6 +56,7 @@ void UncachedFile::open() {
   int fd = ::open(fmt::format("/proc/self/fd/{}", buffered_).c_str(), flags);
   if (fd < 0 && errno != EINVAL) fd = ::open(path_.c_str(), flags);
   file_ = Descriptor(fd);
+  if (file_ && opening_ == Opening::draft) file_.keep_from_children();
   if (!file_) {
     error_ = errno;
   } else if (!is_same_file(fd, buffered_)) {

@@ -17,7 +17,7 @@ namespace headrace {
 class UncachedFile {
  public:
   /// `buffered` and `traits` must outlive it. It sets the alignment in those.
-  UncachedFile(int buffered, std::filesystem::path path, StoreTraits& traits,
+  UncachedFile(int buffered, std::filesystem::path path, Opening opening, StoreTraits& traits,
                std::shared_ptr<SharedIoQueue> queue);
 
   std::optional<Reason> refusal();
@@ -34,6 +34,7 @@ class UncachedFile {
 
   const int buffered_;
   const std::filesystem::path path_;
+  const Opening opening_;
   const StoreTraits& traits_;
   const std::shared_ptr<SharedIoQueue> queue_;
   std::once_flag opened_;

@@ -73,7 +73,7 @@ TEST_P(Checked, SlicesAndConversionsAreVerifiedOnEveryRoute) {
 TEST_P(Checked, AFlippedBitNamesItsTensorOnEveryRoute) {
   const TestModel model = even_model(5, 700'001);
   write(model);
-  const std::uint64_t start = fs::file_size(path) - 5 * 700'001;
+  const std::uint64_t start = fs::file_size(path) - 5 * 700'001UL;
   for (std::size_t round = 0; round < 15; ++round) {
     const std::size_t tensor = round % 5;
     const std::array<std::uint64_t, 3> within{0, 700'000, pick(random, 0, 700'000)};
@@ -87,7 +87,7 @@ TEST_P(Checked, AFlippedBitNamesItsTensorOnEveryRoute) {
     EXPECT_FALSE(load(path, loading).report.verified);
     flip(offset);
   }
-  EXPECT_EQ(verify(path, options()).bytes, 5 * 700'001U);
+  EXPECT_EQ(verify(path, options()).bytes, 5 * 700'001UL);
 }
 
 TEST_P(Checked, ASliceChecksTheBlocksThatItTouchesAndNoOthers) {
@@ -96,8 +96,8 @@ TEST_P(Checked, ASliceChecksTheBlocksThatItTouchesAndNoOthers) {
   const std::uint64_t last_row = fs::file_size(path) - 256 * KiB;
   LoadOptions sliced = options(Route::cached);
   sliced.slices["t"] = {{}, {20'000, 20'100}};
-  EXPECT_EQ(load(path, sliced).report.storage_bytes, 8 * 64 * KiB);
-  for (const std::uint64_t row : {last_row, last_row - 3 * 256 * KiB, last_row - 7 * 256 * KiB}) {
+  EXPECT_EQ(load(path, sliced).report.storage_bytes, 512 * KiB);
+  for (const std::uint64_t row : {last_row, last_row - 768 * KiB, last_row - 1792 * KiB}) {
     flip(row + 64 * KiB - 1);
     flip(row + 128 * KiB);
     EXPECT_TRUE(load(path, sliced).report.verified);

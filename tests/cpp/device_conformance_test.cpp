@@ -80,7 +80,7 @@ TEST_P(DeviceConformance, ScattersAtAnyAlignmentAndTouchesNothingElse) {
 }
 
 TEST_P(DeviceConformance, ScattersShortRowsOfWideElements) {
-  const Bytes source = random_bytes(random, 8 * 800);
+  const Bytes source = random_bytes(random, 6400);
   for (const DType dtype : {DType::f16, DType::f32, DType::i64}) {
     const Region target = upload(Bytes(source.size(), 'x'));
     std::vector<Piece> rows;

@@ -39,11 +39,11 @@ TEST(Manifest, PiecesMustHoldEveryElementOnce) {
 TEST(Manifest, AnyFlippedBitBreaksItsSeal) {
   std::string text = manifest_text(cut_into({{{0, 0}, {4, 6}}}), "m");
   for (std::size_t bit = 0; bit < 8 * text.size(); ++bit) {
-    const auto mask = static_cast<char>(1U << bit % 8);
-    text[bit / 8] ^= mask;
+    const auto mask = static_cast<std::byte>(1U << bit % 8);
+    std::as_writable_bytes(std::span(text))[bit / 8] ^= mask;
     EXPECT_TRUE(
         fails([&] { parse_manifest(text, "m"); }, ErrorKind::checksum, "m: does not match"));
-    text[bit / 8] ^= mask;
+    std::as_writable_bytes(std::span(text))[bit / 8] ^= mask;
   }
 }
 

@@ -282,3 +282,40 @@ def test_the_example_resumes_bit_for_bit_after_a_kill(tmp_path, device):
         ]
     files.assert_same(*ends)
     assert ends[0].metadata == ends[1].metadata
+
+
+def test_a_step_that_links_to_another_run_is_never_changed(tmp_path):
+    earlier, run = headrace.Checkpoints(tmp_path / "a"), headrace.Checkpoints(tmp_path / "b", 1)
+    earlier.save(1, {"t": torch.ones(2)}).result()
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b/step-000000001").symlink_to(tmp_path / "a/step-000000001")
+    assert run.restore({}).step == 1
+    with pytest.raises(OSError, match="is a link"):
+        run.save(1, {}).result()
+    run.save(2, {}).result()
+    assert (os.listdir(tmp_path / "b"), earlier.restore({}).step) == (["step-000000002"], 1)
+
+
+def test_a_lost_manifest_and_a_shard_with_no_tensors_count_as_damage(tmp_path):
+    run = headrace.Checkpoints(tmp_path / "run", drives=[tmp_path / "a", tmp_path / "b"])
+    for step in (1, 2, 3):
+        run.save(step, {"t": torch.ones(2)}).result()
+    (tmp_path / "run/step-000000003/headrace.json").unlink()
+    next(tmp_path.glob("run/step-000000002/*-00002-of-*")).write_bytes(b"junk")
+    with pytest.warns(UserWarning, match="Step [23] was passed over") as caught:
+        assert (run.restore({}).step, len(caught)) == (1, 2)
+
+
+def test_a_restore_follows_another_process_that_rotates(tmp_path):
+    script = """
+import sys, numpy, headrace
+run = headrace.Checkpoints(sys.argv[1], keep=1)
+for step in range(1, 150):
+    run.save(step, {"t": numpy.full(3, step)})
+"""
+    run = headrace.Checkpoints(tmp_path)
+    run.save(0, {"t": numpy.full(3, 0)}).result()
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path]) as saver:
+        while saver.poll() is None:
+            assert run.restore(state := {}).step == state["t"][0]
+    assert run.steps() == [149]

@@ -188,3 +188,12 @@ def test_damage_is_named_through_pytorch(name, tmp_path):
     error, _ = caught.value.failures[0]
     assert isinstance(error, headrace.ChecksumError)
     assert name in str(error)
+
+
+def test_a_reused_writer_ends_each_save_in_its_own_folder(tmp_path):
+    writer = Writer(tmp_path / "first")
+    pending = dcp.async_save({"t": torch.ones(1 << 22)}, storage_writer=writer)
+    dcp.save({"t": torch.zeros(1)}, storage_writer=writer, checkpoint_id=tmp_path / "second")
+    pending.result()
+    sums = [headrace.load(tmp_path / name, "cpu")["t"].sum() for name in ("first", "second")]
+    assert sums == [1 << 22, 0]

@@ -121,7 +121,8 @@ def test_a_sharded_overwrite_leaves_other_files_alone(tmp_path):
 
 def test_shards_stay_while_any_index_names_them(tmp_path):
     headrace.save({"t": torch.zeros(5)}, tmp_path, max_shard_size=100)
-    kept = (tmp_path / "model.safetensors.index.json").rename(tmp_path / "best.index.json")
+    kept = (tmp_path / "model.safetensors.index.json").rename(tmp_path / "best.json")
+    (tmp_path / "search.index.json").write_text("not JSON")
     headrace.save({"t": torch.ones(5)}, tmp_path, max_shard_size=100)
     assert [headrace.load(source, "cpu")["t"].sum() for source in (kept, tmp_path)] == [0, 5]
 
@@ -285,3 +286,67 @@ wait = f"for i in $(seq 600); do test -e '{sys.argv[1]}' && exit; sleep 0.1; don
 print(ctypes.PyDLL(None).system(wait.encode()))  # PyDLL keeps the GIL
 """
     assert python(script, path) == "0"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("save", [headrace.save, lambda *a: headrace.save_async(*a).result()])
+def test_a_pinned_tensor_that_the_stream_is_filling_is_waited_for(save, path):
+    tensors = {"gpu": torch.ones(1000, device="cuda"), "host": torch.zeros(1000, pin_memory=True)}
+    save(tensors, path)
+    torch.cuda._sleep(1_000_000_000)
+    tensors["host"].copy_(tensors["gpu"], non_blocking=True)
+    save(tensors, path)
+    assert headrace.load(path, "cpu")["host"].all()
+
+
+def test_save_model_keeps_the_tensor_that_an_expanded_view_comes_from(path):
+    model = torch.nn.Module()
+    model.register_buffer("b", torch.arange(4.0))
+    model.register_buffer("a", model.b[:1].expand(4))
+    headrace.torch.save_model(model, path)
+    assert headrace.load(path, "cpu")["b"].tolist() == [0, 1, 2, 3]
+
+
+HOLDING = """
+import contextlib, glob, os, signal, sys, numpy, headrace
+path, tensors = sys.argv[1], {"t": numpy.ones(50 << 20, numpy.uint8)}
+def drafts(): return glob.glob(os.path.dirname(path) + "/.headrace-draft-*/*.part")
+"""
+
+
+def test_a_forked_child_keeps_neither_the_lock_nor_the_files(python, path):
+    script = """
+def held():
+    names = map(os.path.realpath, glob.glob("/proc/self/fd/*"))
+    return sum(name.endswith((".part", "/lock")) for name in names)
+def bytes_written():
+    with open(drafts()[0], "rb") as file:
+        return any(os.pread(file.fileno(), 1, 1 << 20))
+engine = headrace.Engine(headrace.Options(chunk_size="128KiB", queue_depth=1))
+pending = headrace.save_async(tensors, path, engine=engine)
+with contextlib.suppress(IndexError, OSError):  # on a fast drive it may have ended
+    while not pending.done() and not (drafts() and bytes_written()): pass
+if os.fork() == 0:
+    os._exit(held())
+print(os.wait()[1], pending.result().bytes)
+"""
+    assert python(HOLDING + script, path).split() == ["0", str(50 << 20)]
+
+
+def test_a_signals_handler_cannot_wait_for_its_own_thread(python, path):
+    script = """
+def handle(*_):
+    if drafts():
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        headrace.save({}, path + ".other")
+        headrace.save({}, path)
+headrace.save(tensors, path)
+signal.signal(signal.SIGALRM, handle)
+signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+try:
+    headrace.save(tensors, path)
+except headrace.ArgumentError as error:
+    print(error)
+"""
+    assert "in the middle of a save" in python(HOLDING + script, path)
+    assert len(os.listdir(path.parent)) == 2

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "headrace/save.hpp"
+#include "headrace/checkpoints.hpp"
 
 namespace headrace::detail {
 
@@ -15,6 +15,24 @@ namespace headrace::detail {
 bool ends_unseen(const Save& save);
 /// Prints such failures of this process on standard error, once.
 void print_unseen_failures();
+
+/// A step that has been verified. Its files stay open, so a saver cannot change it any more.
+class OpenStep {
+ public:
+  /// The step that Checkpoints::restore takes.
+  static std::optional<OpenStep> find(const Checkpoints& run, std::optional<std::uint64_t> step,
+                                      LoadOptions options);
+
+  /// Its report is of the check alone.
+  Restored checked() const;
+  const std::vector<TensorInfo>& tensors() const;
+  Report fill(const std::map<std::string, Tensor>& targets, const LoadOptions& options) const;
+
+ private:
+  struct State;
+  explicit OpenStep(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+  std::shared_ptr<const State> state_;
+};
 
 /// A snapshot that is taken before it is known which of its tensors will be written, or as what.
 class Staged {
@@ -36,7 +54,7 @@ class Staged {
 };
 
 /// Throws if the folder holds a checkpoint or a model.
-void refuse_occupied(const std::filesystem::path& folder);
+void refuse_occupied(const std::filesystem::path& given);
 /// A new path, at which a rank saves a file for the checkpoint in that folder.
 std::filesystem::path new_rank_file(const std::filesystem::path& folder);
 
@@ -44,7 +62,7 @@ std::filesystem::path new_rank_file(const std::filesystem::path& folder);
 using RankFiles = std::vector<std::pair<std::string, std::map<std::string, Shape>>>;
 
 /// Makes those files the folder's checkpoint, if they cover the tensors and it has none.
-void commit_ranks(const std::filesystem::path& folder, const RankFiles& files,
+void commit_ranks(const std::filesystem::path& given, const RankFiles& files,
                   const std::vector<TensorInfo>& tensors, const SaveOptions& options);
 
 struct Contents {

@@ -89,7 +89,7 @@ class Framework(abc.ABC):
         return cls.view(tensor), tensor
 
     @classmethod
-    def in_place_of(cls, old: Any, filled: Any) -> Any:
+    def in_place_of(cls, old: Any, filled: Any, is_weak: bool) -> Any:
         """The tensor that replaces `old`. Where `allocates` is false, `filled` is NumPy's."""
         return filled
 

@@ -61,7 +61,9 @@ class Jax(Framework):
         return View(address, dtype, shape, strides, device.local_hardware_id), tensor
 
     @classmethod
-    def in_place_of(cls, old: Any, filled: Any) -> Any:
+    def in_place_of(cls, old: Any, filled: Any, is_weak: bool) -> Any:
+        if is_weak and filled.size and filled.tobytes() == filled.flat[:1].tobytes() * filled.size:
+            filled = jax.numpy.full(filled.shape, filled.flat[0].item())
         return jax.device_put(filled, old.sharding if isinstance(old, jax.Array) else None)
 
 

@@ -138,14 +138,15 @@ def module_state(module: torch.nn.Module) -> tuple[dict[str, torch.Tensor], list
     return own, [name for name in tensors if name not in own]
 
 
-def edits_state(model: torch.nn.Module) -> bool:
-    """Whether code from outside PyTorch sees the state, and so may rename or change it."""
+def editing_prefixes(model: torch.nn.Module) -> list[str]:
+    """Of the names whose state is seen by code that may rename or change it as it is loaded."""
 
     def foreign(methods: Iterable[Any]) -> bool:
         return any(not method.__module__.startswith("torch.nn.modules.") for method in methods)
 
-    return any(
-        foreign([module.load_state_dict, module._load_from_state_dict])
-        or bool(module._load_state_dict_pre_hooks)
-        for module in model.modules()
-    )
+    return [
+        f"{name}." if name else ""
+        for name, module in model.named_modules(remove_duplicate=False)
+        if foreign([module.load_state_dict, module._load_from_state_dict])
+        or module._load_state_dict_pre_hooks
+    ]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 MAPPINGS: dict[str, type[Any]] = {
     "ordered_dict": collections.OrderedDict,
     "counter": collections.Counter,
+    "default_dict": collections.defaultdict,
     "dict": dict,
 }
 COLLECTIONS: dict[str, type[Any]] = {
@@ -21,6 +22,33 @@ COLLECTIONS: dict[str, type[Any]] = {
     "frozenset": frozenset,
     "deque": collections.deque,
 }
+FACTORIES = {each.__name__: each for each in (dict, float, int, list, set)}
+_NEVER_STATEFUL = {
+    type(None),
+    bool,
+    int,
+    float,
+    str,
+    list,
+    *MAPPINGS.values(),
+    *COLLECTIONS.values(),
+}
+
+
+def split(node: Any) -> tuple[str, Any]:
+    """A node's kind and payload."""
+    if isinstance(node, dict):
+        return next(iter(node.items()), ("", None))
+    return ("list" if isinstance(node, list) else "scalar"), node
+
+
+def new_mapping(node: dict[str, Any], current: Any) -> Any:
+    mapping = MAPPINGS[split(node)[0]]()
+    if isinstance(mapping, collections.defaultdict):
+        mapping.default_factory = getattr(
+            current, "default_factory", FACTORIES.get(node["factory"])
+        )
+    return mapping
 
 
 def loaded_type(module: str, name: str) -> Any:
@@ -51,7 +79,15 @@ def pack_leaf(value: Any) -> Any:
         return {"torch_device": str(value)}
     if isinstance(value, loaded_type("torch.torch_version", "TorchVersion")):
         return str(value)
+    if isinstance(value, loaded_type("jax", "Array")) and str(value.dtype).startswith("key<"):
+        random = importlib.import_module("jax.random")
+        return {"jax_key": [str(random.key_impl(value)), random.key_data(value).tolist()]}
     return NotImplemented
+
+
+def _jax_key(payload: list[Any]) -> Any:
+    jax = importlib.import_module("jax")
+    return jax.random.wrap_key_data(jax.numpy.asarray(payload[1], "uint32"), impl=payload[0])
 
 
 def _numpy_scalar(payload: list[str]) -> Any:
@@ -75,6 +111,7 @@ LEAVES: dict[str, Callable[[Any], Any]] = {
     "bytearray": lambda text: bytearray(base64.b64decode(text)),
     "path": pathlib.Path,
     "numpy": _numpy_scalar,
+    "jax_key": _jax_key,
     "torch_size": lambda sizes: importlib.import_module("torch").Size(sizes),
     "torch_dtype": _torch_dtype,
     "torch_device": lambda name: importlib.import_module("torch").device(name),
@@ -88,16 +125,17 @@ class Stateful(NamedTuple):
 
 def stateful(value: Any) -> Stateful | None:
     """How to get and set the state of a module, an optimizer, a random generator or their like."""
-    if isinstance(value, type | dict):
+    if type(value) in _NEVER_STATEFUL or isinstance(value, type):
         return None
+    # A dict that offers its keys as attributes may answer to any name.
+    holder = type(value) if isinstance(value, dict) else value
     for names in (
         ("state_dict", "load_state_dict"),
         ("get_state", "set_state"),
         ("getstate", "setstate"),
     ):
-        methods: list[Any] = [getattr(value, name, None) for name in names]
-        if all(map(callable, methods)):
-            return Stateful(*methods)
+        if all(callable(getattr(holder, name, None)) for name in names):
+            return Stateful(*(getattr(value, name) for name in names))
     if isinstance(value, loaded_type("numpy.random", "Generator")):
         bits = value.bit_generator
         return Stateful(lambda: bits.state, lambda state: setattr(bits, "state", state))

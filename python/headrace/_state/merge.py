@@ -1,32 +1,26 @@
 """Making a state what it was. All is planned, and so checked, before anything changes."""
 
 import collections
-import enum
 import json
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, TypeAlias
 
 from .. import _frameworks
-from .._errors import ArgumentError, Error, FormatError, MismatchError
-from .kinds import COLLECTIONS, LEAVES, MAPPINGS, Stateful, loaded_type, stateful
+from .._errors import ArgumentError, FormatError, MismatchError
+from .kinds import COLLECTIONS, LEAVES, MAPPINGS, Stateful, new_mapping, split, stateful
+from .objects import Owner, optimizer_misfit, owners_in
 from .pack import child_path
 from .targets import Targets
 
 #: Gives a value, once the targets are filled.
 Finish: TypeAlias = Callable[[], Any]
 
-
-class _Owner(enum.Enum):
-    """Whose containers are being walked."""
-
-    USER = enum.auto()  # they change in place, and every tensor in them must be restored
-    MODULE = enum.auto()  # they are made anew, but must have the saved keys and shapes
-    OBJECT = enum.auto()  # they are made anew, and their tensors are reused where they fit
+_SEQUENCES = (list, tuple, collections.deque)
 
 
 def check_restorable(state: Any) -> None:
-    in_place = isinstance(state, MutableMapping | list) or _frameworks.is_tensor(state)
-    if not in_place and not stateful(state):
+    is_mutable_tensor = _frameworks.is_tensor(state) and _frameworks.owning(state).allocates
+    if not (is_mutable_tensor or isinstance(state, MutableMapping | list) or stateful(state)):
         raise ArgumentError(f"a {type(state).__name__} cannot be restored in place; use a dict")
 
 
@@ -36,6 +30,7 @@ class Merge:
     ) -> None:
         self._source = source
         self._targets = Targets(stored, stream)
+        self._is_planned = False
 
     @property
     def rounds(self) -> list[dict[str, Any]]:
@@ -43,101 +38,102 @@ class Merge:
         return self._targets.rounds
 
     def plan(self, state: Any, text: str) -> Finish:
+        node = self._decode(json.loads, text)
+        if state is not None and not stateful(state):
+            self._check_kind(state, node["object"] if split(node)[0] == "object" else node, "")
+        finish = self._plan(state, node, "", Owner.USER)
+        self._is_planned = True
+        return finish
+
+    def _decode(self, decode: Callable[[Any], Any], payload: Any) -> Any:
         try:
-            node = json.loads(text)
-            if state is not None:
-                self._check_root(state, node)
-            return self._plan(state, node, "", _Owner.USER)
-        except (LookupError, RecursionError, StopIteration, TypeError, ValueError) as error:
-            if isinstance(error, Error):
-                raise
+            return decode(payload)
+        except (LookupError, TypeError, ValueError) as error:
             raise FormatError(f"{self._source}: its state cannot be read: {error!r}") from error
 
     def _misfit(self, where: str, cause: object) -> MismatchError:
         what = repr(where) if where else "the state"
         return MismatchError(f"{self._source}: {what} cannot be restored: {cause}")
 
-    def _check_root(self, state: Any, node: Any) -> None:
-        kind, _ = _split(node["object"] if _split(node)[0] == "object" else node)
-        kinds = (
-            MAPPINGS
-            if isinstance(state, Mapping)
-            else ["list" if isinstance(state, list) else "tensor"]
-        )
-        if kind not in kinds and not stateful(state):
-            raise self._misfit("", f"it is a {type(state).__name__}, but was saved as a {kind}")
+    def _check_kind(self, current: Any, node: Any, where: str) -> None:
+        kind, _ = split(node)
+        if isinstance(current, Mapping):
+            fits = kind in MAPPINGS
+        elif isinstance(current, list | tuple):
+            fits = kind == ("list" if isinstance(current, list) else "tuple")
+        else:
+            fits = kind == "tensor" or not _frameworks.is_tensor(current)
+        if not fits:
+            raise self._misfit(
+                where, f"it is a {type(current).__name__}, but was saved as a {kind}"
+            )
 
-    def _plan(self, current: Any, node: Any, where: str, owner: _Owner) -> Finish:
-        kind, payload = _split(node)
+    def _check_dropped(self, current: Any, where: str, owner: Owner) -> None:
+        if owner.is_strict and _holds_state(current):
+            raise self._misfit(where, "the checkpoint lacks it")
+
+    def _plan(self, current: Any, node: Any, where: str, owner: Owner) -> Finish:
+        kind, payload = split(node)
+        if accessor := stateful(current):
+            return self._object(current, accessor, payload if kind == "object" else node, where)
         if kind == "object":
+            if owner is not Owner.USER:
+                raise self._misfit(where, "an object was saved there, and there is none to restore")
             return self._plan(current, payload, where, owner)
-        if current is not None and (accessor := stateful(current)):
-            return self._object(current, accessor, node, where)
         if kind == "tensor":
             try:
-                return self._targets.plan(current, node, owner is not _Owner.OBJECT)
+                return self._targets.plan(current, node, owner)
             except (ArgumentError, MismatchError) as error:
                 raise self._misfit(where, error) from None
         if kind in MAPPINGS:
-            return self._mapping(current, node, where, owner)
+            return self._mapping(current, node, where, owner, lambda _: owner)
         if kind == "list" or kind in COLLECTIONS:
             return self._sequence(current, node, where, owner)
-        self._check_dropped(current, where, owner)
-        value = LEAVES[kind](payload)
+        if kind != "jax_key":
+            self._check_dropped(current, where, owner)
+        value = self._decode(lambda each: LEAVES[kind](each), payload)
         return lambda: value
 
-    def _check_dropped(self, current: Any, where: str, owner: _Owner) -> None:
-        if owner is not _Owner.OBJECT and _holds_state(current):
-            raise self._misfit(where, "the checkpoint lacks it")
-
     def _object(self, current: Any, accessor: Stateful, node: Any, where: str) -> Finish:
-        owner = _Owner.OBJECT
-        if isinstance(current, loaded_type("torch.nn", "Module")):
-            from .._frameworks.torch import edits_state
-
-            owner = _Owner.OBJECT if edits_state(current) else _Owner.MODULE
-        state = accessor.get()
-        if isinstance(state, Mapping) and _split(node)[0] not in MAPPINGS:
-            raise self._misfit(where, "something else was saved there")
-        finish = self._plan(state, node, where, owner)
-        if owner is _Owner.MODULE and (
-            extra := [key for key, _ in _split(node)[1] if key not in state]
-        ):
-            raise self._misfit(where, f"it lacks the saved {extra[0]!r}")
-        if isinstance(current, loaded_type("torch.optim", "Optimizer")):
-            now, saved = map(_group_sizes, (state, finish()))
-            if now != saved:
-                raise self._misfit(where, f"its groups have {now} parameters, but had {saved}")
+        state, owner_of = accessor.get(), owners_in(current)
+        self._check_kind(state, node, where)
+        if isinstance(state, Mapping) and not stateful(state):
+            finish = self._mapping(state, node, where, Owner.OBJECT, owner_of)
+        else:
+            finish = self._plan(state, node, where, owner_of(None))
+        if owner_of(None) is Owner.OPTIMIZER and (cause := optimizer_misfit(current, finish())):
+            raise self._misfit(where, cause)
 
         def finish_object() -> Any:
-            accessor.set(finish())
+            if self._is_planned:  # before that, a value is built only to be checked
+                accessor.set(finish())
             return current
 
         return finish_object
 
-    def _mapping(self, current: Any, node: Any, where: str, owner: _Owner) -> Finish:
-        kind, pairs = _split(node)
+    def _mapping(
+        self, current: Any, node: Any, where: str, owner: Owner, owner_of: Callable[[Any], Owner]
+    ) -> Finish:
         if not isinstance(current, Mapping):
             self._check_dropped(current, where, owner)
         old = current if isinstance(current, Mapping) else {}
-        saved = {self._plan(None, key, where, owner)(): value for key, value in pairs}
-        for key in old:
-            if key not in saved and not where and owner is _Owner.USER:
+        saved = {self._plan(None, key, where, owner)(): value for key, value in split(node)[1]}
+        for key in (key for key in old if key not in saved):
+            if not where and owner is Owner.USER:
                 raise self._misfit(str(key), "the checkpoint lacks it")
-            if key not in saved:
-                self._check_dropped(old[key], child_path(where, key), owner)
+            self._check_dropped(old[key], child_path(where, key), owner_of(key))
+        for key in (key for key in saved if key not in old and owner_of(key) is Owner.MODULE):
+            raise self._misfit(where, f"it lacks the saved {key!r}")
         planned = {
-            key: self._plan(old.get(key), value, child_path(where, key), owner)
+            key: self._plan(old.get(key), value, child_path(where, key), owner_of(key))
             for key, value in saved.items()
         }
-        versions = (
-            self._plan(None, node["metadata"], where, owner)() if "metadata" in node else None
-        )
+        versions = self._plan(None, node.get("metadata"), where, Owner.OBJECT)()
 
         def finish() -> Any:
             values = {key: each() for key, each in planned.items()}
-            in_place = owner is _Owner.USER and isinstance(current, MutableMapping)
-            mapping = current if in_place else MAPPINGS[kind]()
+            in_place = owner is Owner.USER and isinstance(current, MutableMapping)
+            mapping = current if in_place else new_mapping(node, current)
             mapping.clear()
             mapping.update(values)
             if versions is not None and isinstance(mapping, collections.OrderedDict):
@@ -146,11 +142,11 @@ class Merge:
 
         return finish
 
-    def _sequence(self, current: Any, node: Any, where: str, owner: _Owner) -> Finish:
-        kind, items = _split(node)
-        if not isinstance(current, list | tuple):
+    def _sequence(self, current: Any, node: Any, where: str, owner: Owner) -> Finish:
+        kind, items = split(node)
+        if not isinstance(current, _SEQUENCES):
             self._check_dropped(current, where, owner)
-        old = list(current) if isinstance(current, list | tuple) else []
+        old = list(current) if isinstance(current, _SEQUENCES) else []
         self._check_dropped(old[len(items) :], child_path(where, len(items)), owner)
         planned = [
             self._plan(old[at] if at < len(old) else None, item, child_path(where, at), owner)
@@ -159,7 +155,7 @@ class Merge:
 
         def finish() -> Any:
             values = [each() for each in planned]
-            if kind == "list" and owner is _Owner.USER and isinstance(current, list):
+            if kind == "list" and owner is Owner.USER and isinstance(current, list):
                 current[:] = values
                 return current
             if kind == "tuple" and hasattr(current, "_make") and len(old) == len(values):
@@ -171,19 +167,9 @@ class Merge:
         return finish
 
 
-def _split(node: Any) -> tuple[str, Any]:
-    if isinstance(node, dict):
-        return next(iter(node.items()))
-    return ("list" if isinstance(node, list) else "scalar"), node
-
-
 def _holds_state(value: Any) -> bool:
+    if _frameworks.is_tensor(value) or stateful(value):
+        return True
     if isinstance(value, Mapping):
         return any(map(_holds_state, value.values()))
-    if isinstance(value, list | tuple):
-        return any(map(_holds_state, value))
-    return value is not None and (_frameworks.is_tensor(value) or stateful(value) is not None)
-
-
-def _group_sizes(state: Mapping[str, Any]) -> list[int]:
-    return [len(group.get("params", ())) for group in state.get("param_groups", ())]
+    return isinstance(value, _SEQUENCES) and any(map(_holds_state, value))

@@ -1,3 +1,4 @@
+import collections
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -5,7 +6,7 @@ from typing import Any
 from .. import _frameworks
 from .._errors import ArgumentError
 from .._sources import Sources, source_of
-from .kinds import COLLECTIONS, MAPPINGS, pack_leaf, stateful
+from .kinds import COLLECTIONS, FACTORIES, MAPPINGS, pack_leaf, stateful
 
 
 def pack(state: Any) -> tuple[str, Sources]:
@@ -27,18 +28,18 @@ class _Packer:
         self._names: dict[str, str] = {}  # by identity, so that tied tensors are stored once
 
     def node(self, value: Any, where: str) -> Any:
-        if _frameworks.is_tensor(value):
-            return self._tensor(value, where)
         if (leaf := pack_leaf(value)) is not NotImplemented:
             return leaf
+        if _frameworks.is_tensor(value):
+            return self._tensor(value, where)
+        if accessor := stateful(value):
+            return {"object": self.node(accessor.get(), where)}
         if isinstance(value, list):
             return self._items(value, where)
         for kind, collection in COLLECTIONS.items():
             if isinstance(value, collection):
                 limit = {"maxlen": value.maxlen} if kind == "deque" else {}
                 return {kind: self._items(value, where)} | limit
-        if accessor := stateful(value):
-            return {"object": self.node(accessor.get(), where)}
         if isinstance(value, Mapping):
             return self._mapping(value, where)
         raise ArgumentError(
@@ -61,13 +62,16 @@ class _Packer:
             for key, value in mapping.items()
         ]
         node: dict[str, Any] = {kind: pairs}
+        if isinstance(mapping, collections.defaultdict):
+            is_known = mapping.default_factory in FACTORIES.values()
+            node["factory"] = getattr(mapping.default_factory, "__name__", "") if is_known else None
         # A module's state tells by this which version of each layer wrote it.
         if kind == "ordered_dict" and (versions := vars(mapping).get("_metadata")) is not None:
             node["metadata"] = self.node(versions, where)
         return node
 
     def _key(self, key: Any, where: str) -> Any:
-        if _frameworks.is_tensor(key) or (type(key) is not int and stateful(key)):
+        if _frameworks.is_tensor(key) or stateful(key):
             raise ArgumentError(f"{where or 'the state'!r} has a {type(key).__name__} for a key")
         return self.node(key, child_path(where, key))
 
@@ -81,4 +85,5 @@ class _Packer:
                 name += "_"
             self._names[identity] = name
             self.sources.add(name, framework, view, owner)
-        return {"tensor": name, "framework": framework.__name__.lower(), "gpu": view.ordinal}
+        node = {"tensor": name, "framework": framework.__name__.lower(), "gpu": view.ordinal}
+        return node | ({"weak": True} if getattr(tensor, "weak_type", False) else {})

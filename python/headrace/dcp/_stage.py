@@ -13,7 +13,7 @@ from .._report import Report, parse_report
 from .._save import make_save_request
 from .._sources import Sources, source_of
 
-_SECONDS_TO_START = 60
+_SECONDS_TO_START = 30
 
 
 class Stage:
@@ -63,7 +63,7 @@ class Stage:
         """Returns when the tensors may change: at once, unless some did not fit in the snapshot."""
         try:
             if not self._claimed.wait(_SECONDS_TO_START):
-                self.release()
+                raise ArgumentError("this writer stages only the saves that it writes itself")
             while not self._is_whole and self._is_in_use() and not self._released.wait(0.05):
                 pass
         except BaseException:

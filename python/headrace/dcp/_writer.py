@@ -45,6 +45,8 @@ class Writer(StorageWriter):
         return "://" not in os.fspath(checkpoint_id)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if not self._is_stage_new:
+            self.close()  # an earlier save must end in its own folder
         if checkpoint_id is not None:
             self._folder = os.path.abspath(path_of(checkpoint_id))
 

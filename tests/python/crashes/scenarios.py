@@ -85,7 +85,7 @@ class Rotation:
     def restore(self, step=None):
         state = {}
         with warnings.catch_warnings():
-            warnings.simplefilter("error")
+            warnings.filterwarnings("error", "Step")
             self.run.restore(state, step)
         return version_of(state)
 

@@ -1,0 +1,62 @@
+"""How far an object's own tensors may be filled, and what it can be seen to refuse beforehand."""
+
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .kinds import loaded_type
+
+_LIKE_THEIR_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+
+
+class Owner(enum.Enum):
+    """Whose state is being walked."""
+
+    USER = enum.auto()  # its containers change in place, and each tensor must be filled
+    MODULE = enum.auto()  # it must have the saved keys, and each tensor must be filled
+    OPTIMIZER = enum.auto()  # its tensors are filled where they fit
+    # Its tensors are all new: a loader may clear its own first, or have lent ones from elsewhere.
+    OBJECT = enum.auto()
+
+    @property
+    def is_strict(self) -> bool:
+        return self in (Owner.USER, Owner.MODULE)
+
+
+def owners_in(current: Any) -> Callable[[Any], Owner]:
+    """The owner of each key of an object's state, or for None of a state that has no keys."""
+    if isinstance(current, loaded_type("torch.nn", "Module")):
+        from .._frameworks.torch import editing_prefixes
+
+        edited = tuple(editing_prefixes(current))
+        return lambda key: (
+            Owner.OBJECT
+            if str(key).startswith(edited) or str(key).endswith("_extra_state")
+            else Owner.MODULE
+        )
+    if isinstance(current, loaded_type("torch", "Generator")):
+        return lambda _: Owner.MODULE
+    is_stock = (
+        isinstance(current, loaded_type("torch.optim", "Optimizer"))
+        and current.load_state_dict.__module__.startswith("torch.optim.")
+        and not getattr(current, "_optimizer_load_state_dict_pre_hooks", None)
+    )
+    return lambda _: Owner.OPTIMIZER if is_stock else Owner.OBJECT
+
+
+def optimizer_misfit(optimizer: Any, saved: Mapping[str, Any]) -> str | None:
+    """Why a stock optimizer cannot take this state, whose tensors need not be filled yet."""
+    groups = [group["params"] for group in optimizer.param_groups]
+    numbers = [group.get("params", ()) for group in saved.get("param_groups", ())]
+    now, then = list(map(len, groups)), list(map(len, numbers))
+    if now != then:
+        return f"its groups have {now} parameters, but had {then}"
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return None
+    for group, its_numbers in zip(groups, numbers, strict=True):
+        for parameter, number in zip(group, its_numbers, strict=True):
+            for name in _LIKE_THEIR_PARAMETER:
+                shape = getattr(saved["state"].get(number, {}).get(name), "shape", parameter.shape)
+                if shape != parameter.shape:
+                    return f"parameter {number} has shape {[*parameter.shape]}, but had {[*shape]}"
+    return None

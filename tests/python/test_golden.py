@@ -1,0 +1,74 @@
+"""What each released format version wrote must open for good. Never write these files again."""
+
+import collections
+import pathlib
+import random
+
+import files
+import jax
+import numpy
+import pytest
+import torch
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
+
+import headrace
+
+VERSIONS = sorted((pathlib.Path(__file__).parent / "golden").glob("v*"))
+
+
+def tensors():
+    return {
+        "two_blocks": (torch.arange(66_000) % 251).to(torch.uint8),
+        "matrix": torch.arange(24.0).view(4, 6),
+        "half": torch.tensor([1.5, -2], dtype=torch.bfloat16),
+        "empty": torch.empty(0, 2),
+    }
+
+
+def small_tensors():
+    return {name: each for name, each in tensors().items() if name != "two_blocks"}
+
+
+def values():
+    return [
+        [None, True, 2**70, 0.1, float("-inf"), 1j, "é", b"\x00", bytearray(b"a")],
+        {1: (2, {3}), "d": collections.deque([frozenset([4])], 2), "p": pathlib.Path("a")},
+        [collections.OrderedDict(a=1), collections.Counter("a"), collections.defaultdict(list)],
+        [numpy.float16(1), torch.int8, torch.device("cpu"), torch.Size([2])],
+        [numpy.arange(2), jax.numpy.asarray(2.0), jax.random.key(3)],
+    ]
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def golden(request):
+    return request.param
+
+
+def test_this_version_has_samples(path):
+    headrace.save({}, path)
+    assert f'"headrace.version":"{len(VERSIONS)}"'.encode() in path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"), [("model.safetensors", tensors), ("sharded", small_tensors)]
+)
+def test_models(name, wanted, golden, device):
+    loaded = headrace.load(golden / name, device, verify=True)
+    assert loaded.metadata == {"note": "golden"}
+    files.assert_same(loaded, wanted())
+
+
+def test_a_run(golden):
+    state = {"rng": random.Random(), "layer": torch.nn.Linear(2, 1)}
+    assert headrace.Checkpoints(golden / "run").restore(state).step == 7
+    files.assert_same(state["tensors"], small_tensors())
+    assert repr(state["values"]) == repr(values())
+    assert state["rng"].random() == random.Random(5).random()
+    assert state["layer"].weight.tolist() == [[3, 3]]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_two_ranks(golden):
+    state = _load_state_dict_from_keys(storage_reader=headrace.dcp.Reader(golden / "ranks"))
+    assert state["nested"] == {"step": 7}
+    assert torch.equal(state["matrix"], tensors()["matrix"])
