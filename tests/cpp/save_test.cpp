@@ -221,6 +221,26 @@ TEST_P(Saving, CheckpointsPassOverDamageAndTouchNoTargetForIt) {
 
 INSTANTIATE_TEST_SUITE_P(On, Saving, testing::ValuesIn(every_hardware), hardware_name);
 
+TEST(SavingDeathTest, ExitWaitsForASaveAndPrintsAFailure) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  // The child runs this test again from its start, and must use its parent's folder.
+  const Folder folder;
+  setenv("TESTS_EXIT_FOLDER", folder.path().c_str(), 0);
+  const fs::path path = fs::path(std::getenv("TESTS_EXIT_FOLDER")) / "saved";
+  const auto save_and_exit = [&] {
+    Bytes bytes(20 * MiB, 'x');
+    const Tensor tensor{
+        DType::u8, {bytes.size()}, {reinterpret_cast<std::byte*>(bytes.data()), bytes.size()}};
+    save_async({{"t", tensor}}, path);
+    save_async({}, path / "file");
+    fs::remove(folder.path());
+    std::exit(0);
+  };
+  EXPECT_EXIT(save_and_exit(), testing::ExitedWithCode(0), "file: the save failed");
+  EXPECT_EQ(verify(path).bytes, 20 * MiB);
+  unsetenv("TESTS_EXIT_FOLDER");
+}
+
 class SavingStreams : public Saving {};
 
 TEST_P(SavingStreams, ASaveTakesWhatTheStreamLeaves) {

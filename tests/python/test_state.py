@@ -58,6 +58,19 @@ def test_a_load_hook_relaxes_only_its_own_module(restore):
     assert torch.equal(restore(saved, build(3))[0].weight, saved[0].weight)
 
 
+def test_a_lazy_module_and_a_tensor_that_was_none(restore):
+    def build(best):
+        model = torch.nn.LazyLinear(2)
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "best": best}
+
+    saved = build(None)
+    saved["model"](torch.ones(3)).sum().backward()
+    saved["optimizer"].step()
+    state = restore(saved, build(torch.ones(())))
+    assert torch.equal(state["model"].weight, saved["model"].weight)
+    assert state["best"] is None
+
+
 def test_extra_state_may_change_its_size(restore):
     class Growing(torch.nn.Module):
         seen = torch.zeros(0)

@@ -89,7 +89,8 @@ class Merge:
             return self._mapping(current, node, where, owner, lambda _: owner)
         if kind == "list" or kind in COLLECTIONS:
             return self._sequence(current, node, where, owner)
-        if kind != "jax_key":
+        # A tensor such as the best loss so far may have been None at that step.
+        if kind != "jax_key" and not (node is None and _frameworks.is_tensor(current)):
             self._check_dropped(current, where, owner)
         value = self._decode(lambda each: LEAVES[kind](each), payload)
         return lambda: value

@@ -55,6 +55,8 @@ def optimizer_misfit(optimizer: Any, saved: Mapping[str, Any]) -> str | None:
         return None
     for group, its_numbers in zip(groups, numbers, strict=True):
         for parameter, number in zip(group, its_numbers, strict=True):
+            if isinstance(parameter, loaded_type("torch.nn", "UninitializedParameter")):
+                continue
             for name in _LIKE_THEIR_PARAMETER:
                 shape = getattr(saved["state"].get(number, {}).get(name), "shape", parameter.shape)
                 if shape != parameter.shape:

@@ -13,9 +13,13 @@ def pack(state: Any) -> tuple[str, Sources]:
     """The state's JSON, and the tensors that this names."""
     packer = _Packer()
     try:
-        return json.dumps(packer.node(state, ""), separators=(",", ":")), packer.sources
+        node = packer.node(state, "")
     except RecursionError:
         raise ArgumentError("the state holds itself, or nests too deep") from None
+    try:
+        return json.dumps(node, separators=(",", ":")), packer.sources
+    except (RecursionError, ValueError) as error:
+        raise ArgumentError(f"the state cannot be saved: {error}") from None
 
 
 def child_path(where: str, key: object) -> str:
