@@ -237,7 +237,8 @@ TEST(SavingDeathTest, ExitWaitsForASaveAndPrintsAFailure) {
     std::exit(0);
   };
   EXPECT_EXIT(save_and_exit(), testing::ExitedWithCode(0), "file: the save failed");
-  EXPECT_EQ(verify(path).bytes, 20 * MiB);
+  // The shared engine's threads would outlive this test, and later ones fork.
+  EXPECT_EQ(verify(path, {.engine = Engine()}).bytes, 20 * MiB);
   unsetenv("TESTS_EXIT_FOLDER");
 }
 
