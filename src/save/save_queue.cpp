@@ -17,6 +17,9 @@ void finish_saves() {
   SaveQueue::get().print_unseen();
 }
 
+// A plain copy would share its text with the save, which another thread may free.
+Error own_copy(const Error& error) { return {error.kind(), error.what(), error.system_error()}; }
+
 void check_process(const PendingSave& save) {
   if (save.process == process_id()) return;
   fail(ErrorKind::argument, "this save belongs to the process that this one was forked from");
@@ -96,7 +99,7 @@ std::optional<Error> SaveQueue::take_unseen() {
   while (!failed_.empty()) {
     const auto save = std::move(failed_.front());
     failed_.pop_front();
-    if (!save->is_seen.exchange(true)) return save->error;
+    if (!save->is_seen.exchange(true)) return own_copy(*save->error);
   }
   return std::nullopt;
 }
@@ -131,7 +134,7 @@ Report Save::result(const std::function<void()>& poll) const {
   SaveQueue::get().wait(pending_->is_done, poll);
   if (!pending_->error) return pending_->report;
   pending_->is_seen = true;
-  throw Error(*pending_->error);
+  throw own_copy(*pending_->error);
 }
 
 bool detail::ends_unseen(const Save& save) {
