@@ -9,6 +9,7 @@ import torch
 from . import _load, _save
 from ._arguments import Path, Source, check_backend
 from ._errors import ArgumentError, MismatchError
+from ._frameworks.dtypes import can_fill
 from ._frameworks.torch import Torch, editing_prefixes, is_plain, module_state, storage_of
 from ._load_into import load_into
 from ._safe_open import LazyTensor, safe_open
@@ -106,9 +107,7 @@ def _fits(tensor: Any, stored: LazyTensor) -> bool:
         view = Torch.view(tensor)
     except ArgumentError:
         return False
-    dtypes = {view.dtype, stored.get_dtype()}
-    convertible = len(dtypes) == 1 or dtypes <= {"F64", "F32", "F16", "BF16"}
-    return convertible and list(view.shape) == stored.get_shape()
+    return can_fill(view.dtype, stored.get_dtype()) and list(view.shape) == stored.get_shape()
 
 
 def _tied_groups(tensors: dict[str, torch.Tensor]) -> list[set[str]]:

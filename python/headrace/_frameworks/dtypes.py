@@ -27,6 +27,11 @@ COMMON_NAMES = {
 _STORED_NAMES = {common: stored for stored, common in COMMON_NAMES.items()}
 
 
+def can_fill(target: str, stored: str) -> bool:
+    """Whether a module's tensor of one dtype is filled in place from the other."""
+    return target == stored or {target, stored} <= {"F64", "F32", "F16", "BF16"}
+
+
 def stored_name(dtype: object) -> str:
     """The name in safetensors of any framework's dtype, or of its name in either style."""
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")

@@ -7,10 +7,8 @@ from typing import Any
 from .. import _frameworks
 from .._errors import ArgumentError, DeviceError, MismatchError, OutOfMemoryError
 from .._frameworks.base import HOST, Framework, View
-from .._frameworks.dtypes import stored_name
+from .._frameworks.dtypes import can_fill, stored_name
 from .objects import Owner
-
-_CONVERTIBLE = {"F64", "F32", "F16", "BF16"}
 
 
 class Targets:
@@ -51,7 +49,7 @@ class Targets:
         saved_dtype, saved_shape = self._stored[name]
         if list(shape) != saved_shape:
             raise MismatchError(f"it has shape {list(shape)}, but was saved with {saved_shape}")
-        if dtype != saved_dtype and not (converts and {dtype, saved_dtype} <= _CONVERTIBLE):
+        if dtype != saved_dtype and not (converts and can_fill(dtype, saved_dtype)):
             raise MismatchError(f"it is {dtype}, but was saved as {saved_dtype}")
 
     def _fill(self, name: str, tensor: Any, view: View, converts: bool) -> None:
