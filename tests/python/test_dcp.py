@@ -197,3 +197,10 @@ def test_a_reused_writer_ends_each_save_in_its_own_folder(tmp_path):
     pending.result()
     sums = [headrace.load(tmp_path / name, "cpu")["t"].sum() for name in ("first", "second")]
     assert sums == [1 << 22, 0]
+
+
+def test_a_url_is_refused_and_not_taken_for_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(dcp.CheckpointException, match="not supported"):
+        dcp.save({"t": torch.ones(1)}, storage_writer=Writer("s3://bucket/step"))
+    assert not os.listdir(tmp_path)

@@ -22,6 +22,12 @@ from . import _manifest
 from ._stage import Stage
 
 
+def _anchored(path: Path) -> bytes:
+    """A URL is left for the engine to judge, or it would become the name of a local folder."""
+    location = path_of(path)
+    return location if b"://" in location else os.path.abspath(location)
+
+
 class Writer(StorageWriter):
     """Writes a checkpoint to a folder that all ranks see, and that holds none yet.
 
@@ -32,7 +38,7 @@ class Writer(StorageWriter):
     _synchronize_after_execute = True
 
     def __init__(self, path: Path, *, stream: object = None, engine: Engine | None = None) -> None:
-        self._folder = os.path.abspath(path_of(path))
+        self._folder = _anchored(path)
         self._stream = stream
         self._engine = engine
         self._stage: Stage | None = None
@@ -48,7 +54,7 @@ class Writer(StorageWriter):
         if not self._is_stage_new:
             self.close()  # an earlier save must end in its own folder
         if checkpoint_id is not None:
-            self._folder = os.path.abspath(path_of(checkpoint_id))
+            self._folder = _anchored(checkpoint_id)
 
     @property
     def should_synchronize_after_execute(self) -> bool:
