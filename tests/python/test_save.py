@@ -350,3 +350,12 @@ except headrace.ArgumentError as error:
 """
     assert "in the middle of a save" in python(HOLDING + script, path)
     assert len(os.listdir(path.parent)) == 2
+
+
+@pytest.mark.parametrize(("ranks", "place"), [(1, "host"), (10**9, "streamed")])
+def test_the_default_snapshot_budget_is_split_among_the_nodes_ranks(
+    ranks, place, path, monkeypatch
+):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    pending = headrace.save_async({"t": torch.ones(1 << 18)}, path, engine=headrace.Engine())
+    assert pending.result().snapshot == {place: 1 << 20}

@@ -90,9 +90,10 @@ def fill_the_disk(scenario):
 
 def lose_power(scenario):
     set_up(scenario)
-    disk, images = power.Disk(scenario.root), []
+    disk, images, calls = power.Disk(scenario.root), [], []
 
     def hook(call, fd):
+        calls.append(call)
         for image in disk.images():
             if image not in images:
                 images.append(image)
@@ -101,6 +102,7 @@ def lose_power(scenario):
 
     with watching(hook):
         scenario.save(2)
+    assert calls.index("fallocate") < calls.index("pwrite")
     afterwards = disk.images()
     for image in images:
         power.materialise(image, scenario.root)
