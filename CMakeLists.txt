@@ -37,11 +37,15 @@ endfunction()
 add_subdirectory(src)
 add_subdirectory(dropin)
 
-add_executable(headrace_cli cli/child.cpp cli/demo.cpp cli/inspect.cpp cli/load.cpp cli/main.cpp
-               cli/run.cpp cli/terminal.cpp cli/verify.cpp)
+add_executable(headrace_cli cli/bench.cpp cli/bench_page.cpp cli/bench_print.cpp cli/bench_tables.cpp
+               cli/child.cpp cli/demo.cpp cli/doctor.cpp cli/inspect.cpp cli/load.cpp cli/main.cpp
+               cli/plot.cpp cli/run.cpp cli/scratch_folder.cpp cli/terminal.cpp cli/verify.cpp)
+target_compile_options(headrace_cli PRIVATE $<$<CONFIG:Release>:-O1>)
 add_dependencies(headrace_cli dropin)
 set_target_properties(headrace_cli PROPERTIES OUTPUT_NAME headrace)
-target_link_libraries(headrace_cli PRIVATE headrace CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+# Only the doctor's other process calls hwloc, so no other user of the library links it.
+target_link_libraries(headrace_cli PRIVATE headrace CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
+                                           ${HWLOC_LIBRARY})
 headrace_warnings(headrace_cli)
 
 if(SKBUILD OR HEADRACE_PYTHON)

@@ -31,6 +31,7 @@ demo: build
 	build/release/headrace demo
 
 test: test-build package
+	scripts/fetch-promtool $(BIN)
 	ctest --test-dir build/release --output-on-failure --verbose
 	$(BIN)/python -m pytest
 
@@ -68,10 +69,12 @@ bench: test-build package
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.saving
+	@scripts/install-packages fio
+	$(BIN)/python -m benchmarks.tools
 
 packages:
 	@scripts/install-packages g++ cmake ninja-build ccache liburing-dev libisal-dev libfmt-dev \
-	  nlohmann-json3-dev libcli11-dev
+	  nlohmann-json3-dev libcli11-dev libhwloc-dev
 
 test-packages: packages
 	@scripts/install-packages libgtest-dev libgmock-dev python3-dev python3-venv ca-certificates

@@ -3,16 +3,14 @@
 import argparse
 import dataclasses
 import json
-import multiprocessing
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from . import page_cache, tables
 from .cases import CASES, Case
 from .models import Models
-from .trial import Outcome, describe_node, run_trial
+from .trial import Outcome, describe_node, fresh_process, run_trial
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -28,13 +26,6 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--json", type=Path, help="write every trial here")
     return parser.parse_args()
-
-
-def fresh_process() -> ProcessPoolExecutor:
-    # Forked from a server that has imported PyTorch, but has not started CUDA or any loader.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "benchmarks.trial"])
-    return ProcessPoolExecutor(1, context)
 
 
 def measure(

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import multiprocessing
 import os
 import platform
 import re
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -26,6 +28,13 @@ class Outcome:
     host_bytes: int = 0  #: The growth of anonymous memory, which holds the pinned slots.
     gpu_bytes: int = 0  #: The growth of GPU memory that is not PyTorch's.
     routes: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+def fresh_process() -> ProcessPoolExecutor:
+    # Forked from a server that has imported PyTorch, but has not started CUDA or any loader.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "benchmarks.trial"])
+    return ProcessPoolExecutor(1, context)
 
 
 def run_trial(case: Case, loader: str, model: Model) -> Outcome:

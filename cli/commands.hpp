@@ -3,10 +3,30 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "headrace/doctor.hpp"
+
 namespace headrace::cli {
+
+struct DoctorArguments {
+  std::string topology;
+  std::string from;
+  std::string capture;
+  std::string consumer;
+  int gpu = 0;
+  double deadline = DoctorOptions().deadline;
+};
+
+struct BenchArguments {
+  std::string size;
+  std::string model;
+  std::string html;
+  std::optional<std::string> tune;
+  double seconds = 40;
+};
 
 struct Arguments {
   bool json = false;
@@ -19,14 +39,25 @@ struct Arguments {
   std::string report;
   bool cold = false;
   std::uint64_t demo_bytes = 512'000'000;
+  std::string path;
+  DoctorArguments doctor;
+  BenchArguments bench;
 
   std::vector<std::filesystem::path> paths() const { return {source.begin(), source.end()}; }
 };
+
+/// For a command that has printed its result, and so said why.
+struct RequirementNotMet : std::exception {};
+
+/// Throws an error that names the option, unless the text is a size above 0.
+std::uint64_t size_from(std::string_view text, std::string_view option);
 
 void run_load(const Arguments& arguments);
 void run_inspect(const Arguments& arguments);
 void run_verify(const Arguments& arguments);
 void run_demo(const Arguments& arguments);
+void run_doctor(const Arguments& arguments);
+void run_bench(const Arguments& arguments);
 /// Ends the process with the program's status.
 void run_program(const Arguments& arguments);
 void run_version(const Arguments& arguments);

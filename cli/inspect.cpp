@@ -2,18 +2,12 @@
 
 #include <algorithm>
 
-#include "commands.hpp"
 #include "headrace/headrace.hpp"
+#include "load.hpp"
 #include "terminal.hpp"
 
 namespace headrace::cli {
 namespace {
-
-std::uint64_t total_bytes(const Reader& reader) {
-  std::uint64_t total = 0;
-  for (const TensorInfo& tensor : reader.tensors()) total += tensor.bytes();
-  return total;
-}
 
 Json describe(const Reader& reader) {
   Json files = Json::array();

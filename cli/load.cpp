@@ -1,11 +1,10 @@
 #include "load.hpp"
 
-#include <fcntl.h>
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
 
+#include "headrace/detail/files.hpp"
 #include "headrace/headrace.hpp"
 #include "terminal.hpp"
 
@@ -30,22 +29,14 @@ LoadOptions options_from(const Arguments& arguments) {
           fmt::format("unknown dtype '{}'; use one such as BF16, F16 or F32", arguments.dtype));
     }
   }
-  options.device = falls_back_to_host(arguments)
-                       ? DeviceId()
-                       : DeviceId::parse(arguments.device == "auto" ? "cuda" : arguments.device);
+  options.device = device_from(arguments);
   return options;
 }
 
 // Pages that stay, as those of tmpfs do, show in the report as the route `cached`.
 void drop_from_page_cache(const Source& source) {
   const Reader reader(source, {.device = DeviceId()});
-  for (const auto& path : reader.files()) {
-    const int fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
-    if (fd < 0) continue;
-    ::fdatasync(fd);
-    ::posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
-    ::close(fd);
-  }
+  for (const auto& path : reader.files()) detail::drop_from_page_cache(path);
 }
 
 std::string sentences(const std::vector<Reason>& reasons) {
@@ -56,6 +47,17 @@ std::string sentences(const std::vector<Reason>& reasons) {
 }
 
 }  // namespace
+
+DeviceId device_from(const Arguments& arguments) {
+  if (falls_back_to_host(arguments)) return {};
+  return DeviceId::parse(arguments.device == "auto" ? "cuda" : arguments.device);
+}
+
+std::uint64_t total_bytes(const Reader& reader) {
+  std::uint64_t total = 0;
+  for (const TensorInfo& tensor : reader.tensors()) total += tensor.bytes();
+  return total;
+}
 
 LoadResult timed_load(const Arguments& arguments) {
   LoadOptions options = options_from(arguments);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "commands.hpp"
-#include "headrace/report.hpp"
+#include "headrace/reader.hpp"
 
 namespace headrace::cli {
 
@@ -10,6 +10,11 @@ struct LoadResult {
   Report report;
   std::size_t tensors = 0;
 };
+
+/// What --device names.
+DeviceId device_from(const Arguments& arguments);
+
+std::uint64_t total_bytes(const Reader& reader);
 
 /// Loads, with a progress line, and frees what it loaded.
 LoadResult timed_load(const Arguments& arguments);

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "commands.hpp"
+#include "headrace/detail/doctor.hpp"
 #include "headrace/headrace.hpp"
 #include "terminal.hpp"
 
@@ -24,6 +25,45 @@ ExitStatus status_of(const Error& error) {
   return error.kind() == ErrorKind::argument ? wrong_usage : failed;
 }
 
+void add_doctor_options(CLI::App& doctor, Arguments& arguments) {
+  DoctorArguments& own = arguments.doctor;
+  auto* path = doctor.add_option("PATH", arguments.path, "A file or folder (default: this folder)");
+  auto* topology =
+      doctor.add_option("--topology", own.topology, "Judge this XML export of hwloc's instead")
+          ->excludes(path);
+  doctor.add_option("--from", own.from, "Judge this capture instead")->excludes(path, topology);
+  doctor.add_option("--capture", own.capture, "Save all the facts in this file");
+  doctor.add_option("--require", arguments.require, "'direct': exit with 3 unless DMA is proven")
+      ->check(CLI::IsMember({"direct"}));
+  doctor.add_option("--consumer", own.consumer,
+                    "The rate at which your job takes data, such as 5GB/s");
+  doctor.add_option("--gpu", own.gpu, "The CUDA ordinal of the GPU to try (default: 0)")
+      ->check(CLI::Range(0, 1023));
+  doctor
+      .add_option("--deadline", own.deadline, "The seconds that each step may take (default: 15)")
+      ->check(CLI::Range(0.1, 3600.0));
+}
+
+void add_bench_options(CLI::App& bench, Arguments& arguments) {
+  BenchArguments& own = arguments.bench;
+  bench.add_option("PATH", arguments.path, "A folder on the drive, or a gdsio job file")
+      ->required();
+  bench.add_option("--model", own.model,
+                   "Predict the times of this model, or of a size such as 16GB");
+  bench.add_option("--html", own.html, "Write a page with plots to this file");
+  bench
+      .add_option_function<std::string>(
+          "--tune",
+          [&own](const std::string& file) {
+            own.tune = file.empty() ? "headrace-config.json" : file;
+          },
+          "Write options that suit this node to a config file (default: headrace-config.json)")
+      ->expected(0, 1);
+  bench.add_option("--size", own.size, "The size of the scratch file (default: to suit the drive)");
+  bench.add_option("--seconds", own.seconds, "About how long it runs (default: 40)")
+      ->check(CLI::Range(0.1, 86400.0));
+}
+
 void add_commands(CLI::App& app, Arguments& arguments) {
   const auto command = [&](const char* name, const char* summary, void (*run)(const Arguments&)) {
     CLI::App* added =
@@ -37,6 +77,12 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   CLI::App* verify =
       command("verify", "Check a file, a model or checkpoints against their checksums", run_verify);
   CLI::App* demo = command("demo", "Generate a model in a temporary folder, and load it", run_demo);
+  add_doctor_options(
+      *command("doctor", "Say whether DMA works here, why not, and whether it would pay",
+               run_doctor),
+      arguments);
+  CLI::App* bench = command("bench", "Measure the ceilings and the routes of a drive", run_bench);
+  add_bench_options(*bench, arguments);
   command("run", "Run '-- PROGRAM ...' on Headrace in place of libcufile", run_program)
       ->add_option("--report", arguments.report, "Write the routes to this file, as JSON");
   command("version", "Print the version, and what this build can use", run_version);
@@ -45,7 +91,7 @@ void add_commands(CLI::App& app, Arguments& arguments) {
     reader->add_option("SOURCE", arguments.source, "Safetensors files, an index or a folder")
         ->required();
   }
-  for (CLI::App* loader : {load, demo}) {
+  for (CLI::App* loader : {load, demo, bench}) {
     loader->add_option("--device", arguments.device, "auto (a GPU if there is one), cpu or cuda:N");
   }
   load->add_option("--require", arguments.require,
@@ -59,6 +105,7 @@ void add_commands(CLI::App& app, Arguments& arguments) {
 }
 
 int run(int argc, char** argv) {
+  if (argc > 1 && argv[1] == detail::probe_command) detail::run_probe({argv + 2, argv + argc});
   Arguments arguments;
   CLI::App app("Moves data between storage and GPU memory, and says which way it went.",
                "headrace");
@@ -78,6 +125,8 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     arguments.json = std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
     return complain(arguments, fmt::format("{}; see 'headrace --help'", error.what()), wrong_usage);
+  } catch (const RequirementNotMet&) {
+    return requirement_not_met;
   } catch (const Interrupted&) {
     die_of_interrupt();
   } catch (const Error& error) {
@@ -91,6 +140,12 @@ int run(int argc, char** argv) {
 }
 
 }  // namespace
+
+std::uint64_t size_from(std::string_view text, std::string_view option) {
+  if (const auto bytes = parse_bytes(text); bytes > 0U) return *bytes;
+  throw Error(ErrorKind::argument,
+              fmt::format("{} is '{}', but must be a size such as 512MiB or 2GB", option, text));
+}
 
 void run_version(const Arguments& arguments) {
   if (arguments.json) {

@@ -7,19 +7,21 @@
 
 namespace headrace::cli {
 
-/// A new folder in TMPDIR, or else in `usual`. It is removed with all that it holds.
+/// A new folder. It is removed with all that it holds.
 class TemporaryFolder {
  public:
-  explicit TemporaryFolder(const char* usual) {
-    const char* chosen = std::getenv("TMPDIR");
-    const auto parent =
-        std::filesystem::absolute(chosen != nullptr && *chosen != '\0' ? chosen : usual);
-    std::string name = parent / "headrace-XXXXXX";
+  /// In TMPDIR, or else in `usual`.
+  explicit TemporaryFolder(const char* usual)
+      : TemporaryFolder(temporary_files_or(usual), "headrace-", " (set TMPDIR)") {}
+
+  TemporaryFolder(const std::filesystem::path& parent, const std::string& prefix,
+                  const char* advice) {
+    std::string name = std::filesystem::absolute(parent) / (prefix + "XXXXXX");
     if (::mkdtemp(name.data()) == nullptr) {
       throw std::system_error(errno, std::generic_category(),
-                              "cannot make a folder in " + parent.string() + " (set TMPDIR)");
+                              "cannot make a folder in " + parent.string() + advice);
     }
-    path_ = name;
+    path_ = std::filesystem::canonical(name);
   }
   TemporaryFolder(const TemporaryFolder&) = delete;
   TemporaryFolder& operator=(const TemporaryFolder&) = delete;
@@ -31,6 +33,11 @@ class TemporaryFolder {
   const std::filesystem::path& path() const { return path_; }
 
  private:
+  static const char* temporary_files_or(const char* usual) {
+    const char* chosen = std::getenv("TMPDIR");
+    return chosen != nullptr && *chosen != '\0' ? chosen : usual;
+  }
+
   std::filesystem::path path_;
 };
 

@@ -47,13 +47,19 @@ ProgressLine::~ProgressLine() {
 }
 
 void ProgressLine::update(std::uint64_t done, std::uint64_t total) {
+  if (total == 0) return check_interrupt();
+  update(static_cast<double>(done) / static_cast<double>(total),
+         format_bytes(done) + " of " + format_bytes(total));
+}
+
+void ProgressLine::update(double share, std::string_view amount) {
   check_interrupt();
-  if (total == 0 || isatty(STDERR_FILENO) == 0) return;
-  constexpr std::uint64_t width = 30;
+  if (isatty(STDERR_FILENO) == 0) return;
+  constexpr std::size_t width = 30;
+  const auto percent = static_cast<std::size_t>(100 * std::min(share, 1.0));
   shown_ = true;
-  fmt::print(stderr, "\r{} [{:<{}}] {:3}%  {} of {}  ", label_,
-             std::string(done * width / total, '#'), width, done * 100 / total, format_bytes(done),
-             format_bytes(total));
+  fmt::print(stderr, "\r{} [{:<{}}] {:3}%  {}  ", label_, std::string(percent * width / 100, '#'),
+             width, percent, amount);
 }
 
 }  // namespace headrace::cli

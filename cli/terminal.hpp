@@ -35,6 +35,7 @@ class ProgressLine {
 
   /// Also throws after Ctrl-C.
   void update(std::uint64_t done, std::uint64_t total);
+  void update(double share, std::string_view amount = "");
 
  private:
   std::string label_;

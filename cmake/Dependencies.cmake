@@ -24,6 +24,7 @@ macro(headrace_need_plain prefix header library)
   endif()
 endmacro()
 
+headrace_need_plain(HWLOC hwloc.h hwloc)
 headrace_need_plain(ISAL isa-l/crc.h isal)
 headrace_need_plain(URING liburing.h uring)
 

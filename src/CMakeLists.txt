@@ -14,15 +14,15 @@ endfunction()
 
 if(HEADRACE_HAS_CUDA)
   set(gpu_sources cuda_checksums.cu cuda_context.cpp cuda_device.cpp cuda_fence.cpp cuda_kernels.cu
-                  cuda_moves.cpp cuda_pin.cpp)
+                  cuda_moves.cpp cuda_pin.cpp cuda_stopwatch.cpp)
   set(gpu_libraries CUDA::cudart_static)
 else()
   set(gpu_sources no_cuda.cpp)
 endif()
 
 headrace_layer(base
-  SOURCES blocking_pool.cpp crc32c.cpp dtype.cpp error.cpp json_text.cpp report.cpp settings.cpp
-          system.cpp tally.cpp tensor.cpp text.cpp threads.cpp unforked.cpp
+  SOURCES blocking_pool.cpp crc32c.cpp dtype.cpp error.cpp files.cpp json_text.cpp mounts.cpp
+          report.cpp settings.cpp system.cpp tally.cpp tensor.cpp text.cpp threads.cpp unforked.cpp
   USES fmt::fmt nlohmann_json::nlohmann_json)
 headrace_layer(format
   SOURCES box.cpp checksums.cpp header_json.cpp index.cpp manifest.cpp names.cpp new_header.cpp
@@ -31,10 +31,14 @@ headrace_layer(format
 headrace_layer(cufile
   SOURCES checks.cpp config.cpp library.cpp search.cpp session.cpp witness.cpp
   USES headrace_base)
-headrace_layer(core
-  SOURCES backlog.cpp block_sums.cpp chunk.cpp cutter.cpp job.cpp ledger.cpp piece.cpp pipeline.cpp
-          plan.cpp router.cpp sizing.cpp slab_pool.cpp slot_pool.cpp staging_memory.cpp transfer.cpp
+headrace_layer(telemetry
+  SOURCES counters.cpp diagnose.cpp nvtx.cpp prometheus.cpp stats_json.cpp trace.cpp
   USES headrace_base)
+headrace_layer(core
+  SOURCES backlog.cpp block_sums.cpp chunk.cpp cutter.cpp job.cpp ledger.cpp meter.cpp piece.cpp
+          pipeline.cpp plan.cpp router.cpp sizing.cpp slab_pool.cpp slot_pool.cpp staging_memory.cpp
+          transfer.cpp
+  USES headrace_telemetry)
 headrace_layer(store
   SOURCES access.cpp cufile_engine.cpp cufile_store.cpp file_store.cpp io_queue.cpp residency.cpp
           uncached_file.cpp uring_queue.cpp
@@ -54,9 +58,25 @@ headrace_layer(save
 headrace_layer(factory
   SOURCES backends.cpp
   USES headrace_ops headrace_store headrace_device)
+headrace_layer(bench
+  SOURCES conclusions.cpp config_file.cpp hops.cpp job_file.cpp jobs.cpp run.cpp scratch.cpp
+          scratch_model.cpp survey.cpp sweeps.cpp
+  USES headrace_factory)
+headrace_layer(doctor
+  SOURCES case.cpp doctor.cpp drawing.cpp facts.cpp probe_child.cpp probe_host.cpp probe_network.cpp
+          probe_parent.cpp probe_pci.cpp probe_storage.cpp probe_topology.cpp probe_trial.cpp
+          rules_devices.cpp rules_drivers.cpp rules_mount.cpp rules_payoff.cpp rules_process.cpp
+          rules_tree.cpp rules_trial.cpp sysfs.cpp tree.cpp verdict.cpp
+  USES headrace_bench)
+# Nothing in it is in a hurry, and it builds in half the time.
+target_compile_options(headrace_doctor PRIVATE $<$<CONFIG:Release>:-O1>)
 
 target_include_directories(headrace_base SYSTEM PRIVATE ${ISAL_INCLUDE_DIR})
 target_include_directories(headrace_store SYSTEM PRIVATE ${URING_INCLUDE_DIR})
+target_include_directories(headrace_doctor SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
+if(HEADRACE_HAS_CUDA)
+  target_include_directories(headrace_telemetry SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+endif()
 target_compile_definitions(headrace_factory PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
 
 set_target_properties(headrace PROPERTIES LINKER_LANGUAGE CXX)

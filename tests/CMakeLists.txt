@@ -3,6 +3,7 @@ add_executable(headrace_tests
   support/faulty_store.cpp
   support/rig.cpp
   support/test_model.cpp
+  cpp/bench_test.cpp
   cpp/checksum_test.cpp
   cpp/device_conformance_test.cpp
   cpp/direct_test.cpp
@@ -14,12 +15,14 @@ add_executable(headrace_tests
   cpp/manifest_test.cpp
   cpp/node_test.cpp
   cpp/plan_test.cpp
+  cpp/probe_test.cpp
   cpp/reader_test.cpp
   cpp/save_test.cpp
   cpp/sizing_test.cpp
+  cpp/stats_test.cpp
   cpp/store_conformance_test.cpp)
 target_include_directories(headrace_tests PRIVATE support
-                           $<TARGET_PROPERTY:headrace_factory,INCLUDE_DIRECTORIES>)
+                           $<TARGET_PROPERTY:headrace_doctor,INCLUDE_DIRECTORIES>)
 target_link_libraries(headrace_tests PRIVATE headrace fmt::fmt GTest::gmock GTest::gtest_main)
 # Checking a test's logic needs no speed, and optimising these takes minutes.
 target_compile_options(headrace_tests PRIVATE -Og)
@@ -34,9 +37,14 @@ target_include_directories(fake_cufile PRIVATE ${PROJECT_SOURCE_DIR}/src/cufile)
 headrace_warnings(fake_cufile)
 add_dependencies(headrace_tests fake_cufile)
 
-# The Python tests build this for themselves. Here it meets the warnings and the linter.
+# The Python tests build these for themselves. Here they meet the warnings and the linter.
 add_library(watched_calls MODULE support/watched_calls.cpp)
 headrace_warnings(watched_calls)
+if(HEADRACE_HAS_CUDA)
+  add_library(nvtx_tool MODULE support/nvtx_tool.cpp)
+  target_include_directories(nvtx_tool SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  headrace_warnings(nvtx_tool)
+endif()
 
 add_test(NAME cpp COMMAND headrace_tests --gtest_brief=1)
 add_test(NAME installed_package

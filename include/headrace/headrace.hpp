@@ -2,6 +2,7 @@
 #pragma once
 
 #include "headrace/checkpoints.hpp"
+#include "headrace/doctor.hpp"
 #include "headrace/dtype.hpp"
 #include "headrace/engine.hpp"
 #include "headrace/error.hpp"
@@ -11,5 +12,6 @@
 #include "headrace/reader.hpp"
 #include "headrace/report.hpp"
 #include "headrace/save.hpp"
+#include "headrace/stats.hpp"
 #include "headrace/tensor.hpp"
 #include "headrace/version.hpp"

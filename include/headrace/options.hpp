@@ -34,6 +34,10 @@ struct Options {
   std::optional<bool> force_cufile;
   /// The path of NVIDIA's libcufile, where it is not found by itself.
   std::optional<std::string> cufile_library;
+  /// False leaves this engine's bytes and times out of `stats`, and makes no NVTX ranges.
+  std::optional<bool> counters;
+  /// A file to write a trace of every read, copy and kernel to, for Perfetto.
+  std::optional<std::string> trace;
 
   /// Sets an option from text, such as ("pinned_budget", "16MiB"). An unknown key is an error
   /// that suggests the nearest known one.

@@ -133,6 +133,14 @@ void bind(nb::module_& module) {
   watch_for_exit();
   module.def("version", version);
 
+  module.def("stats", [] {
+    const Stats now = without_gil(stats);
+    return nb::make_tuple(now.to_json(), now.to_prometheus());
+  });
+  module.def("doctor", [](const nb::bytes& path, const nb::bytes& command) {
+    const DoctorOptions options{.command = path_from(command), .poll = check_interrupts};
+    return without_gil([&, subject = path_from(path)] { return doctor(subject, options); }).json;
+  });
   module.def("parse_device", [](std::string_view name) { return DeviceId::parse(name).ordinal(); });
   bind_engine(module);
   bind_request(module);

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from . import _native
 from ._checkpoints import Checkpoints
+from ._doctor import Verdict, doctor
 from ._engine import Engine, Options
 from ._errors import (
     ArgumentError,
@@ -30,6 +31,7 @@ from ._pending import Save
 from ._report import Report
 from ._safe_open import safe_open
 from ._save import save, save_async
+from ._stats import Stats, stats
 
 __all__ = [
     "ArgumentError",
@@ -48,15 +50,19 @@ __all__ = [
     "RouteError",
     "SafetensorError",
     "Save",
+    "Stats",
     "StorageError",
     "Tensors",
     "Transfer",
+    "Verdict",
+    "doctor",
     "load",
     "load_into",
     "open",
     "safe_open",
     "save",
     "save_async",
+    "stats",
 ]
 
 __version__: str = _native.version()

@@ -26,6 +26,8 @@ class Options:
         direct: bool | None = None,
         force_cufile: bool | None = None,
         cufile_library: str | os.PathLike[str] | None = None,
+        counters: bool | None = None,
+        trace: str | os.PathLike[str] | None = None,
         **unknown: object,
     ) -> None:
         known = {
@@ -41,6 +43,8 @@ class Options:
             "direct": direct,
             "force_cufile": force_cufile,
             "cufile_library": cufile_library,
+            "counters": counters,
+            "trace": trace,
         }
         self._given = {key: value for key, value in known.items() if value is not None} | unknown
         self._to_native()

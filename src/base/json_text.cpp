@@ -39,7 +39,7 @@ std::string json_string(std::string_view text) {
 
 nlohmann::json parse_json_object(std::string_view text, std::string_view file, ErrorKind kind,
                                  Comments comments) {
-  if (is_utf16(text)) fail(kind, "{}: is saved as UTF-16; save it as UTF-8", file);
+  refuse_utf16(text, file, kind);
   if (nests_too_deep(text)) fail(kind, "{}: nests deeper than {} levels", file, max_json_depth);
   try {
     auto json = nlohmann::json::parse(text, nullptr, true, comments == Comments::allowed);

@@ -1,26 +1,16 @@
 #include "headrace/report.hpp"
 
 #include <array>
-#include <nlohmann/json.hpp>
 
 #include "fail.hpp"
+#include "json_output.hpp"
 
 namespace headrace {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 // In the order of the enumeration.
 constexpr std::array<std::string_view, 6> route_names{"direct", "staged", "cached",
                                                       "mapped", "compat", "unconfirmed"};
-
-Json describe(const std::vector<Reason>& reasons) {
-  Json list = Json::array();
-  for (const Reason& reason : reasons) {
-    list.push_back({{"code", reason.code}, {"message", reason.message}, {"fix", reason.fix}});
-  }
-  return list;
-}
 
 }  // namespace
 
@@ -34,22 +24,20 @@ Route parse_route(std::string_view name) {
 }
 
 std::string Report::to_json() const {
-  Json by_route = Json::object();
-  for (const auto& [route, count] : routes) by_route[std::string(to_string(route))] = count;
   const Json json{{"bytes", bytes},
                   {"storage_bytes", storage_bytes},
                   {"seconds", seconds},
                   {"cpu_seconds", cpu_seconds},
                   {"device", device},
                   {"threads", threads},
-                  {"routes", by_route},
+                  {"routes", by_route(routes)},
                   {"verified", verified},
-                  {"not_direct", describe(not_direct)},
-                  {"fallbacks", describe(fallbacks)},
+                  {"not_direct", not_direct},
+                  {"fallbacks", fallbacks},
                   {"missing", missing},
                   {"unexpected", unexpected},
                   {"snapshot", snapshot}};
-  return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+  return ascii_text(json);
 }
 
 }  // namespace headrace

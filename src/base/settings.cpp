@@ -28,6 +28,12 @@ struct Switch {
   bool Settings::* setting;
 };
 
+struct Path {
+  std::string_view key;
+  std::optional<std::string> Options::* option;
+  std::string Settings::* setting;
+};
+
 constexpr std::array numbers{
     Number{"threads", &Options::threads, &Settings::threads, 1, 1024},
     Number{"pinned_budget", &Options::pinned_budget, &Settings::pinned_budget, MiB, MiB * MiB},
@@ -45,16 +51,21 @@ constexpr std::array switches{
     Switch{"mapped", &Options::mapped, &Settings::mapped},
     Switch{"direct", &Options::direct, &Settings::direct},
     Switch{"force_cufile", &Options::force_cufile, &Settings::force_cufile},
+    Switch{"counters", &Options::counters, &Settings::counters},
 };
 
-constexpr std::string_view library_key = "cufile_library";
+constexpr std::array paths{
+    Path{"cufile_library", &Options::cufile_library, &Settings::cufile_library},
+    Path{"trace", &Options::trace, &Settings::trace},
+};
 
 std::string_view nearest_key(std::string_view key) {
-  std::vector<std::string_view> keys{library_key};
-  keys.reserve(1 + numbers.size() + switches.size());
+  std::vector<std::string_view> keys;
+  keys.reserve(paths.size() + numbers.size() + switches.size());
+  for (const Path& path : paths) keys.push_back(path.key);
   for (const Number& number : numbers) keys.push_back(number.key);
   for (const Switch& flag : switches) keys.push_back(flag.key);
-  return std::ranges::min(keys, {}, [&](auto known) { return edit_distance(key, known); });
+  return nearest_word(key, keys);
 }
 
 std::uint64_t in_range(const Number& number, std::uint64_t value) {
@@ -65,7 +76,7 @@ std::uint64_t in_range(const Number& number, std::uint64_t value) {
   return value;
 }
 
-std::uint64_t parse_number(const Number& number, std::string_view text) {
+std::uint64_t parse_size(const Number& number, std::string_view text) {
   if (const auto value = parse_bytes(text)) return in_range(number, *value);
   fail(ErrorKind::argument, "option {} is {}, but must be a whole number{}", number.key,
        quote(text), number.most > MiB ? " of bytes, or a size such as 16MiB" : "");
@@ -91,11 +102,7 @@ void read_config_file(Options& options) {
   const std::string origin = fmt::format("{} (HEADRACE_CONFIG)", path);
   const auto text = read_small_file(path);
   if (!text) throw system_failure(origin, "read", errno);
-  const auto json = parse_json_object(*text, origin, ErrorKind::argument);
-  for (const auto& [key, value] : json.items()) {
-    if (value.is_null()) continue;
-    set_from(origin, options, key, value.is_string() ? value.get<std::string>() : value.dump());
-  }
+  set_options(options, parse_json_object(*text, origin, ErrorKind::argument), origin);
 }
 
 void read_variables(Options& options) {
@@ -117,15 +124,22 @@ void read_variables(Options& options) {
 
 void Options::set(std::string_view key, std::string_view value) {
   if (const auto* number = std::ranges::find(numbers, key, &Number::key); number != numbers.end()) {
-    this->*number->option = parse_number(*number, trim(value));
+    this->*number->option = parse_size(*number, trim(value));
   } else if (const auto* flag = std::ranges::find(switches, key, &Switch::key);
              flag != switches.end()) {
     this->*flag->option = parse_switch(key, trim(value));
-  } else if (key == library_key) {
-    cufile_library = value;
+  } else if (const auto* path = std::ranges::find(paths, key, &Path::key); path != paths.end()) {
+    this->*path->option = value;
   } else {
     fail(ErrorKind::argument, "unknown option {}; did you mean '{}'?", quote(key),
          nearest_key(key));
+  }
+}
+
+void set_options(Options& options, const nlohmann::json& json, std::string_view origin) {
+  for (const auto& [key, value] : json.items()) {
+    if (value.is_null()) continue;
+    set_from(origin, options, key, value.is_string() ? value.get<std::string>() : value.dump());
   }
 }
 
@@ -142,7 +156,9 @@ Settings resolve(const Options& arguments) {
     for (const Switch& flag : switches) {
       if (const auto value = layer.*flag.option) settings.*flag.setting = *value;
     }
-    if (layer.cufile_library) settings.cufile_library = *layer.cufile_library;
+    for (const Path& path : paths) {
+      if (const auto& value = layer.*path.option) settings.*path.setting = *value;
+    }
   }
   return settings;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 #include "arithmetic.hpp"
@@ -25,8 +26,13 @@ struct Settings {
   bool mapped = true;
   bool direct = true;
   bool force_cufile = false;
+  bool counters = true;
   std::string cufile_library;
+  std::string trace;
 };
+
+/// Sets those of a config file. An error names `origin`.
+void set_options(Options& options, const nlohmann::json& json, std::string_view origin);
 
 /// Fills what `arguments` leaves unset from the environment, then from the config file.
 Settings resolve(const Options& arguments);

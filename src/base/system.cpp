@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -64,7 +65,8 @@ std::optional<std::uint64_t> field(const fs::path& path, std::string_view key) {
   return std::nullopt;
 }
 
-// Reads the kernel's "0-3,8".
+}  // namespace
+
 std::vector<int> read_cpu_list(const fs::path& path) {
   std::vector<int> cpus;
   auto text = words_of(path);
@@ -76,14 +78,12 @@ std::vector<int> read_cpu_list(const fs::path& path) {
   return cpus;
 }
 
-}  // namespace
-
-std::optional<std::string> read_small_file(const fs::path& path) {
+std::optional<std::string> read_small_file(const fs::path& path, std::uint64_t most) {
   const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) return std::nullopt;
   std::string text;
   std::array<char, 4096> block{};
-  while (text.size() <= MiB) {
+  while (text.size() <= most) {
     const ssize_t count = TEMP_FAILURE_RETRY(::read(file.get(), block.data(), block.size()));
     if (count < 0) return std::nullopt;
     if (count == 0) return text;
@@ -126,6 +126,12 @@ std::uint64_t available_host_memory(const fs::path& root) {
     bytes = std::min(bytes, limit - std::min(limit, taken));
   }
   return bytes + field(root / "proc/meminfo", "SwapFree:").value_or(0) * KiB;
+}
+
+std::uint64_t memlock_limit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  return limit.rlim_cur;
 }
 
 unsigned ranks_on_node() {

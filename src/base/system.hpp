@@ -8,10 +8,16 @@
 #include <string_view>
 #include <vector>
 
+#include "arithmetic.hpp"
+
 namespace headrace {
 
-/// A file of up to 1 MiB, whole. Unset, with errno set, if it cannot be read.
-std::optional<std::string> read_small_file(const std::filesystem::path& path);
+/// A file of up to `most` bytes, whole. Unset, with errno set, if it cannot be read.
+std::optional<std::string> read_small_file(const std::filesystem::path& path,
+                                           std::uint64_t most = MiB);
+
+/// Reads the kernel's "0-3,8". Empty if it cannot.
+std::vector<int> read_cpu_list(const std::filesystem::path& path);
 
 /// The cores that this process may use.
 struct CpuAllowance {
@@ -25,6 +31,9 @@ CpuAllowance cpu_allowance(const std::filesystem::path& root = "/");
 
 /// The host memory that could still be filled, within the cgroup's limit, counting swap.
 std::uint64_t available_host_memory(const std::filesystem::path& root = "/");
+
+/// In bytes; the greatest number where there is none.
+std::uint64_t memlock_limit();
 
 /// How many ranks the launcher started on this node, or 1.
 unsigned ranks_on_node();

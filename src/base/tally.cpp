@@ -1,21 +1,18 @@
 #include "tally.hpp"
 
 #include <algorithm>
-#include <ctime>
 
 #include "headrace/error.hpp"
 
 namespace headrace {
 namespace {
 
-double process_cpu_seconds() {
-  timespec time{};
-  clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
-  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
-}
-
-bool lacks(const std::vector<SharedReason>& reasons, const Reason& reason) {
-  return std::ranges::find(reasons, reason.code, &Reason::code) == reasons.end();
+// Adds the reason unless one has its code, and gives the code.
+std::string_view keep_first(std::vector<SharedReason>& reasons, const Reason& reason,
+                            SharedReason shared = nullptr) {
+  const auto found = std::ranges::find(reasons, reason.code, &Reason::code);
+  if (found != reasons.end()) return (*found)->code;
+  return reasons.emplace_back(shared ? std::move(shared) : share(reason))->code;
 }
 
 std::vector<Reason> to_print(const std::vector<SharedReason>& reasons) {
@@ -31,11 +28,11 @@ std::vector<Reason> to_print(const std::vector<SharedReason>& reasons) {
 
 Tally::Tally(Clocks clocks)
     : clocks_(clocks),
-      start_(std::chrono::steady_clock::now()),
+      start_(Clock::now()),
       cpu_start_(clocks == Clocks::wall_until_idle ? 0 : process_cpu_seconds()) {}
 
 void Tally::read_clocks(Report& report) const {
-  report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  report.seconds = in_seconds(Clock::now() - start_);
   if (clocks_ != Clocks::wall_until_idle) report.cpu_seconds = process_cpu_seconds() - cpu_start_;
 }
 
@@ -63,19 +60,20 @@ void Tally::used(DeviceId device, unsigned threads) {
   devices_.push_back(device);
 }
 
-void Tally::not_direct(const Reason& reason) {
+std::string_view Tally::not_direct(const Reason& reason) {
   const std::lock_guard lock(mutex_);
-  if (lacks(not_direct_, reason)) not_direct_.push_back(share(reason));
+  return keep_first(not_direct_, reason);
 }
 
-void Tally::not_direct(SharedReason reason) {
+std::string_view Tally::not_direct(SharedReason reason) {
   const std::lock_guard lock(mutex_);
-  if (lacks(not_direct_, *reason)) not_direct_.push_back(std::move(reason));
+  const Reason& itself = *reason;
+  return keep_first(not_direct_, itself, std::move(reason));
 }
 
 void Tally::fallback(const Reason& reason) {
   const std::lock_guard lock(mutex_);
-  if (lacks(fallbacks_, reason)) fallbacks_.push_back(share(reason));
+  keep_first(fallbacks_, reason);
 }
 
 std::uint64_t Tally::bytes() const {

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <chrono>
 #include <mutex>
 #include <vector>
 
+#include "clock.hpp"
 #include "headrace/report.hpp"
 #include "headrace/tensor.hpp"
 #include "refusal.hpp"
@@ -25,9 +25,10 @@ class Tally {
   void count(Route route, std::uint64_t bytes, std::uint64_t storage_bytes);
   void verified(bool is_verified);
   void used(DeviceId device, unsigned threads);
-  /// Of several reasons with one code, the first is kept.
-  void not_direct(const Reason& reason);
-  void not_direct(SharedReason reason);
+  /// Of several reasons with one code, the first is kept. These give the code, which lasts as long
+  /// as the tally.
+  std::string_view not_direct(const Reason& reason);
+  std::string_view not_direct(SharedReason reason);
   void fallback(const Reason& reason);
 
   /// Says that a transfer has nothing left to do, for now.
@@ -40,7 +41,7 @@ class Tally {
   void read_clocks(Report& report) const;
 
   const Clocks clocks_;
-  const std::chrono::steady_clock::time_point start_;
+  const Clock::time_point start_;
   const double cpu_start_;
   mutable std::mutex mutex_;
   Report report_;  // without what the next three hold

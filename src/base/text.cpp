@@ -77,11 +77,24 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
+std::string_view nearest_word(std::string_view text, std::span<const std::string_view> words) {
+  return std::ranges::min(words, {}, [&](auto word) { return edit_distance(text, word); });
+}
+
 std::optional<bool> parse_flag(std::string_view text) {
   const std::string word = lower_case(trim(text));
   if (word == "true" || word == "1" || word == "on" || word == "yes") return true;
   if (word == "false" || word == "0" || word == "off" || word == "no") return false;
   return std::nullopt;
+}
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  for (std::size_t end = 0; end != std::string_view::npos; text.remove_prefix(end + 1)) {
+    end = text.find(separator);
+    parts.push_back(text.substr(0, end));
+  }
+  return parts;
 }
 
 std::string lower_case(std::string_view text) {
@@ -102,6 +115,10 @@ std::string_view trim(std::string_view text) {
 
 bool is_utf16(std::string_view text) {
   return text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff");
+}
+
+void refuse_utf16(std::string_view text, std::string_view file, ErrorKind kind) {
+  if (is_utf16(text)) fail(kind, "{}: is saved as UTF-16; save it as UTF-8", file);
 }
 
 }  // namespace headrace

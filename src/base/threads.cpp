@@ -2,15 +2,21 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <mutex>
+#include <set>
 #include <system_error>
 #include <vector>
 
+#include "clock.hpp"
 #include "fail.hpp"
+#include "per_process.hpp"
 #include "system.hpp"
+#include "text.hpp"
 
 namespace headrace {
 namespace {
@@ -32,6 +38,42 @@ class SignalsBlocked {
   sigset_t before_{};
 };
 
+struct OwnThreads {
+  static OwnThreads& get() {
+    static auto& own = *new PerProcess<OwnThreads>;
+    return own.get();
+  }
+
+  std::mutex mutex;
+  std::set<pid_t> running;
+  CpuTime ended;
+};
+
+void add_time_of(pid_t thread, CpuTime& time) {
+  const std::string line =
+      read_small_file(fmt::format("/proc/self/task/{}/stat", thread)).value_or("");
+  // They are the 12th and 13th fields after the name, in ticks.
+  const auto fields = split(std::string_view(line).substr(line.rfind(')') + 1), ' ');
+  if (fields.size() < 14) return;
+  const auto tick = static_cast<double>(sysconf(_SC_CLK_TCK));
+  time.user += parse_number<double>(fields[12]).value_or(0) / tick;
+  time.system += parse_number<double>(fields[13]).value_or(0) / tick;
+}
+
+void run_counted(const std::function<void()>& body) {
+  OwnThreads& own = OwnThreads::get();
+  std::unique_lock lock(own.mutex);
+  own.running.insert(gettid());
+  lock.unlock();
+  body();
+  lock.lock();
+  own.running.erase(gettid());
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  own.ended.user += in_seconds(usage.ru_utime);
+  own.ended.system += in_seconds(usage.ru_stime);
+}
+
 void keep_to(std::thread& thread, std::span<const int> cpus) {
   std::vector<cpu_set_t> mask(static_cast<std::size_t>(std::ranges::max(cpus)) / CPU_SETSIZE + 1);
   const std::size_t size = mask.size() * sizeof(cpu_set_t);
@@ -46,7 +88,7 @@ std::thread start_thread(const char* name, std::span<const int> cpus, std::funct
     const SignalsBlocked blocked;
     std::thread thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);
-      body();
+      run_counted(body);
     });
     if (!cpus.empty()) keep_to(thread, cpus);
     return thread;
@@ -54,6 +96,14 @@ std::thread start_thread(const char* name, std::span<const int> cpus, std::funct
     fail(ErrorKind::out_of_memory, "cannot start a thread: {}; lower the option 'threads'",
          error.what());
   }
+}
+
+CpuTime own_threads_time() {
+  OwnThreads& own = OwnThreads::get();
+  const std::lock_guard lock(own.mutex);
+  CpuTime time = own.ended;
+  for (const pid_t thread : own.running) add_time_of(thread, time);
+  return time;
 }
 
 void in_parallel(const char* name, std::size_t count,

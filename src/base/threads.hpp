@@ -10,6 +10,14 @@ namespace headrace {
 /// threads. It keeps to `cpus` unless that is empty.
 std::thread start_thread(const char* name, std::span<const int> cpus, std::function<void()> body);
 
+struct CpuTime {
+  double user = 0;
+  double system = 0;
+};
+
+/// Of all the threads that `start_thread` has started in this process.
+CpuTime own_threads_time();
+
 /// Calls `each` with every number below `count`, on this thread and on others for as many cores as
 /// saturate memory. It must not throw.
 void in_parallel(const char* name, std::size_t count, const std::function<void(std::size_t)>& each);

@@ -32,6 +32,7 @@ void Backlog::push(std::unique_ptr<Job> job) {
 }
 
 std::uint64_t Backlog::hold(Jobs jobs) {
+  for (const auto& job : jobs) job->ledger->set_stream_idle_since(Clock::time_point::max());
   held_[holds_] = std::move(jobs);
   return holds_++;
 }
@@ -39,7 +40,11 @@ std::uint64_t Backlog::hold(Jobs jobs) {
 void Backlog::admit(std::uint64_t hold) {
   auto held = held_.extract(hold);
   if (held.empty()) return;
-  for (auto& job : held.mapped()) push(std::move(job));
+  const auto now = Clock::now();
+  for (auto& job : held.mapped()) {
+    job->ledger->set_stream_idle_since(now);
+    push(std::move(job));
+  }
 }
 
 bool Backlog::has_slot_for(const Job& job) { return !job.needs_slot() || pool_of(job).has_free(); }
@@ -101,7 +106,7 @@ std::unique_ptr<Job> Backlog::start(Queue& queue, std::ptrdiff_t position) {
   auto job = std::move(*place);
   queue.waiting.erase(place);
   if (job->steps_begun > 0) return job;
-  ++queue.running;
+  job->timing.depth = ++queue.running;
   if (job->needs_slot()) job->slot = pool_of(*job).lease();
   if (&queue == &mapped_ && sizing_.prefer_mapped) {
     job->gives_way = is_pinning();
@@ -119,6 +124,15 @@ void Backlog::release(const Job& job) {
   --queue_of(job).running;
   if (job.slot != nullptr) pool_of(job).release(job.slot);
   forget_idle_files();
+}
+
+PoolUse Backlog::pool_use(DeviceId device) const {
+  const auto bytes = [&](std::size_t (SlotPool::*count)() const) {
+    return ((host_slots_.*count)() + (device_slots_.*count)()) * sizing_.slot_size;
+  };
+  // Slots on the device take no memory until they are used.
+  return {to_string(device), (sizing_.slots + device_slots_.peak()) * sizing_.slot_size,
+          bytes(&SlotPool::leased), bytes(&SlotPool::peak)};
 }
 
 void Backlog::forget_idle_files() {

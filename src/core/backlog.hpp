@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "headrace/stats.hpp"
 #include "job.hpp"
 #include "sizing.hpp"
 
@@ -44,6 +45,8 @@ class Backlog {
   void release(const Job& job);
   /// Removes a transfer's jobs that have not started.
   Jobs withdraw(const Ledger& ledger);
+
+  PoolUse pool_use(DeviceId device) const;
 
  private:
   struct Queue {

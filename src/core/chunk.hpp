@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "headrace/report.hpp"
@@ -15,6 +16,8 @@ struct Chunk {
   std::vector<Extent> extents;
   std::vector<Piece> pieces;
   bool in_place = false;  ///< The store uses the pieces' own memory, with no slot.
+  /// The code of the reason, unless the route is `direct`. It lasts as long as the transfer.
+  std::string_view not_direct;
 
   /// The bytes that it delivers.
   std::uint64_t bytes() const;

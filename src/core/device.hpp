@@ -7,6 +7,7 @@
 #include <span>
 
 #include "block_sums.hpp"
+#include "clock.hpp"
 #include "headrace/tensor.hpp"
 #include "piece.hpp"
 #include "system.hpp"
@@ -19,6 +20,8 @@ class Fence {
   virtual ~Fence() = default;
   /// Sleeps until the copy no longer touches its source or targets. Throws if it failed.
   virtual void wait() = 0;
+  /// After `wait`: when its copies and kernels ran, if the device times them.
+  virtual std::vector<Span> phases() { return {}; }
 };
 
 /// Memory stays ready for DMA while this lives.
@@ -83,6 +86,8 @@ class Device {
   virtual void after(void* stream, std::function<void()> ready) = 0;
   /// Runs a call to another library with this device current.
   virtual void as_current(const std::function<void()>& call) { call(); }
+  /// Makes its fences tell their phases, at some cost. Comes before any work.
+  virtual void time_phases() {}
 
   /// Starts moving the pieces from `source` to their targets. Null means that it is done already.
   /// If it throws, nothing is left in flight.

@@ -83,11 +83,11 @@ bool Job::end_access(std::exception_ptr failure, std::optional<Route> route) {
   return --open_accesses == 0;
 }
 
-void Job::check_route() const {
+void Job::check_route() {
   if (route_taken != Route::compat && route_taken != Route::unconfirmed) return;
   const Reason reason = no_proof(*route_taken, store->traits().name);
   if (ledger->terms().require) throw Refusal(reason);
-  ledger->tally().not_direct(reason);
+  chunk.not_direct = ledger->tally().not_direct(reason);
 }
 
 void Job::copy(Device& device, Hurry hurry) {
@@ -103,16 +103,18 @@ void Job::copy(Device& device, Hurry hurry) {
                                          : device.collect(landing, {pieces, segments}, hurry);
 }
 
-void Job::account() const {
+Moved Job::account() const {
   std::uint64_t summed = 0;
   for (const Segment& segment : segments) {
     const Piece& piece = chunk.pieces[segment.piece];
     piece.sums->add({piece.begin() + segment.skip, segment.size}, segment.remainder);
     summed += segment.size;
   }
-  ledger->tally().count(route_taken.value_or(chunk.route),
-                        ledger->terms().only_checks ? summed : chunk.bytes(),
-                        storage_bytes(chunk, *store));
+  const Moved moved{route_taken.value_or(chunk.route),
+                    ledger->terms().only_checks ? summed : chunk.bytes(),
+                    storage_bytes(chunk, *store)};
+  ledger->tally().count(moved.route, moved.bytes, moved.storage_bytes);
+  return moved;
 }
 
 }  // namespace headrace

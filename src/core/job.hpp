@@ -12,6 +12,25 @@
 
 namespace headrace {
 
+enum class Step : std::uint8_t { storage, device };
+
+/// What a Meter notes of a job.
+struct Timing {
+  unsigned depth = 0;  ///< Of its queue, with it, as it started.
+  Span storage;
+  Span device;
+  std::vector<Span> phases;  ///< Of the device step, where the device has timed them.
+  Span* open = nullptr;
+  std::uint64_t nvtx_range = 0;
+};
+
+/// What a job counts for.
+struct Moved {
+  Route route = Route::cached;
+  std::uint64_t bytes = 0;
+  std::uint64_t storage_bytes = 0;
+};
+
 /// Its transfer keeps the ledger and the store alive until it is closed. A read takes the storage
 /// step and then the device step; a write takes them the other way round.
 struct Job {
@@ -30,6 +49,7 @@ struct Job {
   std::size_t open_accesses = 0;
   std::optional<Route> route_taken;  ///< Where the store has said.
   std::exception_ptr error;          ///< Of an access.
+  Timing timing;
 
   Direction direction() const { return ledger->terms().direction; }
   bool needs_slot() const { return chunk.route != Route::mapped && !chunk.in_place; }
@@ -45,11 +65,11 @@ struct Job {
   /// Notes the end of one of those, and says whether it was the last.
   bool end_access(std::exception_ptr failure, std::optional<Route> route);
   /// Reports DMA that turned out not to be, or throws if it was required.
-  void check_route() const;
+  void check_route();
   /// Starts the device step. It has ended unless it leaves a fence.
   void copy(Device& device, Hurry hurry);
   /// After both steps: hands on the sums, which may throw, and counts the bytes.
-  void account() const;
+  Moved account() const;
 };
 
 }  // namespace headrace

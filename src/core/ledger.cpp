@@ -1,5 +1,7 @@
 #include "ledger.hpp"
 
+#include "counters.hpp"
+
 namespace headrace {
 
 void Ledger::open(const Plan& plan) {
@@ -24,7 +26,10 @@ void Ledger::close(const Chunk& chunk) {
 
 void Ledger::fail(std::exception_ptr error) {
   const std::lock_guard lock(mutex_);
-  if (!error_) error_ = std::move(error);
+  if (!error_) {
+    error_ = std::move(error);
+    Counters::shared().count_error(error_);
+  }
   has_error_ = true;
   changed_.notify_all();
 }

@@ -43,6 +43,10 @@ class Ledger {
   void fail(std::exception_ptr error);
   std::exception_ptr error() const;
 
+  /// When the stream had ended the work that came before the transfer; the far future until then.
+  Clock::time_point stream_idle_since() const { return stream_idle_since_; }
+  void set_stream_idle_since(Clock::time_point time) { stream_idle_since_ = time; }
+
   /// Whether the item, or else every item, is filled or the transfer has failed.
   bool wait_for(std::optional<std::size_t> item, std::chrono::milliseconds timeout);
   bool is_idle() const;
@@ -59,6 +63,7 @@ class Ledger {
   unsigned item_waiters_ = 0;
   std::exception_ptr error_;
   std::atomic<bool> has_error_ = false;  // spares the lock
+  std::atomic<Clock::time_point> stream_idle_since_;
 };
 
 }  // namespace headrace

@@ -6,12 +6,28 @@
 
 namespace headrace {
 
-Pipeline::Pipeline(std::unique_ptr<Device> device, Sizing sizing)
+Pipeline::Caller::Caller(Pipeline& pipeline, const Ledger& ledger)
+    : pipeline_(pipeline), ledger_(ledger), since_(pipeline.meter_.begin_wait(ledger)) {
+  ++pipeline_.callers_;
+}
+
+Pipeline::Caller::~Caller() {
+  --pipeline_.callers_;
+  if (since_) pipeline_.meter_.end_wait(ledger_, *since_);
+}
+
+Pipeline::Pipeline(std::unique_ptr<Device> device, Sizing sizing, Meter meter)
     : device_(std::move(device)),
       sizing_(std::move(sizing)),
+      meter_(meter),
       backlog_(sizing_, device_->traits().numa) {
   doorbell_->pipeline = this;
+  if (meter_.traces()) device_->time_phases();
   try {
+    Counters::shared().watch_pool(this, [this] {
+      const std::lock_guard lock(mutex_);
+      return backlog_.pool_use(device_->traits().id);
+    });
     threads_.reserve(sizing_.threads + 1);
     threads_.push_back(start_thread("headrace-fence", sizing_.cpus, [this] { retire(); }));
     for (unsigned i = 0; i < sizing_.threads; ++i) {
@@ -26,6 +42,7 @@ Pipeline::Pipeline(std::unique_ptr<Device> device, Sizing sizing)
 Pipeline::~Pipeline() { stop(); }
 
 void Pipeline::stop() {
+  Counters::shared().forget_pool(this);
   {
     const std::scoped_lock lock(doorbell_->mutex, mutex_);
     doorbell_->pipeline = nullptr;
@@ -70,7 +87,7 @@ void Pipeline::submit(Plan plan, Store& store, Ledger& ledger, bool start_here) 
   const bool wants_many = ledger.terms().is_brief && jobs.size() > 2;
   if (has_more) wants_many ? runnable_.notify_all() : runnable_.notify_one();
   if (!first) return;
-  const Caller caller(*this);
+  const Caller caller(*this, ledger);
   run(std::move(first), Runner::caller);
 }
 
@@ -145,9 +162,10 @@ void Pipeline::run(std::unique_ptr<Job> job, Runner runner) {
 
 // Takes the job as far as this thread should, and passes it on. If it throws, it has not.
 void Pipeline::advance(std::unique_ptr<Job>& job, Runner runner) {
-  if (job->gives_way) return reroute(*job, Route::cached);
+  if (job->gives_way) return reroute(*job, {Route::cached, job->chunk.not_direct});
   job->prepare_slot(*device_, sizing_.slot_size);
   while (job) {
+    meter_.end_step(*job);
     if (job->error) std::rethrow_exception(std::exchange(job->error, nullptr));
     job->check_route();
     if (job->steps_begun == 2) return finish(std::move(job), true);
@@ -161,6 +179,7 @@ void Pipeline::advance(std::unique_ptr<Job>& job, Runner runner) {
 }
 
 void Pipeline::take_storage_step(std::unique_ptr<Job>& job, Runner runner) {
+  meter_.begin_step(*job, Step::storage);
   if (job->is_uncached()) {
     const std::vector<Access> accesses = job->accesses();
     if (runner == Runner::caller && job->chunk.route == Route::staged && accesses.size() == 1) {
@@ -169,6 +188,7 @@ void Pipeline::take_storage_step(std::unique_ptr<Job>& job, Runner runner) {
     return start_accesses(std::move(job), accesses);
   }
   job->use_page_cache(*device_);
+  meter_.end_step(*job);
   if (!sizing_.prefer_mapped || job->chunk.route == Route::mapped || job->steps_begun == 2) return;
   const std::lock_guard lock(mutex_);
   if (backlog_.is_pinning()) backlog_.push(std::move(job));
@@ -183,6 +203,7 @@ void Pipeline::start_accesses(std::unique_ptr<Job> job, const std::vector<Access
                                                    std::optional<Route> taken) {
     const std::lock_guard lock(mutex_);
     if (!moving->end_access(std::move(error), taken)) return;
+    meter_.end_step(*moving);
     backlog_.push(std::unique_ptr<Job>(moving));
     runnable_.notify_one();
   };
@@ -202,6 +223,7 @@ void Pipeline::take_device_step(std::unique_ptr<Job>& job, Runner runner) {
   // Among so many threads, the one that sleeps on the fences would wake too late.
   const bool is_pressed =
       job->chunk.route == Route::cached && job->direction() == Direction::read && is_crowded();
+  meter_.begin_step(*job, Step::device);
   job->copy(*device_, runner == Runner::caller || is_short || is_pressed ? Hurry::yes : Hurry::no);
   if (!job->fence) return;
   const std::lock_guard lock(mutex_);
@@ -210,10 +232,10 @@ void Pipeline::take_device_step(std::unique_ptr<Job>& job, Runner runner) {
   fence_queued_.notify_one();
 }
 
-void Pipeline::reroute(const Job& job, Route route) {
+void Pipeline::reroute(const Job& job, Choice choice) {
   const PlanLimits limits{sizing_.slot_size, sizing_.window_size, job.store->traits().alignment};
   Jobs jobs =
-      open(make_plan(job.direction(), job.chunk.pieces, limits, [route](Extent) { return route; }),
+      open(make_plan(job.direction(), job.chunk.pieces, limits, [&](Extent) { return choice; }),
            *job.store, *job.ledger);
   const std::lock_guard lock(mutex_);
   for (auto& each : jobs) backlog_.push(std::move(each));
@@ -228,10 +250,13 @@ void Pipeline::recover(const Job& job, const std::exception_ptr& error) {
       std::rethrow_exception(error);
     } catch (const Refusal& refusal) {
       if (job.ledger->terms().require || job.chunk.route == Route::cached) throw;
-      const bool was_direct = job.chunk.route == Route::direct;
+      Counters::shared().count_retry(refusal.reason().code);
       Tally& tally = job.ledger->tally();
-      was_direct ? tally.not_direct(refusal.reason()) : tally.fallback(refusal.reason());
-      reroute(job, was_direct ? Route::staged : Route::cached);
+      if (job.chunk.route == Route::direct) {
+        return reroute(job, {Route::staged, tally.not_direct(refusal.reason())});
+      }
+      tally.fallback(refusal.reason());
+      reroute(job, {Route::cached, job.chunk.not_direct});
     }
   } catch (...) {
     job.ledger->fail(std::current_exception());
@@ -247,7 +272,10 @@ void Pipeline::retire() {
     fenced_.pop_front();
     lock.unlock();
     try {
-      std::exchange(job->fence, nullptr)->wait();
+      const auto fence = std::exchange(job->fence, nullptr);
+      fence->wait();
+      meter_.end_step(*job);
+      job->timing.phases = fence->phases();
     } catch (...) {
       job->ledger->fail(std::current_exception());
       finish(std::move(job), false);
@@ -264,6 +292,7 @@ void Pipeline::retire() {
 }
 
 void Pipeline::finish(std::unique_ptr<Job> job, bool delivered) {
+  meter_.end_step(*job);
   job->window_pin.reset();
   job->window = {};
   {
@@ -273,7 +302,7 @@ void Pipeline::finish(std::unique_ptr<Job> job, bool delivered) {
   }
   --open_jobs_;
   try {
-    if (delivered) job->account();
+    if (delivered) meter_.record(*job, job->account());
   } catch (...) {
     job->ledger->fail(std::current_exception());
   }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backlog.hpp"
+#include "meter.hpp"
 
 namespace headrace {
 
@@ -24,16 +25,18 @@ class Pipeline {
   /// Counts a thread that waits for a transfer, or works on it.
   class Caller {
    public:
-    explicit Caller(Pipeline& pipeline) : count_(pipeline.callers_) { ++count_; }
+    Caller(Pipeline& pipeline, const Ledger& ledger);
     Caller(const Caller&) = delete;
     Caller& operator=(const Caller&) = delete;
-    ~Caller() { --count_; }
+    ~Caller();
 
    private:
-    std::atomic<unsigned>& count_;
+    Pipeline& pipeline_;
+    const Ledger& ledger_;
+    const std::optional<Clock::time_point> since_;
   };
 
-  Pipeline(std::unique_ptr<Device> device, Sizing sizing);
+  Pipeline(std::unique_ptr<Device> device, Sizing sizing, Meter meter);
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
   /// Every transfer must have drained.
@@ -73,12 +76,13 @@ class Pipeline {
   void take_storage_step(std::unique_ptr<Job>& job, Runner runner);
   void take_device_step(std::unique_ptr<Job>& job, Runner runner);
   void start_accesses(std::unique_ptr<Job> job, const std::vector<Access>& accesses);
-  void reroute(const Job& job, Route route);
+  void reroute(const Job& job, Choice choice);
   void recover(const Job& job, const std::exception_ptr& error);
   void finish(std::unique_ptr<Job> job, bool delivered);
 
   const std::unique_ptr<Device> device_;
   const Sizing sizing_;
+  const Meter meter_;
   const std::shared_ptr<Doorbell> doorbell_ = std::make_shared<Doorbell>();
   std::atomic<std::size_t> open_jobs_ = 0;
   std::atomic<unsigned> callers_ = 0;

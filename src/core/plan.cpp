@@ -12,11 +12,20 @@ namespace {
 constexpr std::uint64_t most_bytes_to_pack = 128 * KiB;
 constexpr std::size_t most_packed_extents = 128;
 
+Chunk chunk_for(const Choice& choice) {
+  return {.route = choice.route, .not_direct = choice.not_direct};
+}
+
+void send_through_cache(Chunk& chunk) {
+  if (chunk.route == Route::direct) chunk.not_direct = ragged_ends;
+  chunk.route = Route::cached;
+}
+
 Chunk cut_read(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& choose) {
-  Chunk chunk{choose(cutter.ahead())};
+  Chunk chunk = chunk_for(choose(cutter.ahead()));
   const Extent next = cutter.next();
   if (chunk.route == Route::direct && next.end() > limits.whole_blocks_end) {
-    chunk.route = Route::cached;
+    send_through_cache(chunk);
   }
   std::uint64_t unit = chunk.route == Route::cached ? 1 : limits.alignment;
   if (chunk.route == Route::mapped) unit = page_size();
@@ -28,7 +37,7 @@ Chunk cut_read(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& choo
   // A mapped chunk grows a slot at a time, for as long as the route holds.
   while (chunk.route == Route::mapped && cutter.follows_closely(end) &&
          (limit += limits.slot_size) <= begin + limits.window_size &&
-         choose(cutter.ahead()) == Route::mapped) {
+         choose(cutter.ahead()).route == Route::mapped) {
     end = cutter.take(chunk.pieces, end, limit);
   }
   chunk.extents = {{begin, align_up(end, unit) - begin}};
@@ -37,13 +46,13 @@ Chunk cut_read(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& choo
 
 Chunk cut_write(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& choose) {
   const Extent ahead = cutter.ahead();
-  Chunk chunk{choose(ahead)};
+  Chunk chunk = chunk_for(choose(ahead));
   std::uint64_t limit = ahead.end();
   if (chunk.route != Route::cached) {
     // The page cache works in pages, and none may be shared with a write that goes past it.
     const std::uint64_t unit = std::max(limits.alignment, page_size());
     if (ahead.offset % unit != 0 || ahead.size < unit) {
-      chunk.route = Route::cached;
+      send_through_cache(chunk);
       limit = std::min(limit, align_down(ahead.offset, unit) + unit);
     } else {
       limit = align_down(limit, unit);

@@ -30,8 +30,18 @@ struct PlanLimits {
 /// Unwanted bytes are read to join two ranges only up to this gap.
 inline constexpr std::uint64_t max_gap = 16 * KiB;
 
+struct Choice {
+  Choice(Route its_route, std::string_view why = {}) : route(its_route), not_direct(why) {}
+
+  Route route;
+  std::string_view not_direct;  ///< As in a Chunk.
+};
+
 /// Gives the route for up to a slot of a file.
-using ChooseRoute = std::function<Route(Extent)>;
+using ChooseRoute = std::function<Choice(Extent)>;
+
+/// The reason of a part of a block that was to go by DMA.
+inline constexpr std::string_view ragged_ends = "ragged_ends";
 
 /// `pieces` are of one file, in file order, and do not overlap there. Every element of them is in
 /// exactly one chunk of the result.

@@ -34,6 +34,7 @@ SharedReason Router::direct_refusal(Store& store) const {
 
 void Router::admit(Store& store) {
   const auto require = terms_.require;
+  Prospect& prospect = prospects_[&store];
   auto refusal = direct_refusal(store);
   if (require == Route::direct) {
     if (!refusal) refusal = share(store.direct().prove(device_, terms_.direction, true));
@@ -41,11 +42,10 @@ void Router::admit(Store& store) {
     return;
   }
   if (refusal) {
-    tally_.not_direct(std::move(refusal));
+    prospect.refusal = tally_.not_direct(std::move(refusal));
   } else if (require) {
-    tally_.not_direct({"other_route_required", "Another route was required.", ""});
-  } else {
-    candidates_.emplace(&store, false);
+    prospect.refusal =
+        tally_.not_direct({"other_route_required", "Another route was required.", ""});
   }
 
   if (require == Route::staged) {
@@ -55,37 +55,36 @@ void Router::admit(Store& store) {
   }
 }
 
-Route Router::choose(Store& store, Extent extent) {
-  if (terms_.require) return *terms_.require;
+Choice Router::choose(Store& store, Extent extent) {
+  if (terms_.require) return {*terms_.require, prospects_[&store].refusal};
   // The page cache takes a small write far sooner than a drive does.
   const bool is_cached =
       (terms_.direction == Direction::write && extent.size < sizing_.least_large_range()) ||
       store.is_cached(extent);
-  if (goes_direct(store, extent, is_cached)) return Route::direct;
-  if (is_cached) return through_cache(store, extent);
+  const std::string_view why = why_not_direct(store, extent, is_cached);
+  if (why.empty()) return Route::direct;
+  if (is_cached) return {through_cache(store, extent), why};
   const auto refusal = store.uncached_refusal();
-  if (!refusal) return Route::staged;
+  if (!refusal) return {Route::staged, why};
   tally_.fallback(*refusal);
-  return Route::cached;
+  return {Route::cached, why};
 }
 
-bool Router::goes_direct(Store& store, Extent extent, bool is_cached) {
-  const auto candidate = candidates_.find(&store);
-  if (candidate == candidates_.end()) return false;
+std::string_view Router::why_not_direct(Store& store, Extent extent, bool is_cached) {
+  Prospect& prospect = prospects_[&store];
+  if (!prospect.refusal.empty()) return prospect.refusal;
   if (extent.size < sizing_.least_large_range() && !sizing_.force_direct) {
-    tally_.not_direct({"small_range", "Some ranges are too small to gain from DMA.", ""});
-    return false;
+    return tally_.not_direct({"small_range", "Some ranges are too small to gain from DMA.", ""});
   }
   if (is_cached && !sizing_.force_direct) {
-    tally_.not_direct({"in_page_cache", "Some ranges are in the page cache, which is faster.", ""});
-    return false;
+    return tally_.not_direct(
+        {"in_page_cache", "Some ranges are in the page cache, which is faster.", ""});
   }
-  if (std::exchange(candidate->second, true)) return true;
-  const auto refusal = store.direct().prove(device_, terms_.direction, false);
-  if (!refusal) return true;
-  tally_.not_direct(*refusal);
-  candidates_.erase(candidate);
-  return false;
+  if (!std::exchange(prospect.is_proven, true)) {
+    const auto refusal = store.direct().prove(device_, terms_.direction, false);
+    if (refusal) prospect.refusal = tally_.not_direct(*refusal);
+  }
+  return prospect.refusal;
 }
 
 Route Router::through_cache(const Store& store, Extent extent) const {

@@ -15,18 +15,24 @@ class Router {
 
   /// Comes before a store's first `choose`. Throws if the required route does not work for it.
   void admit(Store& store);
-  Route choose(Store& store, Extent extent);
+  Choice choose(Store& store, Extent extent);
 
  private:
+  // A store's chance of DMA.
+  struct Prospect {
+    std::string_view refusal;  // the code of the reason, where it has none
+    bool is_proven = false;
+  };
+
   SharedReason direct_refusal(Store& store) const;
-  bool goes_direct(Store& store, Extent extent, bool is_cached);
+  std::string_view why_not_direct(Store& store, Extent extent, bool is_cached);
   Route through_cache(const Store& store, Extent extent) const;
 
   Device& device_;
   const Sizing& sizing_;
   const Terms& terms_;
   Tally& tally_;
-  std::map<const Store*, bool> candidates_;  // for DMA, and whether each is proven
+  std::map<const Store*, Prospect> prospects_;
 };
 
 }  // namespace headrace

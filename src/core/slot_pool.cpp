@@ -24,6 +24,7 @@ SlotPool::SlotPool(unsigned count, std::uint64_t slot_size, const std::optional<
 Slot* SlotPool::lease() {
   Slot* slot = free_.back();
   free_.pop_back();
+  peak_ = std::max(peak_, leased());
   return slot;
 }
 

@@ -35,10 +35,14 @@ class SlotPool {
   Slot* lease();
   void release(Slot* slot) { free_.push_back(slot); }
 
+  std::size_t leased() const { return slots_.size() - free_.size(); }
+  std::size_t peak() const { return peak_; }
+
  private:
   StagingMemory memory_;
   std::vector<Slot> slots_;
   std::vector<Slot*> free_;
+  std::size_t peak_ = 0;
 };
 
 /// Device memory that starts on a boundary of the GPU's 64 KiB pages.

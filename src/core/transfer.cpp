@@ -34,8 +34,17 @@ Transfer::Transfer(Pipeline& pipeline, Tally& tally, const Terms& terms)
 
 Transfer::~Transfer() { cancel(); }
 
+void Transfer::fail_if_thrown(auto check) {
+  try {
+    check();
+  } catch (const Error&) {
+    ledger_.fail(std::current_exception());
+    throw;
+  }
+}
+
 void Transfer::admit(Store& store) {
-  router_.admit(store);
+  fail_if_thrown([&] { router_.admit(store); });
   stores_.push_back(&store);
 }
 
@@ -46,8 +55,9 @@ void Transfer::add(Store& store, std::span<const Piece> pieces, bool will_wait) 
   Plan plan = make_plan(terms.direction, pieces, limits_for(store, pieces),
                         [&](Extent extent) { return router_.choose(store, extent); });
   if (terms.require == Route::direct && std::ranges::any_of(plan, is_cached)) {
-    ledger_.tally().not_direct(
-        {"ragged_ends", "Bytes in a partial block of the file go through the page cache.", ""});
+    ledger_.tally().not_direct({std::string(ragged_ends),
+                                "Bytes in a partial block of the file go through the page cache.",
+                                ""});
   }
   if (terms.direction == Direction::write) reserve_runs(plan, store);
   const bool is_instant = plan.size() == 1 && is_cached(plan[0]) && plan[0].size() <= least_share;
@@ -78,7 +88,6 @@ PlanLimits Transfer::limits_for(Store& store, std::span<const Piece> pieces) con
 }
 
 void Transfer::help(const Poll& poll) {
-  using Clock = std::chrono::steady_clock;
   for (auto polled = Clock::now(); pipeline_.help(ledger_);) {
     if (!poll || Clock::now() - polled < poll_interval) continue;
     poll();
@@ -87,7 +96,7 @@ void Transfer::help(const Poll& poll) {
 }
 
 void Transfer::wait(const Poll& poll, std::optional<std::size_t> item) {
-  const Pipeline::Caller caller(pipeline_);
+  const Pipeline::Caller caller(pipeline_, ledger_);
   try {
     if (!item && !ledger_.is_idle()) help(poll);
     while (!ledger_.wait_for(item, poll_interval)) {
@@ -95,7 +104,7 @@ void Transfer::wait(const Poll& poll, std::optional<std::size_t> item) {
     }
     throw_if_failed();
     for (Store* store : stores_) {
-      store->check_unchanged();
+      fail_if_thrown([&] { store->check_unchanged(); });
       for (const Reason& reason : store->fallbacks()) ledger_.tally().fallback(reason);
     }
   } catch (...) {

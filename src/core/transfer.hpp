@@ -39,6 +39,7 @@ class Transfer {
  private:
   PlanLimits limits_for(Store& store, std::span<const Piece> pieces) const;
   void help(const Poll& poll);
+  void fail_if_thrown(auto check);
   void throw_if_failed();
 
   Pipeline& pipeline_;

@@ -1,10 +1,5 @@
 #include "checks.hpp"
 
-#include <sys/sysmacros.h>
-
-#include <fstream>
-#include <sstream>
-
 #include "fail.hpp"
 
 namespace headrace::cufile {
@@ -17,26 +12,6 @@ bool exists(const fs::path& path) {
   return fs::exists(path, ignored);
 }
 
-struct Mount {
-  std::string point, type, options;
-};
-
-std::optional<Mount> mount_of(const std::string& numbers, const fs::path& root) {
-  std::ifstream table(root / "proc/self/mountinfo");
-  for (std::string line; std::getline(table, line);) {
-    std::istringstream fields(line);
-    std::string skipped;
-    std::string device;
-    Mount mount;
-    fields >> skipped >> skipped >> device >> skipped >> mount.point;
-    if (device != numbers) continue;
-    while (fields >> skipped && skipped != "-") {
-    }
-    if (fields >> mount.type >> skipped >> mount.options) return mount;
-  }
-  return std::nullopt;
-}
-
 Reason unsupported(const Mount& mount, std::string_view what) {
   return {"unsupported_mount", fmt::format("{} is {}, which DMA cannot reach.", mount.point, what),
           "Keep the file on ext4 or XFS straight on NVMe, or on a network file system with RDMA."};
@@ -44,43 +19,57 @@ Reason unsupported(const Mount& mount, std::string_view what) {
 
 }  // namespace
 
-std::optional<Reason> check_node(const Config& config, const fs::path& root) {
-  if (config.flag("properties.force_compat_mode").value_or(false)) {
+NodeState read_node_state(const Config& config, const fs::path& root) {
+  return {config.flag("properties.force_compat_mode").value_or(false),
+          config.flag("properties.use_pci_p2pdma").value_or(false),
+          cufile::exists(root / "proc/driver/nvidia-fs"), cufile::exists(root / "dev/nvidia-fs0")};
+}
+
+std::optional<Reason> check_node(const NodeState& node) {
+  if (node.forces_compat) {
     return Reason{"compat_forced", "cuFile is configured never to use DMA.",
                   "Turn force_compat_mode off in cufile.json and CUFILE_FORCE_COMPAT_MODE."};
   }
-  if (config.flag("properties.use_pci_p2pdma").value_or(false)) return std::nullopt;
-  if (!cufile::exists(root / "proc/driver/nvidia-fs")) {
+  if (node.uses_p2pdma) return std::nullopt;
+  if (!node.has_driver) {
     return Reason{"no_gds_driver", "The GPUDirect Storage driver, nvidia-fs, is not loaded.",
                   "Install and load it, or set up P2PDMA and use_pci_p2pdma in cufile.json."};
   }
-  if (!cufile::exists(root / "dev/nvidia-fs0")) {
+  if (!node.has_devices) {
     return Reason{"no_gds_device", "nvidia-fs is loaded, but its devices are not in /dev.",
                   "Give the container /dev/nvidia-fs* and /run/udev."};
   }
   return std::nullopt;
 }
 
+Reason bad_config(std::string_view error) {
+  return {"bad_cufile_config", fmt::format("{}.", error), "Correct that file."};
+}
+
 // It names what is known to fail, so that a file system which a later cuFile serves is tried.
-std::optional<Reason> check_mount(std::uint64_t drive, const fs::path& root) {
-  const std::string numbers = fmt::format("{}:{}", major(drive), minor(drive));
-  const auto mount = mount_of(numbers, root);
-  if (!mount) return std::nullopt;
+std::optional<Reason> check_mount(const Mount& mount, std::string_view device) {
   for (const auto* type : {"tmpfs", "ramfs", "overlay", "btrfs", "zfs", "squashfs", "9p", "fuse"}) {
-    if (mount->type.starts_with(type)) return unsupported(*mount, "on " + mount->type);
+    if (mount.type.starts_with(type)) return unsupported(mount, "on " + mount.type);
   }
-  if (mount->type.starts_with("nfs") && mount->options.find("proto=rdma") == std::string::npos) {
-    return unsupported(*mount, "on NFS without RDMA");
+  if (mount.type.starts_with("nfs") && !mount.option("proto").value_or("").starts_with("rdma")) {
+    Reason reason = unsupported(mount, "on NFS without RDMA");
+    reason.fix = "Mount it with proto=rdma,port=20049, from a server that has NFS over RDMA.";
+    return reason;
   }
-  std::error_code ignored;
-  const std::string device =
-      fs::read_symlink(root / "sys/dev/block" / numbers, ignored).filename().string();
-  if (device.starts_with("dm-")) return unsupported(*mount, "on device-mapper (LVM or LUKS)");
-  if (device.starts_with("loop")) return unsupported(*mount, "on a loop device");
+  if (device.starts_with("dm-")) return unsupported(mount, "on device-mapper (LVM or LUKS)");
+  if (device.starts_with("loop")) return unsupported(mount, "on a loop device");
   if (device.starts_with("vd") || device.starts_with("xvd")) {
-    return unsupported(*mount, "on a virtual disk");
+    return unsupported(mount, "on a virtual disk");
   }
   return std::nullopt;
+}
+
+std::optional<Reason> check_mount(std::uint64_t drive, const fs::path& root) {
+  const auto mount = mount_of_device(read_mounts(root), drive);
+  if (!mount) return std::nullopt;
+  std::error_code ignored;
+  const fs::path device = fs::read_symlink(root / "sys/dev/block" / mount->device, ignored);
+  return check_mount(*mount, device.filename().native());
 }
 
 }  // namespace headrace::cufile

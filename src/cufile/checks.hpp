@@ -8,10 +8,24 @@
 
 #include "config.hpp"
 #include "headrace/report.hpp"
+#include "mounts.hpp"
 
 namespace headrace::cufile {
 
-std::optional<Reason> check_node(const Config& config, const std::filesystem::path& root);
+struct NodeState {
+  bool forces_compat = false;
+  bool uses_p2pdma = false;
+  bool has_driver = false;  ///< nvidia-fs
+  bool has_devices = false;
+};
+
+NodeState read_node_state(const Config& config, const std::filesystem::path& root);
+std::optional<Reason> check_node(const NodeState& node);
+/// The reason where Config has thrown this.
+Reason bad_config(std::string_view error);
+
+/// `device` is the kernel's name for the block device under it, if there is one.
+std::optional<Reason> check_mount(const Mount& mount, std::string_view device);
 /// `drive` is a file's st_dev.
 std::optional<Reason> check_mount(std::uint64_t drive, const std::filesystem::path& root);
 

@@ -1,7 +1,6 @@
 #include "config.hpp"
 
 #include <array>
-#include <charconv>
 #include <cstdlib>
 
 #include "fail.hpp"
@@ -67,11 +66,17 @@ std::optional<bool> Config::flag(const std::string& key) const {
 std::optional<std::uint64_t> Config::number(const std::string& key) const {
   const auto value = text(key);
   if (!value) return std::nullopt;
-  std::uint64_t parsed = 0;
-  const char* end = value->data() + value->size();
-  const auto [rest, error] = std::from_chars(value->data(), end, parsed);
-  if (error == std::errc() && rest == end) return parsed;
+  if (const auto parsed = parse_number<std::uint64_t>(*value)) return parsed;
   fail(ErrorKind::argument, "{}: {} is {}, not a whole number", path_, key, quote(*value));
+}
+
+std::vector<std::string> Config::list(const std::string& key) const {
+  const std::string value = text(key).value_or("[]");
+  try {
+    return nlohmann::json::parse(value).get<std::vector<std::string>>();
+  } catch (const nlohmann::json::exception&) {
+    fail(ErrorKind::argument, "{}: {} is {}, not a list of strings", path_, key, quote(value));
+  }
 }
 
 }  // namespace headrace::cufile

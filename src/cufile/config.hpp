@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace headrace::cufile {
 
@@ -19,6 +20,8 @@ class Config {
   std::optional<std::string> text(const std::string& key) const;
   std::optional<bool> flag(const std::string& key) const;
   std::optional<std::uint64_t> number(const std::string& key) const;
+  /// The strings in an array.
+  std::vector<std::string> list(const std::string& key) const;
 
  private:
   std::string path_;

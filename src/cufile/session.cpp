@@ -9,13 +9,15 @@ std::optional<Reason> Session::examine_node() {
   if (!settings_.direct) return Reason{"direct_disabled", "The option 'direct' is false.", ""};
   try {
     config_.emplace(root_);
-    if (auto reason = is_forced() ? std::nullopt : check_node(*config_, root_)) return reason;
+    if (!is_forced()) {
+      if (auto reason = check_node(read_node_state(*config_, root_))) return reason;
+    }
     library_ = &Library::find(settings_.cufile_library);
     return std::nullopt;
   } catch (const Refusal& refusal) {
     return refusal.reason();
   } catch (const Error& error) {
-    return Reason{"bad_cufile_config", fmt::format("{}.", error.what()), "Correct that file."};
+    return bad_config(error.what());
   }
 }
 

@@ -9,6 +9,7 @@
 #include "fail.hpp"
 #include "gpu.hpp"
 #include "headrace/version.hpp"
+#include "text.hpp"
 
 namespace headrace {
 namespace {
@@ -85,6 +86,16 @@ int current_gpu_ordinal() {
   int ordinal = 0;
   check_cuda(cudaGetDevice(&ordinal), "find the current GPU");
   return ordinal;
+}
+
+std::string pci_address_of_gpu(int ordinal) {
+  require_gpu(ordinal);
+  std::array<char, 32> address{};
+  if (cudaDeviceGetPCIBusId(address.data(), address.size(), ordinal) == cudaSuccess) {
+    return lower_case(address.data());
+  }
+  cudaGetLastError();
+  return "unknown";
 }
 
 DeviceId device_of_address(const void* address) {

@@ -37,19 +37,12 @@ void queue_or_drain(cudaStream_t stream, Queue queue) {
   }
 }
 
-DeviceTraits describe_gpu(int ordinal) {
-  DeviceTraits traits{DeviceId::cuda(ordinal), std::nullopt};
-  std::array<char, 32> address{};
-  if (cudaDeviceGetPCIBusId(address.data(), address.size(), ordinal) == cudaSuccess) {
-    traits.numa = numa_node_of(address.data());
-  }
-  return traits;
-}
-
 class CudaDevice final : public Device {
  public:
   CudaDevice(int ordinal, std::uint64_t scratch_size)
-      : ordinal_(ordinal), scratch_size_(scratch_size), traits_(describe_gpu(ordinal)) {
+      : ordinal_(ordinal),
+        scratch_size_(scratch_size),
+        traits_{DeviceId::cuda(ordinal), numa_node_of(pci_address_of_gpu(ordinal))} {
     const OnGpu on_gpu(ordinal_);
     for (Lane& lane : lanes_) lane.stream = make_stream();
   }
@@ -86,6 +79,11 @@ class CudaDevice final : public Device {
 
   void as_current(const std::function<void()>& call) override { with_device(traits_.id, call); }
 
+  void time_phases() override {
+    const OnGpu on_gpu(ordinal_);
+    timing_stream_ = make_stream();
+  }
+
   std::unique_ptr<Fence> deliver(const Landing& source, const Cargo& cargo, Hurry hurry) override {
     return move(Direction::read, source, cargo, hurry);
   }
@@ -95,7 +93,7 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<Fence> sum(const Cargo& cargo) override {
-    return fenced(next_lane().stream.get(), [&](CudaFence& fence) { sum_targets(fence, cargo); });
+    return timed(next_lane().stream.get(), [&](CudaFence& fence) { sum_targets(fence, cargo); });
   }
 
   std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* its_stream) override {
@@ -128,6 +126,16 @@ class CudaDevice final : public Device {
     return fence;
   }
 
+  template <class Queue>
+  std::unique_ptr<Fence> timed(cudaStream_t stream, Queue queue) {
+    if (!timing_stream_) return fenced(stream, queue);
+    const std::lock_guard lock(timing_mutex_);
+    return fenced(stream, [&](CudaFence& fence) {
+      fence.start_timing(timing_stream_.get());
+      queue(fence);
+    });
+  }
+
   // Kernels alternate between the lanes, so that each overlaps the next copy.
   Lane& next_lane() { return lanes_.at(turn_++ % lanes_.size()); }
 
@@ -141,13 +149,14 @@ class CudaDevice final : public Device {
       return copy_each(direction, landing, pieces, hurry);
     }
     Lane& lane = next_lane();
-    return fenced(lane.stream.get(), [&](CudaFence& fence) {
+    return timed(lane.stream.get(), [&](CudaFence& fence) {
       for (const Group& group : groups) {
         const Cargo own{pieces, segments_in(cargo, group)};
         if (group.by_kernel) {
           move_by_kernel(direction, lane, fence, landing, group, own);
         } else {
           queue_copies(direction, landing, group.pieces, lane.stream.get());
+          fence.end_phase("copy");
           sum_targets(fence, own);
         }
       }
@@ -159,7 +168,10 @@ class CudaDevice final : public Device {
     if (hurry == Hurry::no) {
       // Copies are fastest on one stream for each way.
       cudaStream_t stream = lanes_.at(direction == Direction::read ? 0 : 1).stream.get();
-      return fenced(stream, [&](CudaFence&) { queue_copies(direction, landing, pieces, stream); });
+      return timed(stream, [&](CudaFence& fence) {
+        queue_copies(direction, landing, pieces, stream);
+        fence.end_phase("copy");
+      });
     }
     // On a stream of its own, it waits for no other's copies.
     const OnGpu on_gpu(ordinal_);
@@ -176,18 +188,22 @@ class CudaDevice final : public Device {
     const std::uint64_t begin = group.pieces.front().begin();
     const auto bytes = landing.between(begin, group.pieces.back().end());
     const std::lock_guard lock(lane.mutex);
+    const auto copy = [&](std::span<const std::byte> from, std::byte* to) {
+      queue_copy(from, to, stream);
+      fence.end_phase("copy");
+    };
     Landing near{bytes, begin, false, true};
     if (!landing.on_device) {
       if (lane.scratch.data == nullptr) lane.scratch = allocate_scratch();
       near.bytes = {lane.scratch.subrange(0, bytes.size()).data, bytes.size()};
-      if (direction == Direction::read) queue_copy(bytes, near.bytes.data(), stream);
+      if (direction == Direction::read) copy(bytes, near.bytes.data());
     }
     queue_kernels(direction, near, group.pieces, stream);
+    fence.end_phase(direction == Direction::read ? "scatter kernel" : "gather kernel");
     fence.sum(cargo.segments, [&](std::size_t piece) {
       return near.bytes.data() + (cargo.pieces[piece].begin() - begin);
     });
-    if (!landing.on_device && direction == Direction::write)
-      queue_copy(near.bytes, bytes.data(), stream);
+    if (!landing.on_device && direction == Direction::write) copy(near.bytes, bytes.data());
   }
 
   Region allocate_scratch() const {
@@ -207,6 +223,8 @@ class CudaDevice final : public Device {
   Spares<CudaStream> spare_streams_{make_stream};
   std::array<Lane, 2> lanes_;
   std::atomic<std::size_t> turn_ = 0;
+  CudaStream timing_stream_;
+  std::mutex timing_mutex_;  // keeps other threads' work out of a phase
 };
 
 }  // namespace

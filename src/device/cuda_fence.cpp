@@ -1,6 +1,7 @@
 #include "cuda_fence.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "cuda_checksums.hpp"
 
@@ -28,8 +29,19 @@ void CudaFence::sum(std::span<Segment> segments,
     }
     sums_.push_back({some, supplies_.remainders.take()});
     check_cuda(launch_sums(batch, sums_.back().remainders.get(), stream_), "launch a kernel");
+    end_phase("checksum kernel");
     segments = segments.subspan(some.size());
   }
+}
+
+void CudaFence::end_phase(const char* name) {
+  if (stopwatch_) stopwatch_->lap(name);
+}
+
+std::vector<Span> CudaFence::phases() {
+  if (!stopwatch_) return {};
+  const OnGpu on_gpu(ordinal_);
+  return std::exchange(stopwatch_, std::nullopt)->laps();
 }
 
 void CudaFence::record() {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cuda_context.hpp"
+#include "cuda_stopwatch.hpp"
 #include "device.hpp"
 
 namespace headrace {
@@ -54,8 +55,13 @@ class CudaFence final : public Fence {
   /// of a piece starts.
   void sum(std::span<Segment> segments,
            const std::function<const std::byte*(std::size_t piece)>& start_of);
+  /// Times the work that follows. `idle` is a stream that has none.
+  void start_timing(cudaStream_t idle) { stopwatch_.emplace(stream_, idle); }
+  /// Names the work since the last phase, where it is timed.
+  void end_phase(const char* name);
   void record();
   void wait() override;
+  std::vector<Span> phases() override;
 
  private:
   struct Sums {
@@ -68,6 +74,7 @@ class CudaFence final : public Fence {
   Supplies& supplies_;
   CudaEvent event_;
   std::vector<Sums> sums_;
+  std::optional<CudaStopwatch> stopwatch_;
 };
 
 }  // namespace headrace

@@ -11,6 +11,9 @@ namespace headrace {
 /// The calling thread's GPU. Throws, with the cause, where there is none.
 int current_gpu_ordinal();
 
+/// As in sysfs, such as "0000:53:00.0". Throws, with the cause, where there is no such GPU.
+std::string pci_address_of_gpu(int ordinal);
+
 /// The host, unless the driver is running and knows it as a GPU's memory.
 DeviceId device_of_address(const void* address);
 

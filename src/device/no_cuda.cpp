@@ -21,6 +21,7 @@ bool stream_is_idle(void* /*stream*/) { fail_no_cuda(); }
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 void after_stream(void* /*stream*/, std::function<void()> /*ready*/) { fail_no_cuda(); }
 int current_gpu_ordinal() { fail_no_cuda(); }
+std::string pci_address_of_gpu(int /*ordinal*/) { fail_no_cuda(); }
 std::unique_ptr<Device> open_gpu(int /*ordinal*/, std::uint64_t /*slot_size*/) { fail_no_cuda(); }
 
 }  // namespace headrace

@@ -1,13 +1,12 @@
 #include "backends.hpp"
 
-#include <charconv>
-
 #include "fail.hpp"
 #include "file_store.hpp"
 #include "gpu.hpp"
 #include "headrace/engine.hpp"
 #include "headrace/version.hpp"
 #include "host_device.hpp"
+#include "text.hpp"
 
 namespace headrace {
 
@@ -47,9 +46,7 @@ DeviceId DeviceId::parse(std::string_view name) {
   if (name == "cpu") return {};
   if (name == "cuda") return current_gpu();
   if (name.starts_with(prefix)) {
-    int ordinal = 0;
-    const auto [end, error] = std::from_chars(name.begin() + prefix.size(), name.end(), ordinal);
-    if (error == std::errc() && end == name.end()) return cuda(ordinal);
+    if (const auto ordinal = parse_number<int>(name.substr(prefix.size()))) return cuda(*ordinal);
   }
   fail(ErrorKind::argument, "unknown device {}; use cpu, cuda or cuda:N", quote(name));
 }

@@ -9,7 +9,8 @@ Pipeline& Runtime::pipeline(DeviceId device) {
   if (!pipeline) {
     auto opened = backends_.open_device(device);
     Sizing sizing = size_pipeline(settings_, backends_.cores(), opened->traits().numa);
-    pipeline = std::make_unique<Pipeline>(std::move(opened), std::move(sizing));
+    pipeline =
+        std::make_unique<Pipeline>(std::move(opened), std::move(sizing), Meter(settings_, device));
   }
   return *pipeline;
 }

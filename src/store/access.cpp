@@ -1,6 +1,7 @@
 #include "access.hpp"
 
 #include "arithmetic.hpp"
+#include "counters.hpp"
 #include "fail.hpp"
 
 namespace headrace {
@@ -16,7 +17,10 @@ Error io_failure(const StoreTraits& file, Direction direction, std::uint64_t off
 }
 
 bool take_result(Access& access, std::int64_t result, const StoreTraits& file, bool any_offset) {
-  if (result == -EINTR) return true;
+  if (result == -EINTR) {
+    Counters::shared().count_retry("interrupted");
+    return true;
+  }
   if (result < 0)
     throw io_failure(file, access.direction, access.offset, static_cast<int>(-result));
   const auto count = static_cast<std::uint64_t>(result);
@@ -26,6 +30,7 @@ bool take_result(Access& access, std::int64_t result, const StoreTraits& file, b
   if (step == 0) throw io_failure(file, access.direction, access.offset + count, 0);
   access = {access.direction, access.offset + step, access.bytes.subspan(step),
             access.needed - step};
+  Counters::shared().count_retry("short_count");
   return true;
 }
 

@@ -6,24 +6,10 @@
 
 #include "blocking_pool.hpp"
 #include "fail.hpp"
+#include "system.hpp"
 
 namespace headrace {
 namespace {
-
-Reason uring_refusal(int code) {
-  rlimit limit{};
-  if (code == ENOMEM && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
-    return {
-        "memlock_low",
-        fmt::format(
-            "io_uring does not fit in the memlock limit of {} bytes, so threads read with pread.",
-            limit.rlim_cur),
-        "Raise it with 'ulimit -l', or Docker's '--ulimit memlock=-1'."};
-  }
-  return {"io_uring_refused",
-          fmt::format("io_uring is refused ({}), so threads read with pread.", errno_text(code)),
-          "Allow io_uring in the container's seccomp profile and in kernel.io_uring_disabled."};
-}
 
 class ThreadQueue final : public IoQueue {
  public:
@@ -37,6 +23,20 @@ class ThreadQueue final : public IoQueue {
 };
 
 }  // namespace
+
+Reason uring_refusal(int code, std::uint64_t memlock) {
+  if (code == ENOMEM && memlock != RLIM_INFINITY) {
+    return {
+        "memlock_low",
+        fmt::format(
+            "io_uring does not fit in the memlock limit of {} bytes, so threads read with pread.",
+            memlock),
+        "Raise it with 'ulimit -l', or Docker's '--ulimit memlock=-1'."};
+  }
+  return {"io_uring_refused",
+          fmt::format("io_uring is refused ({}), so threads read with pread.", errno_text(code)),
+          "Allow io_uring in the container's seccomp profile and in kernel.io_uring_disabled."};
+}
 
 std::int64_t IoRequest::perform() const {
   const auto at = static_cast<off_t>(offset);
@@ -53,7 +53,7 @@ void SharedIoQueue::submit(IoRequest request) {
     if (!state.queue) {
       state.fallback =
           settings_.io_uring
-              ? uring_refusal(errno)
+              ? uring_refusal(errno, memlock_limit())
               : Reason{"io_uring_disabled",
                        "The option io_uring is false, so threads read with pread.", ""};
       state.queue = std::make_unique<ThreadQueue>(static_cast<unsigned>(settings_.queue_depth));

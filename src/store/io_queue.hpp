@@ -36,6 +36,8 @@ class IoQueue {
 
 /// Null, with errno set, where the kernel refuses io_uring.
 std::unique_ptr<IoQueue> make_uring_queue();
+/// What that errno means, under this limit.
+Reason uring_refusal(int code, std::uint64_t memlock);
 
 /// The best queue that the node allows, made on first use and shared by an engine's files.
 class SharedIoQueue : public IoQueue {

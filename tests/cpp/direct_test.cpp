@@ -82,6 +82,23 @@ TEST_P(Direct, BytesCountAsDirectOnTheCountersEvidence) {
   EXPECT_FALSE(fake->logs_here);
 }
 
+TEST_P(Direct, StatsGiveEachByteThatIsNotDirectItsReason) {
+  faults.is_cached = [](Extent extent) { return extent.offset < MiB; };
+  fake->first_posix_call = 20;
+  Stats before = stats();
+  Report report = checked_load(options());
+  Stats after = stats();
+  const auto rise = [&](const char* code) {
+    return after.not_direct[code] - before.not_direct[code];
+  };
+  EXPECT_GT(report.routes[Route::direct], 0U);
+  EXPECT_EQ(rise("in_page_cache"), report.routes[Route::cached]);
+  EXPECT_GT(rise("cufile_fell_back"), 0U);
+  EXPECT_EQ(rise("in_page_cache") + rise("cufile_fell_back") + rise("no_proof") +
+                rise("small_range") + rise("ragged_ends"),
+            report.bytes - report.routes[Route::direct]);
+}
+
 TEST_P(Direct, ServesSmallSlicedAndConvertedTensors) {
   TestModel mixed = mixed_model(random, 60);
   LoadOptions chosen = options(Route::direct);

@@ -8,6 +8,7 @@ import sysconfig
 import hypothesis
 import pytest
 import torch
+from native import ROOT, build_library
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 hypothesis.settings.register_profile(
@@ -54,6 +55,20 @@ def command():
     found = shutil.which("headrace", path=f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}")
     assert found, "the headrace command is not installed"
     return found
+
+
+@pytest.fixture(scope="session")
+def fake_cufile(tmp_path_factory):
+    library = tmp_path_factory.mktemp("double") / "libcufile.so.0"
+    flags = [f"-I{ROOT}/src/cufile", "-Wl,-soname,libcufile.so.0"]
+    return build_library("fake_cufile.cpp", library, *flags)
+
+
+@pytest.fixture
+def run(command):
+    return lambda *arguments: subprocess.run(
+        [command, *map(str, arguments)], capture_output=True, text=True
+    )
 
 
 @pytest.fixture

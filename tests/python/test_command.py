@@ -10,13 +10,6 @@ import headrace
 
 
 @pytest.fixture
-def run(command):
-    return lambda *arguments: subprocess.run(
-        [command, *map(str, arguments)], capture_output=True, text=True
-    )
-
-
-@pytest.fixture
 def model(path):
     return write(path, {"a": ("F32", [500, 100]), "b\x1b[2J": ("I8", [])}, {"note\x07": "\x9b31m"})
 

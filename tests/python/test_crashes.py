@@ -6,16 +6,14 @@ from pathlib import Path
 
 import pytest
 from crashes import scenarios
+from native import build_library
 
 HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="module")
 def watched_calls(tmp_path_factory):
-    library = tmp_path_factory.mktemp("preload") / "watched_calls.so"
-    source = HERE.parent / "support/watched_calls.cpp"
-    subprocess.run(["c++", "-std=c++20", "-shared", "-fPIC", source, "-o", library], check=True)
-    return library
+    return build_library("watched_calls.cpp", tmp_path_factory.mktemp("preload") / "calls.so")
 
 
 @pytest.mark.parametrize("scenario", scenarios.ALL)

@@ -5,11 +5,9 @@ import json
 import re
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
 START = """
 import errno, random, sys
 from cufile_client import *
@@ -110,15 +108,6 @@ def test_a_configuration_can_forbid_it(run_script, tmp_path, monkeypatch, text, 
     run_script(START + f"assert lib.cuFileDriverOpen() == try_register(0)[0] == {code}")
 
 
-@pytest.fixture(scope="module")
-def double(tmp_path_factory):
-    library = tmp_path_factory.mktemp("double") / "libcufile.so.0"
-    source = ROOT / "tests/support/fake_cufile.cpp"
-    flags = ["-std=c++20", "-shared", "-fPIC", f"-I{ROOT}/src/cufile", "-Wl,-soname,libcufile.so.0"]
-    subprocess.run(["c++", *flags, source, "-o", library], check=True)
-    return library
-
-
 @pytest.mark.parametrize(
     ("variables", "routes", "reasons"),
     [
@@ -132,9 +121,9 @@ def double(tmp_path_factory):
     ],
 )
 def test_it_hands_over_while_the_counters_show_dma(
-    run_script, double, monkeypatch, variables, routes, reasons
+    run_script, fake_cufile, monkeypatch, variables, routes, reasons
 ):
-    variables |= {"HEADRACE_CUFILE_LIBRARY": str(double), "HEADRACE_FORCE_CUFILE": "1"}
+    variables |= {"HEADRACE_CUFILE_LIBRARY": str(fake_cufile), "HEADRACE_FORCE_CUFILE": "1"}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     script = """

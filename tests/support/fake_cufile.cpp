@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -18,9 +19,17 @@ using namespace headrace::cufile;
 
 namespace {
 
+// FAKE_CUFILE_FAULT is such as "hang in load" or "crash in open".
+void misbehave_in(const std::string& call) {
+  const char* fault = std::getenv("FAKE_CUFILE_FAULT");
+  while (fault != nullptr && fault == "hang in " + call) pause();
+  if (fault != nullptr && fault == "crash in " + call) std::raise(SIGSEGV);
+}
+
 struct Fake : headrace::test::FakeCuFile {
   // For programs that cannot reach into it.
   Fake() {
+    misbehave_in("load");
     if (const char* call = std::getenv("FAKE_CUFILE_POSIX_FROM"))
       first_posix_call = std::stoi(call);
     if (const char* code = std::getenv("FAKE_CUFILE_REGISTER")) register_code = std::stoi(code);
@@ -64,6 +73,7 @@ extern "C" {
 headrace::test::FakeCuFile* fake_cufile() { return &fake; }
 
 Status cuFileDriverOpen() {
+  misbehave_in("open");
   ++fake.driver_opens;
   fake.logs_here = std::getenv("CUFILE_LOGFILE_PATH") == nullptr;
   if (fake.closes_stdin) close(0);

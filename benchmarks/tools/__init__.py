@@ -1,0 +1,1 @@
+"""Checks `headrace bench` and the counters against the truth."""

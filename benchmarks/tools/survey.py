@@ -1,0 +1,87 @@
+"""What a default `headrace bench` says, beside fio and beside real loads and saves."""
+
+import collections
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+from typing import Any
+
+import headrace
+
+from .. import page_cache
+from ..cases import CASES
+from ..models import Model
+from ..saving.bench import Bench, timed
+from ..tables import table
+from ..trial import fresh_process, run_trial
+
+COMMAND = shutil.which("headrace", path=sysconfig.get_path("scripts")) or "headrace"
+
+
+def measure(folder: Path, model: Model, layers: int, repeats: int) -> str:
+    """Each survey is followed by what it is compared with."""
+    figures: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
+    durations = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        said = _json_of(COMMAND, "bench", folder, "--model", model.files[0], "--json")
+        durations.append(time.perf_counter() - start)
+        for hop in ("disk_write", "disk_read"):
+            ceiling = said["ceilings"][hop]
+            real = _fio(folder / "fio", ceiling, said["scratch_bytes"])
+            figures[f"{hop} beside fio, GB/s"].append((ceiling["rate"] / 1e9, real / 1e9))
+        (folder / "fio").unlink()
+        for job, seconds in _real_runs(folder, model, layers).items():
+            predicted = said["jobs"][job.partition(",")[0]]["predicted_seconds"]
+            figures[f"{job}, s"].append((predicted, seconds))
+        print(json.dumps(figures), file=sys.stderr, flush=True)
+    rows = []
+    for name, pairs in figures.items():
+        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+        each = ", ".join(f"{a / b:.2f}" for a, b in pairs)
+        rows.append([name, f"{ours:.3g}", f"{theirs:.3g}", f"{ours / theirs:.2f}", each])
+    head = ["figure", "bench", "real", "ratio", "in each round"]
+    return f"{table(head, rows)}\n\nThe longest survey took {max(durations):.0f} s."
+
+
+def _json_of(*command: object) -> Any:
+    return json.loads(subprocess.check_output(list(map(str, command))))
+
+
+def _fio(path: Path, like: dict[str, Any], size: int) -> float:
+    """A write goes over blocks that exist, as the survey's does."""
+    way = like["direction"]
+    job = ["fio", "--name=ceiling", f"--filename={path}", f"--size={size}", f"--rw={way}"]
+    job += ["--ioengine=io_uring", "--direct=1", "--output-format=json"]
+    job += [f"--bs={like['block']}", f"--iodepth={like['depth']}", "--end_fsync=1"]
+    if not path.exists():
+        _json_of(*job)
+    return float(_json_of(*job, "--time_based", "--runtime=3")["jobs"][0][way]["bw_bytes"])
+
+
+def _real_runs(folder: Path, model: Model, layers: int) -> dict[str, float]:
+    seconds = {}
+    for job, case in (("cold_load", CASES["cold"]), ("warm_load", CASES["first"])):
+        by_command, by_python = [], []
+        for _ in range(1 if case.cold else 3):
+            (page_cache.drop if case.cold else page_cache.fill)(model.files)
+            by_command.append(_json_of(COMMAND, "load", *model.files, "--json")["seconds"])
+            with fresh_process() as process:
+                rate = process.submit(run_trial, case, "Headrace", model).result().rate
+            by_python.append(model.bytes / rate / 1e9)
+        seconds[f"{job}, by the command"] = statistics.median(by_command)
+        seconds[f"{job}, into PyTorch"] = statistics.median(by_python)
+    with fresh_process() as process:
+        seconds["save, from PyTorch"] = process.submit(_save, folder, layers).result()
+    return seconds
+
+
+def _save(folder: Path, layers: int) -> float:
+    bench = Bench(folder, layers, repeats=1, has_peers=False)
+    with bench.scratch() as scratch:
+        return timed(lambda: headrace.save(bench.state, scratch / "saved"))

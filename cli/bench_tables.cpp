@@ -1,0 +1,172 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "bench_output.hpp"
+
+namespace headrace::cli {
+namespace {
+
+using detail::Measurement;
+using Row = std::vector<std::string>;
+
+std::string words_for(const std::string& key) {
+  const std::map<std::string, std::string> words{
+      {"disk_read", "drive, reading"},
+      {"disk_write", "drive, writing"},
+      {"page_cache_read", "CPU, copying from the page cache"},
+      {"link_to_gpu", "link, to the GPU"},
+      {"link_from_gpu", "link, from the GPU"},
+      {"cold_load", "cold load"},
+      {"warm_load", "warm load"},
+      {"page_cache", "page cache"}};
+  return words.contains(key) ? words.at(key) : key;
+}
+
+std::string gigabytes(double rate) {
+  return fmt::format("{:.{}f}", rate / 1e9, rate < 1e9 ? 3 : 2);
+}
+
+std::string format_time(double seconds) {
+  if (seconds >= 0.9995) return fmt::format("{:.2f} s", seconds);
+  return seconds >= 0.9995e-3 ? fmt::format("{:.3g} ms", seconds * 1e3)
+                              : fmt::format("{:.3g} us", seconds * 1e6);
+}
+
+std::string routes_of(const std::map<Route, std::uint64_t>& routes) {
+  Row names;
+  for (const auto& [route, bytes] : routes) names.emplace_back(to_string(route));
+  return fmt::format("{}", fmt::join(names, "+"));
+}
+
+std::string access_of(const Measurement& each) {
+  const detail::Workload& load = each.workload;
+  if (each.subject == "link" && each.routes.empty())
+    return load.writes ? "from the GPU" : "to the GPU";
+  return std::string(load.random ? "random " : "sequential ") + (load.writes ? "write" : "read");
+}
+
+std::string blocks_of(const detail::Workload& load) {
+  const std::string least = format_block(load.block);
+  return load.block_step == 0 ? least : least + " to " + format_block(load.largest_block);
+}
+
+Table job_table(const BenchResult& result) {
+  Table table{"Whole jobs", {"job", "GB/s", "route", "bottleneck", "of its ceiling"}, "<><<>"};
+  if (result.model) {
+    table.headings.push_back("predicted for " + format_bytes(result.model->bytes));
+    table.alignment += '>';
+  }
+  for (const detail::Forecast& each : result.survey.forecasts) {
+    const auto ceiling = result.survey.ceilings.find(each.bottleneck);
+    const bool is_known = ceiling != result.survey.ceilings.end();
+    Row& row = table.rows.emplace_back(
+        Row{words_for(each.job), gigabytes(each.rate), routes_of(each.routes),
+            is_known ? words_for(each.bottleneck) : "unknown",
+            is_known ? fmt::format("{:.2f}", each.rate / ceiling->second.rate()) : ""});
+    if (each.model_seconds) row.push_back(format_time(*each.model_seconds));
+  }
+  return table;
+}
+
+Table ceiling_table(const detail::Survey& survey) {
+  Table table{"Ceilings", {"hop", "GB/s", "block", "depth"}, "<>>>"};
+  for (const auto& [key, each] : survey.ceilings) {
+    table.rows.push_back({words_for(key), gigabytes(each.rate()), blocks_of(each.workload),
+                          std::to_string(each.workload.depth)});
+  }
+  return table;
+}
+
+Table knee_table(const detail::Survey& survey) {
+  Table table{"Knees: from this depth on, more only adds latency",
+              {"hop", "access", "block", "depth", "GB/s", "p99", "deepest", "GB/s", "p99"},
+              "<<>>>>>>>"};
+  for (const auto& [at, deepest, is_reached] : survey.knees) {
+    table.rows.push_back({words_for(at.subject), access_of(at), blocks_of(at.workload),
+                          fmt::format("{}{}", at.workload.depth, is_reached ? "" : " or more"),
+                          gigabytes(at.rate()), format_time(at.p99),
+                          std::to_string(deepest.workload.depth), gigabytes(deepest.rate()),
+                          format_time(deepest.p99)});
+  }
+  return table;
+}
+
+Table measurement_table(const BenchResult& result) {
+  Table table{"Measurements",
+              {result.is_job_file ? "job" : "hop or route", "access", "block", "depth", "GB/s",
+               "p50", "p95", "p99", "CPU s/GB", "ran as"},
+              "<<>>>>>>><"};
+  for (const Measurement& each : result.survey.measurements) {
+    table.rows.push_back(
+        {result.is_job_file ? each.subject : subject_of(each), access_of(each),
+         blocks_of(each.workload), std::to_string(each.workload.depth), gigabytes(each.rate()),
+         format_time(each.p50), format_time(each.p95), format_time(each.p99),
+         fmt::format("{:.3f}", each.cpu_seconds / static_cast<double>(each.bytes) * 1e9),
+         routes_of(each.routes)});
+  }
+  return table;
+}
+
+void summarise_jobs(const BenchResult& result, Row& lines) {
+  double rate = 0;
+  for (const Measurement& each : result.survey.measurements) rate += each.rate();
+  lines.push_back(fmt::format("The jobs of {} ran at once on {}, at {} GB/s in all.", result.path,
+                              result.device, gigabytes(rate)));
+  if (!result.ignored.empty()) {
+    lines.push_back(
+        fmt::format("These keys change nothing here: {}.", fmt::join(result.ignored, ", ")));
+  }
+}
+
+}  // namespace
+
+std::string format_block(std::uint64_t bytes) {
+  if (bytes % (1U << 20U) == 0) return fmt::format("{} MiB", bytes >> 20U);
+  return bytes % 1024 == 0 ? fmt::format("{} KiB", bytes / 1024) : fmt::format("{} B", bytes);
+}
+
+std::string subject_of(const Measurement& measurement) {
+  if (measurement.routes.empty() || measurement.workload.writes)
+    return words_for(measurement.subject);
+  return measurement.subject + (measurement.warm ? ", warm" : ", cold");
+}
+
+std::vector<std::string> bench_summary(const BenchResult& result) {
+  Row lines;
+  if (result.is_job_file) {
+    summarise_jobs(result, lines);
+    return lines;
+  }
+  const detail::Survey& survey = result.survey;
+  lines.push_back(fmt::format("{} is on {} ({}). It was measured with {}, and {} of scratch.",
+                              result.path, survey.mount, survey.file_system,
+                              result.device == "cpu" ? "host memory" : result.device,
+                              format_bytes(survey.file_size)));
+  const detail::Forecast& first = survey.forecasts.front();
+  if (!first.bottleneck.empty()) {
+    lines.push_back(fmt::format("The bottleneck of a {} is the {}: {} GB/s.", words_for(first.job),
+                                words_for(first.bottleneck),
+                                gigabytes(survey.ceilings.at(first.bottleneck).rate())));
+  }
+  for (const auto& [subject, why] : survey.unavailable) {
+    lines.push_back(fmt::format("Left out, '{}': {}", subject, why));
+  }
+  if (!result.config.empty()) {
+    Row options;
+    for (const auto& [key, value] : survey.tuning)
+      options.push_back(fmt::format("{} {}", key, value));
+    lines.push_back(fmt::format("{} now has {}. It is read where HEADRACE_CONFIG names it.",
+                                result.config, fmt::join(options, ", ")));
+  }
+  return lines;
+}
+
+std::vector<Table> bench_tables(const BenchResult& result) {
+  std::vector<Table> tables{job_table(result), ceiling_table(result.survey),
+                            knee_table(result.survey), measurement_table(result)};
+  std::erase_if(tables, [](const Table& table) { return table.rows.empty(); });
+  return tables;
+}
+
+}  // namespace headrace::cli

@@ -1,0 +1,42 @@
+#include "headrace/detail/doctor.hpp"
+
+#include <fmt/core.h>
+
+#include "commands.hpp"
+#include "headrace/headrace.hpp"
+#include "terminal.hpp"
+
+namespace headrace::cli {
+namespace {
+
+detail::Examination examination_of(const Arguments& arguments) {
+  const DoctorArguments& own = arguments.doctor;
+  detail::Examination examination{{"/proc/self/exe", own.deadline, check_interrupt},
+                                  arguments.path.empty() ? "." : arguments.path,
+                                  own.gpu,
+                                  own.topology,
+                                  own.from,
+                                  own.capture};
+  if (own.consumer.empty()) return examination;
+  std::string_view rate = own.consumer;
+  if (rate.ends_with("/s")) rate.remove_suffix(2);
+  examination.consumer_rate = static_cast<double>(size_from(rate, "--consumer"));
+  return examination;
+}
+
+}  // namespace
+
+void run_doctor(const Arguments& arguments) {
+  catch_interrupts();
+  const auto [verdict, details] = detail::examine(examination_of(arguments));
+  if (arguments.json) {
+    fmt::print("{}\n", verdict.json);
+  } else {
+    const std::size_t end = verdict.summary.find('\n');
+    fmt::print("{}{}{}", bold(verdict.summary.substr(0, end)), verdict.summary.substr(end),
+               details);
+  }
+  if (!arguments.require.empty() && verdict.direct != true) throw RequirementNotMet();
+}
+
+}  // namespace headrace::cli

@@ -1,0 +1,117 @@
+#include "scratch_model.hpp"
+
+#include <algorithm>
+
+#include "arithmetic.hpp"
+#include "clock.hpp"
+#include "fail.hpp"
+#include "headrace/detail/files.hpp"
+#include "headrace/save.hpp"
+
+namespace headrace::bench {
+namespace {
+
+// Below this, a tensor costs about the same whatever its size.
+constexpr std::uint64_t least_tensor = 16 * KiB;
+constexpr std::uint64_t most_tensors = 50'000;
+
+std::uint64_t tensor_size_for(const std::optional<detail::ModelSize>& model, std::uint64_t most) {
+  if (!model || model->tensors == 0) return most;
+  return std::clamp(align_up(model->bytes / model->tensors, 4 * KiB), least_tensor, most);
+}
+
+std::string name_of(std::uint64_t tensor) { return fmt::format("{:08}", tensor); }
+
+// The middle one of up to `most` runs.
+template <class Timed>
+Report median_of(std::size_t most, double seconds, Timed timed) {
+  const auto end = Clock::now() + from_seconds(seconds);
+  std::vector<Report> runs;
+  do {
+    runs.push_back(timed());
+  } while (runs.size() < most && Clock::now() < end);
+  std::ranges::sort(runs, {}, &Report::seconds);
+  return runs[(runs.size() - 1) / 2];
+}
+
+}  // namespace
+
+ScratchModel::ScratchModel(const detail::SurveyOptions& options, Region random_bytes,
+                           double seconds, Poll poll)
+    : path_(options.folder / "scratch"),
+      random_bytes_(std::move(random_bytes)),
+      model_(options.model),
+      tensor_size_(tensor_size_for(
+          model_, std::min(random_bytes_.size / 2, options.file_size.value_or(UINT64_MAX) / 8))),
+      seconds_(seconds),
+      poll_(std::move(poll)) {}
+
+std::uint64_t ScratchModel::tensors_in(std::uint64_t bytes) const {
+  return std::max<std::uint64_t>(1, bytes / tensor_size_);
+}
+
+Report ScratchModel::save_tensors(std::uint64_t count) const {
+  std::map<std::string, Tensor> tensors;
+  for (std::uint64_t i = 0; i < count; ++i) {
+    // No two blocks of the file are equal, so that storage cannot keep just one.
+    const std::uint64_t start = i * (tensor_size_ + 256) % (random_bytes_.size - tensor_size_);
+    tensors[name_of(i)] = {DType::u8, {tensor_size_}, random_bytes_.subrange(start, tensor_size_)};
+  }
+  std::filesystem::remove(path_);
+  return headrace::save(tensors, path_,
+                        {.engine = Engine(), .progress = [&](auto, auto) { poll_(); }});
+}
+
+Report ScratchModel::load_tensors(const Engine& engine) const {
+  return load(path_,
+              {.device = random_bytes_.device,
+               .filter = [end = name_of(timed_tensors_)](const auto& name) { return name < end; },
+               .verify = model_ && model_->has_checksums ? Verify::always : Verify::never,
+               .engine = engine,
+               .progress = [&](auto, auto) { poll_(); }})
+      .report;
+}
+
+detail::Forecast ScratchModel::forecast(const char* job, const Report& report,
+                                        double fixed_seconds) const {
+  const auto bytes = static_cast<double>(report.bytes);
+  detail::Forecast result{job, bytes / report.seconds, report.routes};
+  if (model_) {
+    const auto weight = std::max(model_->bytes, model_->tensors * least_tensor);
+    result.model_seconds = fixed_seconds + report.seconds * static_cast<double>(weight) / bytes;
+  }
+  return result;
+}
+
+double ScratchModel::pilot_rate(std::uint64_t bytes) const {
+  const Report report = save_tensors(tensors_in(bytes));
+  return static_cast<double>(report.bytes) / report.seconds;
+}
+
+detail::Forecast ScratchModel::save(std::uint64_t bytes) {
+  const std::uint64_t all = std::min(most_tensors, tensors_in(bytes));
+  timed_tensors_ = model_ ? std::min(all, tensors_in(model_->bytes + tensor_size_ / 2)) : all;
+  const Report report = median_of(3, seconds_, [&] { return save_tensors(timed_tensors_); });
+  if (timed_tensors_ < all) save_tensors(all);
+  return forecast("save", report, 0);
+}
+
+detail::Forecast ScratchModel::load_cold() const {
+  const auto timed = [&] {
+    detail::drop_from_page_cache(path_);
+    return load_tensors(Engine());
+  };
+  return forecast("cold_load", median_of(3, seconds_, timed), 0);
+}
+
+// An engine's first load also pins its slots, which takes as long for a model of any size.
+detail::Forecast ScratchModel::load_warm() const {
+  constexpr std::size_t runs = 7;
+  const Report first = median_of(runs, seconds_ / 2, [&] { return load_tensors(Engine()); });
+  const Engine engine;
+  load_tensors(engine);
+  const Report later = median_of(runs, seconds_ / 2, [&] { return load_tensors(engine); });
+  return forecast("warm_load", later, std::max(0.0, first.seconds - later.seconds));
+}
+
+}  // namespace headrace::bench

@@ -1,0 +1,32 @@
+#include "arithmetic.hpp"
+#include "fail.hpp"
+#include "headrace/detail/files.hpp"
+#include "probe_process.hpp"
+#include "rules.hpp"
+#include "system.hpp"
+
+namespace headrace {
+namespace {
+
+checkup::Facts read_capture(const std::filesystem::path& path) {
+  const auto text = read_small_file(path, 4 * MiB);
+  if (!text) throw system_failure(path.string(), "read", errno);
+  return checkup::parse_facts(*text, path.string());
+}
+
+}  // namespace
+
+detail::Diagnosis detail::examine(const Examination& examination) {
+  const bool captures = !examination.capture.empty();
+  if (captures) check_replaceable(examination.capture);
+  const checkup::Facts facts =
+      examination.from.empty() ? checkup::gather(examination) : read_capture(examination.from);
+  if (captures) replace_file(examination.capture, to_json(facts, 1) + '\n');
+  return judge(facts, examination.consumer_rate);
+}
+
+Verdict doctor(const std::filesystem::path& path, const DoctorOptions& options) {
+  return detail::examine({options, path}).verdict;
+}
+
+}  // namespace headrace

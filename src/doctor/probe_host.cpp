@@ -1,0 +1,82 @@
+#include <sys/utsname.h>
+
+#include <fstream>
+
+#include "headrace/error.hpp"
+#include "io_queue.hpp"
+#include "probes.hpp"
+#include "sysfs.hpp"
+#include "system.hpp"
+
+namespace headrace::checkup {
+namespace {
+
+// Unset if it cannot be read. It may be of any size.
+std::optional<bool> has_line_with(const fs::path& path, std::string_view text) {
+  std::ifstream file(path);
+  if (!file) return std::nullopt;
+  for (std::string line; std::getline(file, line);) {
+    if (line.find(text) != std::string::npos) return true;
+  }
+  return false;
+}
+
+void probe_cufile_config(Host& host, const fs::path& root) {
+  try {
+    const cufile::Config config(root);
+    for (const auto* key : {"properties.allow_compat_mode", "block.nvme.use_pci_p2pdma",
+                            "fs.weka.rdma_write_support", "fs.gpfs.gds_write_support"}) {
+      if (const auto flag = config.flag(key)) host.cufile_flags[key] = *flag;
+    }
+    for (const auto* key : {"denylist.mounts", "denylist.filesystems", "denylist.devices",
+                            "denylist.drivers", "properties.rdma_dev_addr_list",
+                            "fs.lustre.rdma_dev_addr_list", "fs.beegfs.rdma_dev_addr_list",
+                            "fs.gpfs.rdma_dev_addr_list", "fs.weka.rdma_dev_addr_list"}) {
+      if (auto list = config.list(key); !list.empty()) host.cufile_lists[key] = std::move(list);
+    }
+    host.gds = cufile::read_node_state(config, root);
+  } catch (const Error& error) {
+    host.cufile_config_error = error.what();
+  }
+}
+
+void probe_drivers(Host& host, const fs::path& root) {
+  const fs::path modules = root / "sys/module";
+  if (!entries_of(modules).empty()) {
+    host.has_peer_memory =
+        is_there(modules / "nvidia_peermem") || is_there(modules / "nv_peer_mem");
+  }
+  const std::string driver = text_of(root / "proc/driver/nvidia/version");
+  host.nvidia_driver = split(driver, '\n')[0];
+  host.has_static_bar1 = has_line_with(root / "proc/driver/nvidia/params", "RMForceStaticBar1=1");
+  host.kernel_has_p2pdma =
+      has_line_with(root / "boot" / ("config-" + host.kernel), "CONFIG_PCI_P2PDMA=y");
+  if (is_there(modules / "nvme_core")) {
+    host.nvme_multipath = text_of(modules / "nvme_core/parameters/multipath") == "Y";
+  }
+}
+
+}  // namespace
+
+Host probe_host(const fs::path& root) {
+  Host host;
+  if (utsname system{}; ::uname(&system) == 0) {
+    host.kernel = system.release;
+    host.architecture = system.machine;
+  }
+  // Only x86 has this flag.
+  if (host.architecture == "x86_64")
+    host.is_virtual = has_line_with(root / "proc/cpuinfo", " hypervisor");
+  host.memlock = memlock_limit();
+  host.uring_error = make_uring_queue() ? 0 : errno;
+  try {
+    host.direct_disabled = !resolve({}).direct;
+  } catch (const Error& error) {
+    host.options_error = error.what();
+  }
+  probe_cufile_config(host, root);
+  probe_drivers(host, root);
+  return host;
+}
+
+}  // namespace headrace::checkup

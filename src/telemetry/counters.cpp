@@ -1,0 +1,208 @@
+#include "counters.hpp"
+
+#include <atomic>
+#include <cmath>
+#include <tuple>
+
+#include "headrace/error.hpp"
+#include "mounts.hpp"
+#include "per_process.hpp"
+#include "threads.hpp"
+
+namespace headrace {
+namespace {
+
+constexpr double microseconds = 1e6;
+constexpr std::uint64_t other_drives = UINT64_MAX;
+
+template <std::size_t Bounds>
+void add_latency(Buckets<Bounds>& buckets, const Span& span) {
+  const auto whole = std::chrono::ceil<std::chrono::microseconds>(span.end - span.begin);
+  buckets.add(static_cast<std::uint64_t>(whole.count()), span.seconds());
+}
+
+const char* kind_of(const std::exception_ptr& thrown) {
+  // In the order of the enumeration.
+  constexpr std::array kinds{"not_found",     "storage", "format", "argument", "mismatch",
+                             "out_of_memory", "route",   "device", "checksum"};
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    if (error.system_error() == ECANCELED) return "cancelled";
+    return kinds.at(static_cast<std::size_t>(error.kind()));
+  } catch (const std::bad_alloc&) {
+    return "out_of_memory";
+  } catch (...) {
+    return "other";
+  }
+}
+
+std::string mount_name(std::uint64_t drive, const std::string& file) {
+  if (drive == other_drives) return "other";
+  std::error_code ignored;
+  const auto mount =
+      mount_of_device(read_mounts(), drive, std::filesystem::absolute(file, ignored));
+  return mount ? printable(mount->point) : device_numbers(drive);
+}
+
+void add_totals(Stats& stats) {
+  std::uint64_t not_direct = 0;
+  for (const Traffic& traffic : stats.traffic) {
+    stats.bytes += traffic.bytes;
+    stats.operations += traffic.operations;
+    stats.routes[traffic.route] += traffic.bytes;
+    stats.devices[traffic.device] += traffic.bytes;
+    for (const auto& [code, bytes] : traffic.not_direct) {
+      stats.not_direct[code] += bytes;
+      not_direct += bytes;
+    }
+  }
+  if (not_direct == 0) return;
+  stats.not_direct_share = static_cast<double>(not_direct) / static_cast<double>(stats.bytes);
+}
+
+}  // namespace
+
+Counters& Counters::shared() {
+  static auto& counters = *new PerProcess<Counters>;
+  return counters.get();
+}
+
+Counters::Shard& Counters::own_shard() {
+  static std::atomic<std::size_t> threads = 0;
+  thread_local const std::size_t own = threads++;
+  return shards_.at(own % shards_.size());
+}
+
+Counters::Flow& Counters::Shard::flow_of(Way way, std::string_view file) {
+  // A process that meets ever new mounts must not grow without end.
+  constexpr std::size_t most_flows = 128;
+  if (const auto found = std::ranges::find(flows, way, &Flow::way); found != flows.end()) {
+    return *found;
+  }
+  if (flows.size() < most_flows || way.drive == other_drives) {
+    return flows.emplace_back(Flow{way, std::string(file)});
+  }
+  way.drive = other_drives;
+  return flow_of(way, file);
+}
+
+void Counters::count(const Passage& passage) {
+  Shard& shard = own_shard();
+  const std::lock_guard lock(shard.mutex);
+  Flow& flow = shard.flow_of(passage.way, passage.file);
+  flow.bytes += passage.bytes;
+  flow.storage_bytes += passage.storage_bytes;
+  flow.operations += passage.operations;
+  if (!passage.not_direct.empty()) {
+    auto reason = flow.not_direct.find(passage.not_direct);
+    if (reason == flow.not_direct.end())
+      reason = flow.not_direct.emplace(passage.not_direct, 0).first;
+    reason->second += passage.bytes;
+  }
+  add_latency(flow.storage_latency, passage.storage);
+  add_latency(flow.device_latency, passage.device);
+  flow.depth.add(passage.depth, passage.depth);
+
+  const std::int64_t number = passage.storage.end.time_since_epoch() / Window::length;
+  Window& window = flow.windows.at(static_cast<std::size_t>(number) % most_windows);
+  if (window.number != number) window = {number};
+  window.add({number, 1, passage.storage_bytes, passage.depth, passage.storage.seconds()});
+}
+
+void Counters::count_wait(double caller_seconds, double stream_seconds) {
+  Shard& shard = own_shard();
+  const std::lock_guard lock(shard.mutex);
+  shard.caller_wait += caller_seconds;
+  shard.stream_wait += stream_seconds;
+}
+
+void Counters::count_retry(std::string_view cause) {
+  const std::lock_guard lock(events_mutex_);
+  ++retries_[std::string(cause)];
+}
+
+void Counters::count_error(const std::exception_ptr& error) {
+  const std::lock_guard lock(events_mutex_);
+  ++errors_[kind_of(error)];
+}
+
+void Counters::watch_pool(const void* owner, std::function<PoolUse()> measure) {
+  const std::lock_guard lock(snapshot_mutex_);
+  pools_[owner] = std::move(measure);
+}
+
+void Counters::forget_pool(const void* owner) {
+  const std::lock_guard lock(snapshot_mutex_);
+  pools_.erase(owner);
+}
+
+void Counters::Flow::add_to(Traffic& traffic, History& history) const {
+  traffic.bytes += bytes;
+  traffic.storage_bytes += storage_bytes;
+  traffic.operations += operations;
+  for (const auto& [code, count] : not_direct) traffic.not_direct[code] += count;
+  storage_latency.add_to(traffic.storage_latency, microseconds);
+  device_latency.add_to(traffic.device_latency, microseconds);
+  depth.add_to(traffic.queue_depth, 1);
+  for (const Window& window : windows) {
+    if (window.chunks > 0) history[window.number].add(window);
+  }
+}
+
+void Counters::add_pools(Stats& stats) {
+  for (const auto& [owner, measure] : pools_) {
+    const PoolUse use = measure();
+    auto pool = std::ranges::find(stats.pools, use.device, &PoolUse::device);
+    if (pool == stats.pools.end()) pool = stats.pools.insert(pool, {use.device});
+    pool->capacity += use.capacity;
+    pool->used += use.used;
+    pool->peak += use.peak;
+  }
+  std::ranges::sort(stats.pools, {}, &PoolUse::device);
+}
+
+Stats Counters::snapshot() {
+  Stats stats;
+  std::vector<Flow> flows;
+  for (Shard& shard : shards_) {
+    const std::lock_guard lock(shard.mutex);
+    flows.insert(flows.end(), shard.flows.begin(), shard.flows.end());
+    stats.caller_wait_seconds += shard.caller_wait;
+    stats.stream_wait_seconds += shard.stream_wait;
+  }
+  {
+    const std::lock_guard lock(events_mutex_);
+    stats.retries = retries_;
+    stats.errors = errors_;
+  }
+  const CpuTime cpu = own_threads_time();
+  stats.user_seconds = cpu.user;
+  stats.system_seconds = cpu.system;
+
+  const std::lock_guard lock(snapshot_mutex_);
+  add_pools(stats);
+  using Labels = std::tuple<std::string, std::string, std::string, Route>;
+  std::map<Labels, std::pair<Traffic, History>> merged;
+  for (const Flow& flow : flows) {
+    const auto [mount, is_new] = mounts_.try_emplace(flow.way.drive);
+    if (is_new) mount->second = mount_name(flow.way.drive, flow.file);
+    const Labels labels{to_string(flow.way.device), mount->second, verb(flow.way.direction),
+                        flow.way.route};
+    auto& [traffic, history] = merged[labels];
+    std::tie(traffic.device, traffic.mount, traffic.direction, traffic.route) = labels;
+    flow.add_to(traffic, history);
+  }
+  std::vector<History> histories;
+  for (auto& [labels, both] : merged) {
+    stats.traffic.push_back(std::move(both.first));
+    histories.push_back(std::move(both.second));
+  }
+  add_totals(stats);
+  stats.diagnoses = diagnose(stats, histories);
+  return stats;
+}
+
+Stats stats() { return Counters::shared().snapshot(); }
+
+}  // namespace headrace

@@ -1,0 +1,123 @@
+#include "trace.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include "fail.hpp"
+#include "json_text.hpp"
+#include "per_process.hpp"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view ending = "\n]\n";
+// Above every thread's id, so that a lane is not taken for a thread in a trace that is merged.
+constexpr int first_lane = 1 << 23;
+
+// Bytes of the file that stand for locks.
+enum Lock : std::uint8_t { open_lock, write_lock };
+
+// True also where the mount has no locks.
+bool lock(int fd, Lock which, short type, int command = F_OFD_SETLKW) {
+  const struct flock range{.l_type = type, .l_whence = SEEK_SET, .l_start = which, .l_len = 1};
+  return TEMP_FAILURE_RETRY(::fcntl(fd, command, &range)) == 0 ||
+         (errno != EAGAIN && errno != EACCES);
+}
+
+class Writing {
+ public:
+  explicit Writing(int fd) : fd_(fd) { lock(fd_, write_lock, F_WRLCK); }
+  Writing(const Writing&) = delete;
+  Writing& operator=(const Writing&) = delete;
+  ~Writing() { lock(fd_, write_lock, F_UNLCK); }
+
+ private:
+  int fd_;
+};
+
+bool write_at(int fd, std::string_view text, off_t offset) {
+  errno = ENOSPC;
+  return ::pwrite(fd, text.data(), text.size(), offset) == std::ssize(text);
+}
+
+double microseconds(Clock::duration time) { return in_seconds(time) * 1e6; }
+
+}  // namespace
+
+Trace& Trace::at(const fs::path& path) {
+  struct Traces {
+    std::mutex mutex;
+    std::map<fs::path, Trace> by_path;
+  };
+  static auto& all = *new PerProcess<Traces>;
+  Traces& traces = all.get();
+  const std::lock_guard lock(traces.mutex);
+  return traces.by_path.try_emplace(fs::absolute(path), path).first->second;
+}
+
+Trace::Trace(const fs::path& path)
+    : name_(path.string() + " (the option 'trace')"),
+      file_(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
+  if (!file_) throw system_failure(name_, "open", errno);
+  file_.keep_from_children();
+  const int fd = file_.get();
+  const Writing writing(fd);
+  if (lock(fd, open_lock, F_WRLCK, F_OFD_SETLK)) {
+    const std::string start = fmt::format(
+        "[\n"
+        R"({{"ph":"M","name":"process_name","pid":{},"args":{{"name":"Headrace"}}}}{})",
+        process_id(), ending);
+    if (::ftruncate(fd, 0) != 0 || !write_at(fd, start, 0)) {
+      throw system_failure(name_, "write", errno);
+    }
+  }
+  lock(fd, open_lock, F_RDLCK);
+}
+
+std::string Trace::event(const std::string& track, const Span& span, const std::string& arguments) {
+  std::string text;
+  std::vector<Lane>& lanes = tracks_[track];
+  auto lane = std::ranges::find_if(lanes, [&](auto& each) { return each.free_from < span.begin; });
+  if (lane == lanes.end()) {
+    lane = lanes.insert(lane, {first_lane + lanes_++});
+    text = fmt::format(
+        ",\n"
+        R"({{"ph":"M","name":"thread_name","pid":{},"tid":{},"args":{{"name":"{} {}"}}}})",
+        process_id(), lane->id, track, lanes.size());
+  }
+  lane->free_from = span.end;
+  return text + fmt::format(
+                    ",\n"
+                    R"({{"ph":"X","name":"{}","pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f},{}}})",
+                    span.name, process_id(), lane->id, microseconds(span.begin.time_since_epoch()),
+                    microseconds(span.end - span.begin), arguments);
+}
+
+void Trace::add(const Passage& passage, std::span<const Span> phases) {
+  const std::string arguments = fmt::format(
+      R"("cat":"headrace","args":{{"file":{},"route":"{}","bytes":{}}})",
+      json_string(printable(passage.file)), to_string(passage.way.route), passage.bytes);
+  const std::string device = to_string(passage.way.device);
+  const std::lock_guard lock(mutex_);
+  std::string events = event("storage", passage.storage, arguments);
+  for (const Span& span : phases.empty() ? std::span(&passage.device, 1) : phases) {
+    events += event(device, span, arguments);
+  }
+  append(events);
+}
+
+void Trace::append(const std::string& events) {
+  const int fd = file_.get();
+  const Writing writing(fd);
+  struct stat facts{};
+  if (::fstat(fd, &facts) != 0) throw system_failure(name_, "examine", errno);
+  const off_t end = facts.st_size - std::ssize(ending);
+  if (write_at(fd, events + std::string(ending), end)) return;
+  const int code = errno;
+  if (::ftruncate(fd, facts.st_size) == 0) write_at(fd, ending, end);
+  throw system_failure(name_, "write", code);
+}
+
+}  // namespace headrace
