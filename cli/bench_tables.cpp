@@ -14,6 +14,8 @@ std::string words_for(const std::string& key) {
   const std::map<std::string, std::string> words{
       {"disk_read", "drive, reading"},
       {"disk_write", "drive, writing"},
+      {"disk_read_small_pages", "the same with small pages, as fio has"},
+      {"disk_write_small_pages", "the same with small pages, as fio has"},
       {"page_cache_read", "CPU, copying from the page cache"},
       {"link_to_gpu", "link, to the GPU"},
       {"link_from_gpu", "link, from the GPU"},

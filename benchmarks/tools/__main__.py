@@ -14,13 +14,13 @@ def main() -> None:
     parser.add_argument("--folder", default="/var/tmp", help="on the drive to measure")
     parser.add_argument("--layers", type=int, default=16, help="of half a GB each")
     parser.add_argument("--repeats", type=int, default=3, help="of the survey and the real runs")
-    parser.add_argument("--engines", type=int, default=30, help="with counters, and without")
+    parser.add_argument("--pairs", type=int, default=100, help="of engines, with counters and not")
     arguments = parser.parse_args()
     print(describe_node(), end="\n\n")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         model = write_model(Path(folder) / "model", decoder(arguments.layers), 1)
-        if arguments.engines:
-            print(counters.measure(model, arguments.engines), end="\n\n", flush=True)
+        if arguments.pairs:
+            print(counters.measure(model, arguments.pairs), end="\n\n", flush=True)
         if arguments.repeats:
             print(survey.measure(Path(folder), model, arguments.layers, arguments.repeats))
 

@@ -1,7 +1,10 @@
-"""A warm load with and without the counters, so often that 1% shows."""
+"""What the counters cost: in whole warm loads, and for one chunk, where it is large enough to see."""
 
 import math
 import statistics
+from collections.abc import Callable
+
+import torch
 
 import headrace
 
@@ -10,30 +13,51 @@ from ..models import Model
 from ..saving.bench import timed
 from ..tables import table
 
-LOADS = 4
+SMALL_READS = 5000
 
 
-def measure(model: Model, engines: int) -> str:
+def measure(model: Model, pairs: int) -> str:
     page_cache.fill(model.files)
-    costs = []
+    buffer = torch.empty(4096, dtype=torch.uint8, device="cuda")
+
+    def load(engine: headrace.Engine) -> float:
+        return timed(lambda: headrace.load(model.files, "cuda:0", engine=engine))
+
+    def read(engine: headrace.Engine) -> float:
+        with headrace.open(model.files[0], engine=engine) as file:
+            reads = (file.read(buffer, 0).result() is None for _ in range(SMALL_READS))
+            return timed(lambda: sum(reads)) / SMALL_READS
+
+    whole, whole_added, whole_margin = _compare(load, pairs)
+    small, added, margin = _compare(read, 40)
+    before = headrace.stats().operations
+    load(headrace.Engine())
+    chunks = headrace.stats().operations - before
+    rows = [
+        [
+            f"a warm load of {model.bytes / 1e9:.1f} GB, {pairs} pairs",
+            f"{whole * 1e3:.0f} ms",
+            f"{whole_added / whole:+.2%} ± {whole_margin / whole:.2%}",
+        ],
+        ["a read of 4 KiB", f"{small * 1e6:.1f} µs", f"{added * 1e6:+.2f} ± {margin * 1e6:.2f} µs"],
+        [f"that for each of the load's {chunks} chunks", "", f"{chunks * added / whole:+.2%}"],
+    ]
+    return table(["", "without counters", "added (mean ± 2 standard errors)"], rows)
+
+
+def _compare(trial: Callable[[headrace.Engine], float], pairs: int) -> tuple[float, float, float]:
+    """The time without counters, what they add, and the margin of that."""
+    plain, added = [], []
     # An engine's speed depends a little on where its memory lies, so each pair is new.
-    for pair in range(engines):
+    for pair in range(pairs):
         order = (True, False) if pair % 2 else (False, True)
-        made = {counts: headrace.Engine(headrace.Options(counters=counts)) for counts in order}
-        times: dict[bool, list[float]] = {counts: [] for counts in order}
-        for counts in (*order, *reversed(order)) * (LOADS // 2) + order:
-            times[counts].append(_load(model, made[counts]))
-        # The first load of each pins its slots.
-        with_, without = (statistics.median(times[counts][1:]) for counts in (True, False))
-        costs.append((with_ / without - 1, model.bytes / with_ / 1e9))
-    shares, rates = zip(*costs, strict=True)
-    margin = 2 * statistics.stdev(shares) / math.sqrt(len(shares))
-    cost = f"{statistics.mean(shares):+.2%} ± {margin:.2%}"
-    return table(
-        ["warm load", "GB/s", "time added (mean ± 2 standard errors)"],
-        [[f"with counters, {engines} pairs", f"{statistics.median(rates):.1f}", cost]],
-    )
-
-
-def _load(model: Model, engine: headrace.Engine) -> float:
-    return timed(lambda: headrace.load(model.files, "cuda:0", engine=engine))
+        engines = {counts: headrace.Engine(headrace.Options(counters=counts)) for counts in order}
+        for engine in engines.values():
+            trial(engine)  # pins its slots
+        times = dict.fromkeys(order, 0.0)
+        for counts in (*order, *reversed(order)):
+            times[counts] += trial(engines[counts]) / 2
+        plain.append(times[False])
+        added.append(times[True] - times[False])
+    margin = 2 * statistics.stdev(added) / math.sqrt(pairs)
+    return statistics.mean(plain), statistics.mean(added), margin

@@ -21,21 +21,26 @@ from ..tables import table
 from ..trial import fresh_process, run_trial
 
 COMMAND = shutil.which("headrace", path=sysconfig.get_path("scripts")) or "headrace"
+HOPS = ("disk_write", "disk_write_small_pages", "disk_read", "disk_read_small_pages")
+USUAL = (4 << 20, 16)
 
 
 def measure(folder: Path, model: Model, layers: int, repeats: int) -> str:
-    """Each survey is followed by what it is compared with."""
+    """fio runs before and after each survey, since a shared drive drifts."""
     figures: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
     durations = []
     for _ in range(repeats):
+        before = {hop: _fio(folder / "fio", hop, USUAL) for hop in HOPS}
         start = time.perf_counter()
         said = _json_of(COMMAND, "bench", folder, "--model", model.files[0], "--json")
         durations.append(time.perf_counter() - start)
-        for hop in ("disk_write", "disk_read"):
+        for hop in reversed(HOPS):
             ceiling = said["ceilings"][hop]
-            real = _fio(folder / "fio", ceiling, said["scratch_bytes"])
-            figures[f"{hop} beside fio, GB/s"].append((ceiling["rate"] / 1e9, real / 1e9))
-        (folder / "fio").unlink()
+            settings = ceiling["block"], ceiling["depth"]
+            after = _fio(folder / "fio", hop, settings)
+            real = (before[hop] + after) / 2 if settings == USUAL else after
+            figures[f"{hop}, GB/s, beside fio"].append((ceiling["rate"] / 1e9, real / 1e9))
+            figures[f"{hop}: fio before, beside after"].append((before[hop] / 1e9, after / 1e9))
         for job, seconds in _real_runs(folder, model, layers).items():
             predicted = said["jobs"][job.partition(",")[0]]["predicted_seconds"]
             figures[f"{job}, s"].append((predicted, seconds))
@@ -53,15 +58,16 @@ def _json_of(*command: object) -> Any:
     return json.loads(subprocess.check_output(list(map(str, command))))
 
 
-def _fio(path: Path, like: dict[str, Any], size: int) -> float:
+def _fio(path: Path, hop: str, settings: tuple[int, int]) -> float:
     """A write goes over blocks that exist, as the survey's does."""
-    way = like["direction"]
-    job = ["fio", "--name=ceiling", f"--filename={path}", f"--size={size}", f"--rw={way}"]
-    job += ["--ioengine=io_uring", "--direct=1", "--output-format=json"]
-    job += [f"--bs={like['block']}", f"--iodepth={like['depth']}", "--end_fsync=1"]
+    way = hop.split("_")[1]
+    pages = f"GLIBC_TUNABLES=glibc.malloc.hugetlb={int('small_pages' not in hop)}"
+    job = ["env", pages, "fio", "--name=ceiling", "--size=2G"]
+    job += [f"--filename={path}", f"--rw={way}", f"--bs={settings[0]}", f"--iodepth={settings[1]}"]
+    job += ["--ioengine=io_uring", "--direct=1", "--end_fsync=1", "--output-format=json"]
     if not path.exists():
         _json_of(*job)
-    return float(_json_of(*job, "--time_based", "--runtime=3")["jobs"][0][way]["bw_bytes"])
+    return float(_json_of(*job, "--time_based", "--runtime=2")["jobs"][0][way]["bw_bytes"])
 
 
 def _real_runs(folder: Path, model: Model, layers: int) -> dict[str, float]:

@@ -1,6 +1,7 @@
 #include "conclusions.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "settings.hpp"
 
@@ -19,6 +20,16 @@ using detail::Measurement;
 
 // Short runs on one drive differ by about this much.
 constexpr double near_best = 0.9;
+// And seldom by this much.
+constexpr double clear_gain = 1.25;
+
+// One rate that stands a little above the others is luck, and half of its lead is taken off.
+double level_of(std::span<const Measurement> series) {
+  std::vector<double> rates(series.size());
+  std::ranges::transform(series, rates.begin(), &Measurement::rate);
+  std::ranges::sort(rates, std::greater());
+  return rates[0] > clear_gain * rates[1] ? rates[0] : (rates[0] + rates[1]) / 2;
+}
 
 void tune_drive(const detail::Survey& survey, std::map<std::string, std::uint64_t>& options) {
   const Settings usual;
@@ -32,7 +43,7 @@ void tune_drive(const detail::Survey& survey, std::map<std::string, std::uint64_
       return std::min(of.at.rate(), of.deepest.rate());
     };
     if (chosen == nullptr ||
-        steady_rate(knee) > 1.25 * std::max(chosen->at.rate(), chosen->deepest.rate())) {
+        steady_rate(knee) > clear_gain * std::max(chosen->at.rate(), chosen->deepest.rate())) {
       chosen = &knee;
     }
   }
@@ -48,24 +59,32 @@ void tune_drive(const detail::Survey& survey, std::map<std::string, std::uint64_
 
 void tune_threads(const detail::Survey& survey, unsigned cores,
                   std::map<std::string, std::uint64_t>& options) {
+  // On a large node, the caller and the fences need a core each.
+  const std::uint64_t usual = Settings().threads;
+  std::uint64_t threads = cores <= usual ? cores : std::max<std::uint64_t>(usual, cores - 2);
+  const auto link = survey.ceilings.find("link_to_gpu");
   const auto best = survey.ceilings.find("page_cache_read");
-  if (best == survey.ceilings.end()) return;
-  double enough = 0.97 * best->second.rate();
+  const bool has_many = cores > usual + 2 && best != survey.ceilings.end();
+  double enough = has_many ? near_best * best->second.rate() : HUGE_VAL;
   // Threads copy more slowly while the GPU reads the same memory.
-  if (const auto link = survey.ceilings.find("link_to_gpu"); link != survey.ceilings.end()) {
-    enough = std::min(enough, 1.5 * link->second.rate());
-  }
-  std::uint64_t threads = best->second.workload.depth;
+  if (link != survey.ceilings.end()) enough = std::min(enough, 1.5 * link->second.rate());
   for (const Measurement& each : survey.measurements) {
     if (each.subject != "page_cache" || each.rate() < enough) continue;
     threads = std::min<std::uint64_t>(threads, each.workload.depth);
   }
-  // The caller and the fences need a core each.
-  options["threads"] =
-      std::min(threads, std::max<std::uint64_t>(Settings().threads + 2, cores) - 2);
+  options["threads"] = threads;
 }
 
 }  // namespace
+
+Measurement median_of(std::vector<Measurement> runs) {
+  std::ranges::sort(runs, {}, &Measurement::rate);
+  return runs[runs.size() / 2];
+}
+
+Measurement drive_ceiling(const Measurement& usual, const Measurement& best) {
+  return best.rate() > clear_gain * usual.rate() ? best : usual;
+}
 
 std::vector<Knee> find_knees(std::span<const Measurement> measurements) {
   std::vector<Knee> knees;
@@ -76,7 +95,7 @@ std::vector<Knee> find_knees(std::span<const Measurement> measurements) {
     const std::span series(measurements.begin(), end);
     measurements = measurements.subspan(series.size());
     if (series.size() < 3 || !first.routes.empty()) continue;
-    const double best = std::ranges::max(series, {}, &Measurement::rate).rate();
+    const double best = level_of(series);
     const auto at = std::ranges::find_if(
         series, [&](const Measurement& each) { return each.rate() >= near_best * best; });
     knees.push_back({*at, series.back(), at + 1 != series.end()});

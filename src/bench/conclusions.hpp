@@ -5,6 +5,13 @@
 
 namespace headrace::bench {
 
+/// By rate. There must be one.
+detail::Measurement median_of(std::vector<detail::Measurement> runs);
+
+/// The drive at the usual settings, unless the best of the sweep is faster by more than drift.
+detail::Measurement drive_ceiling(const detail::Measurement& usual,
+                                  const detail::Measurement& best);
+
 /// One for each series of a hop that has three depths or more.
 std::vector<detail::Knee> find_knees(std::span<const detail::Measurement> measurements);
 

@@ -16,8 +16,9 @@ std::span<std::byte> lane_memory(std::span<std::byte> memory, const Workload& wo
 
 }  // namespace
 
-RandomMemory::RandomMemory(std::uint64_t size) : memory_(size, std::nullopt) {
+RandomMemory::RandomMemory(std::uint64_t size, Pages pages) : memory_(size, std::nullopt) {
   if (bytes().empty()) fail(ErrorKind::out_of_memory, "cannot reserve {}", format_bytes(size));
+  if (pages == Pages::small) madvise(bytes().data(), size, MADV_NOHUGEPAGE);
   std::mt19937_64 random(std::random_device{}());
   for (std::uint64_t at = 0; at + sizeof(std::uint64_t) <= size; at += sizeof(std::uint64_t)) {
     const std::uint64_t word = random();

@@ -9,10 +9,14 @@
 
 namespace headrace::bench {
 
+/// The engine's slots have huge pages. With small ones, as most programs have, a request has far
+/// more segments, which halves the rate of some virtual disks.
+enum class Pages : std::uint8_t { huge, small };
+
 /// Host memory that is touched, aligned and random.
 class RandomMemory {
  public:
-  explicit RandomMemory(std::uint64_t size);
+  explicit RandomMemory(std::uint64_t size, Pages pages = Pages::huge);
   std::span<std::byte> bytes() const { return memory_.bytes(); }
 
  private:

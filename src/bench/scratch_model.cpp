@@ -24,7 +24,7 @@ std::string name_of(std::uint64_t tensor) { return fmt::format("{:08}", tensor);
 
 // The middle one of up to `most` runs.
 template <class Timed>
-Report median_of(std::size_t most, double seconds, Timed timed) {
+Report median_run(std::size_t most, double seconds, Timed timed) {
   const auto end = Clock::now() + from_seconds(seconds);
   std::vector<Report> runs;
   do {
@@ -91,7 +91,7 @@ double ScratchModel::pilot_rate(std::uint64_t bytes) const {
 detail::Forecast ScratchModel::save(std::uint64_t bytes) {
   const std::uint64_t all = std::min(most_tensors, tensors_in(bytes));
   timed_tensors_ = model_ ? std::min(all, tensors_in(model_->bytes + tensor_size_ / 2)) : all;
-  const Report report = median_of(3, seconds_, [&] { return save_tensors(timed_tensors_); });
+  const Report report = median_run(3, seconds_, [&] { return save_tensors(timed_tensors_); });
   if (timed_tensors_ < all) save_tensors(all);
   return forecast("save", report, 0);
 }
@@ -101,16 +101,16 @@ detail::Forecast ScratchModel::load_cold() const {
     detail::drop_from_page_cache(path_);
     return load_tensors(Engine());
   };
-  return forecast("cold_load", median_of(3, seconds_, timed), 0);
+  return forecast("cold_load", median_run(3, seconds_, timed), 0);
 }
 
 // An engine's first load also pins its slots, which takes as long for a model of any size.
 detail::Forecast ScratchModel::load_warm() const {
   constexpr std::size_t runs = 7;
-  const Report first = median_of(runs, seconds_ / 2, [&] { return load_tensors(Engine()); });
+  const Report first = median_run(runs, seconds_ / 2, [&] { return load_tensors(Engine()); });
   const Engine engine;
   load_tensors(engine);
-  const Report later = median_of(runs, seconds_ / 2, [&] { return load_tensors(engine); });
+  const Report later = median_run(runs, seconds_ / 2, [&] { return load_tensors(engine); });
   return forecast("warm_load", later, std::max(0.0, first.seconds - later.seconds));
 }
 

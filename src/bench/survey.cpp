@@ -25,8 +25,9 @@ constexpr std::uint64_t largest_file = 8192 * MiB;
 // The shares of the time that each forecast may take, and that one pass over the file should.
 constexpr double forecast_share = 0.09;
 constexpr double pass_share = 0.04;
-// A ceiling is the median of three runs, each this many times as long as the others.
-constexpr double ceiling_weight = 4;
+// A shared drive's rate drifts, so it is sampled throughout, in runs longer than the others.
+constexpr std::size_t drive_samples = 7;
+constexpr double drive_sample_weight = 3;
 
 class Surveyor {
  public:
@@ -37,13 +38,23 @@ class Surveyor {
 
   Survey run() {
     time_jobs();
-    plan_reads();
+    plan_warm_reads();
+    const std::size_t first_cold = steps_.size();
+    plan_cold_reads();
     plan_writes();
+    // A write past the page cache would empty it.
+    sample_drive(true, first_cold);
+    sample_drive(false, 0);
     for (const Step& step : steps_) weight_left_ += step.weight;
     for (const Step& step : steps_) {
       const double left = options_.seconds - in_seconds(Clock::now() - start_);
       step.run(std::max(left / weight_left_, options_.seconds / 2000));
       weight_left_ -= step.weight;
+    }
+    for (auto& [key, samples] : drive_samples_) {
+      const Measurement usual = median_of(std::move(samples));
+      Measurement& ceiling = result_.ceilings.try_emplace(key, usual).first->second;
+      ceiling = drive_ceiling(usual, ceiling);
     }
     result_.knees = find_knees(result_.measurements);
     for (auto& each : result_.forecasts)
@@ -94,7 +105,7 @@ class Surveyor {
     measure_page_cache(*store_, host_.bytes(), pass, poll_);
   }
 
-  void plan_reads() {
+  void plan_warm_reads() {
     if (!options_.device.is_host()) {
       const Measure link = [this](const Workload& load) { return link_.measure(load, poll_); };
       add_hop("link", "link_to_gpu", link_sweep(false), link);
@@ -109,6 +120,9 @@ class Surveyor {
       add_route(route, false, memory_size,
                 [this, route](const Workload& load) { return as_warm(by_route(route, load)); });
     }
+  }
+
+  void plan_cold_reads() {
     if (!store_->traits().in_memory) {
       add_route(Route::cached, false, most_in_flight_, [this](Workload load) {
         detail::drop_from_page_cache(model_.path());
@@ -137,13 +151,31 @@ class Surveyor {
     if (const auto refusal = store_->uncached_refusal()) {
       result_.unavailable["disk"] = refusal->message;
     } else {
-      add_hop(
-          "disk", writes ? "disk_write" : "disk_read", disk_sweep(writes, most_in_flight_),
-          [this](const auto& load) { return measure_disk(*store_, host_.bytes(), load, poll_); });
+      add_hop("disk", disk_key(writes), disk_sweep(writes, most_in_flight_), by_disk_);
     }
     for (const Route route : {Route::staged, Route::direct}) {
       add_route(route, writes, most_in_flight_,
                 [this, route](const Workload& load) { return by_route(route, load); });
+    }
+  }
+
+  static const char* disk_key(bool writes) { return writes ? "disk_write" : "disk_read"; }
+
+  void sample_drive(bool writes, std::size_t first_step) {
+    if (store_->uncached_refusal()) return;
+    const auto sample = [=, this](double seconds) {
+      const Workload load = usual_workload(writes, most_in_flight_);
+      const std::string key = disk_key(writes);
+      drive_samples_[key].push_back(measure("disk", load, drive_sample_weight * seconds, by_disk_));
+      drive_samples_[key + "_small_pages"].push_back(measure(
+          "disk", load, seconds,
+          [this](auto& same) { return measure_disk(*store_, small_pages_.bytes(), same, poll_); }));
+    };
+    const std::size_t span = steps_.size() - first_step;
+    for (std::size_t i = drive_samples; i-- > 0;) {
+      const std::size_t at = first_step + span * i / (drive_samples - 1);
+      steps_.insert(steps_.begin() + static_cast<std::ptrdiff_t>(at),
+                    {drive_sample_weight + 1, sample});
     }
   }
 
@@ -194,7 +226,7 @@ class Surveyor {
     add_sweep(subject, route_sweep(writes, most_in_flight), how);
   }
 
-  // The best of a sweep is partly luck, so its settings run again, for longer.
+  // The best of a sweep is partly luck, so its settings run again.
   void add_hop(const std::string& subject, const std::string& ceiling, const Sweep& sweep,
                const Measure& how) {
     add_sweep(subject, sweep, how);
@@ -206,14 +238,11 @@ class Surveyor {
         if (best == nullptr || each.rate() > best->rate()) best = &each;
       }
       if (best == nullptr) return;
-      std::array<Measurement, 3> runs;
+      std::vector<Measurement> runs(3);
       for (auto& run : runs) run = measure(subject, best->workload, seconds, how);
-      std::ranges::sort(runs, {}, &Measurement::rate);
-      result_.ceilings[ceiling] = runs[1];
+      result_.ceilings[ceiling] = median_of(std::move(runs));
     };
-    // A drive may be faster for a moment than it can go on being.
-    const double each = subject == "disk" ? ceiling_weight : 1;
-    steps_.push_back({3 * each, [=](double seconds) { confirm(each * seconds); }});
+    steps_.push_back({3, confirm});
   }
 
   const SurveyOptions& options_;
@@ -224,16 +253,21 @@ class Surveyor {
   const unsigned cores_ = cpu_allowance().usable;
   const Engine engine_{{.queue_depth = greatest_depth}};
   const RandomMemory host_{memory_size};
+  const RandomMemory small_pages_{usual_depth * large_block, Pages::small};
   Link link_;
   ScratchModel model_;
   std::unique_ptr<Store> store_;
   std::optional<File> file_;
   std::shared_ptr<void> registration_;
   std::uint64_t most_in_flight_ = 0;
+  const Measure by_disk_ = [this](const Workload& load) {
+    return measure_disk(*store_, host_.bytes(), load, poll_);
+  };
 
   std::vector<Step> steps_;
   double weight_left_ = 0;
   std::uint64_t runs_ = 0;
+  std::map<std::string, std::vector<Measurement>> drive_samples_;
   Survey result_;
 };
 

@@ -1,5 +1,7 @@
 #include "sweeps.hpp"
 
+#include <algorithm>
+
 namespace headrace::bench {
 namespace {
 
@@ -39,6 +41,12 @@ Sweep route_sweep(bool writes, std::uint64_t most_in_flight) {
   for (const bool random : {false, true})
     add(sweep, writes, random, usual_blocks, {1, 16}, most_in_flight);
   return sweep;
+}
+
+detail::Workload usual_workload(bool writes, std::uint64_t most_in_flight) {
+  const std::uint64_t depth =
+      std::clamp<std::uint64_t>(most_in_flight / large_block, 1, usual_depth);
+  return {writes, false, large_block, static_cast<unsigned>(depth)};
 }
 
 Sweep page_cache_sweep(unsigned cores) {

@@ -99,8 +99,9 @@ class Page {
       for (std::size_t i = 0; i < at_.gpus.size(); ++i) {
         row = fmt::format("  {:<14}", at_.gpus[i]->address);
         for (const Node* drive : some) {
-          row += fmt::format("{:>15}", std::string(drive->address == recommended[i].drive ? "*" : "")
-                                           .append(name_of(at_.tree.relation(*at_.gpus[i], *drive))));
+          row +=
+              fmt::format("{:>15}", std::string(drive->address == recommended[i].drive ? "*" : "")
+                                        .append(name_of(at_.tree.relation(*at_.gpus[i], *drive))));
         }
         line(row);
       }

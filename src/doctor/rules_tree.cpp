@@ -58,7 +58,8 @@ void judge_uplinks(Case& at) {
     if (!is_known) unread.push_back(bridge);
   }
   if (!unread.empty()) {
-    at.unknown({"uplinks", fmt::format("The rate of a link at {} is not known.", labels_of(unread)), ""});
+    at.unknown(
+        {"uplinks", fmt::format("The rate of a link at {} is not known.", labels_of(unread)), ""});
   } else if (at.findings.size() == findings) {
     at.pass("uplinks", "No switch's uplink is oversubscribed.");
   }

@@ -118,6 +118,15 @@ TEST(BenchConclusions, TheKneeIsTheFirstDepthNearTheBestRate) {
   ASSERT_EQ(knees.size(), 2U);
   EXPECT_EQ(std::pair(knees[0].at.workload.depth, knees[0].is_reached), std::pair(4U, true));
   EXPECT_FALSE(knees[1].is_reached);
+  EXPECT_EQ(survey_of({{MiB, {1.1, 1.07, 1.14, 1.09, 1.28}}}).knees[0].at.workload.depth, 1U)
+      << "one lucky run is no rise";
+}
+
+TEST(BenchConclusions, OnlyAClearGainMovesTheCeilingFromTheUsualSettings) {
+  const Measurement usual = median_of(
+      {at("disk", 4 * MiB, 16, 9), at("disk", 4 * MiB, 16, 1), at("disk", 4 * MiB, 16, 2)});
+  EXPECT_EQ(drive_ceiling(usual, at("disk", MiB, 4, 2.3)).rate(), 2e9);
+  EXPECT_EQ(drive_ceiling(usual, at("disk", MiB, 4, 3)).rate(), 3e9);
 }
 
 TEST(BenchConclusions, TuningLeavesTheChunkUnlessALargerOneIsClearlyFaster) {
@@ -126,9 +135,9 @@ TEST(BenchConclusions, TuningLeavesTheChunkUnlessALargerOneIsClearlyFaster) {
         survey_of({{4 * MiB, {1, 2, 3, 4, 4}}, {16 * MiB, {1, 2, 3, 3.3, large, large}}}), 16);
   };
   EXPECT_THAT(tuned(4.2), ElementsAre(Pair("chunk_size", 4 * MiB), Pair("pinned_budget", 256 * MiB),
-                                      Pair("queue_depth", 16)));
+                                      Pair("queue_depth", 16), Pair("threads", 14)));
   EXPECT_THAT(tuned(8), ElementsAre(Pair("chunk_size", 16 * MiB), Pair("pinned_budget", 1024 * MiB),
-                                    Pair("queue_depth", 32)));
+                                    Pair("queue_depth", 32), Pair("threads", 14)));
 }
 
 TEST(BenchConclusions, ASlowLinkIsTheBottleneckAndNeedsFewThreads) {

@@ -79,7 +79,8 @@ def job_file(tmp_path, folder, monkeypatch):
 def test_a_survey_covers_the_hops_and_routes_and_draws_them(bench, folder, tmp_path, device):
     result = bench(folder, *QUICK, "--device", device, "--html", tmp_path / "page.html")
     links = {"link_to_gpu", "link_from_gpu"} if device != "cpu" else set()
-    assert result["ceilings"].keys() == {"disk_read", "disk_write", "page_cache_read", *links}
+    disks = (f"disk_{way}{pages}" for way in ("read", "write") for pages in ("", "_small_pages"))
+    assert result["ceilings"].keys() == {*disks, "page_cache_read", *links}
     kinds = {(each["subject"], each["direction"], each["warm"]) for each in result["measurements"]}
     assert kinds >= {
         *((subject, "read", False) for subject in ("disk", "staged", "cached")),

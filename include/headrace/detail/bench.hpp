@@ -92,7 +92,8 @@ struct Survey {
   std::string mount;
   std::string file_system;
   std::uint64_t file_size = 0;
-  /// By "disk_read", "disk_write", "page_cache_read", "link_to_gpu" and "link_from_gpu".
+  /// By "disk_read", "disk_write", "page_cache_read", "link_to_gpu" and "link_from_gpu";
+  /// and the first two again with "_small_pages".
   std::map<std::string, Measurement> ceilings;
   std::vector<Measurement> measurements;
   std::vector<Knee> knees;
