@@ -31,7 +31,8 @@ detail::ModelSize model_size_of(const std::string& model) {
 
 void run_survey(const Arguments& arguments, const fs::path& folder, BenchResult& result) {
   const BenchArguments& own = arguments.bench;
-  detail::SurveyOptions options{.device = device_from(arguments), .seconds = own.seconds};
+  detail::SurveyOptions options{.device = device_from(arguments)};
+  options.seconds = own.seconds.value_or(options.seconds);
   if (!own.size.empty()) options.file_size = size_from(own.size, "--size");
   if (!own.model.empty()) result.model = options.model = model_size_of(own.model);
   if (own.tune) {
@@ -59,6 +60,10 @@ void run_job_file(const Arguments& arguments, detail::JobFile file, BenchResult&
   for (detail::BenchJob& job : file.jobs) {
     if (!job.device.is_host() && (arguments.device != "auto" || gpu_count() == 0)) {
       job.device = device_from(arguments);
+    }
+    if (own.seconds) {
+      job.workload.seconds = *own.seconds;
+      job.workload.most_bytes = 0;
     }
     const std::string device = to_string(job.device);
     if (std::ranges::count(devices, device) == 0) devices.push_back(device);

@@ -67,7 +67,8 @@ Json describe_survey(const BenchResult& result) {
     jobs[each.job] = {
         {"rate", each.rate},
         {"routes", by_route(each.routes)},
-        {"bottleneck", each.bottleneck.empty() ? Json() : Json(each.bottleneck)},
+        {"slowest_hop", each.slowest_hop.empty() ? Json() : Json(each.slowest_hop)},
+        {"bottleneck", each.is_held_by_hop ? Json(each.slowest_hop) : Json()},
         {"predicted_seconds", each.model_seconds ? Json(*each.model_seconds) : Json()}};
   }
   Json knees = Json::array();

@@ -54,17 +54,17 @@ std::string blocks_of(const detail::Workload& load) {
 }
 
 Table job_table(const BenchResult& result) {
-  Table table{"Whole jobs", {"job", "GB/s", "route", "bottleneck", "of its ceiling"}, "<><<>"};
+  Table table{"Whole jobs", {"job", "GB/s", "route", "slowest hop", "of its ceiling"}, "<><<>"};
   if (result.model) {
     table.headings.push_back("predicted for " + format_bytes(result.model->bytes));
     table.alignment += '>';
   }
   for (const detail::Forecast& each : result.survey.forecasts) {
-    const auto ceiling = result.survey.ceilings.find(each.bottleneck);
+    const auto ceiling = result.survey.ceilings.find(each.slowest_hop);
     const bool is_known = ceiling != result.survey.ceilings.end();
     Row& row = table.rows.emplace_back(
         Row{words_for(each.job), gigabytes(each.rate), routes_of(each.routes),
-            is_known ? words_for(each.bottleneck) : "unknown",
+            is_known ? words_for(each.slowest_hop) : "unknown",
             is_known ? fmt::format("{:.2f}", each.rate / ceiling->second.rate()) : ""});
     if (each.model_seconds) row.push_back(format_time(*each.model_seconds));
   }
@@ -145,11 +145,15 @@ std::vector<std::string> bench_summary(const BenchResult& result) {
                               result.path, survey.mount, survey.file_system,
                               result.device == "cpu" ? "host memory" : result.device,
                               format_bytes(survey.file_size)));
-  const detail::Forecast& first = survey.forecasts.front();
-  if (!first.bottleneck.empty()) {
-    lines.push_back(fmt::format("The bottleneck of a {} is the {}: {} GB/s.", words_for(first.job),
-                                words_for(first.bottleneck),
-                                gigabytes(survey.ceilings.at(first.bottleneck).rate())));
+  for (const detail::Forecast& each : survey.forecasts) {
+    lines.push_back(each.is_held_by_hop
+                        ? fmt::format("The bottleneck of a {} is the {}: {} GB/s.",
+                                      words_for(each.job), words_for(each.slowest_hop),
+                                      gigabytes(survey.ceilings.at(each.slowest_hop).rate()))
+                        : fmt::format("The bottleneck of a {} is no hop that was measured. Look to "
+                                      "the options, the cores, or "
+                                      "the cost of fresh memory and blocks.",
+                                      words_for(each.job)));
   }
   for (const auto& [subject, why] : survey.unavailable) {
     lines.push_back(fmt::format("Left out, '{}': {}", subject, why));

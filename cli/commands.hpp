@@ -25,7 +25,7 @@ struct BenchArguments {
   std::string model;
   std::string html;
   std::optional<std::string> tune;
-  double seconds = 40;
+  std::optional<double> seconds;
 };
 
 struct Arguments {

@@ -1,4 +1,4 @@
-"""What the counters cost: in whole warm loads, and for one chunk, where it is large enough to see."""
+"""What the counters cost: in whole warm loads, and for one small read."""
 
 import math
 import statistics

@@ -3,8 +3,11 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <fstream>
+
 #include "fail.hpp"
 #include "handles.hpp"
+#include "same_file.hpp"
 
 namespace headrace::detail {
 namespace {
@@ -20,10 +23,18 @@ bool write_all(const Descriptor& file, std::string_view text) {
   return static_cast<bool>(file);
 }
 
-// Such as /dev/stdout, which is written in place.
+// Such as a pipe, or a file that the shell has opened for this process. It is written in place.
 bool is_special(const fs::path& path) {
   std::error_code ignored;
-  return fs::is_other(path, ignored);
+  return fs::is_other(path, ignored) || path.native().starts_with("/dev/fd/") ||
+         still_names(path, STDOUT_FILENO) || still_names(path, STDERR_FILENO);
+}
+
+Descriptor open_special(const fs::path& path) {
+  for (const int standard : {STDOUT_FILENO, STDERR_FILENO}) {
+    if (still_names(path, standard)) return Descriptor(::fcntl(standard, F_DUPFD_CLOEXEC, 0));
+  }
+  return Descriptor(::open(path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
 }
 
 fs::path followed(const fs::path& path) {
@@ -51,10 +62,21 @@ void check_replaceable(const fs::path& path) {
   }
 }
 
+void check_own_kind(const fs::path& path, std::string_view mark, std::string_view kind) {
+  if (is_special(path)) return;
+  std::string start(256, '\0');
+  std::ifstream file(path, std::ios::binary);
+  if (file.read(start.data(), std::ssize(start)).gcount() == 0 ||
+      start.find(mark) != std::string::npos)
+    return;
+  fail(ErrorKind::argument, "{}: exists and is not {}, so it is not replaced; name another file",
+       path.string(), kind);
+}
+
 void replace_file(const fs::path& path, std::string_view text) {
   check_replaceable(path);
   if (is_special(path)) {
-    if (write_all(Descriptor(::open(path.c_str(), O_WRONLY | O_CLOEXEC)), text)) return;
+    if (write_all(open_special(path), text)) return;
     throw system_failure(path.string(), "write", errno);
   }
   const fs::path real = followed(path);

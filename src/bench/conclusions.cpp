@@ -103,14 +103,19 @@ std::vector<Knee> find_knees(std::span<const Measurement> measurements) {
   return knees;
 }
 
-std::string bottleneck_of(const std::string& job,
-                          const std::map<std::string, Measurement>& ceilings) {
-  const char* storage = job == "warm_load" ? "page_cache_read" : "disk_read";
-  if (job == "save") storage = "disk_write";
-  if (!ceilings.contains(storage)) return "";
-  const auto link = ceilings.find(job == "save" ? "link_from_gpu" : "link_to_gpu");
-  const bool is_link = link != ceilings.end() && link->second.rate() < ceilings.at(storage).rate();
-  return is_link ? link->first : storage;
+void find_bottleneck(detail::Forecast& forecast,
+                     const std::map<std::string, Measurement>& ceilings) {
+  constexpr double near_ceiling = 0.7;
+  std::vector<std::string> hops{"disk_write", "link_from_gpu"};
+  if (forecast.job != "save")
+    hops = {forecast.job == "cold_load" ? "disk_read" : "page_cache_read", "link_to_gpu"};
+  // That route copies nothing from the page cache.
+  if (forecast.routes.contains(Route::mapped)) hops.erase(hops.begin());
+  std::erase_if(hops, [&](const std::string& hop) { return !ceilings.contains(hop); });
+  if (hops.empty()) return;
+  const auto rate_of = [&](const std::string& hop) { return ceilings.at(hop).rate(); };
+  forecast.slowest_hop = std::ranges::min(hops, {}, rate_of);
+  forecast.is_held_by_hop = forecast.rate >= near_ceiling * rate_of(forecast.slowest_hop);
 }
 
 std::map<std::string, std::uint64_t> tuning_for(const detail::Survey& survey, unsigned cores) {

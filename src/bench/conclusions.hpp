@@ -15,9 +15,8 @@ detail::Measurement drive_ceiling(const detail::Measurement& usual,
 /// One for each series of a hop that has three depths or more.
 std::vector<detail::Knee> find_knees(std::span<const detail::Measurement> measurements);
 
-/// The key of the lowest ceiling on the way of a forecast's job; empty if none was measured.
-std::string bottleneck_of(const std::string& job,
-                          const std::map<std::string, detail::Measurement>& ceilings);
+void find_bottleneck(detail::Forecast& forecast,
+                     const std::map<std::string, detail::Measurement>& ceilings);
 
 /// From the knees and the ceilings.
 std::map<std::string, std::uint64_t> tuning_for(const detail::Survey& survey, unsigned cores);

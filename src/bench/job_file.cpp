@@ -152,6 +152,14 @@ Workload workload_of(const Section& section) {
   return workload;
 }
 
+fs::path folder_of(const Value& filename) {
+  std::error_code error;
+  if (fs::is_other(filename.text, error))
+    filename.reject("a file, since no device is written here");
+  const fs::path real = fs::weakly_canonical(filename.text, error);
+  return (error ? fs::path(filename.text) : real).parent_path();
+}
+
 BenchJob job_of(const Section& section, const std::string& file) {
   const auto missing = [&](std::string_view what) {
     fail(ErrorKind::argument, "{}: the job {} has no {}", file, quote(section.name), what);
@@ -169,7 +177,7 @@ BenchJob job_of(const Section& section, const std::string& file) {
   const std::uint64_t type = section.number("xfer_type", 0, routes.size() - 1);
   const auto gpu = static_cast<int>(section.number("gpu_dev_id", 0, 1023));
   return {section.name,
-          directory != nullptr ? fs::path(directory->text) : fs::path(filename->text).parent_path(),
+          directory != nullptr ? fs::path(directory->text) : folder_of(*filename),
           type == host_only ? DeviceId() : DeviceId::cuda(gpu),
           routes.at(type),
           section.number("skip_bufregister", 0, 1) == 0,

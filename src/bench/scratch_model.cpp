@@ -22,6 +22,10 @@ std::uint64_t tensor_size_for(const std::optional<detail::ModelSize>& model, std
 
 std::string name_of(std::uint64_t tensor) { return fmt::format("{:08}", tensor); }
 
+detail::Forecast forecast_of(const char* job, const Report& report) {
+  return {job, static_cast<double>(report.bytes) / report.seconds, report.routes};
+}
+
 // The middle one of up to `most` runs.
 template <class Timed>
 Report median_run(std::size_t most, double seconds, Timed timed) {
@@ -62,30 +66,27 @@ Report ScratchModel::save_tensors(std::uint64_t count) const {
                         {.engine = Engine(), .progress = [&](auto, auto) { poll_(); }});
 }
 
-Report ScratchModel::load_tensors(const Engine& engine) const {
-  return load(path_,
-              {.device = random_bytes_.device,
-               .filter = [end = name_of(timed_tensors_)](const auto& name) { return name < end; },
-               .verify = model_ && model_->has_checksums ? Verify::always : Verify::never,
-               .engine = engine,
-               .progress = [&](auto, auto) { poll_(); }})
+Report ScratchModel::load_tensors(std::uint64_t count) const {
+  return load(path_, {.device = random_bytes_.device,
+                      .filter = [end = name_of(count)](const auto& name) { return name < end; },
+                      .verify = model_ && model_->has_checksums ? Verify::always : Verify::never,
+                      .engine = Engine(),
+                      .progress = [&](auto, auto) { poll_(); }})
       .report;
 }
 
-detail::Forecast ScratchModel::forecast(const char* job, const Report& report,
-                                        double fixed_seconds) const {
-  const auto bytes = static_cast<double>(report.bytes);
-  detail::Forecast result{job, bytes / report.seconds, report.routes};
-  if (model_) {
-    const auto weight = std::max(model_->bytes, model_->tensors * least_tensor);
-    result.model_seconds = fixed_seconds + report.seconds * static_cast<double>(weight) / bytes;
-  }
-  return result;
+std::optional<double> ScratchModel::predict(const detail::Forecast& job) const {
+  if (!model_) return std::nullopt;
+  const auto bytes = static_cast<double>(timed_tensors_ * tensor_size_);
+  const auto weight = static_cast<double>(std::max(model_->bytes, model_->tensors * least_tensor));
+  const double seconds = bytes / job.rate;
+  // A drive goes on while the engine starts, and so hides much of that.
+  const double fixed = std::min(fixed_seconds_, seconds / (job.job == "warm_load" ? 1.5 : 8));
+  return fixed + (seconds - fixed) * weight / bytes;
 }
 
 double ScratchModel::pilot_rate(std::uint64_t bytes) const {
-  const Report report = save_tensors(tensors_in(bytes));
-  return static_cast<double>(report.bytes) / report.seconds;
+  return forecast_of("save", save_tensors(tensors_in(bytes))).rate;
 }
 
 detail::Forecast ScratchModel::save(std::uint64_t bytes) {
@@ -93,25 +94,30 @@ detail::Forecast ScratchModel::save(std::uint64_t bytes) {
   timed_tensors_ = model_ ? std::min(all, tensors_in(model_->bytes + tensor_size_ / 2)) : all;
   const Report report = median_run(3, seconds_, [&] { return save_tensors(timed_tensors_); });
   if (timed_tensors_ < all) save_tensors(all);
-  return forecast("save", report, 0);
+  return forecast_of("save", report);
 }
 
 detail::Forecast ScratchModel::load_cold() const {
   const auto timed = [&] {
     detail::drop_from_page_cache(path_);
-    return load_tensors(Engine());
+    return load_tensors(timed_tensors_);
   };
-  return forecast("cold_load", median_run(3, seconds_, timed), 0);
+  return forecast_of("cold_load", median_run(3, seconds_, timed));
 }
 
-// An engine's first load also pins its slots, which takes as long for a model of any size.
-detail::Forecast ScratchModel::load_warm() const {
-  constexpr std::size_t runs = 7;
-  const Report first = median_run(runs, seconds_ / 2, [&] { return load_tensors(Engine()); });
-  const Engine engine;
-  load_tensors(engine);
-  const Report later = median_run(runs, seconds_ / 2, [&] { return load_tensors(engine); });
-  return forecast("warm_load", later, std::max(0.0, first.seconds - later.seconds));
+// Starting an engine and pinning its slots take as long for any model. A second, smaller load
+// tells that time from the rest.
+detail::Forecast ScratchModel::load_warm() {
+  constexpr std::size_t runs = 9;
+  const std::uint64_t some = timed_tensors_ / 4;
+  const Report whole =
+      median_run(runs, seconds_ * 0.6, [&] { return load_tensors(timed_tensors_); });
+  if (some > 0) {
+    const Report part = median_run(runs, seconds_ * 0.4, [&] { return load_tensors(some); });
+    const double each = (whole.seconds - part.seconds) / static_cast<double>(timed_tensors_ - some);
+    fixed_seconds_ = std::max(0.0, part.seconds - each * static_cast<double>(some));
+  }
+  return forecast_of("warm_load", whole);
 }
 
 }  // namespace headrace::bench

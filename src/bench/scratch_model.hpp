@@ -21,15 +21,16 @@ class ScratchModel {
   /// Makes the file, of at least this size. It comes before the loads.
   detail::Forecast save(std::uint64_t bytes);
   detail::Forecast load_cold() const;
-  detail::Forecast load_warm() const;
+  detail::Forecast load_warm();
+  /// After those: the seconds of that job for the model, if there is one.
+  std::optional<double> predict(const detail::Forecast& job) const;
   /// Of one small save.
   double pilot_rate(std::uint64_t bytes) const;
 
  private:
   std::uint64_t tensors_in(std::uint64_t bytes) const;
   Report save_tensors(std::uint64_t count) const;
-  Report load_tensors(const Engine& engine) const;
-  detail::Forecast forecast(const char* job, const Report& report, double fixed_seconds) const;
+  Report load_tensors(std::uint64_t count) const;
 
   const std::filesystem::path path_;
   const Region random_bytes_;
@@ -38,6 +39,7 @@ class ScratchModel {
   const double seconds_;
   const Poll poll_;
   std::uint64_t timed_tensors_ = 0;  // no more than the model has
+  double fixed_seconds_ = 0;
 };
 
 }  // namespace headrace::bench

@@ -57,8 +57,10 @@ class Surveyor {
       ceiling = drive_ceiling(usual, ceiling);
     }
     result_.knees = find_knees(result_.measurements);
-    for (auto& each : result_.forecasts)
-      each.bottleneck = bottleneck_of(each.job, result_.ceilings);
+    for (detail::Forecast& each : result_.forecasts) {
+      find_bottleneck(each, result_.ceilings);
+      each.model_seconds = model_.predict(each);
+    }
     result_.tuning = tuning_for(result_, cores_);
     return std::move(result_);
   }

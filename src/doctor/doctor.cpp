@@ -18,7 +18,10 @@ checkup::Facts read_capture(const std::filesystem::path& path) {
 
 detail::Diagnosis detail::examine(const Examination& examination) {
   const bool captures = !examination.capture.empty();
-  if (captures) check_replaceable(examination.capture);
+  if (captures) {
+    check_replaceable(examination.capture);
+    check_own_kind(examination.capture, checkup::version_key, "a capture");
+  }
   const checkup::Facts facts =
       examination.from.empty() ? checkup::gather(examination) : read_capture(examination.from);
   if (captures) replace_file(examination.capture, to_json(facts, 1) + '\n');

@@ -7,7 +7,6 @@
 namespace headrace::checkup {
 namespace {
 
-constexpr const char* version_key = "headrace_facts";
 constexpr int version = 1;
 constexpr int deepest = 64;
 
@@ -38,14 +37,16 @@ void fields(cufile::NodeState& of, auto f) {
 void fields(Host& of, auto f) {
   FIELD(kernel), FIELD(architecture), FIELD(is_virtual), FIELD(memlock), FIELD(uring_error);
   FIELD(options_error), FIELD(direct_disabled), FIELD(gds), FIELD(cufile_config_error);
-  FIELD(cufile_flags), FIELD(cufile_lists), FIELD(has_peer_memory), FIELD(nvidia_driver);
+  FIELD(cufile_flags), FIELD(cufile_lists), FIELD(nvfs_hooks), FIELD(has_peer_memory),
+      FIELD(nvidia_driver);
   FIELD(has_static_bar1), FIELD(kernel_has_p2pdma), FIELD(nvme_multipath);
 }
 
 void fields(Reason& of, auto f) { FIELD(code), FIELD(message), FIELD(fix); }
 
 void fields(Trial& of, auto f) {
-  FIELD(gpus), FIELD(gpu), FIELD(file), FIELD(storage_rate), FIELD(copy_rate);
+  FIELD(gpus), FIELD(gpu), FIELD(file), FIELD(link_elsewhere), FIELD(storage_rate),
+      FIELD(copy_rate);
   FIELD(cufile_version), FIELD(bytes), FIELD(route), FIELD(refusal);
 }
 

@@ -72,6 +72,8 @@ struct Host {
   std::string cufile_config_error;
   std::map<std::string, bool> cufile_flags;
   std::map<std::string, std::vector<std::string>> cufile_lists;
+  /// Whether each storage driver has the hook that nvidia-fs needs. Empty if that is not known.
+  std::map<std::string, bool> nvfs_hooks;
   std::optional<bool> has_peer_memory;
   std::string nvidia_driver;  ///< Its line in /proc.
   std::optional<bool> has_static_bar1;
@@ -84,6 +86,7 @@ struct Trial {
   std::optional<int> gpus;  ///< That CUDA offers.
   std::string gpu;          ///< The address of the one that was used.
   std::string file;
+  std::string link_elsewhere;          ///< A link under the path to a file on another mount.
   std::optional<double> storage_rate;  ///< In bytes a second.
   std::optional<double> copy_rate;     ///< From pinned memory to the GPU.
   std::optional<int> cufile_version;
@@ -106,6 +109,9 @@ struct Facts {
   std::string ending;  ///< Then "hung", "crashed" or "exited".
   std::string ending_detail;
 };
+
+/// The first key of a capture.
+inline constexpr const char* version_key = "headrace_facts";
 
 std::string to_json(const Facts& facts, int indent = -1);
 /// Keys that it does not know are skipped. Throws an error that names `file`.

@@ -1,5 +1,6 @@
 #include <sys/utsname.h>
 
+#include <array>
 #include <fstream>
 
 #include "headrace/error.hpp"
@@ -40,6 +41,25 @@ void probe_cufile_config(Host& host, const fs::path& root) {
   }
 }
 
+// The kernel lists its symbols' names to anyone, but a container may have the file emptied.
+void probe_hooks(Host& host, const fs::path& root) {
+  constexpr std::array<std::pair<const char*, const char*>, 5> prefixes{
+      {{"nvme", " nvme_v"},
+       {"nvme_rdma", " nvme_rdma_v"},
+       {"rpcrdma", " rpcrdma_"},
+       {"lustre", " lustre_v"},
+       {"beegfs", " beegfs_v"}}};
+  std::ifstream symbols(root / "proc/kallsyms");
+  if (symbols.peek() == EOF) return;
+  std::string hooks;
+  for (std::string line; std::getline(symbols, line);) {
+    if (line.find("_register_nvfs_dma_ops") != std::string::npos) hooks += line + '\n';
+  }
+  for (const auto& [driver, prefix] : prefixes) {
+    host.nvfs_hooks[driver] = hooks.find(prefix) != std::string::npos;
+  }
+}
+
 void probe_drivers(Host& host, const fs::path& root) {
   const fs::path modules = root / "sys/module";
   if (!entries_of(modules).empty()) {
@@ -48,7 +68,11 @@ void probe_drivers(Host& host, const fs::path& root) {
   }
   const std::string driver = text_of(root / "proc/driver/nvidia/version");
   host.nvidia_driver = split(driver, '\n')[0];
-  host.has_static_bar1 = has_line_with(root / "proc/driver/nvidia/params", "RMForceStaticBar1=1");
+  const fs::path parameters = root / "proc/driver/nvidia/params";
+  host.has_static_bar1 = has_line_with(parameters, "RMForceStaticBar1=1");
+  if (host.has_static_bar1 == true) {
+    host.has_static_bar1 = has_line_with(parameters, "RmForceDisableIomapWC=1");
+  }
   host.kernel_has_p2pdma =
       has_line_with(root / "boot" / ("config-" + host.kernel), "CONFIG_PCI_P2PDMA=y");
   if (is_there(modules / "nvme_core")) {
@@ -76,6 +100,7 @@ Host probe_host(const fs::path& root) {
   }
   probe_cufile_config(host, root);
   probe_drivers(host, root);
+  if (host.gds && host.gds->has_driver) probe_hooks(host, root);
   return host;
 }
 

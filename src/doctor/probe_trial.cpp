@@ -2,6 +2,8 @@
 #include <sys/stat.h>
 
 #include <deque>
+#include <set>
+#include <utility>
 
 #include "fail.hpp"
 #include "gpu.hpp"
@@ -23,31 +25,42 @@ constexpr std::uint64_t least_to_measure = block * depth;
 
 Engine trial_engine() { return Engine({.direct = true, .force_cufile = true, .trace = ""}); }
 
+enum class Links : std::uint8_t { followed, skipped };
+
 // Looks for the largest file that can be read, breadth first, and without leaving the mount.
 class FileSearch {
  public:
-  explicit FileSearch(dev_t drive) : drive_(drive) {}
+  explicit FileSearch(dev_t drive) : drive_(drive) {
+    for (const Mount& mount : read_mounts()) mount_points_.insert(mount.point);
+  }
 
-  void search(const fs::path& start) {
+  void search(const fs::path& start, Links links) {
     const auto end = Clock::now() + std::chrono::seconds(1);
     const auto goes_on = [&] { return size_ < 4 * least_to_measure && Clock::now() < end; };
     folders_.clear();
-    for (consider(start); !folders_.empty() && goes_on(); folders_.pop_front()) {
+    for (consider(start, links); !folders_.empty() && goes_on(); folders_.pop_front()) {
       std::error_code error;
       for (fs::directory_iterator entry(folders_.front(), error);
            !error && entry != fs::directory_iterator() && goes_on(); entry.increment(error)) {
-        consider(entry->path());
+        // Another mount may be dead, and would not answer.
+        if (!mount_points_.contains(entry->path())) consider(entry->path(), links);
       }
     }
   }
 
   const fs::path& found() const { return found_; }
+  const fs::path& link_elsewhere() const { return elsewhere_; }
   std::uint64_t size() const { return size_; }
 
  private:
-  void consider(const fs::path& path) {
+  void consider(const fs::path& path, Links links) {
     struct stat facts{};
-    if (::lstat(path.c_str(), &facts) != 0 || facts.st_dev != drive_) return;
+    if (::lstat(path.c_str(), &facts) != 0) return;
+    if (S_ISLNK(facts.st_mode) && links == Links::followed) {
+      if (::stat(path.c_str(), &facts) != 0 || !S_ISREG(facts.st_mode)) return;
+      if (facts.st_dev != drive_ && std::cmp_greater_equal(facts.st_size, MiB)) elsewhere_ = path;
+    }
+    if (facts.st_dev != drive_) return;
     if (S_ISDIR(facts.st_mode)) folders_.push_back(path);
     const auto size = static_cast<std::uint64_t>(facts.st_size);
     // A hole is read from no drive, and a file that has gone to tape would be fetched back.
@@ -60,7 +73,9 @@ class FileSearch {
 
   const dev_t drive_;
   std::deque<fs::path> folders_;
+  std::set<fs::path> mount_points_;
   fs::path found_;
+  fs::path elsewhere_;
   std::uint64_t size_ = 4 * KiB - 1;
 };
 
@@ -75,12 +90,13 @@ void find_trial_file(Trial& trial, const fs::path& path, const fs::path& mount_p
   struct stat facts{};
   if (::stat(path.c_str(), &facts) != 0) throw system_failure(path.string(), "examine", errno);
   FileSearch search(facts.st_dev);
-  search.search(path);
+  search.search(path, Links::followed);
+  trial.link_elsewhere = search.link_elsewhere();
   // A file that was named is the one to try, if it can be.
   const bool is_chosen = S_ISREG(facts.st_mode) && search.size() >= MiB;
   if (!is_chosen && search.size() < least_to_measure && !mount_point.empty() &&
       mount_point != path) {
-    search.search(mount_point);
+    search.search(mount_point, Links::skipped);
   }
   trial.file = search.found();
 }

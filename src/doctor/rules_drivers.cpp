@@ -32,6 +32,47 @@ std::optional<bool> negated(std::optional<bool> fact) {
   return fact ? std::optional(!*fact) : std::nullopt;
 }
 
+// By its device number. Of those from Ampere's on, only 21xx are older.
+std::optional<bool> gpu_is_new_enough(const Case& at) {
+  const Node* gpu = at.tree.find(at.facts.trial.gpu);
+  if (gpu == nullptr || !gpu->id.starts_with("10de:")) return std::nullopt;
+  return gpu->id >= "10de:2000" && !gpu->id.starts_with("10de:21");
+}
+
+// Null where nvidia-fs needs none, or is not known to.
+const char* storage_driver(const Case& at) {
+  const std::string type = at.mount() != nullptr ? at.mount()->type : "";
+  for (const auto* own : {"lustre", "beegfs"}) {
+    if (type == own) return own;
+  }
+  for (const Layer& layer : at.layers()) {
+    if (layer.transport == "pcie") return "nvme";
+    if (layer.transport == "rdma") return type.starts_with("nfs") ? "rpcrdma" : "nvme_rdma";
+  }
+  return nullptr;
+}
+
+void judge_hook(Case& at, const Host& host) {
+  const char* driver = storage_driver(at);
+  if (driver == nullptr) return;
+  const auto hook = host.nvfs_hooks.find(driver);
+  if (hook == host.nvfs_hooks.end()) {
+    at.unknown(
+        {"storage_driver",
+         fmt::format("It is not known whether the {} driver is patched for nvidia-fs.", driver),
+         "Let the container read /proc/kallsyms."});
+  } else if (hook->second) {
+    at.pass("storage_driver", fmt::format("The {} driver is patched for nvidia-fs.", driver));
+  } else {
+    const Reason reason{
+        "driver_not_patched",
+        fmt::format("nvidia-fs is loaded, but the {} driver is not patched for it.", driver),
+        "Install its GPUDirect Storage build, from DOCA, MLNX_OFED or the file system's maker, "
+        "then rebuild the initramfs and reboot."};
+    host.gds->uses_p2pdma ? at.warn(reason) : at.presume_blocked(reason);
+  }
+}
+
 void judge_p2pdma(Case& at, const Host& host) {
   struct Need {
     std::optional<bool> is_met;
@@ -41,6 +82,7 @@ void judge_p2pdma(Case& at, const Host& host) {
   const auto flag = host.cufile_flags.find("block.nvme.use_pci_p2pdma");
   std::vector<Need> needs{
       {kernel_is_new_enough(host.kernel), "Linux 6.2 or later", "Upgrade the kernel."},
+      {gpu_is_new_enough(at), "a data centre GPU from Ampere on", "Use nvidia-fs instead."},
       {host.kernel_has_p2pdma, "a kernel with CONFIG_PCI_P2PDMA", "Use a kernel that has it."},
       {driver_is_new_enough(host.nvidia_driver), "NVIDIA's open driver, from version 565",
        "Install that driver."},
@@ -93,7 +135,10 @@ void judge_drivers(Case& at) {
                                             : "cuFile's settings allow DMA.");
   }
   if (const auto refusal = cufile::check_node(*host.gds)) return at.block(*refusal);
-  if (host.gds->has_driver && host.gds->has_devices) at.pass("nvidia_fs", "nvidia-fs is loaded.");
+  if (host.gds->has_driver && host.gds->has_devices) {
+    at.pass("nvidia_fs", "nvidia-fs is loaded.");
+    judge_hook(at, host);
+  }
   if (host.gds->uses_p2pdma) judge_p2pdma(at, host);
 }
 

@@ -33,12 +33,17 @@ void judge_layer(Case& at, const Layer& layer) {
              "Use RAID 0, or a file system on each drive."});
   }
   if (layer.transport.empty() || is_one_of(layer.transport, {"pcie", "rdma"})) return;
+  if (at.mount()->type == "lustre") {
+    return at.unknown({"drive",
+                       "Lustre's management server is reached by TCP. Its data may go another way, "
+                       "but DMA needs RDMA.",
+                       "See which networks 'lnetctl net show' lists."});
+  }
   if (layer.kind == "server" || layer.transport == "tcp") {
-    return at.presume_blocked(
-        {"no_rdma",
-         fmt::format("{} is reached by {}, and DMA needs RDMA.", at.mount()->point,
-                     layer.transport),
-         "Connect by RDMA: 'nvme connect -t rdma', or an o2ib network for Lustre."});
+    return at.presume_blocked({"no_rdma",
+                               fmt::format("{} is reached by {}, and DMA needs RDMA.",
+                                           at.mount()->point, layer.transport),
+                               "Connect by RDMA, as with 'nvme connect -t rdma'."});
   }
   at.presume_blocked({"not_nvme",
                       fmt::format("{} is on a drive of the type {}, and DMA needs NVMe.",
@@ -124,8 +129,9 @@ void judge_user_rdma(Case& at, const Mount& mount, const Host& host) {
   if (!host.gds) return;
   if (!host.cufile_lists.contains("properties.rdma_dev_addr_list") &&
       !host.cufile_lists.contains(own + "rdma_dev_addr_list")) {
-    at.presume_blocked({"no_rdma_addresses", "cufile.json names no address for RDMA.",
-                        "List this node's in properties.rdma_dev_addr_list."});
+    at.warn({"no_rdma_addresses",
+             "cufile.json names no address for RDMA, unless a mount_table in it does.",
+             "List this node's in properties.rdma_dev_addr_list."});
   }
   const std::string writes = own + (is_weka ? "rdma_write_support" : "gds_write_support");
   if (!host.cufile_flags.contains(writes) || !host.cufile_flags.at(writes)) {

@@ -25,19 +25,6 @@ Rate least(std::initializer_list<Rate> rates) {
   return found;
 }
 
-// What one GPU gets from the host while all of them load.
-Rate share_of_uplinks(const Case& at, const Node& gpu) {
-  Rate share;
-  for (const Node* hop : at.tree.way_up(gpu)) {
-    const auto users = std::ranges::count_if(
-        at.gpus, [&](const Node* other) { return &at.tree.common_ancestor(*other, *hop) == hop; });
-    if (const Rate rate = at.tree.link_rate(*hop)) {
-      share = least({share, *rate / static_cast<double>(std::max<std::ptrdiff_t>(users, 1))});
-    }
-  }
-  return usable(share);
-}
-
 Rate sum_of_links(const Case& at, const Nodes& sources) {
   Rate sum;
   for (const Node* source : sources) {
@@ -48,6 +35,15 @@ Rate sum_of_links(const Case& at, const Nodes& sources) {
   return usable(sum);
 }
 
+Nodes on_a_switch_with(const Case& at, Nodes nodes, const Nodes& others) {
+  std::erase_if(nodes, [&](const Node* node) {
+    return std::ranges::none_of(others, [&](const Node* other) {
+      return at.tree.relation(*node, *other) == Relation::same_switch;
+    });
+  });
+  return nodes;
+}
+
 // Unset unless that is clearly less than their own links carry.
 Rate shared_limit(const Case& at, const Nodes& sources, Rate own_links) {
   if (!own_links) return std::nullopt;
@@ -55,31 +51,38 @@ Rate shared_limit(const Case& at, const Nodes& sources, Rate own_links) {
   return shared < *own_links / worthwhile_gain ? shared : std::nullopt;
 }
 
-void fill_rates(Payoff& payoff, const Case& at, const Node* gpu, const Nodes& sources) {
+// The rates are totals: of all the sources, and of the GPUs that would use them at once.
+void fill_rates(Payoff& payoff, const Case& at, const Nodes& sources) {
   const Trial& trial = at.facts.trial;
+  const bool is_real = at.tree.is_real();
   const Rate drive_links = sum_of_links(at, sources);
-  const Rate drive_uplinks = shared_limit(at, sources, drive_links);
+  const Rate drive_uplinks = is_real ? shared_limit(at, sources, drive_links) : std::nullopt;
   // It was measured into host memory, so it may be an uplink's rate and not the drives'.
   payoff.is_storage_measured =
       trial.storage_rate && (!drive_uplinks || *trial.storage_rate < 0.8 * *drive_uplinks);
   payoff.storage = payoff.is_storage_measured ? trial.storage_rate : drive_links;
-  payoff.host_path = trial.copy_rate;
-  if (gpu == nullptr || !at.tree.link_rate(*gpu)) return;
 
-  const Rate uplinks = least({share_of_uplinks(at, *gpu), drive_uplinks});
-  payoff.host_path = least({trial.copy_rate, uplinks});
-  const auto is_near = [&](const Node* source) {
-    return at.tree.relation(*gpu, *source) == Relation::same_switch;
-  };
-  // DMA from beyond the switch crosses the same uplinks.
-  payoff.link = std::ranges::any_of(sources, is_near) ? usable(at.tree.link_rate(*gpu)) : uplinks;
+  const Nodes near_sources = on_a_switch_with(at, sources, at.gpus);
+  const Nodes users = near_sources.empty() ? at.gpus : on_a_switch_with(at, at.gpus, sources);
+  if (trial.copy_rate) {
+    payoff.host_path =
+        *trial.copy_rate * static_cast<double>(std::max<std::size_t>(users.size(), 1));
+  }
+  payoff.link = sum_of_links(at, users);
+  if (!payoff.link || !is_real) return;
+
+  const Rate uplinks = least({usable(at.tree.capacity(at.facts.nodes[0], users)), drive_uplinks});
+  payoff.host_path = least({payoff.host_path, uplinks});
+  // Only DMA from a GPU's own switch avoids the uplinks.
+  const Rate avoids = near_sources.empty() ? 0 : sum_of_links(at, near_sources);
+  if (uplinks && avoids) payoff.link = least({payoff.link, *uplinks + *avoids});
 }
 
 void conclude(Payoff& payoff) {
   const Rate direct = least({payoff.storage, payoff.link, payoff.consumer});
   const bool is_bound = direct == payoff.storage && !payoff.is_storage_measured;
   if (direct && payoff.host_path && *direct <= worthwhile_gain * *payoff.host_path) {
-    const char* limit = direct == payoff.storage ? "Storage gives" : "The link to the GPU carries";
+    const char* limit = direct == payoff.storage ? "Storage gives" : "The links to the GPUs carry";
     if (direct == payoff.consumer) limit = "The consumer takes";
     payoff.pays = false;
     payoff.explanation = fmt::format(
@@ -104,20 +107,11 @@ void conclude(Payoff& payoff) {
 
 Payoff judge_payoff(const Case& at, std::optional<double> consumer) {
   Payoff payoff{.consumer = consumer};
-  const Node* gpu = at.tree.find(at.facts.trial.gpu);
-  if (gpu == nullptr && !at.gpus.empty()) gpu = at.gpus.front();
-  Nodes sources = at.sources;
-  if (const auto pairs = at.tree.recommended(); at.facts.is_topology_only && !pairs.empty()) {
-    // The drives that are as near to that GPU as its best.
-    std::erase_if(sources, [&](const Node* drive) {
-      return name_of(at.tree.relation(*gpu, *drive)) != pairs.front().relation;
-    });
-  }
-  fill_rates(payoff, at, gpu, sources);
+  fill_rates(payoff, at, at.sources);
 
   const Mount* mount = at.mount();
   const bool has_tree = at.facts.nodes.size() > 1;
-  if (gpu == nullptr && (at.facts.is_topology_only ? has_tree : at.facts.trial.gpus == 0)) {
+  if (at.gpus.empty() && (at.facts.is_topology_only ? has_tree : at.facts.trial.gpus == 0)) {
     payoff.pays = false;
     payoff.explanation = "There is no GPU.";
   } else if (mount != nullptr && (mount->type == "tmpfs" || mount->type == "ramfs")) {

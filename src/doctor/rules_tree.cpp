@@ -9,26 +9,19 @@
 namespace headrace::checkup {
 namespace {
 
-bool judge_realism(Case& at) {
-  const auto has_no_port = [&](const Node* gpu) {
-    return gpu->parent >= 0 && at.tree.parent(*gpu)->kind != "bridge";
-  };
-  if (std::ranges::any_of(at.gpus, has_no_port)) {
+void judge_virtual_tree(Case& at) {
+  if (at.tree.is_flattened()) {
     at.unknown({"flattened_topology",
                 "A hypervisor has flattened this tree: GPUs hang straight from a host bridge. So "
                 "same_root proves nothing about the real wiring, and switches, uplinks and ACS are "
                 "hidden.",
                 "Measure each pair with 'headrace bench', or ask the provider for the wiring."});
-    return false;
-  }
-  if (std::ranges::any_of(at.facts.nodes, is_emulated)) {
+  } else {
     at.unknown({"emulated_bridges",
                 "A hypervisor emulates these bridges. They may mirror the real wiring, but their "
                 "link rates and ACS are made up.",
                 "Measure with 'headrace bench'."});
-    return false;
   }
-  return true;
 }
 
 // The two ways of a link are apart: GPUs take from it, and drives and NICs give to it.
@@ -138,7 +131,9 @@ void judge_tree(Case& at) {
       at.unknown({"topology", "The GPU is not in the PCIe tree.", ""});
     return;
   }
-  if (judge_realism(at)) {
+  if (!at.tree.is_real()) {
+    judge_virtual_tree(at);
+  } else {
     judge_uplinks(at);
     if (!at.sources.empty()) judge_acs(at);
   }

@@ -81,6 +81,12 @@ void judge_trial(Case& at) {
   const Facts& facts = at.facts;
   if (facts.trial.cufile_version) judge_library(at, *facts.trial.cufile_version);
   judge_read(at);
+  if (!facts.trial.link_elsewhere.empty()) {
+    at.warn({"links_leave_mount",
+             fmt::format("{} is a link to another mount, which this verdict does not cover.",
+                         facts.trial.link_elsewhere),
+             "Run the doctor on that link."});
+  }
   if (!facts.step.empty()) judge_ending(at);
   for (const auto& [step, error] : facts.errors) {
     const bool is_told = step == "cuda" || (facts.host && error == facts.host->options_error);

@@ -72,6 +72,14 @@ const Nodes& Tree::children(const Node& node) const {
   return children_[static_cast<std::size_t>(&node - nodes_.data())];
 }
 
+bool Tree::is_flattened() const {
+  return std::ranges::any_of(of_kind("gpu"), [&](const Node* gpu) {
+    return gpu->parent >= 0 && parent(*gpu)->kind != "bridge";
+  });
+}
+
+bool Tree::is_real() const { return !is_flattened() && std::ranges::none_of(nodes_, is_emulated); }
+
 bool Tree::is_switch(const Node& node) const {
   return node.kind == "bridge" && std::ranges::count(children(node), "bridge", &Node::kind) > 1;
 }

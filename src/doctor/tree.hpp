@@ -33,6 +33,11 @@ class Tree {
   const Node* find(std::string_view address) const;
   const Node* parent(const Node& node) const;
   const Nodes& children(const Node& node) const;
+  /// Whether a GPU hangs straight from a host bridge, as it does only in a virtual machine.
+  bool is_flattened() const;
+  /// Whether it shows the wiring and the links as they are.
+  bool is_real() const;
+
   /// Whether it is a bridge that leads to several ports.
   bool is_switch(const Node& node) const;
   /// From the node itself to the machine.

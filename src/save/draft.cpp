@@ -11,6 +11,7 @@
 #include "fail.hpp"
 #include "index.hpp"
 #include "names.hpp"
+#include "same_file.hpp"
 
 namespace headrace {
 namespace {
@@ -22,13 +23,6 @@ constexpr const char* part_extension = ".part";
 
 fs::path draft_path(const fs::path& folder, std::string_view subject) {
   return folder / fmt::format(".headrace-draft-{:08x}", crc32c(std::as_bytes(std::span(subject))));
-}
-
-bool still_names(const fs::path& path, int fd) {
-  struct stat named{};
-  struct stat opened{};
-  return ::stat(path.c_str(), &named) == 0 && ::fstat(fd, &opened) == 0 &&
-         named.st_dev == opened.st_dev && named.st_ino == opened.st_ino;
 }
 
 }  // namespace

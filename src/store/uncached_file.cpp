@@ -6,6 +6,7 @@
 
 #include "access.hpp"
 #include "fail.hpp"
+#include "same_file.hpp"
 
 namespace headrace {
 namespace {
@@ -24,13 +25,6 @@ std::uint64_t direct_alignment([[maybe_unused]] int fd) {
   }
 #endif
   return usual;
-}
-
-bool is_same_file(int a, int b) {
-  struct stat first{};
-  struct stat second{};
-  return ::fstat(a, &first) == 0 && ::fstat(b, &second) == 0 && first.st_dev == second.st_dev &&
-         first.st_ino == second.st_ino;
 }
 
 }  // namespace

@@ -4,8 +4,10 @@
 #include <sys/stat.h>
 
 #include "fail.hpp"
+#include "headrace/detail/files.hpp"
 #include "json_text.hpp"
 #include "per_process.hpp"
+#include "same_file.hpp"
 
 namespace headrace {
 namespace {
@@ -58,13 +60,21 @@ Trace& Trace::at(const fs::path& path) {
 }
 
 Trace::Trace(const fs::path& path)
-    : name_(path.string() + " (the option 'trace')"),
-      file_(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
-  if (!file_) throw system_failure(name_, "open", errno);
-  file_.keep_from_children();
+    : path_(fs::absolute(path)), name_(path.string() + " (the option 'trace')") {
+  open();
+}
+
+void Trace::open() {
+  detail::check_own_kind(path_, R"({"name":"Headrace"})", "a trace");
+  Descriptor file(::open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!file) throw system_failure(name_, "open", errno);
+  file.keep_from_children();
+  file_ = Descriptor();
+  file_ = std::move(file);
+  tracks_.clear();
   const int fd = file_.get();
   const Writing writing(fd);
-  if (lock(fd, open_lock, F_WRLCK, F_OFD_SETLK)) {
+  if (lock(fd, open_lock, F_WRLCK, F_OFD_SETLK) || size() == 0) {
     const std::string start = fmt::format(
         "[\n"
         R"({{"ph":"M","name":"process_name","pid":{},"args":{{"name":"Headrace"}}}}{})",
@@ -74,6 +84,12 @@ Trace::Trace(const fs::path& path)
     }
   }
   lock(fd, open_lock, F_RDLCK);
+}
+
+off_t Trace::size() const {
+  struct stat facts{};
+  if (::fstat(file_.get(), &facts) != 0) throw system_failure(name_, "examine", errno);
+  return facts.st_size;
 }
 
 std::string Trace::event(const std::string& track, const Span& span, const std::string& arguments) {
@@ -101,6 +117,7 @@ void Trace::add(const Passage& passage, std::span<const Span> phases) {
       json_string(printable(passage.file)), to_string(passage.way.route), passage.bytes);
   const std::string device = to_string(passage.way.device);
   const std::lock_guard lock(mutex_);
+  if (!still_names(path_, file_.get()) || size() == 0) open();
   std::string events = event("storage", passage.storage, arguments);
   for (const Span& span : phases.empty() ? std::span(&passage.device, 1) : phases) {
     events += event(device, span, arguments);
@@ -111,12 +128,11 @@ void Trace::add(const Passage& passage, std::span<const Span> phases) {
 void Trace::append(const std::string& events) {
   const int fd = file_.get();
   const Writing writing(fd);
-  struct stat facts{};
-  if (::fstat(fd, &facts) != 0) throw system_failure(name_, "examine", errno);
-  const off_t end = facts.st_size - std::ssize(ending);
+  const off_t before = size();
+  const off_t end = before - std::ssize(ending);
   if (write_at(fd, events + std::string(ending), end)) return;
   const int code = errno;
-  if (::ftruncate(fd, facts.st_size) == 0) write_at(fd, ending, end);
+  if (::ftruncate(fd, before) == 0) write_at(fd, ending, end);
   throw system_failure(name_, "write", code);
 }
 

@@ -17,7 +17,7 @@ namespace headrace {
 class Trace {
  public:
   /// This process's trace at that path. The file starts afresh unless another process has it open.
-  /// Throws if it cannot be written.
+  /// One that is removed or emptied starts again. Throws if it cannot be written, or is no trace.
   static Trace& at(const std::filesystem::path& path);
 
   explicit Trace(const std::filesystem::path& path);
@@ -31,9 +31,12 @@ class Trace {
     Clock::time_point free_from;
   };
 
+  void open();
+  off_t size() const;
   std::string event(const std::string& track, const Span& span, const std::string& arguments);
   void append(const std::string& events);
 
+  const std::filesystem::path path_;
   const std::string name_;
   Descriptor file_;
   std::mutex mutex_;

@@ -148,12 +148,18 @@ TEST(BenchConclusions, ASlowLinkIsTheBottleneckAndNeedsFewThreads) {
   survey.ceilings = {{"page_cache_read", survey.measurements.back()},
                      {"disk_read", at("disk", MiB, 8, 3)},
                      {"link_to_gpu", at("link", MiB, 8, 12)}};
-  EXPECT_EQ(bottleneck_of("warm_load", survey.ceilings), "link_to_gpu");
-  EXPECT_EQ(bottleneck_of("cold_load", survey.ceilings), "disk_read");
-  EXPECT_EQ(bottleneck_of("save", survey.ceilings), "");
+  const auto bottleneck = [&](detail::Forecast job) {
+    find_bottleneck(job, survey.ceilings);
+    return job.slowest_hop + (job.is_held_by_hop ? "" : ", not reached");
+  };
+  EXPECT_EQ(bottleneck({"warm_load", 11e9}), "link_to_gpu");
+  EXPECT_EQ(bottleneck({"cold_load", 2.9e9}), "disk_read");
+  EXPECT_EQ(bottleneck({"cold_load", 1e9}), "disk_read, not reached");
+  EXPECT_EQ(bottleneck({"save", 1e9}), ", not reached");
   EXPECT_EQ(tuning_for(survey, 16).at("threads"), 4U);
   survey.ceilings["link_to_gpu"] = at("link", MiB, 8, 100);
-  EXPECT_EQ(bottleneck_of("warm_load", survey.ceilings), "page_cache_read");
+  EXPECT_EQ(bottleneck({"warm_load", 70e9}), "page_cache_read");
+  EXPECT_EQ(bottleneck({"warm_load", 20e9, {{Route::mapped, 1}}}), "link_to_gpu, not reached");
   EXPECT_EQ(tuning_for(survey, 16).at("threads"), 14U);
 }
 

@@ -204,7 +204,13 @@ TEST_F(Probes, ReadTheDriversAndCuFilesSettings) {
   folder.write("proc/driver/nvidia-fs/stats", "");
   folder.write("etc/cufile.json",
                "\xef\xbb\xbf{ // comment\r\n\"denylist\": {\"mounts\": [\"/data\"]}}");
+  EXPECT_THAT(probe_host(root).nvfs_hooks, testing::IsEmpty());
+  folder.write(
+      "proc/kallsyms",
+      "0 t nvme_vendor_show\t[nvme]\n0 T nvme_rdma_v1_register_nvfs_dma_ops\t[nvme_rdma]\n");
   const Host host = probe_host(root);
+  EXPECT_EQ(std::pair(host.nvfs_hooks.at("nvme"), host.nvfs_hooks.at("nvme_rdma")),
+            std::pair(false, true));
   EXPECT_EQ(std::tuple(host.has_peer_memory, host.nvme_multipath), std::tuple(true, true));
   EXPECT_EQ(std::pair(host.gds->has_driver, host.gds->has_devices), std::pair(true, false));
   EXPECT_THAT(host.cufile_lists.at("denylist.mounts"), ElementsAre("/data"));

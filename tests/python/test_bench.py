@@ -95,7 +95,7 @@ def test_a_survey_covers_the_hops_and_routes_and_draws_them(bench, folder, tmp_p
         assert 0 < each["p50"] <= each["p95"] <= each["p99"] <= 1.02 * each["seconds"]
     assert result["jobs"]["cold_load"]["routes"].keys() <= {"staged", "direct", "cached"}
     assert result["jobs"]["warm_load"]["routes"].keys() <= {"cached", "mapped"}
-    assert all(job["bottleneck"] in result["ceilings"] for job in result["jobs"].values())
+    assert all(job["slowest_hop"] in result["ceilings"] for job in result["jobs"].values())
     assert result["knees"]
 
     page = Page(tmp_path / "page.html")
@@ -109,14 +109,14 @@ def test_a_survey_covers_the_hops_and_routes_and_draws_them(bench, folder, tmp_p
 def test_the_text_names_the_bottleneck_and_predicts_a_model(run, folder, path):
     headrace.save({str(i): torch.ones(500_000) for i in range(4)}, path)
     text = run("bench", folder / "precious", *QUICK, "--model", path).stdout
-    for part in ("The bottleneck of a cold load is the ", "predicted for 8.00 MB", "p99", "Knees"):
+    for part in ("The bottleneck of a cold load is ", "predicted for 8.00 MB", "p99", "Knees"):
         assert part in text
     assert text.replace("\n", "").isprintable()
 
 
 def test_a_prediction_scales_with_the_model(bench, folder):
     for job in bench(folder, *QUICK, "--model", "1TB")["jobs"].values():
-        assert job["predicted_seconds"] == pytest.approx(1e12 / job["rate"], rel=0.01)
+        assert 0.3 < job["predicted_seconds"] * job["rate"] / 1e12 < 1.001, "less the fixed part"
 
 
 def test_on_tmpfs_nothing_is_cold(bench):
@@ -195,6 +195,8 @@ def test_a_job_takes_its_route_and_runs_for_its_time(bench, job_file, monkeypatc
     monkeypatch.setenv("TRANSFER", "4")
     jobs = bench(job_file(lambda text: text.replace("runtime=0", "runtime=1")))["measurements"]
     assert all(job["routes"].keys() == {"cached"} and job["seconds"] >= 1 for job in jobs)
+    endless = job_file(lambda text: text.replace("runtime=0", "runtime=999999"))
+    assert len(bench(endless, "--seconds=0.1")["measurements"]) == 2
 
 
 @pytest.mark.parametrize(
@@ -209,6 +211,7 @@ def test_a_job_takes_its_route_and_runs_for_its_time(bench, job_file, monkeypatc
         ("size=1.5M", "", "'job1' has no size"),
         ("size=1.5M", "size=1000T", "has room for"),
         ("num_threads=3", "rdma_url=sockfs://server", "not supported"),
+        ("rw = write", "filename=/dev/null", "no device is written"),
         ("[job1]", "job1", "neither a [section] nor key=value"),
     ],
 )

@@ -4,8 +4,10 @@ import csv
 import json
 import os
 import pathlib
+import re
 import signal
 import subprocess
+import tempfile
 import time
 
 import pytest
@@ -91,9 +93,10 @@ def test_a_network_disk_is_not_recommended_over_local_ones(doctor, topology):
     assert "0000:00:04.0" not in {pair["drive"] for pair in chosen}
 
 
-def test_an_idle_gpus_link_in_an_export_decides_nothing(doctor, topology):
-    verdict = doctor("--topology", topology("aws-g5.48xlarge"))
-    assert (verdict["pays"], verdict["rates"]["link"]) == (None, None)
+@pytest.mark.parametrize("machine", MACHINES[:3])
+def test_links_that_are_hidden_or_made_up_decide_nothing(doctor, topology, machine):
+    verdict = doctor("--topology", topology(machine))
+    assert (verdict["pays"], verdict["rates"]["host_path"]) == (None, None)
 
 
 def test_the_tree_and_the_table_are_drawn(run, topology):
@@ -175,6 +178,28 @@ def test_it_changes_nothing_and_needs_no_root(command, data, tmp_path, monkeypat
             unprivileged = [f"/proc/self/fd/{program.fileno()}", "doctor", "/var/tmp", "--json"]
             text = subprocess.check_output(unprivileged, user=65534, pass_fds=[program.fileno()])
         assert json.loads(text)["storage"]["layers"]
+
+
+def test_links_to_files_are_followed_and_named_if_they_leave_the_mount(doctor, tmp_path):
+    (tmp_path / "blob").write_bytes(os.urandom(65 << 20))
+    (tmp_path / "snapshot").mkdir()
+    (tmp_path / "snapshot/model").symlink_to(tmp_path / "blob")
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as far:
+        far.truncate(1 << 20)
+        (tmp_path / "snapshot/far").symlink_to(far.name)
+        verdict = doctor(tmp_path / "snapshot", "--capture", tmp_path / "facts")
+    assert json.loads((tmp_path / "facts").read_text())["trial"]["file"].endswith("snapshot/model")
+    assert codes(verdict)["links_leave_mount"] == "warning"
+
+
+def test_a_capture_destroys_nothing(command, doctor, data, tmp_path):
+    content = data.read_bytes()
+    assert "is not a capture" in doctor("--capture", data)["error"]
+    assert data.read_bytes() == content
+    (tmp_path / "log").write_text("earlier\n")
+    with open(tmp_path / "log", "a") as log:
+        subprocess.run([command, "doctor", data, "--capture=/dev/stdout"], stdout=log, check=True)
+    assert re.match(r"earlier\n\{.*\}\nDirect path", (tmp_path / "log").read_text(), re.DOTALL)
 
 
 def test_a_capture_is_judged_as_the_node_was(run, doctor, tmp_path):

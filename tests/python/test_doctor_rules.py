@@ -96,6 +96,19 @@ BLOCKERS = {
         "no_gds_driver",
         "nvidia-fs",
     ),
+    "stock NVMe driver": (
+        lambda facts: facts["host"].update(nvfs_hooks={"nvme": False}),
+        "driver_not_patched",
+        "DOCA",
+    ),
+    "P2PDMA on Volta": (
+        lambda facts: (
+            facts["host"]["gds"].update(has_driver=False, uses_p2pdma=True),
+            facts.node(GPU).update(id="10de:1db1"),
+        ),
+        "p2pdma_unmet",
+        "Ampere",
+    ),
     "P2PDMA with multipath": (
         lambda facts: (
             facts["host"]["gds"].update(has_driver=False, uses_p2pdma=True),
@@ -207,9 +220,9 @@ def test_a_proven_read_outweighs_a_rule_of_thumb(judge, facts):
     [
         (3e9, 25e9, [], False),
         (None, 25e9, [], False),  # the drive's link is slower than the host path
-        (6.5e9, 4e9, [], True),
-        (None, 4e9, [], None),
-        (6.5e9, 4e9, ["--consumer", "2GB/s"], False),
+        (6.5e9, 2e9, [], True),
+        (None, 2e9, [], None),
+        (6.5e9, 2e9, ["--consumer", "3GB/s"], False),
     ],
 )
 def test_dma_pays_only_where_the_host_path_is_the_slowest(
@@ -219,12 +232,23 @@ def test_dma_pays_only_where_the_host_path_is_the_slowest(
     assert judge(*arguments)["pays"] is pays
 
 
-def test_a_shared_uplink_makes_dma_pay_only_for_a_drive_on_the_switch(judge, facts):
+def test_gpus_that_share_an_uplink_gain_only_if_storage_outruns_all_of_it(judge, facts):
     facts.node(SWITCH).update(width=2, max_width=2)
     facts["trial"]["storage_rate"] = 6e9
-    assert judge()["pays"] is True
+    assert judge()["pays"] is False
+    # The read was held back by the uplink, so the drive's own rate is not known.
+    facts.node(SWITCH).update(width=1, max_width=1)
+    facts["trial"]["storage_rate"] = 3.3e9
+    assert judge()["pays"] is None
     facts.node(DRIVE_PORT)["parent"] = 2
     assert judge()["pays"] is False
+
+
+def test_lustres_management_server_does_not_tell_how_its_data_goes(judge, facts):
+    facts["trial"].update(route="", file="")
+    facts["host"]["nvfs_hooks"]["lustre"] = True
+    facts.mount({"kind": "server", "name": "192.0.2.1", "transport": "tcp"}, type="lustre")
+    assert judge()["direct"] is None
 
 
 @pytest.mark.parametrize(

@@ -179,7 +179,7 @@ def spans_in(trace):
 def test_a_trace_shows_every_read_copy_and_kernel(model, tmp_path, device):
     model = model.rename(tmp_path / ODD)
     trace = tmp_path / "trace.json"
-    trace.write_text("x" * 1_000_000)
+    trace.write_text('[{"args":{"name":"Headrace"}}' + ",{}" * 100_000 + "]")
     engine = headrace.Engine(headrace.Options(trace=trace))
     loaded = headrace.load(model, device, engine=engine, dtype=torch.float16, require="staged")
     assert torch.equal(loaded["weight"].cpu(), headrace.load(model, "cpu")["weight"].half())
@@ -219,6 +219,22 @@ def test_a_trace_that_cannot_be_opened_is_an_error(model, tmp_path):
     engine = headrace.Engine(headrace.Options(trace=tmp_path / "absent/trace.json"))
     with pytest.raises(FileNotFoundError, match="the option 'trace'"):
         headrace.load(model, "cpu", engine=engine)
+
+
+def test_a_trace_replaces_no_other_file(model):
+    content = model.read_bytes()
+    with pytest.raises(headrace.ArgumentError, match="is not a trace"):
+        headrace.load(model, "cpu", engine=headrace.Engine(headrace.Options(trace=model)))
+    assert model.read_bytes() == content
+
+
+def test_a_trace_that_is_removed_or_emptied_starts_again(model, tmp_path):
+    trace = tmp_path / "trace.json"
+    engine = headrace.Engine(headrace.Options(trace=trace))
+    for clear in (trace.unlink, lambda: trace.write_text(""), trace.unlink):
+        headrace.load(model, "cpu", engine=engine)
+        assert sum(span["args"]["bytes"] for span in spans_in(trace)) == 2 * SIZE
+        clear()
 
 
 def test_a_trace_that_cannot_grow_stays_whole_and_fails_no_load(python, model, tmp_path):

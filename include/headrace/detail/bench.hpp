@@ -66,7 +66,8 @@ struct Forecast {
   std::string job;  ///< "cold_load", "warm_load" or "save".
   double rate = 0;
   std::map<Route, std::uint64_t> routes;
-  std::string bottleneck;  ///< The slowest hop on its way, by its key in `ceilings`.
+  std::string slowest_hop;  ///< On its way, by its key in `ceilings`; empty if none was measured.
+  bool is_held_by_hop = false;  ///< Whether it came near that ceiling.
   std::optional<double> model_seconds;
 };
 

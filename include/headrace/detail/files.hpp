@@ -13,5 +13,8 @@ void drop_from_page_cache(const std::filesystem::path& path);
 void replace_file(const std::filesystem::path& path, std::string_view text);
 /// Throws if that would fail for want of a folder or of leave to write.
 void check_replaceable(const std::filesystem::path& path);
+/// Throws if it is a file with something in it, and `mark` is not near its start.
+void check_own_kind(const std::filesystem::path& path, std::string_view mark,
+                    std::string_view kind);
 
 }  // namespace headrace::detail
