@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "bench_output.hpp"
 #include "headrace/error.hpp"
@@ -91,7 +92,7 @@ Json describe_survey(const BenchResult& result) {
 // The conclusions come last, where a terminal leaves them in sight.
 void print_tables(const BenchResult& result) {
   const std::vector<Table> tables = bench_tables(result);
-  std::for_each(tables.rbegin(), tables.rend(), print_table);
+  for (const Table& table : std::views::reverse(tables)) print_table(table);
   for (const std::string& line : bench_summary(result)) fmt::print("{}\n", printable(line));
 }
 

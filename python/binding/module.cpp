@@ -139,7 +139,8 @@ void bind(nb::module_& module) {
   });
   module.def("doctor", [](const nb::bytes& path, const nb::bytes& command) {
     const DoctorOptions options{.command = path_from(command), .poll = check_interrupts};
-    return without_gil([&, subject = path_from(path)] { return doctor(subject, options); }).json;
+    const auto subject = path_from(path);
+    return without_gil([&] { return doctor(subject, options); }).json;
   });
   module.def("parse_device", [](std::string_view name) { return DeviceId::parse(name).ordinal(); });
   bind_engine(module);

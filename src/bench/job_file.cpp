@@ -89,6 +89,8 @@ void add_value(Section& section, std::string_view line, const std::string& place
   const std::string key = lower_case(trim(line.substr(0, equals)));
   check_key(key, place);
   std::string text(trim(line.substr(equals + 1)));
+  if (text.size() > 1 && text.starts_with('"') && text.ends_with('"'))
+    text = text.substr(1, text.size() - 2);
   if (text.starts_with('$')) {
     const char* value = std::getenv(text.c_str() + 1);
     if (value == nullptr) fail(ErrorKind::argument, "{}: {} is not set", place, quote(text));
@@ -194,10 +196,11 @@ bool is_job_file(const fs::path& path, std::string_view text) {
 
 std::optional<JobFile> read_job_file(const fs::path& path) {
   const std::string file = path.string();
-  const auto text = read_small_file(path);
+  auto text = read_small_file(path);
   if (!text && (errno != EFBIG || is_job_file(path, ""))) throw system_failure(file, "read", errno);
   if (!text) return std::nullopt;
   refuse_utf16(*text, file, ErrorKind::argument);
+  if (text->find('\n') == std::string::npos) std::ranges::replace(*text, '\r', '\n');
   if (!is_job_file(path, *text)) return std::nullopt;
 
   std::vector<Section> sections = read_sections(*text, file);

@@ -26,7 +26,7 @@ void Meter::begin_step(Job& job, Step step) const {
   timing.nvtx_range = start_nvtx_range(timing.open->name);
 }
 
-void Meter::end_step(Job& job) const {
+void Meter::end_step(Job& job) {
   Timing& timing = job.timing;
   if (timing.open == nullptr) return;
   std::exchange(timing.open, nullptr)->end = Clock::now();

@@ -19,7 +19,7 @@ class Meter {
 
   void begin_step(Job& job, Step step) const;
   /// Does nothing unless a step has begun.
-  void end_step(Job& job) const;
+  static void end_step(Job& job);
   void record(const Job& job, const Moved& moved) const;
 
   /// The time from which a caller's wait counts; unset if it does not.

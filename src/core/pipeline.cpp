@@ -165,7 +165,7 @@ void Pipeline::advance(std::unique_ptr<Job>& job, Runner runner) {
   if (job->gives_way) return reroute(*job, {Route::cached, job->chunk.not_direct});
   job->prepare_slot(*device_, sizing_.slot_size);
   while (job) {
-    meter_.end_step(*job);
+    Meter::end_step(*job);
     if (job->error) std::rethrow_exception(std::exchange(job->error, nullptr));
     job->check_route();
     if (job->steps_begun == 2) return finish(std::move(job), true);
@@ -188,7 +188,7 @@ void Pipeline::take_storage_step(std::unique_ptr<Job>& job, Runner runner) {
     return start_accesses(std::move(job), accesses);
   }
   job->use_page_cache(*device_);
-  meter_.end_step(*job);
+  Meter::end_step(*job);
   if (!sizing_.prefer_mapped || job->chunk.route == Route::mapped || job->steps_begun == 2) return;
   const std::lock_guard lock(mutex_);
   if (backlog_.is_pinning()) backlog_.push(std::move(job));
@@ -203,7 +203,7 @@ void Pipeline::start_accesses(std::unique_ptr<Job> job, const std::vector<Access
                                                    std::optional<Route> taken) {
     const std::lock_guard lock(mutex_);
     if (!moving->end_access(std::move(error), taken)) return;
-    meter_.end_step(*moving);
+    Meter::end_step(*moving);
     backlog_.push(std::unique_ptr<Job>(moving));
     runnable_.notify_one();
   };
@@ -274,7 +274,7 @@ void Pipeline::retire() {
     try {
       const auto fence = std::exchange(job->fence, nullptr);
       fence->wait();
-      meter_.end_step(*job);
+      Meter::end_step(*job);
       job->timing.phases = fence->phases();
     } catch (...) {
       job->ledger->fail(std::current_exception());
@@ -292,7 +292,7 @@ void Pipeline::retire() {
 }
 
 void Pipeline::finish(std::unique_ptr<Job> job, bool delivered) {
-  meter_.end_step(*job);
+  Meter::end_step(*job);
   job->window_pin.reset();
   job->window = {};
   {

@@ -58,8 +58,8 @@ void judge_uplinks(Case& at) {
   }
 }
 
-void judge_acs(Case& at) {
-  constexpr unsigned redirects = 0x04 | 0x08 | 0x20;  // requests, completions, and egress control
+// The ports that DMA passes from a source to a GPU on its switch.
+std::set<const Node*> ports_between(const Case& at) {
   std::set<const Node*> between;
   for (const Node* gpu : at.gpus) {
     for (const Node* source : at.sources) {
@@ -72,6 +72,12 @@ void judge_acs(Case& at) {
       }
     }
   }
+  return between;
+}
+
+void judge_acs(Case& at) {
+  constexpr unsigned redirects = 0x04 | 0x08 | 0x20;  // requests, completions, and egress control
+  const auto between = ports_between(at);
   Nodes on;
   Nodes unread;
   for (const Node* bridge : between) {

@@ -97,7 +97,9 @@ std::string Trace::event(const std::string& track, const Span& span, const std::
   std::vector<Lane>& lanes = tracks_[track];
   auto lane = std::ranges::find_if(lanes, [&](auto& each) { return each.free_from < span.begin; });
   if (lane == lanes.end()) {
-    lane = lanes.insert(lane, {first_lane + lanes_++});
+    // A viewer sorts by id, which so keeps a track's lanes together.
+    const int first = lanes.empty() ? first_lane * static_cast<int>(tracks_.size()) : lanes[0].id;
+    lane = lanes.insert(lane, {first + static_cast<int>(lanes.size())});
     text = fmt::format(
         ",\n"
         R"({{"ph":"M","name":"thread_name","pid":{},"tid":{},"args":{{"name":"{} {}"}}}})",

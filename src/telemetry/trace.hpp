@@ -41,7 +41,6 @@ class Trace {
   Descriptor file_;
   std::mutex mutex_;
   std::map<std::string, std::vector<Lane>> tracks_;  // spans that overlap take a lane each
-  int lanes_ = 0;
 };
 
 }  // namespace headrace

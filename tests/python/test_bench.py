@@ -179,7 +179,14 @@ def test_the_scratch_file_goes_however_it_ends(command, folder, ending):
     assert os.listdir(folder) == ["precious"]
 
 
-@pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        str,
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r").replace("randread", '"randread"'),
+    ],
+)
 def test_a_gdsio_job_file_runs_on_scratch_files(bench, job_file, tmp_path, device, saved):
     result = bench(job_file(saved), "--device", device, "--html", tmp_path / "page.html")
     first, second = result["measurements"]
