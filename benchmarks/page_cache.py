@@ -36,8 +36,10 @@ def fill(files: list[str]) -> None:
 
     if cached_share(files) == 1:
         return
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(read, files))
     # A virtual machine may take back a few idle pages at any time.
-    if cached_share(files) < 0.995:
-        raise OSError("the files do not fit in the page cache")
+    for _ in range(3):
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(read, files))
+        if cached_share(files) >= 0.995:
+            return
+    raise OSError("the files do not fit in the page cache")

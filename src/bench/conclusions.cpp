@@ -49,7 +49,9 @@ void tune_drive(const detail::Survey& survey, std::map<std::string, std::uint64_
   }
   if (chosen == nullptr) return;
   // A chunk holds its place in the queue during its copy too, and a drive's latency varies.
-  const std::uint64_t depth = std::max(8U, 2 * chosen->at.workload.depth);
+  // Less than the usual depth gains nothing, and has been seen to lose 5%.
+  const std::uint64_t depth =
+      std::max(usual.queue_depth, std::uint64_t{2} * chosen->at.workload.depth);
   const std::uint64_t chunk = chosen->at.workload.block;
   options["chunk_size"] = chunk;
   options["queue_depth"] = depth;

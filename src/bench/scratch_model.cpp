@@ -66,11 +66,11 @@ Report ScratchModel::save_tensors(std::uint64_t count) const {
                         {.engine = Engine(), .progress = [&](auto, auto) { poll_(); }});
 }
 
-Report ScratchModel::load_tensors(std::uint64_t count) const {
+Report ScratchModel::load_tensors(std::uint64_t count, const Engine& engine) const {
   return load(path_, {.device = random_bytes_.device,
                       .filter = [end = name_of(count)](const auto& name) { return name < end; },
                       .verify = model_ && model_->has_checksums ? Verify::always : Verify::never,
-                      .engine = Engine(),
+                      .engine = engine,
                       .progress = [&](auto, auto) { poll_(); }})
       .report;
 }
@@ -79,9 +79,10 @@ std::optional<double> ScratchModel::predict(const detail::Forecast& job) const {
   if (!model_) return std::nullopt;
   const auto bytes = static_cast<double>(timed_tensors_ * tensor_size_);
   const auto weight = static_cast<double>(std::max(model_->bytes, model_->tensors * least_tensor));
+  if (job.job == "warm_load") return fixed_seconds_ + warm_seconds_ * weight / bytes;
   const double seconds = bytes / job.rate;
   // A drive goes on while the engine starts, and so hides much of that.
-  const double fixed = std::min(fixed_seconds_, seconds / (job.job == "warm_load" ? 1.5 : 8));
+  const double fixed = std::min(fixed_seconds_, seconds / 8);
   return fixed + (seconds - fixed) * weight / bytes;
 }
 
@@ -100,24 +101,27 @@ detail::Forecast ScratchModel::save(std::uint64_t bytes) {
 detail::Forecast ScratchModel::load_cold() const {
   const auto timed = [&] {
     detail::drop_from_page_cache(path_);
-    return load_tensors(timed_tensors_);
+    return load_tensors(timed_tensors_, Engine());
   };
   return forecast_of("cold_load", median_run(3, seconds_, timed));
 }
 
-// Starting an engine and pinning its slots take as long for any model. A second, smaller load
-// tells that time from the rest.
+// The time for each byte comes from loads of two sizes on an engine that has started. The rest of a
+// new engine's load takes as long for any model.
 detail::Forecast ScratchModel::load_warm() {
-  constexpr std::size_t runs = 9;
+  const auto timed = [&](std::uint64_t count, const std::optional<Engine>& engine) {
+    return median_run(7, seconds_ / 3,
+                      [&] { return load_tensors(count, engine ? *engine : Engine()); });
+  };
+  const Engine started;
+  load_tensors(timed_tensors_, started);
+  const Report later = timed(timed_tensors_, started);
   const std::uint64_t some = timed_tensors_ / 4;
-  const Report whole =
-      median_run(runs, seconds_ * 0.6, [&] { return load_tensors(timed_tensors_); });
-  if (some > 0) {
-    const Report part = median_run(runs, seconds_ * 0.4, [&] { return load_tensors(some); });
-    const double each = (whole.seconds - part.seconds) / static_cast<double>(timed_tensors_ - some);
-    fixed_seconds_ = std::max(0.0, part.seconds - each * static_cast<double>(some));
-  }
-  return forecast_of("warm_load", whole);
+  const double rest = later.seconds - (some == 0 ? 0 : timed(some, started).seconds);
+  const double share = 1 - static_cast<double>(some) / static_cast<double>(timed_tensors_);
+  warm_seconds_ = std::clamp(rest / share, 0.8 * later.seconds, later.seconds);
+  fixed_seconds_ = std::max(0.0, timed(timed_tensors_, std::nullopt).seconds - warm_seconds_);
+  return forecast_of("warm_load", later);
 }
 
 }  // namespace headrace::bench

@@ -30,7 +30,7 @@ class ScratchModel {
  private:
   std::uint64_t tensors_in(std::uint64_t bytes) const;
   Report save_tensors(std::uint64_t count) const;
-  Report load_tensors(std::uint64_t count) const;
+  Report load_tensors(std::uint64_t count, const Engine& engine) const;
 
   const std::filesystem::path path_;
   const Region random_bytes_;
@@ -39,7 +39,8 @@ class ScratchModel {
   const double seconds_;
   const Poll poll_;
   std::uint64_t timed_tensors_ = 0;  // no more than the model has
-  double fixed_seconds_ = 0;
+  double fixed_seconds_ = 0;         // of a new engine's warm load of those
+  double warm_seconds_ = 0;          // and the rest of it
 };
 
 }  // namespace headrace::bench

@@ -99,9 +99,10 @@ class Surveyor {
     result_.forecasts.push_back(save);
   }
 
+  // One thread, in order, gives the page cache the large folios that a file usually has.
   void warm_up() {
     const Workload pass{.block = large_block,
-                        .depth = 8,
+                        .depth = 1,
                         .size = result_.file_size,
                         .most_bytes = result_.file_size};
     measure_page_cache(*store_, host_.bytes(), pass, poll_);

@@ -116,7 +116,7 @@ def test_the_text_names_the_bottleneck_and_predicts_a_model(run, folder, path):
 
 def test_a_prediction_scales_with_the_model(bench, folder):
     for job in bench(folder, *QUICK, "--model", "1TB")["jobs"].values():
-        assert 0.3 < job["predicted_seconds"] * job["rate"] / 1e12 < 1.001, "less the fixed part"
+        assert 0.3 < job["predicted_seconds"] * job["rate"] / 1e12 < 1.01, "less the fixed part"
 
 
 def test_on_tmpfs_nothing_is_cold(bench):
