@@ -109,8 +109,8 @@ std::optional<double> Tree::link_rate(const Node& node) const {
   const Node& end = below.size() == 1 && below[0]->kind == "gpu" ? *below[0] : node;
   if (end.kind == "gpu" && end.max_speed && end.width && end.parent >= 0) {
     const Node& port = *parent(end);
-    const auto most = is_emulated(port) ? std::nullopt : port.max_speed;
-    return rate_of_link(std::min(*end.max_speed, most.value_or(*end.max_speed)), *end.width);
+    const double most = is_emulated(port) ? HUGE_VAL : port.max_speed.value_or(HUGE_VAL);
+    return rate_of_link(std::min(*end.max_speed, most), *end.width);
   }
   // An idle GPU slows its link, and without sysfs that cannot be told from a slow one.
   constexpr double least_working_rate = 7e9;

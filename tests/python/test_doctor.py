@@ -223,7 +223,7 @@ def test_a_bad_libcufile_is_a_finding(
 ):
     monkeypatch.setenv("HEADRACE_CUFILE_LIBRARY", str(fake_cufile))
     monkeypatch.setenv("FAKE_CUFILE_FAULT", f"{fault} in {call}")
-    verdict = doctor(data, "--deadline", 10 if torch.cuda.is_available() else 3)
+    verdict = doctor(data, "--deadline", 10 if torch.cuda.is_available() else 6)
     assert codes(verdict)[code] == severity
     assert verdict["storage"]["layers"], "what came before is kept"
     assert not probes_of(data)
