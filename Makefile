@@ -20,7 +20,8 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING
 STRICT := -DHEADRACE_TESTS=ON -DHEADRACE_WERROR=ON
 
-.PHONY: build demo test test-gpu sanitize lint format bench packages test-packages test-build package
+.PHONY: build demo test test-gpu sanitize lint format bench packages test-packages test-build package \
+  servers
 .NOTPARALLEL:
 
 build: packages
@@ -30,12 +31,12 @@ build: packages
 demo: build
 	build/release/headrace demo
 
-test: test-build package
-	scripts/fetch-promtool $(BIN)
+test: test-build package servers
+	scripts/fetch-program $(BIN) promtool promtool prometheus
 	ctest --test-dir build/release --output-on-failure --verbose
 	$(BIN)/python -m pytest
 
-test-gpu: test-build package
+test-gpu: test-build package servers
 	scripts/test-gpu build/release/tests/headrace_tests $(BIN)/python
 
 # These two also show that the library builds and works with no CUDA toolkit.
@@ -64,20 +65,22 @@ format: .venv/lint
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
-bench: test-build package
+bench: test-build package servers
 	$(PIP) --group bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.saving
+	$(BIN)/python -m benchmarks.remote
 	@scripts/install-packages fio
 	$(BIN)/python -m benchmarks.tools
 
 packages:
 	@scripts/install-packages g++ cmake ninja-build ccache liburing-dev libisal-dev libfmt-dev \
-	  nlohmann-json3-dev libcli11-dev libhwloc-dev
+	  nlohmann-json3-dev libcli11-dev libhwloc-dev libcurl4-openssl-dev libpugixml-dev libssl-dev
 
 test-packages: packages
-	@scripts/install-packages libgtest-dev libgmock-dev python3-dev python3-venv ca-certificates
+	@scripts/install-packages libgtest-dev libgmock-dev python3-dev python3-venv ca-certificates \
+	  openssl
 
 test-build: test-packages
 	$(CONFIGURE) -B build/release $(STRICT)
@@ -85,6 +88,11 @@ test-build: test-packages
 
 package: .venv/test
 	$(PIP) --config-settings=cmake.define.HEADRACE_WERROR=ON .
+
+# The tests start and stop them, on loopback.
+servers: .venv/test
+	scripts/fetch-program $(BIN) nginx nginx nginx-light
+	scripts/fetch-program $(BIN) minio --conda-forge minio-server
 
 # A stamp for each dependency group of pyproject.toml.
 .venv/test .venv/lint: pyproject.toml | test-packages

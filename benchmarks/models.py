@@ -25,8 +25,8 @@ class Model:
     bytes: int
     checksums: dict[str, int]
 
-    def check(self, tensors: Mapping[str, Any]) -> None:
-        found = {name: checksum(torch.as_tensor(each).cuda()) for name, each in tensors.items()}
+    def check(self, tensors: Mapping[str, Any], device: str = "cuda") -> None:
+        found = {name: checksum(torch.as_tensor(each).to(device)) for name, each in tensors.items()}
         if found != self.checksums:
             raise ValueError("the loader delivered wrong bytes")
 

@@ -3,11 +3,14 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import json
 import multiprocessing
 import os
 import platform
 import re
+import sys
 import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -35,6 +38,16 @@ def fresh_process() -> ProcessPoolExecutor:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "benchmarks.trial"])
     return ProcessPoolExecutor(1, context)
+
+
+def take_turns(trials: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:
+    """Every figure also goes to standard error."""
+    figures: dict[str, list[float]] = {name: [] for name in trials}
+    for _ in range(repeats):
+        for name, trial in trials.items():
+            figures[name].append(trial())
+            print(json.dumps([name, figures[name][-1]]), file=sys.stderr, flush=True)
+    return figures
 
 
 def run_trial(case: Case, loader: str, model: Model) -> Outcome:

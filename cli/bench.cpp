@@ -81,6 +81,10 @@ void run_job_file(const Arguments& arguments, detail::JobFile file, BenchResult&
 
 void run_bench(const Arguments& arguments) {
   const BenchArguments& own = arguments.bench;
+  if (detail::names_url(arguments.path)) {
+    throw Error(ErrorKind::argument,
+                "bench measures a drive; for the rate of a URL, use 'headrace load'");
+  }
   if (!own.html.empty()) detail::check_replaceable(own.html);
   catch_interrupts();
   BenchResult result{.path = arguments.path};

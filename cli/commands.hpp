@@ -40,6 +40,8 @@ struct Arguments {
   bool cold = false;
   std::uint64_t demo_bytes = 512'000'000;
   std::string path;
+  std::string destination;
+  std::string cache_size;
   DoctorArguments doctor;
   BenchArguments bench;
 
@@ -55,6 +57,10 @@ std::uint64_t size_from(std::string_view text, std::string_view option);
 void run_load(const Arguments& arguments);
 void run_inspect(const Arguments& arguments);
 void run_verify(const Arguments& arguments);
+void run_copy(const Arguments& arguments);
+void run_cache_list(const Arguments& arguments);
+void run_cache_fill(const Arguments& arguments);
+void run_cache_prune(const Arguments& arguments);
 void run_demo(const Arguments& arguments);
 void run_doctor(const Arguments& arguments);
 void run_bench(const Arguments& arguments);

@@ -37,6 +37,11 @@ LoadOptions options_from(const Arguments& arguments) {
 void drop_from_page_cache(const Source& source) {
   const Reader reader(source, {.device = DeviceId()});
   for (const auto& path : reader.files()) detail::drop_from_page_cache(path);
+  if (std::ranges::none_of(reader.files(), detail::names_url)) return;
+  for (const auto& object : detail::cache_contents().objects) {
+    if (std::ranges::count(reader.files(), std::filesystem::path(object.url)) > 0)
+      detail::drop_from_page_cache(object.file);
+  }
 }
 
 std::string sentences(const std::vector<Reason>& reasons) {
@@ -74,12 +79,15 @@ LoadResult timed_load(const Arguments& arguments) {
   return {loaded.report, loaded.tensors.size()};
 }
 
+std::string rate_of(const Report& report) {
+  return bold(fmt::format("{:.2f} GB/s", static_cast<double>(report.bytes) / report.seconds / 1e9));
+}
+
 void print_result(const LoadResult& result) {
   const Report& report = result.report;
-  const auto bytes = static_cast<double>(report.bytes);
   fmt::print("Loaded {} tensors, {}, into {} in {:.3f} s: {}\n", result.tensors,
              format_bytes(report.bytes), report.device == "cpu" ? "host memory" : report.device,
-             report.seconds, bold(fmt::format("{:.2f} GB/s", bytes / report.seconds / 1e9)));
+             report.seconds, rate_of(report));
   if (report.verified) fmt::print("  Verified against its checksums\n");
   fmt::print("{}", describe_routes(report));
 }

@@ -6,6 +6,7 @@
 
 #include "commands.hpp"
 #include "headrace/detail/doctor.hpp"
+#include "headrace/detail/objects.hpp"
 #include "headrace/headrace.hpp"
 #include "terminal.hpp"
 
@@ -18,6 +19,16 @@ int complain(const Arguments& arguments, std::string_view message, ExitStatus st
   if (arguments.json) print_json({{"error", message}, {"status", status}});
   fmt::print(stderr, "headrace: {}\n", printable(message));
   return status;
+}
+
+// The parser quotes what it did not expect.
+std::string without_secrets(std::string message, const std::vector<std::string>& arguments) {
+  for (const std::string& argument : arguments) {
+    const std::size_t at = message.find(argument);
+    if (at != std::string::npos)
+      message.replace(at, argument.size(), detail::name_to_show(argument));
+  }
+  return message;
 }
 
 ExitStatus status_of(const Error& error) {
@@ -64,18 +75,42 @@ void add_bench_options(CLI::App& bench, Arguments& arguments) {
       ->check(CLI::Range(0.1, 86400.0));
 }
 
+using Run = void (*)(const Arguments&);
+
+CLI::App* add_command(CLI::App& parent, Arguments& arguments, const char* name, const char* summary,
+                      Run run) {
+  CLI::App* added =
+      parent.add_subcommand(name, summary)->callback([&arguments, run] { run(arguments); });
+  added->add_flag("--json", arguments.json, "Print one JSON object");
+  return added;
+}
+
+void add_cache_commands(CLI::App& app, Arguments& arguments) {
+  CLI::App& cache =
+      *app.add_subcommand("cache", "Manage the node's cache of URLs")->require_subcommand(1);
+  cache.add_flag("--json", arguments.json, "Print one JSON object");
+  add_command(cache, arguments, "ls", "List what it holds, the last used first", run_cache_list);
+  add_command(cache, arguments, "fill", "Download a model or an object into it", run_cache_fill)
+      ->add_option("SOURCE", arguments.source, "URLs")
+      ->required();
+  add_command(cache, arguments, "prune", "Remove what was used least recently", run_cache_prune)
+      ->add_option("--size", arguments.cache_size,
+                   "What may stay, such as 0 or 50GB (default: cache_size)");
+}
+
 void add_commands(CLI::App& app, Arguments& arguments) {
-  const auto command = [&](const char* name, const char* summary, void (*run)(const Arguments&)) {
-    CLI::App* added =
-        app.add_subcommand(name, summary)->callback([&arguments, run] { run(arguments); });
-    added->add_flag("--json", arguments.json, "Print one JSON object");
-    return added;
+  const auto command = [&](const char* name, const char* summary, Run run) {
+    return add_command(app, arguments, name, summary, run);
   };
   CLI::App* load = command("load", "Load a model, and report the rate and the routes", run_load);
   CLI::App* inspect =
       command("inspect", "Check a model's headers, and list its tensors", run_inspect);
   CLI::App* verify =
       command("verify", "Check a file, a model or checkpoints against their checksums", run_verify);
+  CLI::App* copy = command("cp", "Copy a file or a folder, between drives and servers", run_copy);
+  copy->add_option("SOURCE", arguments.path, "A path or a URL")->required();
+  copy->add_option("DESTINATION", arguments.destination, "A path or an s3:// URL")->required();
+  add_cache_commands(app, arguments);
   CLI::App* demo = command("demo", "Generate a model in a temporary folder, and load it", run_demo);
   add_doctor_options(
       *command("doctor", "Say whether DMA works here, why not, and whether it would pay",
@@ -88,14 +123,16 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   command("version", "Print the version, and what this build can use", run_version);
 
   for (CLI::App* reader : {load, inspect, verify}) {
-    reader->add_option("SOURCE", arguments.source, "Safetensors files, an index or a folder")
+    reader
+        ->add_option("SOURCE", arguments.source,
+                     "Safetensors files, an index or a folder, as paths or URLs")
         ->required();
   }
   for (CLI::App* loader : {load, demo, bench}) {
     loader->add_option("--device", arguments.device, "auto (a GPU if there is one), cpu or cuda:N");
   }
   load->add_option("--require", arguments.require,
-                   "Use only this route: direct, staged, cached or mapped");
+                   "Use only this route: direct, staged, cached, mapped or remote");
   load->add_flag("--cold", arguments.cold, "Drop the files from the page cache first");
   load->add_option("--dtype", arguments.dtype, "Convert floating-point tensors, as to BF16 or F32");
   load->add_option("--name", arguments.names, "Load only this name or glob; may be repeated")
@@ -124,7 +161,10 @@ int run(int argc, char** argv) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
     arguments.json = std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
-    return complain(arguments, fmt::format("{}; see 'headrace --help'", error.what()), wrong_usage);
+    return complain(arguments,
+                    fmt::format("{}; see 'headrace --help'",
+                                without_secrets(error.what(), {argv, argv + argc})),
+                    wrong_usage);
   } catch (const RequirementNotMet&) {
     return requirement_not_met;
   } catch (const Interrupted&) {

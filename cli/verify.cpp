@@ -1,19 +1,37 @@
 #include <fmt/core.h>
 
 #include "commands.hpp"
+#include "headrace/detail/objects.hpp"
+#include "headrace/detail/waiting.hpp"
 #include "headrace/headrace.hpp"
 #include "terminal.hpp"
 
 namespace headrace::cli {
 namespace {
 
+// Whatever keeps a URL from being listed, verifying it gives the better message.
+std::vector<std::uint64_t> steps_of(const std::string& location) {
+  std::error_code ignored;
+  const bool is_url = detail::names_url(location);
+  if (is_url ? location.ends_with(".safetensors")
+             : !std::filesystem::is_directory(location, ignored))
+    return {};
+  try {
+    const detail::PollScope scope(check_interrupt);
+    return Checkpoints(location).steps();
+  } catch (const Error&) {
+    if (!is_url) throw;
+    return {};
+  }
+}
+
 // The folder of a run stands for each of its steps.
 std::vector<Source> sources_of(const Arguments& arguments) {
   std::vector<Source> sources;
-  std::error_code ignored;
-  if (arguments.source.size() == 1 && std::filesystem::is_directory(arguments.source[0], ignored)) {
-    const Checkpoints run(arguments.source[0]);
-    for (const std::uint64_t step : run.steps()) sources.emplace_back(run.folder_of(step));
+  if (arguments.source.size() == 1) {
+    for (const std::uint64_t step : steps_of(arguments.source[0])) {
+      sources.emplace_back(Checkpoints(arguments.source[0]).folder_of(step));
+    }
   }
   if (sources.empty()) sources.emplace_back(arguments.paths());
   return sources;
@@ -43,8 +61,8 @@ void run_verify(const Arguments& arguments) {
       const Report report = verify_one(source);
       total ? add_to(*total, report) : void(total = report);
       if (arguments.json) continue;
-      fmt::print("{}: {} {}\n", printable(source.paths()[0].string()), format_bytes(report.bytes),
-                 bold("verified"));
+      fmt::print("{}: {} {}\n", printable(detail::name_to_show(source.paths()[0])),
+                 format_bytes(report.bytes), bold("verified"));
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::argument) throw;
       faults += fmt::format("{}{}", faults.empty() ? "" : "; and ", error.what());

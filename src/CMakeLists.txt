@@ -23,6 +23,7 @@ endif()
 headrace_layer(base
   SOURCES blocking_pool.cpp crc32c.cpp dtype.cpp error.cpp files.cpp json_text.cpp mounts.cpp
           report.cpp settings.cpp system.cpp tally.cpp tensor.cpp text.cpp threads.cpp unforked.cpp
+          url.cpp waiting.cpp
   USES fmt::fmt nlohmann_json::nlohmann_json)
 headrace_layer(format
   SOURCES box.cpp checksums.cpp header_json.cpp index.cpp manifest.cpp names.cpp new_header.cpp
@@ -43,21 +44,28 @@ headrace_layer(store
   SOURCES access.cpp cufile_engine.cpp cufile_store.cpp file_store.cpp io_queue.cpp residency.cpp
           uncached_file.cpp uring_queue.cpp
   USES headrace_core headrace_cufile)
+headrace_layer(remote
+  SOURCES aws_profile.cpp backoff.cpp cache_entry.cpp cache_folder.cpp cached_store.cpp
+          credentials.cpp curl_loop.cpp curl_transfer.cpp failures.cpp http_client.cpp
+          http_object.cpp hub.cpp link.cpp local_copy.cpp multipart.cpp pace.cpp remote_space.cpp
+          s3.cpp s3_listing.cpp target.cpp upload_store.cpp url_store.cpp
+  USES headrace_core)
 headrace_layer(device
   SOURCES host_device.cpp ${gpu_sources}
   USES headrace_core ${gpu_libraries})
 headrace_layer(ops
   SOURCES check.cpp file.cpp fill.cpp folder.cpp listed_shard.cpp load.cpp load_into.cpp
-          location.cpp model.cpp overlap.cpp ranges.cpp read_ahead.cpp reader.cpp runtime.cpp
-          selection.cpp shard.cpp strides.cpp verify.cpp
+          model.cpp objects.cpp overlap.cpp ranges.cpp read_ahead.cpp reader.cpp relay.cpp
+          runtime.cpp selection.cpp shard.cpp strides.cpp verify.cpp
   USES headrace_core headrace_format)
 headrace_layer(save
-  SOURCES checkpoints.cpp draft.cpp durable.cpp launch.cpp open_step.cpp outgoing.cpp ranks.cpp
-          run_folder.cpp save.cpp save_queue.cpp shelf.cpp snapshot.cpp staged.cpp writer.cpp
+  SOURCES bucket_draft.cpp checkpoints.cpp copy.cpp draft.cpp durable.cpp folder_draft.cpp
+          launch.cpp open_step.cpp outgoing.cpp ranks.cpp run_folder.cpp save.cpp
+          save_queue.cpp shelf.cpp snapshot.cpp staged.cpp writer.cpp
   USES headrace_ops)
 headrace_layer(factory
-  SOURCES backends.cpp
-  USES headrace_ops headrace_store headrace_device)
+  SOURCES backends.cpp cache.cpp
+  USES headrace_ops headrace_store headrace_remote headrace_device)
 headrace_layer(bench
   SOURCES conclusions.cpp config_file.cpp hops.cpp job_file.cpp jobs.cpp run.cpp scratch.cpp
           scratch_model.cpp survey.cpp sweeps.cpp
@@ -68,11 +76,14 @@ headrace_layer(doctor
           rules_devices.cpp rules_drivers.cpp rules_mount.cpp rules_payoff.cpp rules_process.cpp
           rules_tree.cpp rules_trial.cpp sysfs.cpp tree.cpp verdict.cpp
   USES headrace_bench)
-# Nothing in it is in a hurry, and it builds in half the time.
+# Nothing in these is in a hurry, and they build in half the time.
+target_compile_options(headrace_remote PRIVATE $<$<CONFIG:Release>:-O1>)
 target_compile_options(headrace_doctor PRIVATE $<$<CONFIG:Release>:-O1>)
 
 target_include_directories(headrace_base SYSTEM PRIVATE ${ISAL_INCLUDE_DIR})
 target_include_directories(headrace_store SYSTEM PRIVATE ${URING_INCLUDE_DIR})
+target_include_directories(headrace_remote SYSTEM PRIVATE ${CURL_INCLUDE_DIR} ${CRYPTO_INCLUDE_DIR}
+                                                          ${PUGIXML_INCLUDE_DIR})
 target_include_directories(headrace_doctor SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 if(HEADRACE_HAS_CUDA)
   target_include_directories(headrace_telemetry SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
@@ -83,5 +94,6 @@ set_target_properties(headrace PROPERTIES LINKER_LANGUAGE CXX)
 target_compile_features(headrace PUBLIC cxx_std_20)
 target_include_directories(headrace PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(headrace PRIVATE fmt::fmt ${ISAL_LIBRARY} ${URING_LIBRARY} Threads::Threads
+target_link_libraries(headrace PRIVATE fmt::fmt ${ISAL_LIBRARY} ${URING_LIBRARY} ${CURL_LIBRARY}
+                                       ${CRYPTO_LIBRARY} ${PUGIXML_LIBRARY} Threads::Threads
                                        ${gpu_libraries} ${CMAKE_DL_LIBS})

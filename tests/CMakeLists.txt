@@ -3,6 +3,7 @@ add_executable(headrace_tests
   support/faulty_store.cpp
   support/rig.cpp
   support/test_model.cpp
+  support/web_server.cpp
   cpp/bench_test.cpp
   cpp/checksum_test.cpp
   cpp/device_conformance_test.cpp
@@ -14,9 +15,11 @@ add_executable(headrace_tests
   cpp/load_test.cpp
   cpp/manifest_test.cpp
   cpp/node_test.cpp
+  cpp/pace_test.cpp
   cpp/plan_test.cpp
   cpp/probe_test.cpp
   cpp/reader_test.cpp
+  cpp/remote_test.cpp
   cpp/save_test.cpp
   cpp/sizing_test.cpp
   cpp/stats_test.cpp

@@ -1,10 +1,8 @@
 """What the parts of the benchmark share."""
 
 import contextlib
-import json
 import shutil
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +11,7 @@ from pathlib import Path
 import torch
 
 from ..models import decoder
+from ..trial import take_turns
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -44,12 +43,7 @@ class Bench:
             shutil.rmtree(folder)
 
     def medians(self, trials: Mapping[str, Callable[[], float]]) -> dict[str, float]:
-        """The trials take turns. Every figure also goes to standard error."""
-        figures: dict[str, list[float]] = {name: [] for name in trials}
-        for _ in range(self.repeats):
-            for name, trial in trials.items():
-                figures[name].append(trial())
-                print(json.dumps([name, figures[name][-1]]), file=sys.stderr, flush=True)
+        figures = take_turns(trials, self.repeats)
         return {name: statistics.median(each) for name, each in figures.items()}
 
     def check(self, tensors: Mapping[str, torch.Tensor]) -> None:

@@ -17,6 +17,7 @@ struct CheckpointOptions {
   /// After a save, this many steps stay of those up to the saved one. Unset keeps all.
   std::optional<std::uint64_t> keep;
   /// Folders to spread each step's tensors over, one on each drive. The step links to them.
+  /// A run in S3 has none.
   std::vector<std::filesystem::path> drives;
 };
 
@@ -40,7 +41,7 @@ class Checkpoints {
             const SaveOptions& options = {}) const;
 
   /// Those that are committed, in order.
-  std::vector<std::uint64_t> steps() const;
+  std::vector<std::uint64_t> steps(const std::optional<Engine>& engine = std::nullopt) const;
 
   /// Fills the targets from that step, or else from the newest one that is not damaged. All of the
   /// step is verified before any target is written. It may hold more than the targets.

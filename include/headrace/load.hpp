@@ -25,7 +25,7 @@
 namespace headrace {
 
 /// A safetensors file, an index of shards, a checkpoint's manifest, a folder that holds one of
-/// those, or a list.
+/// those, or a list. Each may be a URL: http://, https://, s3:// or hf://.
 class Source {
  public:
   template <std::convertible_to<std::filesystem::path> Path>

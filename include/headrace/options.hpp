@@ -1,11 +1,21 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 
 namespace headrace {
+
+/// What signs requests to S3.
+struct Credentials {
+  std::string access_key_id;
+  std::string secret_access_key;
+  std::string session_token;  ///< Empty unless they are temporary.
+  std::optional<std::chrono::system_clock::time_point> expiration;
+};
 
 /// An engine's options. One that is left unset comes from its HEADRACE_* variable, else from the
 /// JSON file that HEADRACE_CONFIG names, else from the default. See docs/options.md.
@@ -38,6 +48,22 @@ struct Options {
   std::optional<bool> counters;
   /// A file to write a trace of every read, copy and kernel to, for Perfetto.
   std::optional<std::string> trace;
+
+  /// The most requests in flight on each server.
+  std::optional<std::uint64_t> connections;
+  /// The seconds for which a request that makes no progress is tried again.
+  std::optional<std::uint64_t> retry_seconds;
+  /// A folder on a local drive in which to keep what is downloaded. Empty keeps nothing.
+  std::optional<std::string> cache_dir;
+  /// The most bytes in that folder. The default is half of its file system.
+  std::optional<std::uint64_t> cache_size;
+  /// These three beat AWS's variables and profile.
+  std::optional<std::string> s3_endpoint;
+  std::optional<std::string> s3_region;
+  std::optional<bool> s3_path_style;
+  /// Gives the credentials for S3. It is called on a thread of its own: at first, before they
+  /// expire, and when a server refuses them.
+  std::function<Credentials()> credentials;
 
   /// Sets an option from text, such as ("pinned_budget", "16MiB"). An unknown key is an error
   /// that suggests the nearest known one.

@@ -17,6 +17,7 @@ enum class Route : std::uint8_t {
   mapped,       ///< Page cache, pinned in place, to the GPU.
   compat,       ///< Through cuFile's own host buffer. Never by choice.
   unconfirmed,  ///< Through cuFile, with no evidence either way.
+  remote,       ///< An HTTP or S3 server to a slot, then to the GPU.
 };
 
 std::string_view to_string(Route route);

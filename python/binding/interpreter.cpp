@@ -6,10 +6,13 @@
 #include <chrono>
 #include <thread>
 
+#include "headrace/error.hpp"
+
 namespace headrace::python {
 namespace {
 
 std::atomic<int> running_jobs = 0;
+std::atomic<int> visitors = 0;
 std::atomic<std::thread::id> exiting_thread;
 
 void leave_if_exiting() {
@@ -21,7 +24,8 @@ void leave_if_exiting() {
 
 void end_other_jobs() {
   exiting_thread = std::this_thread::get_id();
-  while (running_jobs > 0) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(5);
+  while (running_jobs > 0 || (visitors > 0 && std::chrono::steady_clock::now() < end)) {
     const nb::gil_scoped_release released;
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }
@@ -42,9 +46,34 @@ void check_interrupts() {
   leave_if_exiting();
 }
 
+VisitingThread::VisitingThread() {
+  ++visitors;
+  if (exiting_thread.load() != std::thread::id()) {
+    --visitors;
+    throw Error(ErrorKind::storage, "Python is exiting, and cannot be asked for credentials",
+                ECANCELED);
+  }
+  state_ = PyGILState_Ensure();
+}
+
+VisitingThread::~VisitingThread() {
+  PyGILState_Release(state_);
+  --visitors;
+}
+
+void release_later(PyObject* object) {
+  const auto release = [](void* held) {
+    Py_DecRef(static_cast<PyObject*>(held));
+    return 0;
+  };
+  ++visitors;
+  if (exiting_thread.load() == std::thread::id()) Py_AddPendingCall(release, object);
+  --visitors;
+}
+
 void watch_for_exit() {
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(end_other_jobs));
-  pthread_atfork(nullptr, nullptr, [] { running_jobs = 0; });
+  pthread_atfork(nullptr, nullptr, [] { running_jobs = visitors = 0; });
 }
 
 }  // namespace headrace::python

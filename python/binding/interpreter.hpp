@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include "headrace/detail/waiting.hpp"
+
 namespace headrace::python {
 
 namespace nb = nanobind;
@@ -19,15 +21,32 @@ class RunningJob {
   ~RunningJob();
 };
 
+/// Throws what a signal handler raises, or SystemExit. Called without the GIL.
+void check_interrupts();
+
 template <class Job>
 auto without_gil(Job job) {
   const RunningJob running;
   const nb::gil_scoped_release released;
+  const detail::PollScope scope(check_interrupts);
   return job();
 }
 
-/// Throws what a signal handler raises, or SystemExit. Called without the GIL.
-void check_interrupts();
+/// Gives the GIL to a thread of the engine's, and holds the interpreter's exit back meanwhile, for
+/// a few seconds at most. Throws if that has begun.
+class VisitingThread {
+ public:
+  VisitingThread();
+  VisitingThread(const VisitingThread&) = delete;
+  VisitingThread& operator=(const VisitingThread&) = delete;
+  ~VisitingThread();
+
+ private:
+  PyGILState_STATE state_{};
+};
+
+/// Gives up a reference, from any thread, without waiting for the GIL.
+void release_later(PyObject* object);
 
 /// Registers the hooks that RunningJob needs.
 void watch_for_exit();

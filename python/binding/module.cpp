@@ -10,7 +10,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "allocator.hpp"
+#include "credentials.hpp"
 #include "file.hpp"
+#include "headrace/detail/objects.hpp"
 #include "headrace/headrace.hpp"
 #include "interpreter.hpp"
 #include "save.hpp"
@@ -38,7 +40,12 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 }
 
 void bind_engine(nb::module_& module) {
-  nb::class_<Options>(module, "Options").def(nb::init<>()).def("set", &Options::set);
+  nb::class_<Options>(module, "Options")
+      .def(nb::init<>())
+      .def("set", &Options::set)
+      .def("set_credentials", [](Options& self, nb::object callback) {
+        self.credentials = credentials_from(std::move(callback));
+      });
   nb::class_<Engine>(module, "Engine").def(nb::init<const Options&>());
 }
 
@@ -131,6 +138,7 @@ void bind(nb::module_& module) {
       .value("checksum", ErrorKind::checksum);
   nb::register_exception_translator(translate);
   watch_for_exit();
+  lend_botocore();
   module.def("version", version);
 
   module.def("stats", [] {
@@ -141,6 +149,10 @@ void bind(nb::module_& module) {
     const DoctorOptions options{.command = path_from(command), .poll = check_interrupts};
     const auto subject = path_from(path);
     return without_gil([&] { return doctor(subject, options); }).json;
+  });
+  module.def("shown", [](const nb::bytes& location) {
+    const std::string name = detail::name_to_show(path_from(location));
+    return nb::bytes(name.data(), name.size());
   });
   module.def("parse_device", [](std::string_view name) { return DeviceId::parse(name).ordinal(); });
   bind_engine(module);

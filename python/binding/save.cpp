@@ -96,8 +96,12 @@ void bind_checkpoints(nb::module_& module) {
             new (self) Checkpoints(path_from(folder), {keep, source_from(drives).paths()});
           },
           "folder"_a, "keep"_a.none(), "drives"_a)
-      .def("steps",
-           [](const Checkpoints& self) { return without_gil([&] { return self.steps(); }); })
+      .def(
+          "steps",
+          [](const Checkpoints& self, const std::optional<Engine>& engine) {
+            return without_gil([&] { return self.steps(engine); });
+          },
+          "engine"_a.none())
       .def("save",
            [](const Checkpoints& self, std::uint64_t step, const Views& views,
               const SaveOptions& request) {
@@ -125,8 +129,10 @@ void bind_ranks(nb::module_& module) {
         const auto path = path_from(bytes);
         return without_gil([&] { return self.save(keys, path, request); }).to_json();
       });
-  module.def("refuse_occupied",
-             [](const nb::bytes& folder) { detail::refuse_occupied(path_from(folder)); });
+  module.def("refuse_occupied", [](const nb::bytes& bytes, const SaveOptions& request) {
+    const auto folder = path_from(bytes);
+    without_gil([&] { detail::refuse_occupied(folder, request.engine); });
+  });
   module.def("new_rank_file", [](const nb::bytes& bytes) {
     const auto folder = path_from(bytes);
     return path_bytes(without_gil([&] { return detail::new_rank_file(folder); }));

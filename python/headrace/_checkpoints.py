@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import _native
-from ._arguments import Path, count_of, make_request, path_of, paths_of
+from ._arguments import Path, count_of, make_request, native_engine, path_of, paths_of
 from ._engine import Engine
 from ._errors import FormatError
 from ._load_into import fill
@@ -25,7 +25,7 @@ class Checkpoints:
     """The numbered steps of a training run, in one folder. See docs/checkpoints.md.
 
     Args:
-        folder: The first save makes it.
+        folder: A path or an s3:// URL. The first save makes it.
         keep: After a save, this many steps stay of those up to the saved one. None keeps all.
         drives: Folders to spread each step's tensors over, one on each drive.
         engine: For the calls that name none.
@@ -59,7 +59,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Those that are committed, in order."""
-        return self._native.steps()
+        return self._native.steps(native_engine(self._engine))
 
     def restore(
         self,

@@ -1,6 +1,7 @@
 import os
 
 from . import _native
+from ._credentials import Callback
 from ._errors import ArgumentError
 
 
@@ -28,6 +29,14 @@ class Options:
         cufile_library: str | os.PathLike[str] | None = None,
         counters: bool | None = None,
         trace: str | os.PathLike[str] | None = None,
+        connections: int | None = None,
+        retry_seconds: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int | str | None = None,
+        s3_endpoint: str | None = None,
+        s3_region: str | None = None,
+        s3_path_style: bool | None = None,
+        credentials: Callback | None = None,
         **unknown: object,
     ) -> None:
         known = {
@@ -45,7 +54,17 @@ class Options:
             "cufile_library": cufile_library,
             "counters": counters,
             "trace": trace,
+            "connections": connections,
+            "retry_seconds": retry_seconds,
+            "cache_dir": cache_dir,
+            "cache_size": cache_size,
+            "s3_endpoint": s3_endpoint,
+            "s3_region": s3_region,
+            "s3_path_style": s3_path_style,
         }
+        if credentials is not None and not callable(credentials):
+            raise ArgumentError("the option credentials must be a function that returns them")
+        self._credentials = credentials
         self._given = {key: value for key, value in known.items() if value is not None} | unknown
         self._to_native()
 
@@ -53,6 +72,8 @@ class Options:
         options = _native.Options()
         for key, value in self._given.items():
             options.set(key, str(value).encode(errors="backslashreplace").decode())
+        if self._credentials is not None:
+            options.set_credentials(self._credentials)
         return options
 
     def __repr__(self) -> str:

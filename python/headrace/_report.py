@@ -62,7 +62,13 @@ def parse_report(text: str) -> Report:
 def warn_about(report: Report) -> Report:
     """Warns the caller of a job of what must not go unread."""
     for reason in report.fallbacks:
-        if reason["code"] in ("stale_checksums", "damaged_step", "shadowed", "sweep_failed"):
+        if reason["code"] in (
+            "stale_checksums",
+            "damaged_step",
+            "shadowed",
+            "sweep_failed",
+            "unversioned",
+        ):
             warnings.warn(f"{reason['message']} {reason['fix']}".strip(), stacklevel=3)
     return report
 

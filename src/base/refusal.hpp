@@ -30,6 +30,7 @@ class Refusal : public Error {
 
 /// The route of bytes that went in several calls.
 inline Route common_route(std::optional<Route> so_far, Route next) {
+  if (so_far == Route::remote || next == Route::remote) return Route::remote;
   return so_far.value_or(next) == next ? next : Route::unconfirmed;
 }
 

@@ -9,8 +9,8 @@ namespace headrace {
 namespace {
 
 // In the order of the enumeration.
-constexpr std::array<std::string_view, 6> route_names{"direct", "staged", "cached",
-                                                      "mapped", "compat", "unconfirmed"};
+constexpr std::array<std::string_view, 7> route_names{"direct", "staged",      "cached", "mapped",
+                                                      "compat", "unconfirmed", "remote"};
 
 }  // namespace
 
@@ -20,7 +20,8 @@ Route parse_route(std::string_view name) {
   for (std::size_t i = 0; i < route_names.size(); ++i) {
     if (route_names.at(i) == name) return static_cast<Route>(i);
   }
-  fail(ErrorKind::argument, "unknown route {}; use direct, staged, cached or mapped", quote(name));
+  fail(ErrorKind::argument, "unknown route {}; use direct, staged, cached, mapped or remote",
+       quote(name));
 }
 
 std::string Report::to_json() const {

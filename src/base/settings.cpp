@@ -25,10 +25,10 @@ struct Number {
 struct Switch {
   std::string_view key;
   std::optional<bool> Options::* option;
-  bool Settings::* setting;
+  bool Settings::* setting;  // null for one that may stay unset
 };
 
-struct Path {
+struct Text {
   std::string_view key;
   std::optional<std::string> Options::* option;
   std::string Settings::* setting;
@@ -44,6 +44,9 @@ constexpr std::array numbers{
            MiB * MiB},
     Number{"snapshot_host_budget", &Options::snapshot_host_budget, &Settings::snapshot_host_budget,
            0, KiB * MiB * MiB},
+    Number{"connections", &Options::connections, &Settings::connections, 1, 1024},
+    Number{"retry_seconds", &Options::retry_seconds, &Settings::retry_seconds, 1, 86400},
+    Number{"cache_size", &Options::cache_size, &Settings::cache_size, 0, KiB * MiB * MiB},
 };
 
 constexpr std::array switches{
@@ -52,17 +55,21 @@ constexpr std::array switches{
     Switch{"direct", &Options::direct, &Settings::direct},
     Switch{"force_cufile", &Options::force_cufile, &Settings::force_cufile},
     Switch{"counters", &Options::counters, &Settings::counters},
+    Switch{"s3_path_style", &Options::s3_path_style, nullptr},
 };
 
-constexpr std::array paths{
-    Path{"cufile_library", &Options::cufile_library, &Settings::cufile_library},
-    Path{"trace", &Options::trace, &Settings::trace},
+constexpr std::array texts{
+    Text{"cufile_library", &Options::cufile_library, &Settings::cufile_library},
+    Text{"trace", &Options::trace, &Settings::trace},
+    Text{"cache_dir", &Options::cache_dir, &Settings::cache_dir},
+    Text{"s3_endpoint", &Options::s3_endpoint, &Settings::s3_endpoint},
+    Text{"s3_region", &Options::s3_region, &Settings::s3_region},
 };
 
 std::string_view nearest_key(std::string_view key) {
   std::vector<std::string_view> keys;
-  keys.reserve(paths.size() + numbers.size() + switches.size());
-  for (const Path& path : paths) keys.push_back(path.key);
+  keys.reserve(texts.size() + numbers.size() + switches.size());
+  for (const Text& text : texts) keys.push_back(text.key);
   for (const Number& number : numbers) keys.push_back(number.key);
   for (const Switch& flag : switches) keys.push_back(flag.key);
   return nearest_word(key, keys);
@@ -128,8 +135,8 @@ void Options::set(std::string_view key, std::string_view value) {
   } else if (const auto* flag = std::ranges::find(switches, key, &Switch::key);
              flag != switches.end()) {
     this->*flag->option = parse_switch(key, trim(value));
-  } else if (const auto* path = std::ranges::find(paths, key, &Path::key); path != paths.end()) {
-    this->*path->option = value;
+  } else if (const auto* text = std::ranges::find(texts, key, &Text::key); text != texts.end()) {
+    this->*text->option = value;
   } else {
     fail(ErrorKind::argument, "unknown option {}; did you mean '{}'?", quote(key),
          nearest_key(key));
@@ -154,12 +161,15 @@ Settings resolve(const Options& arguments) {
         settings.*number.setting = in_range(number, *value);
     }
     for (const Switch& flag : switches) {
-      if (const auto value = layer.*flag.option) settings.*flag.setting = *value;
+      const auto value = layer.*flag.option;
+      if (value && flag.setting != nullptr) settings.*flag.setting = *value;
     }
-    for (const Path& path : paths) {
-      if (const auto& value = layer.*path.option) settings.*path.setting = *value;
+    for (const Text& text : texts) {
+      if (const auto& value = layer.*text.option) settings.*text.setting = *value;
     }
+    if (layer.s3_path_style) settings.s3_path_style = layer.s3_path_style;
   }
+  settings.credentials = arguments.credentials;
   return settings;
 }
 

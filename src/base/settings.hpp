@@ -13,6 +13,7 @@ namespace headrace {
 struct Settings {
   /// Stands for a budget that is worked out when it is first needed.
   static constexpr std::uint64_t share_of_memory = UINT64_MAX;
+  static constexpr std::uint64_t share_of_drive = UINT64_MAX;
 
   /// Enough for a PCIe 5 link, and on 16 cores it leaves one to the caller and one to the fences.
   std::uint64_t threads = 14;
@@ -22,6 +23,9 @@ struct Settings {
   std::uint64_t queue_depth = 16;
   std::uint64_t snapshot_gpu_budget = 0;
   std::uint64_t snapshot_host_budget = share_of_memory;
+  std::uint64_t connections = 64;
+  std::uint64_t retry_seconds = 30;
+  std::uint64_t cache_size = share_of_drive;
   bool io_uring = true;
   bool mapped = true;
   bool direct = true;
@@ -29,6 +33,11 @@ struct Settings {
   bool counters = true;
   std::string cufile_library;
   std::string trace;
+  std::string cache_dir;
+  std::string s3_endpoint;
+  std::string s3_region;
+  std::optional<bool> s3_path_style;
+  std::function<Credentials()> credentials;
 };
 
 /// Sets those of a config file. An error names `origin`.

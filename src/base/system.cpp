@@ -67,6 +67,13 @@ std::optional<std::uint64_t> field(const fs::path& path, std::string_view key) {
 
 }  // namespace
 
+std::string variable(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    if (const char* value = std::getenv(name); value != nullptr && *value != '\0') return value;
+  }
+  return "";
+}
+
 std::vector<int> read_cpu_list(const fs::path& path) {
   std::vector<int> cpus;
   auto text = words_of(path);

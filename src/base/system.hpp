@@ -16,6 +16,9 @@ namespace headrace {
 std::optional<std::string> read_small_file(const std::filesystem::path& path,
                                            std::uint64_t most = MiB);
 
+/// The first of these environment variables that is set and not empty; else empty.
+std::string variable(std::initializer_list<const char*> names);
+
 /// Reads the kernel's "0-3,8". Empty if it cannot.
 std::vector<int> read_cpu_list(const std::filesystem::path& path);
 

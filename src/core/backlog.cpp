@@ -14,16 +14,24 @@ constexpr unsigned most_cached_writes = 2;
 Backlog::Backlog(const Sizing& sizing, const std::optional<NumaNode>& numa)
     : sizing_(sizing),
       host_slots_(sizing.slots, sizing.slot_size, numa),
-      device_slots_(sizing.device_slots) {}
+      spare_slots_(sizing.spare_slots, sizing.slot_size, numa),
+      device_slots_(sizing.device_slots) {
+  if (sizing.prefer_mapped) spare_slots_.forgo_pinning();
+}
 
 Backlog::Queue& Backlog::queue_of(const Job& job) {
+  if (job.chunk.route == Route::remote) return servers_[job.store->remote()->server()];
   if (job.is_uncached()) return drives_[job.store->traits().drive];
   if (job.direction() == Direction::write) return cached_writes_[job.store];
   return job.chunk.route == Route::mapped ? mapped_ : cached_;
 }
 
 SlotPool& Backlog::pool_of(const Job& job) {
-  return job.chunk.route == Route::direct ? device_slots_ : host_slots_;
+  if (job.chunk.route == Route::direct) return device_slots_;
+  if (job.slot != nullptr) return spare_slots_.owns(job.slot) ? spare_slots_ : host_slots_;
+  // A server may hold its slots for seconds, so it leaves some to the node's own storage.
+  const bool is_tight = host_slots_.leased() >= sizing_.slots - sizing_.slots / 4;
+  return job.chunk.route == Route::remote && is_tight ? spare_slots_ : host_slots_;
 }
 
 void Backlog::push(std::unique_ptr<Job> job) {
@@ -53,8 +61,19 @@ bool Backlog::can_start(const Queue& queue) {
   return !queue.waiting.empty() && has_slot_for(*queue.waiting.front());
 }
 
+Backlog::Queue* Backlog::next_server() {
+  Queue* idlest = nullptr;
+  for (auto& [server, queue] : servers_) {
+    if (!can_start(queue) || queue.running >= queue.waiting.front()->store->remote()->depth())
+      continue;
+    if (idlest == nullptr || queue.running < idlest->running) idlest = &queue;
+  }
+  return idlest;
+}
+
 Backlog::Queue* Backlog::next_queue() {
   if (!begun_.waiting.empty() && !is_pinning()) return &begun_;
+  if (Queue* server = next_server()) return server;
 
   // A drive comes before the page cache, as it is slower and costs a thread almost nothing. But
   // its reads hold slots for long, so they leave half of them to a page cache that has work.
@@ -128,10 +147,12 @@ void Backlog::release(const Job& job) {
 
 PoolUse Backlog::pool_use(DeviceId device) const {
   const auto bytes = [&](std::size_t (SlotPool::*count)() const) {
-    return ((host_slots_.*count)() + (device_slots_.*count)()) * sizing_.slot_size;
+    return ((host_slots_.*count)() + (spare_slots_.*count)() + (device_slots_.*count)()) *
+           sizing_.slot_size;
   };
-  // Slots on the device take no memory until they are used.
-  return {to_string(device), (sizing_.slots + device_slots_.peak()) * sizing_.slot_size,
+  // Spare slots, and those on the device, take no memory until they are used.
+  return {to_string(device),
+          (sizing_.slots + spare_slots_.peak() + device_slots_.peak()) * sizing_.slot_size,
           bytes(&SlotPool::leased), bytes(&SlotPool::peak)};
 }
 
@@ -152,6 +173,7 @@ Jobs Backlog::withdraw(const Ledger& ledger) {
   sweep(cached_.waiting);
   sweep(mapped_.waiting);
   for (auto& [drive, queue] : drives_) sweep(queue.waiting);
+  for (auto& [server, queue] : servers_) sweep(queue.waiting);
   for (auto& [store, queue] : cached_writes_) sweep(queue.waiting);
   for (auto& [hold, jobs] : held_) sweep(jobs);
   forget_idle_files();

@@ -16,7 +16,7 @@ namespace headrace {
 using Jobs = std::vector<std::unique_ptr<Job>>;
 
 /// A queue for each route that reads the page cache, one for each file that is written through it,
-/// and one for each drive, so that all run at once. Not thread-safe.
+/// and one for each drive and server, so that all run at once. Not thread-safe.
 ///
 /// Pinning a window holds up every other call to the device. So where windows are preferred, one
 /// worker pins at a time. The others meanwhile read further windows into slots, and leave those for
@@ -56,6 +56,7 @@ class Backlog {
 
   Queue& queue_of(const Job& job);
   SlotPool& pool_of(const Job& job);
+  Queue* next_server();
   Queue* next_queue();
   bool has_slot_for(const Job& job);
   bool can_start(const Queue& queue);
@@ -64,6 +65,7 @@ class Backlog {
 
   const Sizing& sizing_;
   SlotPool host_slots_;
+  SlotPool spare_slots_;
   SlotPool device_slots_;
   const Job* pinning_ = nullptr;
   Queue begun_;
@@ -71,6 +73,7 @@ class Backlog {
   Queue mapped_;
   std::map<const Store*, Queue> cached_writes_;
   std::map<std::uint64_t, Queue> drives_;
+  std::map<std::uint64_t, Queue> servers_;
   std::map<std::uint64_t, Jobs> held_;
   std::uint64_t holds_ = 0;
 };

@@ -77,6 +77,14 @@ std::vector<Access> Job::accesses() const {
   return all;
 }
 
+void Job::start(Device& device, const Access& access, Completion done) const {
+  if (chunk.route == Route::direct) return store->direct().start(device, access, std::move(done));
+  if (chunk.route != Route::remote) return store->start(access, std::move(done));
+  const auto has_failed = [ledger = ledger] { return ledger->error() != nullptr; };
+  store->remote()->start(access, {has_failed, ledger->terms().require.has_value()},
+                         std::move(done));
+}
+
 bool Job::end_access(std::exception_ptr failure, std::optional<Route> route) {
   if (!error) error = std::move(failure);
   if (route) route_taken = common_route(route_taken, *route);

@@ -53,8 +53,8 @@ struct Job {
 
   Direction direction() const { return ledger->terms().direction; }
   bool needs_slot() const { return chunk.route != Route::mapped && !chunk.in_place; }
-  /// Whether its storage step waits for a drive.
-  bool is_uncached() const { return chunk.route == Route::staged || chunk.route == Route::direct; }
+  /// Whether its storage step waits for a drive or a server.
+  bool is_uncached() const { return chunk.route != Route::cached && chunk.route != Route::mapped; }
 
   /// Gives a slot on the device its memory, the first time that it is used.
   void prepare_slot(Device& device, std::uint64_t size) const;
@@ -62,6 +62,8 @@ struct Job {
   void use_page_cache(Device& device);
   /// What the storage step of the other routes consists of.
   std::vector<Access> accesses() const;
+  /// Starts one of those; or throws, and does not call `done`.
+  void start(Device& device, const Access& access, Completion done) const;
   /// Notes the end of one of those, and says whether it was the last.
   bool end_access(std::exception_ptr failure, std::optional<Route> route);
   /// Reports DMA that turned out not to be, or throws if it was required.

@@ -35,7 +35,9 @@ void Meter::end_step(Job& job) {
 
 void Meter::record(const Job& job, const Moved& moved) const {
   const StoreTraits& file = job.store->traits();
-  const Passage passage{{device_, file.drive, job.direction(), moved.route},
+  const std::uint64_t drive =
+      moved.route == Route::remote ? job.store->remote()->server() : file.drive;
+  const Passage passage{{device_, drive, job.direction(), moved.route},
                         file.name,
                         job.chunk.not_direct,
                         moved.bytes,

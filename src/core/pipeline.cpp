@@ -195,12 +195,10 @@ void Pipeline::take_storage_step(std::unique_ptr<Job>& job, Runner runner) {
 }
 
 void Pipeline::start_accesses(std::unique_ptr<Job> job, const std::vector<Access>& accesses) {
-  Store& store = *job->store;
-  const Route route = job->chunk.route;
   // Whoever ends last owns the job. This call counts too, so that the store outlives it.
   job->open_accesses = accesses.size() + 1;
-  const auto done = [this, moving = job.release()](std::exception_ptr error,
-                                                   std::optional<Route> taken) {
+  Job* const moving = job.release();
+  const auto done = [this, moving](std::exception_ptr error, std::optional<Route> taken) {
     const std::lock_guard lock(mutex_);
     if (!moving->end_access(std::move(error), taken)) return;
     Meter::end_step(*moving);
@@ -209,8 +207,7 @@ void Pipeline::start_accesses(std::unique_ptr<Job> job, const std::vector<Access
   };
   for (const Access& access : accesses) {
     try {
-      route == Route::direct ? store.direct().start(*device_, access, done)
-                             : store.start(access, done);
+      moving->start(*device_, access, done);
     } catch (...) {
       done(std::current_exception(), std::nullopt);
     }
@@ -243,20 +240,21 @@ void Pipeline::reroute(const Job& job, Choice choice) {
 }
 
 // A chunk whose route was refused goes again by the next best, down to the page cache, which
-// always works. Any other error fails the transfer.
+// always works; or from a node's cache back to the server. Any other error fails the transfer.
 void Pipeline::recover(const Job& job, const std::exception_ptr& error) {
   try {
     try {
       std::rethrow_exception(error);
     } catch (const Refusal& refusal) {
-      if (job.ledger->terms().require || job.chunk.route == Route::cached) throw;
+      const Route last_resort = job.store->remote() != nullptr ? Route::remote : Route::cached;
+      if (job.ledger->terms().require || job.chunk.route == last_resort) throw;
       Counters::shared().count_retry(refusal.reason().code);
       Tally& tally = job.ledger->tally();
       if (job.chunk.route == Route::direct) {
         return reroute(job, {Route::staged, tally.not_direct(refusal.reason())});
       }
       tally.fallback(refusal.reason());
-      reroute(job, {Route::cached, job.chunk.not_direct});
+      reroute(job, {last_resort, job.chunk.not_direct});
     }
   } catch (...) {
     job.ledger->fail(std::current_exception());

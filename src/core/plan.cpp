@@ -48,7 +48,7 @@ Chunk cut_write(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& cho
   const Extent ahead = cutter.ahead();
   Chunk chunk = chunk_for(choose(ahead));
   std::uint64_t limit = ahead.end();
-  if (chunk.route != Route::cached) {
+  if (chunk.route != Route::cached && chunk.route != Route::remote) {
     // The page cache works in pages, and none may be shared with a write that goes past it.
     const std::uint64_t unit = std::max(limits.alignment, page_size());
     if (ahead.offset % unit != 0 || ahead.size < unit) {

@@ -18,7 +18,7 @@ using Plan = std::vector<Chunk>;
 struct PlanLimits {
   std::uint64_t slot_size = 0;    ///< Bounds a chunk, and any piece that is not a copy.
   std::uint64_t window_size = 0;  ///< Bounds a mapped chunk instead.
-  std::uint64_t alignment = 0;    ///< Of staged and direct extents. It divides both sizes.
+  std::uint64_t alignment = 0;    ///< Of extents that pass the page cache. It divides both sizes.
   /// Bounds a cached chunk, so that several threads share a short transfer.
   std::uint64_t cached_size = slot_size;
   /// Direct reads stop here, before the file's last, partial block.

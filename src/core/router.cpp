@@ -48,7 +48,11 @@ void Router::admit(Store& store) {
         tally_.not_direct({"other_route_required", "Another route was required.", ""});
   }
 
-  if (require == Route::staged) {
+  if (require == Route::remote && store.remote() == nullptr) {
+    refuse(store, Route::remote, {"", "It serves only URLs.", ""});
+  } else if (require == Route::mapped && store.remote() != nullptr) {
+    refuse(store, Route::mapped, {"", "It serves only local files.", ""});
+  } else if (require == Route::staged) {
     if (const auto reason = store.uncached_refusal()) refuse(store, Route::staged, *reason);
   } else if (require == Route::mapped && terms_.direction == Direction::write) {
     refuse(store, Route::mapped, {"", "It serves only reads.", ""});
@@ -56,6 +60,13 @@ void Router::admit(Store& store) {
 }
 
 Choice Router::choose(Store& store, Extent extent) {
+  RemoteStore* const remote = store.remote();
+  if (remote != nullptr && (terms_.require == Route::remote || !remote->is_local(extent))) {
+    if (terms_.require.value_or(Route::remote) != Route::remote) {
+      refuse(store, *terms_.require, {"", "The bytes are not in this node's cache.", ""});
+    }
+    return {Route::remote, prospects_[&store].refusal};
+  }
   if (terms_.require) return {*terms_.require, prospects_[&store].refusal};
   // The page cache takes a small write far sooner than a drive does.
   const bool is_cached =
@@ -87,12 +98,13 @@ std::string_view Router::why_not_direct(Store& store, Extent extent, bool is_cac
   return prospect.refusal;
 }
 
-Route Router::through_cache(const Store& store, Extent extent) const {
+Route Router::through_cache(Store& store, Extent extent) const {
   // tmpfs has small pages, which pin no faster than they copy. A window has a fixed price, which
   // less than a slot does not earn back.
   const bool maps = sizing_.prefer_mapped && terms_.direction == Direction::read &&
                     !terms_.is_brief && extent.size == sizing_.slot_size &&
-                    !device_.traits().id.is_host() && !store.traits().in_memory;
+                    !device_.traits().id.is_host() && !store.traits().in_memory &&
+                    store.remote() == nullptr;
   return maps ? Route::mapped : Route::cached;
 }
 

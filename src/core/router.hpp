@@ -26,7 +26,7 @@ class Router {
 
   SharedReason direct_refusal(Store& store) const;
   std::string_view why_not_direct(Store& store, Extent extent, bool is_cached);
-  Route through_cache(const Store& store, Extent extent) const;
+  Route through_cache(Store& store, Extent extent) const;
 
   Device& device_;
   const Sizing& sizing_;

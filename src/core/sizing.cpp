@@ -70,6 +70,8 @@ Sizing size_pipeline(const Settings& settings, const CpuAllowance& cores,
       wanted, std::max(affordable / (few_threads ? 4 : 2),
                        std::min<std::uint64_t>(least_slots, affordable - Sizing::windows))));
   sizing.window_size = (affordable - sizing.slots) / Sizing::windows * sizing.slot_size;
+  sizing.spare_slots =
+      static_cast<unsigned>(std::min(affordable - sizing.slots, settings.connections));
   sizing.prefer_mapped = few_threads && sizing.window_size >= least_window_for_mapped;
   return sizing;
 }

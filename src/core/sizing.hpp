@@ -21,6 +21,9 @@ struct Sizing {
   std::uint64_t slot_size = 0;
   unsigned slots = 0;
   std::uint64_t window_size = 0;  ///< Slots and windows together stay within the pinned budget.
+  /// A server needs more reads in flight than a drive. These take the windows' share of the budget,
+  /// and so are not pinned where windows are preferred.
+  unsigned spare_slots = 0;
   unsigned queue_depth = 0;
   unsigned device_slots = 0;    ///< For the direct route, from the scratch budget.
   bool has_spare_core = false;  ///< For a caller to copy on while it waits.

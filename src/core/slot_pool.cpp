@@ -13,12 +13,20 @@ SlotPool::SlotPool(unsigned count, std::uint64_t slot_size, const std::optional<
     : SlotPool(count) {
   memory_ = {count * slot_size, numa};
   const auto all = memory_.bytes();
-  if (all.empty()) {
+  if (all.empty() && count > 0) {
     fail(ErrorKind::out_of_memory,
          "cannot reserve {} for staging; lower the option 'pinned_budget'",
          format_bytes(count * slot_size));
   }
   for (std::size_t i = 0; i < count; ++i) slots_[i].bytes = all.subspan(i * slot_size, slot_size);
+}
+
+void SlotPool::forgo_pinning() {
+  for (Slot& slot : slots_) slot.pin_tried = true;
+}
+
+bool SlotPool::owns(const Slot* slot) const {
+  return !std::less()(slot, slots_.data()) && std::less()(slot, slots_.data() + slots_.size());
 }
 
 Slot* SlotPool::lease() {

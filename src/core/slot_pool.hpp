@@ -30,7 +30,11 @@ class SlotPool {
   /// With no bytes. The first holder of each gives it memory on the device.
   explicit SlotPool(unsigned count);
 
+  /// Keeps all of its slots from being pinned.
+  void forgo_pinning();
+
   bool has_free() const { return !free_.empty(); }
+  bool owns(const Slot* slot) const;
   /// The slot freed last, so that a light load keeps to a few.
   Slot* lease();
   void release(Slot* slot) { free_.push_back(slot); }

@@ -13,6 +13,7 @@
 #include "handles.hpp"
 #include "piece.hpp"
 #include "refusal.hpp"
+#include "waiting.hpp"
 
 namespace headrace {
 
@@ -32,7 +33,7 @@ struct StoreTraits {
   bool in_memory = false;          ///< There is no drive behind its cache.
 };
 
-/// An aligned read or write that goes past the page cache.
+/// An aligned read or write that goes past the page cache, to a drive or to a server.
 struct Access {
   Direction direction = Direction::read;
   std::uint64_t offset = 0;
@@ -63,6 +64,31 @@ class DirectStore {
   virtual bool is_registered(std::span<const std::byte> memory) = 0;
 };
 
+/// An object's path over the network. Any thread may call it.
+class RemoteStore {
+ public:
+  /// What a transfer asks of its accesses.
+  struct Demand {
+    IsAbandoned is_abandoned;  ///< If so, they end soon, with a failure.
+    bool insists = false;      ///< On the server's bytes, whatever the node holds.
+  };
+
+  virtual ~RemoteStore() = default;
+
+  /// Stores that share it share a queue. No drive has this number.
+  virtual std::uint64_t server() const = 0;
+  /// The chunks that are worth having in flight on that server now. It never waits.
+  virtual unsigned depth() const = 0;
+  /// Whether the node holds the extent, so that the store's other calls can read it. They throw a
+  /// Refusal if that turns out wrong.
+  virtual bool is_local(Extent extent) = 0;
+
+  /// Starts an access to host memory; or throws, and does not call `done`.
+  virtual void start(const Access& access, const Demand& demand, Completion done) = 0;
+  /// Reads a header, and waits for it.
+  virtual void fetch(std::uint64_t offset, std::span<std::byte> out) = 0;
+};
+
 /// One opened object. Any thread may call it. A call moves all that was asked, or fails.
 class Store {
  public:
@@ -84,6 +110,8 @@ class Store {
   virtual void perform(const Access& access) = 0;
 
   virtual DirectStore& direct() = 0;
+  /// Null for a file.
+  virtual RemoteStore* remote() { return nullptr; }
 
   /// Maps a page-aligned extent, or throws a Refusal. Touching it can raise SIGBUS.
   virtual Mapping map(Extent extent) = 0;

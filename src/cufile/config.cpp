@@ -19,11 +19,6 @@ constexpr std::array<std::pair<const char*, const char*>, 5> variables{{
     {"CUFILE_LOGGING_LEVEL", "logging.level"},
 }};
 
-const char* variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr && *value != '\0' ? value : nullptr;
-}
-
 void flatten(const nlohmann::json& object, const std::string& prefix,
              std::map<std::string, std::string>& values) {
   for (const auto& [key, value] : object.items()) {
@@ -38,15 +33,15 @@ void flatten(const nlohmann::json& object, const std::string& prefix,
 }  // namespace
 
 Config::Config(const std::filesystem::path& root) {
-  const char* named = variable("CUFILE_ENV_PATH_JSON");
-  path_ = named != nullptr ? named : (root / "etc/cufile.json").string();
+  const std::string named = variable({"CUFILE_ENV_PATH_JSON"});
+  path_ = !named.empty() ? named : (root / "etc/cufile.json").string();
   if (const auto json = read_small_file(path_)) {
     flatten(parse_json_object(*json, path_, ErrorKind::argument, Comments::allowed), "", values_);
-  } else if (errno != ENOENT || named != nullptr) {
+  } else if (errno != ENOENT || !named.empty()) {
     throw system_failure(path_, "read", errno);
   }
   for (const auto& [name, key] : variables) {
-    if (const char* value = variable(name)) values_[key] = value;
+    if (const std::string value = variable({name}); !value.empty()) values_[key] = value;
   }
 }
 

@@ -4,6 +4,7 @@
 #include "probe_process.hpp"
 #include "rules.hpp"
 #include "system.hpp"
+#include "url.hpp"
 
 namespace headrace {
 namespace {
@@ -17,6 +18,11 @@ checkup::Facts read_capture(const std::filesystem::path& path) {
 }  // namespace
 
 detail::Diagnosis detail::examine(const Examination& examination) {
+  if (is_url(examination.path)) {
+    fail(ErrorKind::argument,
+         "{}: is a URL, which is never direct; name a local path, such as the cache's folder",
+         shown(examination.path));
+  }
   const bool captures = !examination.capture.empty();
   if (captures) {
     check_replaceable(examination.capture);

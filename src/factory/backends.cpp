@@ -6,21 +6,24 @@
 #include "headrace/engine.hpp"
 #include "headrace/version.hpp"
 #include "host_device.hpp"
+#include "remote_space.hpp"
 #include "text.hpp"
 
 namespace headrace {
 
 Backends node_backends(const Settings& settings) {
+  const OpenFile open_file = [queue = std::make_shared<SharedIoQueue>(settings),
+                              cufile = std::make_shared<CuFileEngine>(settings)](
+                                 const std::filesystem::path& path, Opening opening) {
+    return open_file_store(path, opening, queue, cufile);
+  };
   return {
-      [queue = std::make_shared<SharedIoQueue>(settings),
-       cufile = std::make_shared<CuFileEngine>(settings)](const std::filesystem::path& path,
-                                                          Opening opening) {
-        return open_file_store(path, opening, queue, cufile);
-      },
+      open_file,
       [slot = slot_size(settings)](DeviceId device) {
         return device.is_host() ? open_host_device() : open_gpu(device.ordinal(), slot);
       },
       [] { return cpu_allowance(); },
+      make_remote_space(settings, open_file),
   };
 }
 

@@ -3,7 +3,6 @@
 #include <list>
 
 #include "fail.hpp"
-#include "location.hpp"
 #include "one_stream.hpp"
 #include "ranges.hpp"
 #include "runtime.hpp"
@@ -115,7 +114,7 @@ void FileTransfer::cancel() {
 }
 
 File::File(const std::filesystem::path& path, OpenMode mode, const std::optional<Engine>& engine) {
-  check_path(path.string());
+  check_location(path);
   const Engine chosen = engine_or_shared(engine);
   state_ = std::make_shared<State>(
       State{chosen, chosen.runtime().open(path, opening_for(mode)), mode != OpenMode::read});

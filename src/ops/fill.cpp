@@ -23,13 +23,16 @@ Fill::Fill(const FillContext& context, Pipeline& pipeline, Selection selection, 
       selection_(std::move(selection)),
       checks_(selection_.parts.size()),
       transfer_(pipeline, context.tally, {Direction::read, context.options.require, stream}) {
-  std::unordered_set<const Shard*> admitted;
+  std::vector<const Model::Place*> needed;
   for (const Part& part : selection_.parts) {
     for (const Model::Place& place : context_.model.places(part.tensor)) {
-      if (needs(part, place) && admitted.insert(&place.shard()).second) {
-        transfer_.admit(*place.shard().store);
-      }
+      if (needs(part, place)) needed.push_back(&place);
     }
+  }
+  context_.model.open(needed);
+  std::unordered_set<const Shard*> admitted;
+  for (const Model::Place* place : needed) {
+    if (admitted.insert(&place->shard()).second) transfer_.admit(*place->shard().store);
   }
 }
 

@@ -8,6 +8,7 @@
 #include "fail.hpp"
 #include "manifest.hpp"
 #include "names.hpp"
+#include "objects.hpp"
 #include "system.hpp"
 #include "text.hpp"
 
@@ -54,7 +55,7 @@ void check_numbered_shards(const fs::path& folder, const Names& shards) {
     for (unsigned i = 0; i < total; ++i) {
       if (std::ranges::binary_search(shards, numbered(first + i))) continue;
       throw Error(ErrorKind::not_found,
-                  fmt::format("{}: the shard {} is missing; download it", folder.string(),
+                  fmt::format("{}: the shard {} is missing; download it", shown(folder),
                               quote(numbered(first + i))),
                   ENOENT);
     }
@@ -83,7 +84,7 @@ bool is_uncommitted(const fs::path& folder, std::string_view name) {
   } else if (std::ranges::any_of(names, [](auto& name) { return step_of(name).has_value(); })) {
     cause = "holds the steps of a run; give the folder of one";
   }
-  throw Error(ErrorKind::not_found, fmt::format("{}: {}", folder.string(), cause), ENOENT);
+  throw Error(ErrorKind::not_found, fmt::format("{}: {}", shown(folder), cause), ENOENT);
 }
 
 }  // namespace
@@ -110,30 +111,39 @@ Names names_if_any(const fs::path& folder) {
   }
 }
 
-std::vector<fs::path> model_files_in(const fs::path& folder) {
-  const Names names = names_in(folder);
+Names names_if_any(const fs::path& folder, const Runtime& runtime) {
+  if (!is_url(folder)) return names_if_any(folder);
+  Names names;
+  for (ListedObject& object : objects_in(folder, ObjectSpace::Reach::children, runtime)) {
+    names.push_back(std::move(object.name));
+  }
+  return names;
+}
+
+std::vector<fs::path> model_files_in(const fs::path& folder, const Runtime& runtime) {
+  const Names names = is_url(folder) ? discover_names(folder, runtime) : names_in(folder);
   for (const std::string_view usual : {manifest_name, usual_index_name}) {
-    if (std::ranges::binary_search(names, usual)) return {folder / usual};
+    if (std::ranges::binary_search(names, usual)) return {inside(folder, usual)};
   }
 
   const Names indexes = ending_in(names, ".safetensors.index.json");
-  if (indexes.size() == 1) return {folder / indexes[0]};
+  if (indexes.size() == 1) return {inside(folder, indexes[0])};
   if (indexes.size() > 1) {
-    fail(ErrorKind::argument, "{}: holds several indexes, {}; give the one to load",
-         folder.string(), format_names(indexes));
+    fail(ErrorKind::argument, "{}: holds several indexes, {}; give the one to load", shown(folder),
+         format_names(indexes));
   }
 
   Names shards = ending_in(names, ".safetensors");
   std::erase_if(shards, [&](const std::string& name) { return is_uncommitted(folder, name); });
   if (shards.empty()) {
-    if (std::ranges::binary_search(names, "snapshots"))
-      return model_files_in(cached_snapshot(folder));
+    if (std::ranges::binary_search(names, "snapshots") && !is_url(folder))
+      return model_files_in(cached_snapshot(folder), runtime);
     fail_no_model(folder, names);
   }
   check_numbered_shards(folder, shards);
   std::vector<fs::path> files;
   files.reserve(shards.size());
-  for (const std::string& shard : shards) files.push_back(folder / shard);
+  for (const std::string& shard : shards) files.push_back(inside(folder, shard));
   return files;
 }
 

@@ -4,16 +4,21 @@
 #include <string>
 #include <vector>
 
+#include "runtime.hpp"
+
 namespace headrace {
 
 /// Sorted. Hidden files are left out: macOS saves a "._name" beside each file that it copies.
 std::vector<std::string> names_in(const std::filesystem::path& folder);
 /// The same, but none where the folder does not exist.
 std::vector<std::string> names_if_any(const std::filesystem::path& folder);
+/// The same for a folder that may be remote, where hidden names count too.
+std::vector<std::string> names_if_any(const std::filesystem::path& folder, const Runtime& runtime);
 
 /// The files that stand for the model in a folder: its manifest, its index, or else all its
 /// safetensors files but those of a save that was never committed.
 /// A repository's folder in the Hugging Face cache stands for its main snapshot.
-std::vector<std::filesystem::path> model_files_in(const std::filesystem::path& folder);
+std::vector<std::filesystem::path> model_files_in(const std::filesystem::path& folder,
+                                                  const Runtime& runtime);
 
 }  // namespace headrace

@@ -12,6 +12,11 @@ const Shard& ListedShard::open() {
   return *shard_;
 }
 
+bool ListedShard::is_far() {
+  const std::lock_guard lock(mutex_);
+  return !shard_ && is_url(path_);
+}
+
 Shard ListedShard::read() const {
   const bool verifies = verify_ != Verify::never;
   Shard shard(runtime_.open(path_), verifies ? Verify::always : Verify::never, nullptr);

@@ -24,6 +24,8 @@ class ListedShard {
 
   /// Its entries are the listed parts, in their order. Throws unless it is the listed file.
   const Shard& open();
+  /// Whether `open` would wait for a server.
+  bool is_far();
 
  private:
   Shard read() const;

@@ -6,7 +6,6 @@
 #include "fail.hpp"
 #include "folder.hpp"
 #include "index.hpp"
-#include "location.hpp"
 #include "sniff.hpp"
 
 namespace headrace {
@@ -24,15 +23,13 @@ Model::Model(const Source& source, const Runtime& runtime, const LoadOptions& op
       }) {
   const auto& paths = source.paths();
   if (paths.empty()) fail(ErrorKind::argument, "the source is an empty list of files");
-  name_ =
-      paths[0].string() + (paths.size() > 1 ? fmt::format(" and {} more", paths.size() - 1) : "");
-  for (const fs::path& path : paths) {
-    check_path(path.string());
-    if (std::error_code ignored; fs::is_directory(path, ignored)) {
-      for (const fs::path& file : model_files_in(path)) add_file(file);
-    } else {
-      add_file(path);
-    }
+  const PollScope scope(poll_);
+  std::vector<std::vector<OpenedFile>> found(paths.size());
+  for_each_file(is_url(paths[0]), paths.size(),
+                [&](std::size_t i) { found[i] = open_files_of(paths[i]); });
+  name_ = shown(paths[0]) + (paths.size() > 1 ? fmt::format(" and {} more", paths.size() - 1) : "");
+  for (auto& files : found) {
+    for (OpenedFile& file : files) add_file(std::move(file));
   }
   by_name_.reserve(tensors_.size());
   for (std::size_t i = 0; i < tensors_.size(); ++i) {
@@ -52,7 +49,33 @@ std::span<const Model::Place> Model::places(std::size_t tensor) const {
 }
 
 void Model::open_all() const {
-  for (ListedShard& shard : listed_) shard.open();
+  std::vector<ListedShard*> all;
+  for (ListedShard& shard : listed_) all.push_back(&shard);
+  open_listed(all);
+}
+
+void Model::open(std::span<const Place* const> places) const {
+  std::unordered_set<const ListedShard*> seen;
+  std::vector<ListedShard*> shards;
+  for (const Place* place : places) {
+    auto* const* listed = std::get_if<ListedShard*>(&place->file);
+    if (listed != nullptr && seen.insert(*listed).second) shards.push_back(*listed);
+  }
+  open_listed(shards);
+}
+
+void Model::open_listed(std::span<ListedShard* const> shards) const {
+  const PollScope scope(poll_);
+  for_each_file(std::ranges::any_of(shards, &ListedShard::is_far), shards.size(),
+                [&](std::size_t i) { shards[i]->open(); });
+}
+
+std::vector<Store*> Model::stores() const {
+  open_all();
+  std::vector<Store*> all;
+  for (const Shard& shard : shards_) all.push_back(shard.store.get());
+  for (ListedShard& shard : listed_) all.push_back(shard.open().store.get());
+  return all;
 }
 
 void Model::describe(Tally& tally) const {
@@ -77,40 +100,54 @@ std::size_t Model::index_of(std::string_view name) const {
   fail(ErrorKind::argument, "{}: has no tensor named {}", name_, quote(name));
 }
 
-void Model::add_file(const fs::path& path) {
+std::vector<Model::OpenedFile> Model::open_files_of(const fs::path& given) const {
+  const fs::path location = pinned(given, runtime_);
+  std::vector<OpenedFile> files;
+  if (auto store = open_unless_folder(location, runtime_)) {
+    files.push_back({location, std::move(store)});
+    return files;
+  }
+  for (fs::path& path : model_files_in(location, runtime_)) files.push_back({std::move(path)});
+  for_each_file(is_url(location), files.size(),
+                [&](std::size_t i) { files[i].store = runtime_.open(files[i].path); });
+  return files;
+}
+
+void Model::add_file(OpenedFile file) {
   if (!files_.empty()) poll_();
-  auto store = runtime_.open(path);
+  auto& [path, store] = file;
   const std::string start = read_start(*store);
-  if (looks_like_manifest(start) || path.filename() == manifest_name) {
-    return add_checkpoint(path, parse_manifest(read_listing(*store), path.string()));
+  if (looks_like_manifest(start) || file_name_of(path) == manifest_name) {
+    return add_checkpoint(path, parse_manifest(read_listing(*store), store->traits().name));
   }
   if (looks_like_json(start)) return add_indexed(path, read_listing(*store));
   add_shard(Shard(std::move(store), verify_, poll_), nullptr);
 }
 
 void Model::add_indexed(const fs::path& path, const std::string& text) {
-  const ShardIndex index = parse_index(text, path.string());
-  std::vector<std::unique_ptr<Store>> stores;
+  const ShardIndex index = parse_index(text, shown(path));
+  std::vector<OpenedFile> files;
+  for (const auto& [shard, names] : index) files.push_back({inside(parent_of(path), shard)});
   try {
-    for (const auto& [shard, names] : index) {
-      stores.push_back(runtime_.open(path.parent_path() / shard));
-    }
+    for_each_file(is_url(path), files.size(),
+                  [&](std::size_t i) { files[i].store = runtime_.open(files[i].path); });
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::not_found) throw;
-    stores.clear();
+    files.clear();
     // A save may have replaced the model just now.
     if (const std::string now = read_listing(*runtime_.open(path)); now != text) {
       return add_indexed(path, now);
     }
-    throw Error(error.kind(),
-                fmt::format("{}: a shard is missing: {}", path.string(), error.what()),
+    throw Error(error.kind(), fmt::format("{}: a shard is missing: {}", shown(path), error.what()),
                 error.system_error());
   }
-  auto store = stores.begin();
-  for (const auto& [shard, names] : index) {
-    if (store != stores.begin()) poll_();
-    add_shard(Shard(std::move(*store++), verify_, poll_), &names);
-  }
+  std::vector<std::optional<Shard>> shards(files.size());
+  for_each_file(is_url(path), files.size(), [&](std::size_t i) {
+    if (i > 0) PollScope::poll();
+    shards[i].emplace(std::move(files[i].store), verify_, PollScope::poll);
+  });
+  auto shard = shards.begin();
+  for (const auto& [name, tensors] : index) add_shard(std::move(**shard++), &tensors);
 }
 
 void Model::add_shard(Shard opened, const std::vector<std::string>* only) {
@@ -138,8 +175,9 @@ void Model::add_checkpoint(const fs::path& path, Manifest parsed) {
   std::vector<std::vector<Place>> places(manifest.tensors.size());
   std::vector<std::size_t> order;
   for (const Manifest::File& file : manifest.files) {
-    files_.push_back(path.parent_path() / file.name);
-    ListedShard& shard = listed_.emplace_back(runtime_, files_.back(), manifest, file, verify_);
+    const fs::path location = inside(parent_of(path), file.name);
+    files_.emplace_back(shown(location));
+    ListedShard& shard = listed_.emplace_back(runtime_, location, manifest, file, verify_);
     for (std::size_t i = 0; i < file.parts.size(); ++i) {
       const auto& [tensor, box] = file.parts[i];
       if (places[tensor].empty()) order.push_back(tensor);

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "listed_shard.hpp"
+#include "objects.hpp"
 
 namespace headrace {
 
@@ -40,6 +41,10 @@ class Model {
 
   /// Checks the headers that have not been needed yet.
   void open_all() const;
+  /// The same for the files of these places, side by side where they are remote.
+  void open(std::span<const Place* const> places) const;
+  /// Of every file that holds tensors. It opens them.
+  std::vector<Store*> stores() const;
   /// Tells a job's report whether what it reads is verified, and why not.
   void describe(Tally& tally) const;
   /// Tells the options' `progress` that no byte has moved yet.
@@ -50,7 +55,14 @@ class Model {
   std::size_t index_of(std::string_view name) const;
 
  private:
-  void add_file(const std::filesystem::path& path);
+  struct OpenedFile {
+    std::filesystem::path path;
+    std::unique_ptr<Store> store;
+  };
+
+  std::vector<OpenedFile> open_files_of(const std::filesystem::path& given) const;
+  void open_listed(std::span<ListedShard* const> shards) const;
+  void add_file(OpenedFile file);
   void add_indexed(const std::filesystem::path& path, const std::string& text);
   void add_shard(Shard opened, const std::vector<std::string>* only);
   void add_checkpoint(const std::filesystem::path& path, Manifest parsed);

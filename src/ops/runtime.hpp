@@ -8,10 +8,12 @@
 #include <mutex>
 
 #include "headrace/engine.hpp"
+#include "object_space.hpp"
 #include "per_process.hpp"
 #include "pipeline.hpp"
 #include "settings.hpp"
 #include "slab_pool.hpp"
+#include "url.hpp"
 
 namespace headrace {
 
@@ -20,6 +22,7 @@ struct Backends {
   std::function<std::unique_ptr<Store>(const std::filesystem::path&, Opening)> open_store;
   std::function<std::unique_ptr<Device>(DeviceId)> open_device;
   std::function<CpuAllowance()> cores;
+  std::shared_ptr<ObjectSpace> objects;
 };
 
 /// What an Engine holds: a pipeline for each device that it has served. Thread-safe.
@@ -31,8 +34,9 @@ class Runtime {
   const Settings& settings() const { return settings_; }
   std::unique_ptr<Store> open(const std::filesystem::path& path,
                               Opening opening = Opening::snapshot) const {
-    return backends_.open_store(path, opening);
+    return is_url(path) ? objects().open(path, opening) : backends_.open_store(path, opening);
   }
+  ObjectSpace& objects() const { return *backends_.objects; }
   Pipeline& pipeline(DeviceId device);
   /// The bytes that all readers together have read ahead to the device.
   std::atomic<std::uint64_t>& read_ahead_bytes(DeviceId device);

@@ -46,7 +46,8 @@ Shard::Shard(std::unique_ptr<Store> opened, Verify verify, const Poll& poll)
 
 std::string read_text(Store& store, std::uint64_t offset, std::uint64_t size) {
   std::string text(size, '\0');
-  store.read(offset, std::as_writable_bytes(std::span(text)));
+  const auto bytes = std::as_writable_bytes(std::span(text));
+  store.remote() != nullptr ? store.remote()->fetch(offset, bytes) : store.read(offset, bytes);
   return text;
 }
 

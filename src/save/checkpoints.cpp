@@ -14,7 +14,11 @@ namespace fs = std::filesystem;
 Checkpoints::Checkpoints(const fs::path& folder, CheckpointOptions options)
     : folder_(anchored(folder)), options_(std::move(options)) {
   if (options_.keep == 0) fail(ErrorKind::argument, "keep must be at least 1");
-  for (fs::path& drive : options_.drives) drive = anchored(drive);
+  for (fs::path& drive : options_.drives) {
+    drive = anchored(drive);
+    if (is_url(drive) || is_url(folder_))
+      fail(ErrorKind::argument, "drives are local folders, and serve only a run in a local folder");
+  }
 }
 
 Save Checkpoints::save(std::uint64_t step, const std::map<std::string, Tensor>& tensors,
@@ -24,9 +28,13 @@ Save Checkpoints::save(std::uint64_t step, const std::map<std::string, Tensor>& 
       std::bind_front(publish_step, folder_, options_, step, metadata_to_save(options)));
 }
 
-std::vector<std::uint64_t> Checkpoints::steps() const { return steps_in(folder_); }
+std::vector<std::uint64_t> Checkpoints::steps(const std::optional<Engine>& engine) const {
+  return steps_in(folder_, engine_or_shared(engine).runtime());
+}
 
-fs::path Checkpoints::folder_of(std::uint64_t step) const { return folder_ / step_name(step); }
+fs::path Checkpoints::folder_of(std::uint64_t step) const {
+  return inside(folder_, step_name(step));
+}
 
 std::optional<Restored> Checkpoints::restore(const std::map<std::string, Tensor>& targets,
                                              std::optional<std::uint64_t> step,

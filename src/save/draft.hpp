@@ -2,43 +2,60 @@
 
 #include <filesystem>
 #include <functional>
+#include <memory>
+#include <set>
+#include <string>
 #include <string_view>
 
-#include "handles.hpp"
 #include "writer.hpp"
 
 namespace headrace {
 
-/// The right to replace one thing in a folder, and a hidden place there for the new files.
+/// The replacing of one thing in a folder, so that no reader sees a part of it.
 ///
-/// Savers of one subject take turns, in any processes. Each clears what the last has left.
+/// On a drive, savers of one subject take turns, in any processes, and write in a hidden place that
+/// each clears. In a bucket there are no turns and no renaming, but an object appears only whole.
 class Draft {
  public:
-  /// Waits for its turn. The context must outlive it.
-  Draft(const std::filesystem::path& folder, std::string_view subject, const WriteContext& context);
+  using Names = std::set<std::string>;
+
   Draft(const Draft&) = delete;
   Draft& operator=(const Draft&) = delete;
-  ~Draft();
+  virtual ~Draft() = default;
 
-  /// Whether one is held, or was left by a saver that was killed or could not sweep.
-  static bool is_begun(const std::filesystem::path& folder, std::string_view subject);
-
-  /// A name that no tool takes for a model's.
-  std::filesystem::path new_file() const;
+  /// Where to write what is to be at `path`.
+  virtual std::filesystem::path new_file(const std::filesystem::path& path) = 0;
+  /// Puts it there, once it is synced. That is durable only after `sync_folder`.
+  virtual void place(const std::filesystem::path& written, const std::filesystem::path& path) = 0;
   /// Makes the names beside `path` durable, and then replaces it with this text, durably.
-  void commit(const std::filesystem::path& path, std::string_view text) const;
+  virtual void commit(const std::filesystem::path& path, std::string_view text) = 0;
+
+  /// For a sweep: which of a folder's shards may go, when only those in `live` are named by an
+  /// index or a manifest.
+  virtual Names sift(const std::filesystem::path& folder, Names shards, const Names& live) = 0;
   /// Sweeps before the work, to make room, and after it, whether it has failed or not. A sweep that
   /// fails is only reported.
-  void between_sweeps(const std::function<void()>& sweep, const std::function<void()>& work) const;
+  void between_sweeps(const std::function<void()>& sweep, const std::function<void()>& work);
 
- private:
-  bool try_lock();
-  void clear() const noexcept;
+ protected:
+  explicit Draft(const WriteContext& context) : context_(context) {}
 
-  const std::filesystem::path path_;
+  void write_text(const std::filesystem::path& path, Opening opening, std::string_view text) const;
+
   const WriteContext& context_;
-  Descriptor lock_;
-  mutable bool is_swept_ = true;
+  bool is_swept_ = true;
 };
+
+/// Waits for its turn. The context must outlive the draft.
+std::unique_ptr<Draft> begin_draft(const std::filesystem::path& folder, std::string_view subject,
+                                   const WriteContext& context);
+
+/// The two kinds of it.
+std::unique_ptr<Draft> begin_folder_draft(const std::filesystem::path& folder,
+                                          std::string_view subject, const WriteContext& context);
+std::unique_ptr<Draft> begin_bucket_draft(const WriteContext& context);
+
+/// Whether one is held on a drive, or was left by a saver that was killed or could not sweep.
+bool is_draft_begun(const std::filesystem::path& folder, std::string_view subject);
 
 }  // namespace headrace

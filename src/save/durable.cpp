@@ -5,13 +5,13 @@
 
 #include "fail.hpp"
 #include "handles.hpp"
-#include "location.hpp"
 
 namespace headrace {
 
 namespace fs = std::filesystem;
 
 void sync_folder(const fs::path& folder) {
+  if (is_url(folder)) return;
   const Descriptor opened(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // File systems that commit each name at once may not have the call.
   if (opened && (::fsync(opened.get()) == 0 || errno == EINVAL || errno == ENOTSUP)) return;
@@ -20,7 +20,7 @@ void sync_folder(const fs::path& folder) {
 
 void make_folders(const fs::path& folder) {
   std::error_code ignored;
-  if (fs::is_directory(folder, ignored)) return;
+  if (is_url(folder) || fs::is_directory(folder, ignored)) return;
   make_folders(folder.parent_path());
   if (::mkdir(folder.c_str(), 0777) != 0) {
     const int code = errno;
@@ -43,6 +43,10 @@ void remove_file(const fs::path& path) {
   }
 }
 
+void remove_file(const fs::path& location, const Runtime& runtime) {
+  is_url(location) ? runtime.objects().remove(location) : remove_file(location);
+}
+
 bool is_taken(const fs::path& path) {
   struct stat facts{};
   if (::lstat(path.c_str(), &facts) == 0) return true;
@@ -51,7 +55,8 @@ bool is_taken(const fs::path& path) {
 }
 
 fs::path anchored(const fs::path& path) {
-  check_path(path.string());
+  check_location(path);
+  if (is_url(path)) return file_name_of(path).empty() ? parent_of(path) : path;
   if (path.empty()) fail(ErrorKind::argument, "the path is empty");
   std::error_code error;
   const fs::path whole = fs::absolute(path, error);
@@ -60,6 +65,7 @@ fs::path anchored(const fs::path& path) {
 }
 
 fs::path real_path(const fs::path& path) {
+  if (is_url(path)) return path;
   std::error_code error;
   const fs::path real = fs::weakly_canonical(path, error);
   return error ? path : real;

@@ -3,21 +3,26 @@
 
 #include <filesystem>
 
+#include "runtime.hpp"
+
 namespace headrace {
 
 /// Makes the changes to its names durable.
 void sync_folder(const std::filesystem::path& folder);
-/// Makes it and any above it, durably.
+/// Makes it and any above it, durably. A bucket needs neither of these.
 void make_folders(const std::filesystem::path& folder);
 
 /// These two are durable only after `sync_folder`. A file to remove need not exist.
 void move_file(const std::filesystem::path& from, const std::filesystem::path& to);
 void remove_file(const std::filesystem::path& path);
+/// The same for what may be an object.
+void remove_file(const std::filesystem::path& location, const Runtime& runtime);
 
 /// Whether anything has that name. Throws where that cannot be told.
 bool is_taken(const std::filesystem::path& path);
 
 /// The path from the root, with no trailing slash, so that it outlasts a change of directory.
+/// A URL only loses that slash.
 std::filesystem::path anchored(const std::filesystem::path& path);
 /// With no links or dots, as far as it exists.
 std::filesystem::path real_path(const std::filesystem::path& path);

@@ -62,6 +62,7 @@ struct Background {
     const Poll poll = [&] {
       if (pending.is_cancelled) throw Error(ErrorKind::storage, "it was cancelled", ECANCELED);
     };
+    const PollScope scope(poll);
     const std::vector<Outgoing>& tensors = snapshot->wait();
     if (snapshot->is_whole()) queue.mark_staged(pending);
     queue.wait_for_turn(pending, poll);
@@ -122,9 +123,11 @@ void block_until_staged(PendingSave& pending, const Poll& poll) {
 Report publish_now(const fs::path& subject, const std::vector<Outgoing>& tensors,
                    const SaveOptions& options, std::optional<Stream> stream,
                    const Publish& publish) {
+  check_writable(subject);
   Tally tally;
   const Engine engine = engine_or_shared(options.engine);
   const Poll poll = progress_poll(options, tally, bytes_of(tensors));
+  const PollScope scope(poll);
   Publishing::refuse_nested(subject);
   SaveQueue::get().wait_for_earlier(std::nullopt, poll);
   SaveQueue::get().throw_unseen();
@@ -142,6 +145,7 @@ Report publish_now(const fs::path& subject, const std::vector<Outgoing>& tensors
 
 Save publish_later(const fs::path& subject, std::vector<Outgoing> tensors,
                    const SaveOptions& options, Publish publish) {
+  check_writable(subject);
   const auto tally = std::make_shared<Tally>();
   const Poll poll = progress_poll(options, *tally, bytes_of(tensors));
   SaveQueue& queue = SaveQueue::get();

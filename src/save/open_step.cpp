@@ -36,12 +36,14 @@ Report verify_step(const Model& model, Runtime& runtime, LoadOptions options) {
   std::uint64_t bytes = 0;
   for (const TensorInfo& tensor : model.tensors()) bytes += tensor.bytes();
   const bool fits = bytes < available_host_memory() / 2 / ranks_on_node();
-  options.require = fits && !options.require ? std::optional(Route::cached) : std::nullopt;
+  options.require = fits && !options.require && !is_url(model.name()) ? std::optional(Route::cached)
+                                                                      : std::nullopt;
   return verify_model(model, runtime, options);
 }
 
-std::vector<std::uint64_t> candidates_in(const fs::path& run, std::optional<std::uint64_t> step) {
-  std::vector<std::uint64_t> steps = steps_in(run, Steps::ever_committed);
+std::vector<std::uint64_t> candidates_in(const fs::path& run, std::optional<std::uint64_t> step,
+                                         const Runtime& runtime) {
+  std::vector<std::uint64_t> steps = steps_in(run, runtime, Steps::ever_committed);
   if (!step) return steps;
   if (std::ranges::binary_search(steps, *step)) return {*step};
   throw Error(ErrorKind::not_found, fmt::format("{}: has no step {}", run.string(), *step), ENOENT);
@@ -52,9 +54,9 @@ std::vector<std::uint64_t> candidates_in(const fs::path& run, std::optional<std:
 struct OpenStep::State {
   State(std::uint64_t its_step, const fs::path& run, const LoadOptions& options)
       : step(its_step),
-        folder(run / step_name(step)),
+        folder(inside(run, step_name(step))),
         engine(engine_or_shared(options.engine)),
-        model(folder / manifest_name, engine.runtime(), options) {
+        model(inside(folder, manifest_name), engine.runtime(), options) {
     const Report verified = verify_step(model, engine.runtime(), options);
     check = {.storage_bytes = verified.storage_bytes,
              .seconds = verified.seconds,
@@ -72,14 +74,18 @@ struct OpenStep::State {
 std::optional<OpenStep> OpenStep::find(const Checkpoints& run, std::optional<std::uint64_t> step,
                                        LoadOptions options) {
   options.verify = Verify::always;
-  SaveQueue::get().wait_for_earlier(run.folder_, [&] {
+  const Poll poll = [&] {
     if (options.progress) options.progress(0, 0);
-  });
-  const auto candidates = candidates_in(run.folder_, step);
+  };
+  const PollScope scope(poll);
+  SaveQueue::get().wait_for_earlier(run.folder_, poll);
+  const Engine engine = engine_or_shared(options.engine);
+  const Runtime& runtime = engine.runtime();
+  const auto candidates = candidates_in(run.folder_, step, runtime);
   std::vector<Reason> damaged;
   std::exception_ptr newest_damage;
   for (const std::uint64_t candidate : std::views::reverse(candidates)) {
-    const auto files = names_if_any(run.folder_of(candidate));
+    const auto files = names_if_any(run.folder_of(candidate), runtime);
     try {
       const auto state = std::make_shared<State>(candidate, run.folder_, options);
       state->check.fallbacks = std::move(damaged);
@@ -88,8 +94,8 @@ std::optional<OpenStep> OpenStep::find(const Checkpoints& run, std::optional<std
       if (!is_damage(error)) throw;
       // Another process may have replaced the step, or dropped it, just now.
       if (error.kind() == ErrorKind::not_found &&
-          (names_if_any(run.folder_of(candidate)) != files ||
-           candidates_in(run.folder_, step) != candidates)) {
+          (names_if_any(run.folder_of(candidate), runtime) != files ||
+           candidates_in(run.folder_, step, runtime) != candidates)) {
         return find(run, step, options);
       }
       if (!newest_damage) newest_damage = std::current_exception();

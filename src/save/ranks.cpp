@@ -10,11 +10,14 @@
 #include "model.hpp"
 #include "names.hpp"
 #include "new_header.hpp"
+#include "run_folder.hpp"
 
 namespace headrace::detail {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::string_view torch_metadata_name = ".metadata";
 
 [[noreturn]] void fail_occupied(const fs::path& folder, std::string_view name) {
   throw Error(ErrorKind::storage,
@@ -32,7 +35,7 @@ void sweep_rank_shards(const fs::path& folder) {
 }
 
 Shard open_rank_file(const fs::path& path, const Runtime& runtime) {
-  if (is_taken(path)) return Shard(runtime.open(path), Verify::always, nullptr);
+  if (is_url(path) || is_taken(path)) return Shard(runtime.open(path), Verify::always, nullptr);
   throw Error(
       ErrorKind::not_found,
       fmt::format("{}: a rank's file is missing; all ranks must see one folder", path.string()),
@@ -40,67 +43,101 @@ Shard open_rank_file(const fs::path& path, const Runtime& runtime) {
 }
 
 Manifest describe(const fs::path& waiting, const RankFiles& files,
-                  const std::vector<TensorInfo>& tensors, const WriteContext& context) {
+                  const std::vector<TensorInfo>& tensors, const Metadata& metadata,
+                  const WriteContext& context) {
   Manifest manifest{.tensors = tensors};
+  manifest.metadata = metadata;
   std::unordered_map<std::string_view, std::size_t> indices;
   for (const TensorInfo& tensor : tensors) {
     check_storable(tensor);
     indices.emplace(tensor.name, indices.size());
   }
-  for (const auto& [name, corners] : files) {
-    const Shard shard = open_rank_file(waiting / name, context.runtime);
-    manifest.files.push_back({rank_shard_name(manifest.files.size() + 1), shard.digest});
-    for (const Shard::Entry& entry : shard.entries) {
+  std::vector<std::vector<Shard::Entry>> entries(files.size());
+  manifest.files.resize(files.size());
+  for_each_file(is_url(waiting), files.size(), [&](std::size_t i) {
+    Shard shard = open_rank_file(inside(waiting, files[i].first), context.runtime);
+    manifest.files[i] = {is_url(waiting) ? files[i].first : rank_shard_name(i + 1), shard.digest};
+    entries[i] = std::move(shard.entries);
+    PollScope::poll();
+  });
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    const auto& corners = files[i].second;
+    for (const Shard::Entry& entry : entries[i]) {
       const auto index = indices.find(entry.info.name);
       if (index == indices.end() || !corners.contains(entry.info.name) ||
           tensors[index->second].dtype != entry.info.dtype) {
         fail(ErrorKind::argument, "the ranks do not agree on tensor {}", quote(entry.info.name));
       }
-      manifest.files.back().parts.push_back(
+      manifest.files[i].parts.push_back(
           {index->second, {corners.at(entry.info.name), entry.info.shape}});
     }
-    if (context.poll) context.poll();
   }
   return manifest;
 }
 
-void commit(const fs::path& folder, const RankFiles& files, const std::vector<TensorInfo>& tensors,
-            const Metadata& metadata, const WriteContext& context) {
+void check_vacant(const fs::path& folder, const Runtime& runtime) {
+  const bool is_local = !is_url(folder);
+  if (is_local && !is_taken(folder)) return;
+  const bool was_begun = is_local && is_taken(folder / ranks_folder_name);
+  for (const std::string& name : is_local ? names_in(folder) : names_if_any(folder, runtime)) {
+    const bool is_of_ranks = is_local ? was_begun && is_rank_shard_name(name)
+                                      : state_shards.generation_of(name).has_value();
+    if ((name.ends_with(".safetensors") && !is_of_ranks) || name == manifest_name ||
+        name == torch_metadata_name) {
+      fail_occupied(folder, name);
+    }
+  }
+  if (is_local && is_taken(folder / torch_metadata_name))
+    fail_occupied(folder, torch_metadata_name);
+}
+
+void commit_in_folder(const fs::path& folder, const RankFiles& files,
+                      const std::vector<TensorInfo>& tensors, const Metadata& metadata,
+                      const WriteContext& context) {
   const fs::path waiting = folder / ranks_folder_name;
   make_folders(folder);
-  const Draft draft(folder, manifest_name, context);
-  refuse_occupied(folder);
-  draft.between_sweeps([&] { sweep_rank_shards(folder); },
-                       [&] {
-                         Manifest manifest = describe(waiting, files, tensors, context);
-                         manifest.metadata = metadata;
-                         const std::string text = manifest_text(manifest, folder.string());
-                         for (std::size_t i = 0; i < files.size(); ++i) {
-                           move_file(waiting / files[i].first, folder / manifest.files[i].name);
-                         }
-                         draft.commit(folder / manifest_name, text);
-                       });
+  const auto draft = begin_draft(folder, manifest_name, context);
+  check_vacant(folder, context.runtime);
+  draft->between_sweeps([&] { sweep_rank_shards(folder); },
+                        [&] {
+                          const Manifest manifest =
+                              describe(waiting, files, tensors, metadata, context);
+                          const std::string text = manifest_text(manifest, folder.string());
+                          for (std::size_t i = 0; i < files.size(); ++i) {
+                            move_file(waiting / files[i].first, folder / manifest.files[i].name);
+                          }
+                          draft->commit(folder / manifest_name, text);
+                        });
   std::error_code ignored;
   fs::remove_all(waiting, ignored);
 }
 
+// Objects cannot be renamed, so the ranks' files are already where they stay.
+void commit_in_bucket(const fs::path& folder, const RankFiles& files,
+                      const std::vector<TensorInfo>& tensors, const Metadata& metadata,
+                      const WriteContext& context) {
+  const auto draft = begin_draft(folder, manifest_name, context);
+  draft->between_sweeps(
+      [&] { sweep_step(folder, names_if_any(folder, context.runtime), *draft, context.runtime); },
+      [&] {
+        for (const auto& [name, corners] : files) draft->new_file(inside(folder, name));
+        check_vacant(folder, context.runtime);
+        draft->commit(
+            inside(folder, manifest_name),
+            manifest_text(describe(folder, files, tensors, metadata, context), folder.string()));
+      });
+}
+
 }  // namespace
 
-void refuse_occupied(const fs::path& given) {
+void refuse_occupied(const fs::path& given, const std::optional<Engine>& engine) {
   const fs::path folder = anchored(given);
-  if (!is_taken(folder)) return;
-  const bool was_begun = is_taken(folder / ranks_folder_name);
-  for (const std::string& name : names_in(folder)) {
-    if (name.ends_with(".safetensors") && !(was_begun && is_rank_shard_name(name))) {
-      fail_occupied(folder, name);
-    }
-  }
-  for (const std::string_view name : {manifest_name, std::string_view(".metadata")}) {
-    if (is_taken(folder / name)) fail_occupied(folder, name);
-  }
+  check_writable(folder);
+  check_vacant(folder, engine_or_shared(engine).runtime());
 }
 
 fs::path new_rank_file(const fs::path& folder) {
+  if (is_url(folder)) return inside(anchored(folder), state_shards.name(unique_token(), 1, 1));
   const fs::path waiting = anchored(folder) / ranks_folder_name;
   make_folders(waiting);
   return waiting / (unique_token() + ".part");
@@ -111,9 +148,11 @@ void commit_ranks(const fs::path& given, const RankFiles& files,
   const fs::path folder = anchored(given);
   try {
     publish_now(folder, {}, options, std::nullopt, [&](const auto&, const WriteContext& context) {
+      const auto commit = is_url(folder) ? commit_in_bucket : commit_in_folder;
       commit(folder, files, tensors, metadata_to_save(options), context);
     });
   } catch (...) {
+    if (is_url(folder)) throw;
     const fs::path waiting = folder / ranks_folder_name;
     std::error_code ignored;
     for (const auto& [name, corners] : files) fs::remove(waiting / name, ignored);

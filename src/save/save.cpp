@@ -18,12 +18,12 @@ namespace {
 namespace fs = std::filesystem;
 
 std::vector<NewShard> split_by_size(const std::vector<Outgoing>& tensors, std::uint64_t most,
-                                    const Metadata& metadata, const Draft& draft) {
-  std::vector<NewShard> shards{{draft.new_file(), {}, metadata}};
+                                    const Metadata& metadata) {
+  std::vector<NewShard> shards{{.metadata = metadata}};
   std::uint64_t size = 0;
   for (const Outgoing& tensor : tensors) {
     if (size > 0 && size + tensor.info.bytes() > most && !tensor.pieces.empty()) {
-      shards.push_back({draft.new_file(), {}, metadata});
+      shards.push_back({.metadata = metadata});
       size = 0;
     }
     shards.back().tensors.push_back(&tensor);
@@ -32,16 +32,28 @@ std::vector<NewShard> split_by_size(const std::vector<Outgoing>& tensors, std::u
   return shards;
 }
 
+// A saver need not be allowed to list.
+bool is_seen(const fs::path& location, const Runtime& runtime) {
+  if (!is_url(location)) return is_taken(location);
+  try {
+    return runtime.open(location) != nullptr;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::not_found && error.system_error() != EACCES) throw;
+    return false;
+  }
+}
+
 // Loaders that are given a folder do not agree on which of these comes first.
-void mention_rivals(const fs::path& saved, Tally& tally) {
-  const auto name = saved.filename();
+void mention_rivals(const fs::path& saved, const WriteContext& context) {
+  const std::string name = file_name_of(saved);
   if (name != usual_model_name && name != usual_index_name) return;
   for (const std::string_view rival : {usual_model_name, usual_index_name, manifest_name}) {
-    if (name == rival || !is_taken(saved.parent_path() / rival)) continue;
-    tally.fallback({"shadowed",
-                    fmt::format("{} also holds {}, which a loader may take in place of this save.",
-                                saved.parent_path().string(), rival),
-                    "Remove it if it is out of date."});
+    if (name == rival || !is_seen(inside(parent_of(saved), rival), context.runtime)) continue;
+    context.tally.fallback(
+        {"shadowed",
+         fmt::format("{} also holds {}, which a loader may take in place of this save.",
+                     parent_of(saved).string(), rival),
+         "Remove it if it is out of date."});
   }
 }
 
@@ -52,56 +64,71 @@ void publish_file(const fs::path& path, const Metadata& metadata,
     throw Error(ErrorKind::storage, "it is a folder; name a file, or give max_shard_size", EISDIR);
   }
   if (fs::is_other(path, ignored)) fail(ErrorKind::storage, "it is not a regular file");
-  mention_rivals(path, context.tally);
-  const Draft draft(path.parent_path(), path.filename().string(), context);
-  auto shards = split_by_size(tensors, UINT64_MAX, metadata, draft);
+  mention_rivals(path, context);
+  const auto draft = begin_draft(parent_of(path), file_name_of(path), context);
+  auto shards = split_by_size(tensors, UINT64_MAX, metadata);
+  shards[0].path = draft->new_file(path);
   write_shards(shards, context);
-  move_file(shards[0].path, path);
-  sync_folder(path.parent_path());
+  draft->place(shards[0].path, path);
+  sync_folder(parent_of(path));
 }
 
 // A user may have kept an earlier index under another name, so any JSON file may hold a shard back.
-void sweep_shards(const fs::path& folder, const Runtime& runtime) {
-  const auto names = names_in(folder);
-  std::set<std::string> dead;
+void sweep_shards(const fs::path& folder, Draft& draft, const Runtime& runtime) {
+  const auto names = names_if_any(folder, runtime);
+  Draft::Names shards;
   for (const std::string& name : names) {
-    if (model_shards.generation_of(name)) dead.insert(name);
+    if (model_shards.generation_of(name)) shards.insert(name);
   }
+  Draft::Names live;
   for (const std::string& name : names) {
-    std::error_code unsized;
-    if (dead.empty() || lower_case(name).find(".json") == std::string::npos ||
-        (name != usual_index_name && fs::file_size(folder / name, unsized) > max_index_size)) {
+    if (live.size() == shards.size() || lower_case(name).find(".json") == std::string::npos)
       continue;
-    }
-    std::string text = read_listing(*runtime.open(folder / name));
+    const bool is_index = name == usual_index_name;
+    const fs::path path = inside(folder, name);
+    if (std::error_code ignored; !is_index && !is_url(path) && !fs::is_regular_file(path, ignored))
+      continue;
+    const auto store = runtime.open(path);
+    if (!is_index && store->traits().size > max_index_size) continue;
+    std::string text = read_listing(*store);
     if (is_utf16(text)) std::erase(text, '\0');
-    std::erase_if(dead, [&](const auto& shard) { return text.find(shard) != std::string::npos; });
+    std::ranges::copy_if(shards, std::inserter(live, live.end()),
+                         [&](const auto& shard) { return text.find(shard) != std::string::npos; });
   }
+  const Draft::Names dead = draft.sift(folder, shards, live);
   if (dead.empty()) return;
   sync_folder(folder);  // or a loss of power could bring back the index that named them
-  for (const std::string& name : dead) remove_file(folder / name);
+  for (const std::string& name : dead) remove_file(inside(folder, name), runtime);
+}
+
+void write_sharded(const fs::path& folder, std::vector<NewShard> shards, std::uint64_t bytes,
+                   Draft& draft, const WriteContext& context) {
+  const std::string generation = unique_token();
+  const auto name_of = [&](std::size_t i) {
+    return model_shards.name(generation, i + 1, shards.size());
+  };
+  for (std::size_t i = 0; i < shards.size(); ++i)
+    shards[i].path = draft.new_file(inside(folder, name_of(i)));
+  write_shards(shards, context);
+  ShardIndex index;
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    draft.place(shards[i].path, inside(folder, name_of(i)));
+    auto& names = index[name_of(i)];
+    for (const Outgoing* tensor : shards[i].tensors) names.push_back(tensor->info.name);
+  }
+  draft.commit(inside(folder, usual_index_name), index_text(index, bytes));
 }
 
 void publish_sharded(const fs::path& folder, std::uint64_t most, const Metadata& metadata,
                      const std::vector<Outgoing>& tensors, const WriteContext& context) {
   make_folders(folder);
-  mention_rivals(folder / usual_index_name, context.tally);
-  const Draft draft(folder, usual_index_name, context);
-  draft.between_sweeps(
-      [&] { sweep_shards(folder, context.runtime); },
-      [&] {
-        auto shards = split_by_size(tensors, most, metadata, draft);
-        write_shards(shards, context);
-        const std::string generation = unique_token();
-        ShardIndex index;
-        for (const NewShard& shard : shards) {
-          const std::string name = model_shards.name(generation, index.size() + 1, shards.size());
-          move_file(shard.path, folder / name);
-          auto& names = index[name];
-          for (const Outgoing* tensor : shard.tensors) names.push_back(tensor->info.name);
-        }
-        draft.commit(folder / usual_index_name, index_text(index, bytes_of(tensors)));
-      });
+  mention_rivals(inside(folder, usual_index_name), context);
+  const auto draft = begin_draft(folder, usual_index_name, context);
+  draft->between_sweeps([&] { sweep_shards(folder, *draft, context.runtime); },
+                        [&] {
+                          write_sharded(folder, split_by_size(tensors, most, metadata),
+                                        bytes_of(tensors), *draft, context);
+                        });
 }
 
 std::vector<Outgoing> to_write(const std::map<std::string, Tensor>& tensors, const fs::path& path,
@@ -109,9 +136,9 @@ std::vector<Outgoing> to_write(const std::map<std::string, Tensor>& tensors, con
   if (options.max_shard_size && tensors.empty()) {
     fail(ErrorKind::argument, "an index needs at least one tensor; leave max_shard_size out");
   }
-  if (!options.max_shard_size && !path.has_filename()) {
+  if (!options.max_shard_size && file_name_of(path).empty()) {
     fail(ErrorKind::argument, "{}: names a folder; name a file, or give max_shard_size",
-         path.string());
+         shown(path));
   }
   return outgoing_of(tensors, options.stream);
 }

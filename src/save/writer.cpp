@@ -12,6 +12,8 @@ namespace {
 
 // Each takes two descriptors.
 constexpr std::size_t most_open_files = 32;
+// Each keeps a part or two in memory until its header is known.
+constexpr std::size_t most_open_objects = 8;
 
 class Recorder final : public BlockSums {
  public:
@@ -26,12 +28,13 @@ class Recorder final : public BlockSums {
 };
 
 // Wide elements go first, which aligns them all. What shares a transfer lies together, so that few
-// blocks of the file are written in parts.
+// blocks of the file are written in parts; an upload keeps such a block, of megabytes, in memory.
 NewHeader arrange(NewShard& shard) {
-  std::ranges::stable_sort(shard.tensors, {}, [](const Outgoing* tensor) {
-    const int width = static_cast<int>(std::max(8U, bit_width(tensor->info.dtype)));
-    return std::pair(-width, tensor->device.ordinal());
-  });
+  std::ranges::stable_sort(
+      shard.tensors, {}, [is_upload = is_url(shard.path)](const Outgoing* tensor) {
+        const int width = static_cast<int>(std::max(8U, bit_width(tensor->info.dtype)));
+        return std::tuple(-width, tensor->device.ordinal(), is_upload && tensor->is_source);
+      });
   std::vector<TensorInfo> infos;
   infos.reserve(shard.tensors.size());
   for (const Outgoing* tensor : shard.tensors) infos.push_back(tensor->info);
@@ -100,7 +103,8 @@ void write_tensors(std::deque<OpenShard>& files, bool of_sources, const WriteCon
 void write_shards(std::span<NewShard> shards, const WriteContext& context) {
   while (!shards.empty()) {
     std::deque<OpenShard> files;
-    for (; !shards.empty() && files.size() < most_open_files; shards = shards.subspan(1)) {
+    const std::size_t most = is_url(shards.front().path) ? most_open_objects : most_open_files;
+    for (; !shards.empty() && files.size() < most; shards = shards.subspan(1)) {
       files.emplace_back(shards.front(), context.runtime);
     }
     // The caller may be waiting for these.

@@ -8,6 +8,7 @@
 #include "mounts.hpp"
 #include "per_process.hpp"
 #include "threads.hpp"
+#include "url.hpp"
 
 namespace headrace {
 namespace {
@@ -37,8 +38,10 @@ const char* kind_of(const std::exception_ptr& thrown) {
   }
 }
 
-std::string mount_name(std::uint64_t drive, const std::string& file) {
+std::string mount_name(const Way& way, const std::string& file) {
+  const std::uint64_t drive = way.drive;
   if (drive == other_drives) return "other";
+  if (way.route == Route::remote) return printable(origin_of(file));
   std::error_code ignored;
   const auto mount =
       mount_of_device(read_mounts(), drive, std::filesystem::absolute(file, ignored));
@@ -186,7 +189,7 @@ Stats Counters::snapshot() {
   std::map<Labels, std::pair<Traffic, History>> merged;
   for (const Flow& flow : flows) {
     const auto [mount, is_new] = mounts_.try_emplace(flow.way.drive);
-    if (is_new) mount->second = mount_name(flow.way.drive, flow.file);
+    if (is_new) mount->second = mount_name(flow.way, flow.file);
     const Labels labels{to_string(flow.way.device), mount->second, verb(flow.way.direction),
                         flow.way.route};
     auto& [traffic, history] = merged[labels];

@@ -39,12 +39,15 @@ std::optional<Reason> latency_rising(const Traffic& traffic, const History& hist
       !is_about(ratio(late.bytes, late.chunks), ratio(early.bytes, early.chunks))) {
     return std::nullopt;
   }
-  return Reason{"latency_rising",
-                fmt::format("The latency of {}s on {} rose from {:.3g} to {:.3g} ms, at the same "
-                            "size and a steady depth of {:.0f}.",
-                            traffic.direction, traffic.mount, before * 1e3, now * 1e3, depth),
-                "The drive is hot, shared or out of burst credit. 'headrace doctor' shows its "
-                "temperature, and 'iostat -x' its other users."};
+  return Reason{
+      "latency_rising",
+      fmt::format("The latency of {}s on {} rose from {:.3g} to {:.3g} ms, at the same "
+                  "size and a steady depth of {:.0f}.",
+                  traffic.direction, traffic.mount, before * 1e3, now * 1e3, depth),
+      traffic.route == Route::remote
+          ? "The server or the network has other users, or holds this one back."
+          : "The drive is hot, shared or out of burst credit. 'headrace doctor' shows its "
+            "temperature, and 'iostat -x' its other users."};
 }
 
 std::optional<Reason> tiny_reads(const Traffic& traffic) {
@@ -71,11 +74,14 @@ std::optional<Reason> queue_starved(const Traffic& traffic, const Stats& stats) 
   if (depth >= 2 || stats.caller_wait_seconds < traffic.storage_latency.sum / 2 / depth) {
     return std::nullopt;
   }
-  return Reason{"queue_starved",
-                fmt::format("Callers wait for {}, but only {:.1f} reads are in flight on it.",
-                            traffic.mount, depth),
-                "Start more reads before waiting for the first, and check the option queue_depth. "
-                "'headrace bench' shows the depth that the drive needs."};
+  return Reason{
+      "queue_starved",
+      fmt::format("Callers wait for {}, but only {:.1f} reads are in flight on it.", traffic.mount,
+                  depth),
+      traffic.route == Route::remote
+          ? "Start more reads before waiting for the first, and check the option connections."
+          : "Start more reads before waiting for the first, and check the option queue_depth. "
+            "'headrace bench' shows the depth that the drive needs."};
 }
 
 // Copying from the page cache takes up to 0.6 s/GB on a busy host, and O_DIRECT far less.

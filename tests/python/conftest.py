@@ -1,15 +1,16 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
-import sysconfig
 
 import hypothesis
 import pytest
 import torch
 from native import ROOT, build_library
 
+from benchmarks.servers.process import find_program
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 hypothesis.settings.register_profile(
     "tests",
@@ -52,7 +53,7 @@ def python():
 
 @pytest.fixture(scope="session")
 def command():
-    found = shutil.which("headrace", path=f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}")
+    found = find_program("headrace")
     assert found, "the headrace command is not installed"
     return found
 

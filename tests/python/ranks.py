@@ -16,6 +16,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 import headrace
 
 
+def place_of(folder, name):
+    return f"{os.environ.get('TESTS_BUCKET', folder)}/{name}"
+
+
 def whole_tensors():
     generator = torch.Generator().manual_seed(1)
     shapes = {
@@ -62,7 +66,7 @@ def save(folder, world, device):
     state = distributed(whole_tensors(), world, device, (0, 1, 0)) | {
         "plain": {"step": 7, "pair": (1, "a")}
     }
-    pending = dcp.async_save(state, storage_writer=headrace.dcp.Writer(folder / "tensors"))
+    pending = dcp.async_save(state, storage_writer=headrace.dcp.Writer(place_of(folder, "tensors")))
     state["plain"]["step"] = 8
     for name in whole_tensors():
         state[name].to_local().zero_()
@@ -72,7 +76,7 @@ def save(folder, world, device):
     model(torch.ones(3, 7, device=device)).square().sum().backward()
     optimizer.step()
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-    dcp.save(state, storage_writer=headrace.dcp.Writer(folder / "fsdp"))
+    dcp.save(state, storage_writer=headrace.dcp.Writer(place_of(folder, "fsdp")))
     torch.save(gathered(model, optimizer), folder / f"gathered-{dist.get_rank()}")
 
 
@@ -80,14 +84,14 @@ def load(folder, world, device):
     wanted = whole_tensors()
     state = distributed({name: each * 0 for name, each in wanted.items()}, world, device, (1, 0, 1))
     state["plain"] = {"step": 0, "pair": ()}
-    dcp.load(state, storage_reader=(reader := headrace.dcp.Reader(folder / "tensors")))
+    dcp.load(state, storage_reader=(reader := headrace.dcp.Reader(place_of(folder, "tensors"))))
     assert reader.report.verified
     assert state["plain"] == {"step": 7, "pair": (1, "a")}
     assert all(torch.equal(state[name].full_tensor().cpu(), each) for name, each in wanted.items())
 
     model, optimizer = sharded_trainer(2, world, device)
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-    dcp.load(state, storage_reader=headrace.dcp.Reader(folder / "fsdp"))
+    dcp.load(state, storage_reader=headrace.dcp.Reader(place_of(folder, "fsdp")))
     set_state_dict(
         model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )

@@ -62,6 +62,13 @@ def test_four_ranks_save_and_others_restore(world, where, four_ranks):
     succeed("load", four_ranks, world, where)
 
 
+def test_ranks_save_to_a_bucket_and_others_restore(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("TESTS_BUCKET", bucket.url)
+    succeed("save", tmp_path, 3)
+    assert len(bucket.keys()) >= 2 * (3 + 1)
+    succeed("load", tmp_path, 2)
+
+
 @pytest.mark.gpu
 def test_a_rank_saves_from_a_gpu(tmp_path):
     succeed("save", tmp_path, 1, "cuda")
@@ -199,8 +206,10 @@ def test_a_reused_writer_ends_each_save_in_its_own_folder(tmp_path):
     assert sums == [1 << 22, 0]
 
 
-def test_a_url_is_refused_and_not_taken_for_a_local_folder(tmp_path, monkeypatch):
+def test_a_url_that_cannot_be_written_is_refused_and_not_taken_for_a_local_folder(
+    tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(dcp.CheckpointException, match="not supported"):
-        dcp.save({"t": torch.ones(1)}, storage_writer=Writer("s3://bucket/step"))
+        dcp.save({"t": torch.ones(1)}, storage_writer=Writer("gs://bucket/step"))
     assert not os.listdir(tmp_path)

@@ -28,6 +28,18 @@ def test_a_language_model_on_the_host():
     assert_same(headrace.load(path.parent, "cpu"), safetensors.torch.load_file(path))
 
 
+def test_a_language_model_by_its_url(tmp_path):
+    path = download("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        pytest.skip("needs the hub")
+    url = "hf://" + path.parents[2].name.removeprefix("models--").replace("--", "/")
+    engine = headrace.Engine(headrace.Options(cache_dir=tmp_path))
+    for is_first in (True, False):
+        loaded = headrace.load(url, "cpu", engine=engine)
+        assert_same(loaded, safetensors.torch.load_file(path))
+        assert ("remote" in loaded.report.routes) == is_first
+
+
 def test_a_vision_model_by_every_route(device):
     path = download("timm/resnet18.a1_in1k")
     wanted = safetensors.torch.load_file(path)

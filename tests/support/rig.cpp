@@ -8,6 +8,7 @@
 
 #include "gpu.hpp"
 #include "host_device.hpp"
+#include "remote_space.hpp"
 
 namespace headrace::test {
 namespace {
@@ -61,15 +62,17 @@ std::unique_ptr<Device> Rig::open_device(std::uint64_t slot_size) {
 }
 
 LoadOptions Rig::options(std::optional<Route> require) {
+  const OpenFile open_file = [this, cufile = std::make_shared<CuFileEngine>(settings, root)](
+                                 const fs::path& path, Opening opening) {
+    return open_faulty_store(path, faults, opening, cufile);
+  };
   Backends backends{
-      [this, cufile = std::make_shared<CuFileEngine>(settings, root)](const fs::path& path,
-                                                                      Opening opening) {
-        return open_faulty_store(path, faults, opening, cufile);
-      },
+      open_file,
       [this](DeviceId id) {
         return id.is_host() ? open_host_device() : open_device(slot_size(settings));
       },
       [this] { return CpuAllowance{{}, cores, cores}; },
+      make_remote_space(settings, open_file),
   };
   return {.device = device_id(),
           .require = require,

@@ -54,7 +54,7 @@ class Staged {
 };
 
 /// Throws if the folder holds a checkpoint or a model.
-void refuse_occupied(const std::filesystem::path& given);
+void refuse_occupied(const std::filesystem::path& given, const std::optional<Engine>& engine);
 /// A new path, at which a rank saves a file for the checkpoint in that folder.
 std::filesystem::path new_rank_file(const std::filesystem::path& folder);
 

@@ -51,7 +51,7 @@ class Reader(StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return "://" not in os.fspath(checkpoint_id)
+        return True
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
@@ -80,7 +80,7 @@ class Reader(StorageReader):
             # As one chunk: the engine finds the pieces that a box needs, faster than the planner.
             whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
             entries[name] = TensorStorageMetadata(TensorProperties(dtype), size, [whole])
-        paths = _manifest.planner_data_in(metadata, os.fsdecode(self._source))
+        paths = _manifest.planner_data_in(metadata, os.fsdecode(_native.shown(self._source)))
         return Metadata(entries, planner_data=paths)
 
     def set_up_storage_reader(

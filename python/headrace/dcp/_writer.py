@@ -25,7 +25,7 @@ from ._stage import Stage
 def _anchored(path: Path) -> bytes:
     """A URL is left for the engine to judge, or it would become the name of a local folder."""
     location = path_of(path)
-    return location if b"://" in location else os.path.abspath(location)
+    return location if b":/" in location[:7] or b"://" in location else os.path.abspath(location)
 
 
 class Writer(StorageWriter):
@@ -48,7 +48,7 @@ class Writer(StorageWriter):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return "://" not in os.fspath(checkpoint_id)
+        return True
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if not self._is_stage_new:
@@ -95,7 +95,7 @@ class Writer(StorageWriter):
         if not kwargs.get("use_collectives", True):
             raise ArgumentError("a commit needs word from every rank; leave use_collectives on")
         if is_coordinator:
-            _native.refuse_occupied(self._folder)
+            _native.refuse_occupied(self._folder, make_save_request(self._engine, None))
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan

@@ -1,0 +1,1 @@
+"""Loads and saves over HTTP and S3."""

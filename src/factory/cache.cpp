@@ -1,0 +1,91 @@
+// The node's cache, as the command sees it.
+#include <algorithm>
+#include <set>
+
+#include "cache_folder.hpp"
+#include "fail.hpp"
+#include "headrace/detail/objects.hpp"
+#include "model.hpp"
+#include "relay.hpp"
+
+namespace headrace::detail {
+namespace {
+
+const Settings& settings_with_cache() {
+  const Settings& settings = Engine::shared().runtime().settings();
+  if (settings.cache_dir.empty())
+    fail(ErrorKind::argument, "there is no cache; set HEADRACE_CACHE_DIR to a folder");
+  return settings;
+}
+
+std::vector<CachedObject> describe(const std::vector<CacheFolder::File>& files) {
+  std::vector<CachedObject> objects;
+  for (const CacheFolder::File& file : files) {
+    auto [description, held] = CacheEntry::examine(file.path);
+    objects.push_back({std::move(description.url), description.size, held, file.on_disk,
+                       file.used_at, file.path});
+  }
+  return objects;
+}
+
+Copied read_through(const std::vector<Store*>& stores, Runtime& runtime, const Progress& progress) {
+  std::uint64_t total = 0;
+  for (const Store* store : stores) total += store->traits().size;
+  Relay relay(runtime);
+  for (Store* store : stores) {
+    relay.run(*store, nullptr, [&] { progress(relay.bytes_read(), total); });
+    const StoreTraits& object = store->traits();
+    if (object.size == 0 || store->remote()->is_local({0, object.size})) continue;
+    const std::vector<Reason> reasons = store->fallbacks();
+    fail(ErrorKind::storage, "{}",
+         reasons.empty() ? object.name + " is not in the cache" : Refusal(reasons.back()).what());
+  }
+  return {relay.report(), stores.size()};
+}
+
+}  // namespace
+
+CacheContents cache_contents() {
+  const Settings& settings = Engine::shared().runtime().settings();
+  if (settings.cache_dir.empty()) return {};
+  const CacheFolder folder(settings);
+  return {settings.cache_dir, folder.bound(), describe(folder.files())};
+}
+
+Copied fill_cache(const Source& source, const Progress& progress) {
+  settings_with_cache();
+  for (const auto& path : source.paths()) {
+    check_location(path);
+    if (!is_url(path))
+      fail(ErrorKind::argument, "{}: is no URL, and only those are cached", path.string());
+  }
+  Runtime& runtime = Engine::shared().runtime();
+  const PollScope scope([&] { progress(0, 0); });
+  std::optional<Model> model;
+  std::vector<std::unique_ptr<Store>> plain;
+  std::vector<Store*> stores;
+  try {
+    stores =
+        model.emplace(source, runtime, LoadOptions{.verify = Verify::never, .progress = progress})
+            .stores();
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::format) throw;
+    for (const auto& path : source.paths()) {
+      if (!plain.emplace_back(open_unless_folder(pinned(path, runtime), runtime))) throw;
+      stores.push_back(plain.back().get());
+    }
+  }
+  return read_through(stores, runtime, progress);
+}
+
+std::vector<CachedObject> prune_cache(std::optional<std::uint64_t> size) {
+  const CacheFolder folder(settings_with_cache());
+  std::vector<CachedObject> objects = describe(folder.files());
+  const auto removed = folder.prune(size.value_or(folder.bound()));
+  std::erase_if(objects, [&](const CachedObject& object) {
+    return std::ranges::count(removed, object.file, &CacheFolder::File::path) == 0;
+  });
+  return objects;
+}
+
+}  // namespace headrace::detail

@@ -1,0 +1,51 @@
+#include "backoff.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "text.hpp"
+
+namespace headrace {
+namespace {
+
+constexpr double first_pause = 0.05;
+constexpr double longest_pause = 4;
+constexpr unsigned tries_at_first_contact = 3;
+
+// So that requests that failed together, on any number of nodes, do not come back together.
+double jittered(double pause) {
+  std::random_device random;
+  return std::uniform_real_distribution(pause / 2, pause)(random);
+}
+
+}  // namespace
+
+// A slow link can look like a stall, so the second gets longer.
+double Backoff::stall_seconds(bool answers_late) const {
+  constexpr double longest_answer = 10;  // in deadlines
+  if (answers_late) return longest_answer * deadline_;
+  return stalls_ == 0 ? deadline_ / 6
+                      : std::clamp(deadline_ - seconds(), deadline_ / 6, deadline_ / 2);
+}
+
+std::optional<Clock::duration> Backoff::after(const Request& sent, const Reply& reply,
+                                              bool has_ever_answered) {
+  const bool is_stall = reply.fault == Fault::stalled;
+  if (!failing_since_)
+    failing_since_ = Clock::now() - from_seconds(is_stall ? sent.stall_seconds : 0);
+  stalls_ += is_stall ? 1 : 0;
+  const double pause = jittered(std::min(longest_pause, first_pause * std::exp2(failures_++)));
+  const double left = deadline_ - seconds();
+  const bool is_absent = reply.fault == Fault::unreachable && !has_ever_answered;
+  if (left <= 0 || (is_absent && failures_ >= tries_at_first_contact)) return std::nullopt;
+  const double asked = parse_number<unsigned>(reply.header("retry-after")).value_or(0);
+  return from_seconds(std::min(left, std::max(pause, asked)));
+}
+
+void Backoff::note_progress() {
+  failures_ = 0;
+  failing_since_.reset();
+}
+
+}  // namespace headrace

@@ -1,0 +1,195 @@
+#include "cache_entry.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+
+#include "crc32c.hpp"
+#include "fail.hpp"
+#include "json_output.hpp"
+#include "same_file.hpp"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::uint64_t block_size = CacheEntry::block_size;
+constexpr std::uint64_t record_size = sizeof(std::uint64_t);
+constexpr std::uint64_t description_size = 4 * KiB;
+// Even if every byte takes an escape, it fits.
+constexpr std::size_t longest_url = 640;
+
+std::uint64_t blocks_in(std::uint64_t size) { return align_up(size, block_size) / block_size; }
+
+std::uint64_t size_of(const Descriptor& file) {
+  struct stat facts{};
+  return ::fstat(file.get(), &facts) == 0 ? static_cast<std::uint64_t>(facts.st_size) : 0;
+}
+
+// What cannot be read stays as it was.
+void read_at(const Descriptor& file, std::uint64_t offset, std::span<std::byte> out) {
+  std::ignore =
+      TEMP_FAILURE_RETRY(::pread(file.get(), out.data(), out.size(), static_cast<off_t>(offset)));
+}
+
+// A forked child shares the lock, which keeps the entry for as long as that has it open too.
+Descriptor open_in_use(const fs::path& path, int flags) {
+  Descriptor file(::open(path.c_str(), flags | O_RDWR | O_NOFOLLOW | O_CLOEXEC, 0666));
+  if (!file) return file;
+  // Where there are no locks, an entry that is removed stays readable through its descriptor.
+  const bool is_going = ::flock(file.get(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  return is_going || !still_names(path, file.get()) ? Descriptor() : std::move(file);
+}
+
+bool lock_range(const Descriptor& file, short type, Extent extent) {
+  struct flock range{.l_type = type,
+                     .l_whence = SEEK_SET,
+                     .l_start = static_cast<off_t>(extent.offset),
+                     .l_len = static_cast<off_t>(extent.size)};
+  // Where there are no locks, everyone downloads.
+  return ::fcntl(file.get(), F_OFD_SETLK, &range) == 0 || (errno != EAGAIN && errno != EACCES);
+}
+
+}  // namespace
+
+CacheEntry::CacheEntry(fs::path path, Descriptor file, std::uint64_t object_size)
+    : path_(std::move(path)), file_(std::move(file)), size_(object_size) {
+  const std::string name = path_.filename();
+  salt_ = crc32c(std::as_bytes(std::span(name)));
+}
+
+std::uint64_t CacheEntry::file_size_for(std::uint64_t object_size) {
+  const std::uint64_t blocks = blocks_in(object_size);
+  return blocks * block_size + align_up(blocks * record_size, description_size) + description_size;
+}
+
+std::optional<CacheEntry> CacheEntry::open(const fs::path& path, std::uint64_t object_size) {
+  Descriptor file = open_in_use(path, 0);
+  if (!file || size_of(file) != file_size_for(object_size)) return std::nullopt;
+  ::futimens(file.get(), nullptr);
+  CacheEntry entry(path, std::move(file), object_size);
+  ::posix_fadvise(entry.file_.get(), static_cast<off_t>(entry.place_of_record(0)), 0,
+                  POSIX_FADV_WILLNEED);
+  return entry;
+}
+
+CacheEntry CacheEntry::create(const fs::path& path, const Description& description) {
+  Descriptor file = open_in_use(path, O_CREAT);
+  const std::uint64_t size = file_size_for(description.size);
+  if (!file || ::ftruncate(file.get(), static_cast<off_t>(size)) != 0) {
+    throw system_failure(path.string(), "make", errno);
+  }
+  CacheEntry entry(path, std::move(file), description.size);
+  std::string text =
+      ascii_text({{"url", description.url.substr(0, longest_url)}, {"size", description.size}});
+  text.resize(description_size, ' ');
+  entry.write(size - description_size, std::as_bytes(std::span(text)));
+  return entry;
+}
+
+std::pair<CacheEntry::Description, std::uint64_t> CacheEntry::examine(const fs::path& path) {
+  Descriptor file(::open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_CLOEXEC));
+  const std::uint64_t file_size = size_of(file);
+  std::string text(description_size, ' ');
+  read_at(file, file_size - description_size, std::as_writable_bytes(std::span(text)));
+  Description description;
+  try {
+    const Json json = Json::parse(text);
+    description = {json.at("url"), json.at("size")};
+  } catch (const Json::exception&) {
+    return {};
+  }
+  if (description.size > file_size || file_size_for(description.size) != file_size) return {};
+  const CacheEntry entry(path, std::move(file), description.size);
+  std::uint64_t held = 0;
+  std::uint64_t block = 0;
+  for (const std::uint64_t record : entry.read_records(0, blocks_in(description.size))) {
+    if (entry.is_record(block, record))
+      held += std::min(block_size, description.size - block * block_size);
+    ++block;
+  }
+  return {description, held};
+}
+
+std::uint64_t CacheEntry::place_of_record(std::uint64_t block) const {
+  return align_up(size_, block_size) + block * record_size;
+}
+
+// Its upper half ties it to this block of this entry, and tells it from a hole.
+std::uint64_t CacheEntry::record_for(std::uint64_t block, std::uint32_t crc) const {
+  const std::uint32_t seal = (crc ^ salt_ ^ static_cast<std::uint32_t>(block)) | 1U << 31U;
+  return std::uint64_t{seal} << 32U | crc;
+}
+
+bool CacheEntry::is_record(std::uint64_t block, std::uint64_t record) const {
+  return record == record_for(block, static_cast<std::uint32_t>(record));
+}
+
+std::vector<std::uint64_t> CacheEntry::read_records(std::uint64_t first,
+                                                    std::uint64_t count) const {
+  std::vector<std::uint64_t> records(count);
+  read_at(file_, place_of_record(first), std::as_writable_bytes(std::span(records)));
+  return records;
+}
+
+std::vector<std::uint64_t> CacheEntry::records_of(std::uint64_t offset,
+                                                  std::span<const std::byte> bytes) const {
+  std::vector<std::uint64_t> records;
+  for (std::uint64_t at = offset; at < size_; at += block_size) {
+    const std::uint64_t size = std::min(block_size, size_ - at);
+    if (at - offset + size > bytes.size()) break;
+    records.push_back(record_for(at / block_size, crc32c(bytes.subspan(at - offset, size))));
+  }
+  return records;
+}
+
+Extent CacheEntry::missing(Extent extent) const {
+  const std::uint64_t base = extent.offset / block_size;
+  std::uint64_t first = base;
+  std::uint64_t end = blocks_in(std::min(extent.end(), size_));
+  const auto records = read_records(first, end - first);
+  while (first < end && is_record(first, records[first - base])) ++first;
+  while (first < end && is_record(end - 1, records[end - 1 - base])) --end;
+  if (first == end) return {};
+  return {first * block_size, std::min(end * block_size, size_) - first * block_size};
+}
+
+bool CacheEntry::check(std::uint64_t offset, std::span<const std::byte> bytes) const {
+  const auto wanted = records_of(offset, bytes);
+  const auto stored = read_records(offset / block_size, wanted.size());
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    if (wanted[i] != stored[i]) forget({offset + i * block_size, 1});
+  }
+  return wanted == stored;
+}
+
+void CacheEntry::forget(Extent extent) const {
+  const std::uint64_t first = extent.offset / block_size;
+  const std::vector<std::uint64_t> none(blocks_in(std::min(extent.end(), size_)) - first);
+  std::ignore = ::pwrite(file_.get(), none.data(), none.size() * record_size,
+                         static_cast<off_t>(place_of_record(first)));
+}
+
+void CacheEntry::put(std::uint64_t offset, std::span<const std::byte> bytes) const {
+  const auto records = records_of(offset, bytes);
+  write(offset, bytes.first(std::min(bytes.size(), records.size() * block_size)));
+  write(place_of_record(offset / block_size), std::as_bytes(std::span(records)));
+}
+
+void CacheEntry::write(std::uint64_t offset, std::span<const std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(
+        ::pwrite(file_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset)));
+    if (count <= 0) throw system_failure(path_.string(), "write", count < 0 ? errno : ENOSPC);
+    offset += static_cast<std::uint64_t>(count);
+    bytes = bytes.subspan(static_cast<std::size_t>(count));
+  }
+}
+
+bool CacheEntry::try_claim(Extent extent) const { return lock_range(file_, F_WRLCK, extent); }
+void CacheEntry::release(Extent extent) const { lock_range(file_, F_UNLCK, extent); }
+
+}  // namespace headrace

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+#include "cache_entry.hpp"
+#include "settings.hpp"
+
+namespace headrace {
+
+/// The entries of the node's cache, and its bound. Any thread of any process may use it.
+class CacheFolder {
+ public:
+  struct File {
+    std::filesystem::path path;
+    std::uint64_t on_disk = 0;
+    std::uint64_t when_full = 0;
+    double used_at = 0;  ///< In seconds since 1970.
+  };
+
+  /// The settings must name a folder, which need not exist.
+  explicit CacheFolder(const Settings& settings);
+
+  /// Its name is a digest, and so gives no part of `key` away.
+  std::filesystem::path path_for(std::string_view key) const;
+  /// The device that it is on, or will be on.
+  std::uint64_t drive() const;
+  std::uint64_t bound() const;
+  /// The least recently used first.
+  std::vector<File> files() const;
+
+  /// Opens or makes an entry, after making room for all of it. Throws where there is none.
+  CacheEntry admit(const std::filesystem::path& path,
+                   const CacheEntry::Description& description) const;
+  /// Removes entries that are not in use until the rest take at most so much. Gives those.
+  std::vector<File> prune(std::uint64_t size) const;
+
+ private:
+  std::filesystem::path nearest_existing() const;
+  Descriptor lock() const;
+
+  const std::filesystem::path path_;
+  const std::uint64_t bound_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,69 @@
+#include "draft.hpp"
+#include "objects.hpp"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A shard that nothing names may be of a save that is still running elsewhere, but not for so long.
+constexpr double orphan_seconds = 24 * 60 * 60;
+
+class BucketDraft final : public Draft {
+ public:
+  explicit BucketDraft(const WriteContext& context) : Draft(context) {}
+
+  fs::path new_file(const fs::path& path) override {
+    settled_.insert(path);
+    own_.insert(path);
+    return path;
+  }
+
+  void place(const fs::path& /*written*/, const fs::path& /*path*/) override {}
+
+  void commit(const fs::path& path, std::string_view text) override {
+    try {
+      write_text(path, Opening::draft, text);
+    } catch (const Error& error) {
+      if (error.system_error() != EACCES && error.kind() != ErrorKind::argument) doubt_own();
+      throw;
+    } catch (...) {
+      doubt_own();
+      throw;
+    }
+  }
+
+  Names sift(const fs::path& folder, Names shards, const Names& live) override {
+    for (const std::string& name : live) {
+      if (shards.erase(name) > 0) settled_.insert(inside(folder, name));
+    }
+    Names dead;
+    for (const std::string& name : shards) {
+      if (settled_.contains(inside(folder, name))) dead.insert(name);
+    }
+    if (dead.size() == shards.size()) return dead;
+    for (const auto& [name, age] :
+         objects_in(folder, ObjectSpace::Reach::children, context_.runtime)) {
+      if (age > orphan_seconds && shards.contains(name)) dead.insert(name);
+    }
+    return dead;
+  }
+
+ private:
+  // A request that got no answer may yet take effect.
+  void doubt_own() {
+    for (const std::string& path : own_) settled_.erase(path);
+  }
+
+  Names own_;
+  // Shards that no commit is still to name: this save's own, and those that were committed before.
+  Names settled_;
+};
+
+}  // namespace
+
+std::unique_ptr<Draft> begin_bucket_draft(const WriteContext& context) {
+  return std::make_unique<BucketDraft>(context);
+}
+
+}  // namespace headrace

@@ -1,0 +1,209 @@
+"""Fixtures for servers on loopback: MinIO, nginx, and one whose faults a test scripts."""
+
+import contextlib
+import http.client
+import itertools
+import os
+import socket
+import struct
+import subprocess
+import threading
+import types
+
+import pytest
+import safetensors.torch
+from files import write
+
+import headrace
+from benchmarks.servers import ranges
+from benchmarks.servers.minio import run_minio
+from benchmarks.servers.process import find_program, free_port, serving
+
+MiB = 1 << 20
+SPECS = {
+    "bias": ("F32", [33]),
+    "large": ("F16", [3000, 2048]),
+    "odd": ("U8", [100_001]),
+    "rows": ("F32", [1000, 1500]),
+    "empty": ("I64", [0]),
+}
+
+
+def engine(**options):
+    return headrace.Engine(headrace.Options(**options))
+
+
+def xml_error(code, message="It failed."):
+    return f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
+
+
+class Scripted(ranges.Handler):
+    """The server's `script` gets each request first, and returns True if it has dealt with it."""
+
+    def do_GET(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.number = next(self.server.numbers)
+        self.server.seen.append(
+            types.SimpleNamespace(
+                method=self.command,
+                path=self.path,
+                headers=self.headers,
+                port=self.client_address[1],
+            )
+        )
+        if not self.server.script(self):
+            self.forward() if self.server.upstream else self.serve()
+
+    do_PUT = do_POST = do_DELETE = do_GET
+
+    def forward(self, answers=True):
+        """With its Host, so that its signature holds."""
+        with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
+            headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+            path = "/" + self.path.split("/", 3)[3] if "://" in self.path else self.path
+            upstream.request(self.command, path, self.body, headers)
+            reply = upstream.getresponse()
+            body = reply.read()
+        own = ("content-length", "transfer-encoding", "date", "server", "connection")
+        if answers:
+            kept = {name: value for name, value in reply.getheaders() if name.lower() not in own}
+            self.answer(reply.status, body, **kept)
+
+    def reset(self):
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.close_connection = True
+
+    def stall(self):
+        self.server.is_over.wait()
+        self.close_connection = True
+
+
+def when(condition, action):
+    """A script."""
+    return lambda request: condition(request) and (action(request) or True)
+
+
+@pytest.fixture
+def own_network(monkeypatch, tmp_path):
+    """No credentials, proxy or setting of this machine's reaches the test."""
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "HF_", "HUGGING")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home/hub"))
+
+
+@pytest.fixture
+def start_server(own_network, tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def start(upstream=None):
+            (tmp_path / "www").mkdir(exist_ok=True)
+            server = stack.enter_context(ranges.Server(tmp_path / "www", handler=Scripted))
+            server.script = lambda request: False
+            server.seen, server.numbers = [], itertools.count()
+            server.upstream = upstream and upstream.removeprefix("http://")
+            server.is_over = threading.Event()
+            threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+            stack.callback(server.shutdown)
+            stack.callback(server.is_over.set)
+            return server
+
+        yield start
+
+
+@pytest.fixture
+def web(start_server):
+    return start_server()
+
+
+@pytest.fixture
+def model(web):
+    """One of 18 MB, on the scripted server."""
+    path = write(web.folder / "model.safetensors", SPECS, {"made": "here"})
+    tensors = safetensors.torch.load(path.read_bytes())
+    url = f"{web.url}/{path.name}"
+    return types.SimpleNamespace(path=path, url=url, tensors=tensors, size=path.stat().st_size)
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    program = find_program("minio") or pytest.skip("needs minio")
+    with run_minio(program, tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+class Bucket:
+    numbers = itertools.count()
+
+    def __init__(self, minio):
+        self.client = minio.client()
+        self.name = f"bucket-{next(self.numbers)}"
+        self.url = f"s3://{self.name}"
+        self.client.create_bucket(Bucket=self.name)
+
+    def put(self, key, data):
+        self.client.put_object(Bucket=self.name, Key=key, Body=data)
+        return f"{self.url}/{key}"
+
+    def get(self, key):
+        return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()
+
+    def keys(self):
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
+        return [each["Key"] for page in pages for each in page.get("Contents", [])]
+
+    def uploads(self):
+        return self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
+
+
+@pytest.fixture
+def bucket(minio, own_network, monkeypatch):
+    for name, value in minio.variables.items():
+        monkeypatch.setenv(name, value)
+    bucket = Bucket(minio)
+    yield bucket
+    for key in bucket.keys()[:50]:
+        bucket.client.delete_object(Bucket=bucket.name, Key=key)
+
+
+@pytest.fixture
+def gateway(minio, bucket, start_server, monkeypatch):
+    """A scripted server in front of MinIO."""
+    server = start_server(minio.endpoint)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    return server
+
+
+NGINX = """
+daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
+http {{
+  access_log off; client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t;
+  uwsgi_temp_path t; scgi_temp_path t; gzip on; gzip_types *;
+  server {{
+    listen 127.0.0.1:{plain}; listen 127.0.0.1:{secure} ssl; root {root};
+    ssl_certificate certificate.pem; ssl_certificate_key key.pem;
+    location /insecure {{ return 302 http://127.0.0.1:{plain}/model.safetensors; }}
+  }}
+}}
+"""
+
+
+@pytest.fixture
+def nginx(web, tmp_path):
+    """It serves the scripted server's folder, also over TLS with a certificate of its own."""
+    program = find_program("nginx") or pytest.skip("needs nginx")
+    folder = tmp_path / "nginx"
+    folder.mkdir()
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=tests "
+    make += "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out certificate.pem"
+    subprocess.run(make.split(), cwd=folder, check=True, capture_output=True)
+    plain, secure = free_port(), free_port()
+    (folder / "nginx.conf").write_text(NGINX.format(plain=plain, secure=secure, root=web.folder))
+    with serving([program, "-p", str(folder), "-c", "nginx.conf"], secure, folder / "log"):
+        yield types.SimpleNamespace(
+            url=f"http://127.0.0.1:{plain}",
+            secure_url=f"https://127.0.0.1:{secure}",
+            certificate=str(folder / "certificate.pem"),
+        )

@@ -1,0 +1,75 @@
+"""headrace cp"""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import time
+
+import pytest
+from servers import MiB, when
+
+import headrace
+
+
+def contents(folder):
+    files = (each for each in folder.rglob("*") if each.is_file())
+    return {str(each.relative_to(folder)): each.read_bytes() for each in files}
+
+
+@pytest.mark.parametrize("size", [0, 1, 8 * MiB, 21 * MiB + 3])
+def test_a_file_goes_up_across_and_down(bucket, run, tmp_path, size, monkeypatch):
+    monkeypatch.setenv("HEADRACE_PINNED_BUDGET", "4MiB")
+    data = os.urandom(size)
+    (tmp_path / "a b").write_bytes(data)
+    places = [tmp_path / "a b", bucket.url, f"{bucket.url}/a b", f"{bucket.url}/c"]
+    places += [f"{bucket.url}/c", f"{tmp_path}/new/", tmp_path / "new/c", tmp_path / "last"]
+    for source, destination in zip(places[::2], places[1::2], strict=True):
+        done = run("cp", "--json", source, destination)
+        assert done.returncode == 0, done.stderr
+        report = json.loads(done.stdout)
+        assert report["bytes"] == sum(report["routes"].values()) == size
+    assert bucket.get("a b") == (tmp_path / "last").read_bytes() == data
+
+
+def test_a_folder_goes_whole_with_its_manifests_last(bucket, gateway, model, run, tmp_path):
+    headrace.Checkpoints(tmp_path / "run").save(1, model.tensors).result()
+    (tmp_path / "run/z.txt").symlink_to(model.path)
+    assert "Copied 3 files" in run("cp", tmp_path / "run", f"{bucket.url}/run").stdout
+    assert gateway.seen[-1].path.endswith("headrace.json")
+    assert run("cp", f"{bucket.url}/run", tmp_path / "back").returncode == 0
+    assert contents(tmp_path / "back") == contents(tmp_path / "run")
+
+
+def test_a_listed_name_cannot_leave_the_destination(bucket, gateway, run, tmp_path):
+    page = b"<ListBucketResult><Contents><Key>a/../../x</Key></Contents></ListBucketResult>"
+    gateway.script = when(bool, lambda request: request.answer(200, page))
+    done = run("cp", f"{bucket.url}/a/", tmp_path / "deep/copy")
+    assert (done.returncode, "no name for a file" in done.stderr) == (1, True)
+    assert not (tmp_path / "deep").exists()
+
+
+def test_a_failed_copy_leaves_the_destination_as_it_was(web, model, run, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/file").write_text("old")
+    web.script = when(lambda request: request.number == 3, lambda request: request.answer(403))
+    assert run("cp", model.url, tmp_path / "out/file").returncode == 1
+    assert [(each.name, each.read_text()) for each in (tmp_path / "out").iterdir()] == [
+        ("file", "old")
+    ]
+
+
+def test_ctrl_c_aborts_an_upload(bucket, gateway, model, command):
+    gateway.script = when(lambda request: request.command == "PUT", lambda request: request.stall())
+    terminal, its_end = pty.openpty()
+    with subprocess.Popen([command, "cp", model.path, bucket.url], stderr=its_end) as process:
+        while len(gateway.seen) < 2 and process.poll() is None:
+            time.sleep(0.01)
+        assert b"Copying [" in os.read(terminal, 1000)
+        assert len(bucket.uploads()) == 1
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == -signal.SIGINT
+    os.close(terminal)
+    os.close(its_end)
+    assert bucket.uploads() == bucket.keys() == []
