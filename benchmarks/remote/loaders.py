@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy
 import torch
 
 from ..models import Model
@@ -69,6 +70,12 @@ def with_boto3() -> Load:
     return load
 
 
+def _wake_memory(size: int) -> None:
+    """A virtual machine gives idle memory back to its host, and its first use then takes many times
+    as long as the copy into it. Memory that was freed a moment ago is still there."""
+    numpy.ones(size, numpy.uint8)
+
+
 def rate_of(
     loader: Callable[[], Load], urls: list[str], model: Model, variables: dict[str, str]
 ) -> float:
@@ -76,6 +83,7 @@ def rate_of(
     os.environ.update(variables)
     load = loader()
     torch.zeros(1, device=DEVICE)
+    _wake_memory(3 * model.bytes)
     start = time.perf_counter()
     tensors = load(urls)
     if DEVICE != "cpu":
@@ -92,6 +100,7 @@ def saving_rate(model: Model, url: str, uses_boto3: bool) -> float:
     import headrace
 
     tensors, client = headrace.load(model.files, DEVICE), boto3.client("s3")
+    _wake_memory(3 * model.bytes)
     start = time.perf_counter()
     if uses_boto3:
         with tempfile.NamedTemporaryFile() as file:
@@ -121,7 +130,7 @@ def extra_memory(urls: list[str], model: Model, variables: dict[str, str]) -> fl
     with open("/proc/self/clear_refs", "w") as counters:
         counters.write("5")  # forgets the peak so far
     before = resident("VmRSS")
-    headrace.load_into(targets, urls, dtype=torch.bfloat16)
+    headrace.load_into(targets, urls)
     extra = resident("VmHWM") - before
     model.check(targets, DEVICE)
     return extra / 2**20

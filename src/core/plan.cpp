@@ -11,6 +11,9 @@ namespace {
 // Small extents share a slot, and so one copy to the device and one place in a drive's queue.
 constexpr std::uint64_t most_bytes_to_pack = 128 * KiB;
 constexpr std::size_t most_packed_extents = 128;
+// A server may read and check whole blocks of this size, so neighbouring requests should share
+// none.
+constexpr std::uint64_t server_block = MiB;
 
 Chunk chunk_for(const Choice& choice) {
   return {.route = choice.route, .not_direct = choice.not_direct};
@@ -33,6 +36,8 @@ Chunk cut_read(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& choo
   std::uint64_t limit =
       begin + (chunk.route == Route::cached ? limits.cached_size : limits.slot_size);
   if (chunk.route == Route::direct) limit = std::min(limit, limits.whole_blocks_end);
+  if (chunk.route == Route::remote && limits.slot_size >= 2 * server_block)
+    limit = align_down(limit, server_block);
   std::uint64_t end = cutter.take(chunk.pieces, next.offset, limit);
   // A mapped chunk grows a slot at a time, for as long as the route holds.
   while (chunk.route == Route::mapped && cutter.follows_closely(end) &&

@@ -28,7 +28,7 @@ class Remote : public Rig {
   void use_cache() { settings.cache_dir = folder.path(); }
 
   WebServer server;
-  const TestModel model = mixed_model(random, 40);
+  const TestModel model = mixed_model(random, 120);
   const Bytes content = serialise(model);
   const std::string url = server.put("/bucket/model.safetensors", content);
 };
@@ -73,8 +73,8 @@ TEST_P(Remote, GoesBackToTheServerWhenTheCacheFails) {
   load(url, options());
   for (const bool is_cached : {true, false}) {
     faults.is_cached = [=](Extent) { return is_cached; };
-    faults.before_read = [](const StoreTraits&, Extent extent, bool) {
-      if (extent.offset <= MiB && extent.end() > MiB)
+    faults.before_read = [bad = content.size() / 2](const StoreTraits&, Extent extent, bool) {
+      if (extent.offset <= bad && extent.end() > bad)
         throw Error(ErrorKind::storage, "bad sector", EIO);
     };
     const Loaded loaded = load(url, options());
