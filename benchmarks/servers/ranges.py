@@ -20,7 +20,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.serve()
 
     def serve(self, status: int | None = None, most: int | None = None, **changed: str) -> None:
-        """Answers rightly, but for the status, the headers and the length of body that are given."""
+        """Answers rightly, but for any status, length of body and headers that are given."""
         path = self.server.folder / urllib.parse.unquote(self.path.partition("?")[0][1:])
         if not path.is_file():
             return self.answer(404)
@@ -37,7 +37,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
                     return self.answer(416)
             time.sleep(self.server.latency)
             headers["Content_Length"] = str(end - begin)
-            self.answer(status or (206 if asked else 200), **headers | changed)
+            self.answer(status or (206 if asked else 200), b"", **headers | changed)
             self.close_connection |= most is not None
             return self._send(file.fileno(), begin, end if most is None else min(end, begin + most))
 

@@ -1,4 +1,4 @@
-"""Credentials for S3. The extension calls these on a thread of its own, and shows a failure's text."""
+"""Credentials for S3. The extension calls these on a thread of its own."""
 
 import datetime
 import importlib.util

@@ -95,6 +95,11 @@ void CurlTransfer::set_authority(const Authority& authority) {
     if (!authority.token.empty()) add_header("Authorization: Bearer " + authority.token);
     return;
   }
+  // Before this, it would sign a digest of no body in place of the header's value.
+  if (curl_version_info(CURLVERSION_NOW)->version_num < CURL_VERSION_BITS(7, 87, 0)) {
+    reply_ = {.fault = Fault::outdated, .cause = "signing for S3 needs libcurl 7.87 or later"};
+    is_set_ = false;
+  }
   set(CURLOPT_AWS_SIGV4, fmt::format("aws:amz:{}:s3", authority.region).c_str());
   set(CURLOPT_USERNAME, authority.key_id.c_str());
   set(CURLOPT_PASSWORD, authority.secret.c_str());

@@ -77,6 +77,8 @@ Account account_of_fault(const Reply& reply) {
               EPROTO};
     case Fault::unreachable:
       return {reply.cause, "check the address, the network and the proxy variables", EHOSTUNREACH};
+    case Fault::outdated:
+      return {reply.cause, "upgrade it, or use a presigned URL", ENOTSUP};
     case Fault::unusable:
       return {reply.cause, "check the URL, the token and the proxy variables", EPROTO};
     default:

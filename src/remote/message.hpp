@@ -47,6 +47,7 @@ enum class Fault : std::uint8_t {
   broken,     ///< It was reset or cut short.
   untrusted,  ///< The certificate.
   unusable,   ///< The URL, the proxy or the protocol, in a way that no retry mends.
+  outdated,   ///< libcurl.
 };
 
 struct Reply {

@@ -70,7 +70,7 @@ class S3Target final : public Target {
         path_(percent_encoded(path, "/")),
         credentials_(std::move(credentials)),
         memory_(std::move(memory)) {
-    if (!bucket_.authorities.empty()) trust_ = {bucket_.authorities, ""};
+    if (!bucket_.authorities.empty()) trust_.file = bucket_.authorities;
   }
 
   std::string identity() const override { return bucket_.id() + path_; }

@@ -3,7 +3,9 @@
 
 #include "faulty_store.hpp"
 #include "file_store.hpp"
+#include "remote_space.hpp"
 #include "test_model.hpp"
+#include "web_server.hpp"
 
 namespace headrace::test {
 namespace {
@@ -114,6 +116,78 @@ TEST_P(StoreConformance, KeepsToTheFileThatItOpened) {
 
 INSTANTIATE_TEST_SUITE_P(For, StoreConformance,
                          testing::Values("uring", "threads", "tmpfs", "short_reads"),
+                         [](const auto& kind) { return kind.param; });
+
+// What a store must do that has a RemoteStore, whatever the node holds of it.
+class RemoteStoreConformance : public testing::TestWithParam<std::string> {
+ protected:
+  static constexpr std::uint64_t size = MiB + 123;
+
+  RemoteStoreConformance() {
+    if (GetParam() == "half_cached") start_read(size / 4, size / 2);
+    store = space_->open(url, Opening::snapshot);
+  }
+
+  Bytes start_read(std::uint64_t offset, std::uint64_t length, bool insists = false) const {
+    const std::uint64_t unit = store->traits().alignment;
+    const std::uint64_t begin = align_down(offset, unit);
+    Bytes bytes(align_up(offset + length, unit) - begin, '\0');
+    const Access access{Direction::read, begin, std::as_writable_bytes(std::span(bytes)),
+                        offset + length - begin};
+    await([&](const IsAbandoned& is_abandoned, const Ending& end) {
+      store->remote()->start(access, {is_abandoned, insists},
+                             [end](std::exception_ptr error, Route) { end(std::move(error)); });
+    });
+    return bytes.substr(offset - begin, length);
+  }
+
+  Random random{3};
+  const Folder folder;
+  const Bytes content = random_bytes(random, size);
+  WebServer server;
+  const std::string url = server.put("/file", content);
+  const StoreFaults faults_{.short_reads = true};
+  const std::shared_ptr<ObjectSpace> space_ =
+      make_remote_space({.cache_dir = GetParam() == "uncached" ? "" : folder.path()},
+                        [this](const fs::path& path, Opening opening) {
+                          return open_faulty_store(path, faults_, opening,
+                                                   std::make_shared<CuFileEngine>(Settings()));
+                        });
+  std::unique_ptr<Store> store = space_->open(url, Opening::snapshot);
+};
+
+TEST_P(RemoteStoreConformance, ReadsAnyRangeByEachCallOrRefuses) {
+  EXPECT_EQ(store->traits().size, size);
+  for (int i = 0; i < 40; ++i) {
+    const std::uint64_t offset = pick(random, 0, size - 1);
+    const Bytes wanted = content.substr(offset, pick(random, 1, size / 8));
+    Bytes bytes(wanted.size(), '\0');
+    const auto out = std::as_writable_bytes(std::span(bytes));
+    if (store->remote()->is_local({offset, out.size()})) {
+      store->read(offset, out);
+    } else {
+      EXPECT_THROW(store->read(offset, out), Refusal);
+      store->remote()->fetch(offset, out);
+    }
+    EXPECT_TRUE(same_values(bytes, wanted));
+    EXPECT_TRUE(same_values(start_read(offset, wanted.size()), wanted));
+  }
+}
+
+TEST_P(RemoteStoreConformance, NoticesARewrite) {
+  server.put("/file", content);
+  EXPECT_TRUE(fails([&] { start_read(0, size); }, ErrorKind::storage, "changed"));
+  EXPECT_TRUE(fails([&] { start_read(size / 2, 1, true); }, ErrorKind::storage, "changed"));
+}
+
+TEST_P(RemoteStoreConformance, EndsAnAccessThatIsAbandoned) {
+  server.script([](unsigned) { return WebServer::Mishap::stall; });
+  const PollScope scope([] { throw std::domain_error("stop"); });
+  EXPECT_THROW(start_read(0, size), std::domain_error);
+}
+
+INSTANTIATE_TEST_SUITE_P(For, RemoteStoreConformance,
+                         testing::Values("uncached", "cached", "half_cached"),
                          [](const auto& kind) { return kind.param; });
 
 }  // namespace

@@ -150,7 +150,7 @@ class Bucket:
     def get(self, key):
         return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()
 
-    def keys(self):
+    def listed(self):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
         return [each["Key"] for page in pages for each in page.get("Contents", [])]
 
@@ -164,7 +164,7 @@ def bucket(minio, own_network, monkeypatch):
         monkeypatch.setenv(name, value)
     bucket = Bucket(minio)
     yield bucket
-    for key in bucket.keys()[:50]:
+    for key in bucket.listed()[:50]:
         bucket.client.delete_object(Bucket=bucket.name, Key=key)
 
 

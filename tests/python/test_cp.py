@@ -72,4 +72,4 @@ def test_ctrl_c_aborts_an_upload(bucket, gateway, model, command):
         assert process.wait(60) == -signal.SIGINT
     os.close(terminal)
     os.close(its_end)
-    assert bucket.uploads() == bucket.keys() == []
+    assert bucket.uploads() == bucket.listed() == []

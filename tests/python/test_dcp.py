@@ -65,7 +65,7 @@ def test_four_ranks_save_and_others_restore(world, where, four_ranks):
 def test_ranks_save_to_a_bucket_and_others_restore(bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("TESTS_BUCKET", bucket.url)
     succeed("save", tmp_path, 3)
-    assert len(bucket.keys()) >= 2 * (3 + 1)
+    assert len(bucket.listed()) >= 2 * (3 + 1)
     succeed("load", tmp_path, 2)
 
 

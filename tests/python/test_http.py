@@ -210,7 +210,8 @@ import os, sys, headrace
 file = headrace.safe_open(sys.argv[1], "np")
 wanted = file.get_tensor("odd").sum()
 if os.fork() == 0:
-    os._exit(int(file.get_tensor("odd").sum() != headrace.load(sys.argv[1], framework="np")["odd"].sum()))
+    anew = headrace.load(sys.argv[1], framework="np")["odd"].sum()
+    os._exit(0 if file.get_tensor("odd").sum() == anew == wanted else 1)
 print(os.wait()[1], file.get_tensor("odd").sum() == wanted)
 """
     assert python(script, model.url) == "0 True"

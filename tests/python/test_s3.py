@@ -147,8 +147,8 @@ def test_the_command_reads_a_profile(url, minio, no_keys, run, tmp_path, monkeyp
     texts = {
         "credentials": f"[default]\naws_access_key_id=no\n; a note\n[work]\n"
         f"AWS_ACCESS_KEY_ID={minio.key_id}\naws_secret_access_key = {minio.secret}",
-        "config": f"[profile work]\ns3 =\n  addressing_style = path\nregion = {minio.region} # Paris\n"
-        f"endpoint_url = {minio.endpoint}\n",
+        "config": f"[profile work]\ns3 =\n  addressing_style = path\n"
+        f"region = {minio.region} # Paris\nendpoint_url = {minio.endpoint}\n",
     }
     (tmp_path / "home/.aws").mkdir(parents=True)
     for name, text in texts.items():

@@ -61,7 +61,7 @@ def test_shards_come_before_their_index_and_replace_the_last_ones(bucket, gatewa
         writes = [each.path for each in gateway.seen if each.method in ("PUT", "POST")]
         assert writes[-1].endswith("index.json")
         assert_same(headrace.load(url, "cpu"), state(seed))
-        assert len(bucket.keys()) == 4 + len(strangers)
+        assert len(bucket.listed()) == 4 + len(strangers)
 
 
 def test_shards_that_nothing_has_named_for_a_day_are_removed(bucket, gateway):
@@ -69,14 +69,14 @@ def test_shards_that_nothing_has_named_for_a_day_are_removed(bucket, gateway):
     bucket.put(orphan, b"of a killed saver")
     run = headrace.Checkpoints(f"{bucket.url}/run")
     run.save(1, state(1, size=1)).result()
-    assert orphan in bucket.keys()
+    assert orphan in bucket.listed()
 
     def a_century_later(request):
         request.date_time_string = lambda: "Mon, 25 Dec 2124 00:00:00 GMT"
 
     gateway.script = a_century_later
     run.save(2, state(2, size=1)).result()
-    assert orphan not in bucket.keys()
+    assert orphan not in bucket.listed()
     assert run.restore(state(0, size=1), 1).step == 1
 
 
@@ -111,11 +111,11 @@ def test_an_upload_outlasts_passing_faults(bucket, gateway, fault):
 def test_a_failed_save_is_aborted_and_leaves_the_last(bucket, gateway, fault, said, options):
     url = f"{bucket.url}/m"
     headrace.save(state(1), url, **options)
-    before = bucket.keys()
+    before = bucket.listed()
     gateway.script = fault
     with pytest.raises(headrace.StorageError, match=f"{url}: the save failed.*{said}"):
         headrace.save(state(2), url, engine=engine(retry_seconds=2), **options)
-    assert bucket.keys() == before
+    assert bucket.listed() == before
     assert not bucket.uploads()
     assert_same(headrace.load(url, "cpu"), state(1))
 
@@ -143,12 +143,12 @@ def test_a_run_keeps_its_newest_steps_and_passes_over_a_damaged_one(bucket, devi
     for step in (1, 2, 3, 3):
         checkpoints.save(step, {"model": state(step, device), "step": step}).result()
     assert checkpoints.steps() == [2, 3]
-    assert len(bucket.keys()) == 4
+    assert len(bucket.listed()) == 4
     assert json.loads(run("verify", "--json", url).stdout)["bytes"] > 40 * MiB
 
-    damaged = bytearray(bucket.get(bucket.keys()[-1]))
+    damaged = bytearray(bucket.get(bucket.listed()[-1]))
     damaged[-5] ^= 1
-    bucket.put(bucket.keys()[-1], damaged)
+    bucket.put(bucket.listed()[-1], damaged)
     restored = {"model": state(0, device), "step": 0}
     with pytest.warns(UserWarning, match="Step 3 was passed over"):
         assert checkpoints.restore(restored).step == restored["step"] == 2
@@ -179,4 +179,4 @@ def test_a_distributed_checkpoint(bucket, device, later):
     assert_same(loaded, state(1))
     with pytest.raises(dcp.CheckpointException, match="already holds a checkpoint"):
         dcp.save(saved, storage_writer=headrace.dcp.Writer(url))
-    assert len(bucket.keys()) == 2
+    assert len(bucket.listed()) == 2
