@@ -77,7 +77,12 @@ class Options:
         return options
 
     def __repr__(self) -> str:
-        return f"Options({', '.join(f'{key}={value!r}' for key, value in self._given.items())})"
+        given = dict(self._given)
+        if "s3_endpoint" in given:  # it may hold a password
+            given["s3_endpoint"] = os.fsdecode(
+                _native.shown(os.fsencode(str(given["s3_endpoint"])))
+            )
+        return f"Options({', '.join(f'{key}={value!r}' for key, value in given.items())})"
 
 
 class Engine:

@@ -89,9 +89,18 @@ void check_writable(const fs::path& location) {
 }
 
 std::string shown(const fs::path& location) {
-  if (!is_url(location)) return location;
-  const Url url(location.native());
-  return fmt::format("{}://{}{}", url.scheme, url.host, url.path);
+  std::string text = location;
+  if (is_url(location)) {
+    const Url url(location.native());
+    text = fmt::format("{}://{}{}", url.scheme, url.host, url.path);
+  }
+  // A signed URL that was mistyped passes for a path, or for a key.
+  const std::size_t question = std::min(text.size(), text.find('?'));
+  const std::string query = lower_case(text.substr(question));
+  for (const std::string_view secret : {"signature=", "sig=", "token="}) {
+    if (query.find(secret) != std::string::npos) return text.substr(0, question) + "?...";
+  }
+  return text;
 }
 
 std::string origin_of(std::string_view url) {

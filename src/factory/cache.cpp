@@ -1,6 +1,6 @@
 // The node's cache, as the command sees it.
 #include <algorithm>
-#include <set>
+#include <deque>
 
 #include "cache_folder.hpp"
 #include "fail.hpp"
@@ -61,16 +61,16 @@ Copied fill_cache(const Source& source, const Progress& progress) {
   }
   Runtime& runtime = Engine::shared().runtime();
   const PollScope scope([&] { progress(0, 0); });
-  std::optional<Model> model;
+  std::deque<Model> models;
   std::vector<std::unique_ptr<Store>> plain;
   std::vector<Store*> stores;
-  try {
-    stores =
-        model.emplace(source, runtime, LoadOptions{.verify = Verify::never, .progress = progress})
-            .stores();
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::format) throw;
-    for (const auto& path : source.paths()) {
+  for (const auto& path : source.paths()) {
+    try {
+      const LoadOptions options{.verify = Verify::never, .progress = progress};
+      std::ranges::copy(models.emplace_back(path, runtime, options).stores(),
+                        std::back_inserter(stores));
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::format) throw;
       if (!plain.emplace_back(open_unless_folder(pinned(path, runtime), runtime))) throw;
       stores.push_back(plain.back().get());
     }

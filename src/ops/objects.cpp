@@ -15,9 +15,9 @@ bool may_be_absent(const Error& error) {
   return error.kind() == ErrorKind::not_found || error.system_error() == EACCES;
 }
 
-bool has_anything(const fs::path& folder, const Runtime& runtime) {
+bool unless_absent(const std::function<bool()>& question) {
   try {
-    return !discover_names(folder, runtime).empty();
+    return question();
   } catch (const Error& error) {
     if (!may_be_absent(error)) throw;
     return false;
@@ -59,17 +59,38 @@ std::vector<std::string> discover_names(const fs::path& folder, const Runtime& r
   std::rethrow_exception(refusal);
 }
 
+bool is_object(const fs::path& url, const Runtime& runtime) {
+  return !file_name_of(url).empty() && unless_absent([&] { return runtime.open(url) != nullptr; });
+}
+
+bool is_folder(const fs::path& location, const Runtime& runtime) {
+  if (std::error_code ignored; !is_url(location)) return fs::is_directory(location, ignored);
+  return unless_absent([&] {
+    const auto listed = runtime.objects().list(location, ObjectSpace::Reach::children);
+    return listed && !listed->empty();
+  });
+}
+
+void refuse_object(const fs::path& folder, const Runtime& runtime) {
+  if (!is_url(folder) || !is_object(folder, runtime)) return;
+  throw Error(ErrorKind::storage,
+              fmt::format("{}: is an object, and would hide a folder of that name; remove it",
+                          shown(folder)),
+              EEXIST);
+}
+
 std::unique_ptr<Store> open_unless_folder(const fs::path& location, const Runtime& runtime) {
-  if (std::error_code ignored; !is_url(location)) {
-    return fs::is_directory(location, ignored) ? nullptr : runtime.open(location);
-  }
+  if (!is_url(location)) return is_folder(location, runtime) ? nullptr : runtime.open(location);
   const std::string name = lower_case(file_name_of(location));
   try {
     return name.empty() ? nullptr : runtime.open(location);
   } catch (const Error& error) {
-    const bool may_be_folder =
-        may_be_absent(error) && !name.ends_with(".safetensors") && !name.ends_with(".json");
-    if (!may_be_folder || !has_anything(location, runtime)) throw;
+    if (!may_be_absent(error)) throw;
+    const bool is_found =
+        name.ends_with(".safetensors") || name.ends_with(".json")
+            ? error.kind() == ErrorKind::not_found && is_folder(location, runtime)
+            : unless_absent([&] { return !discover_names(location, runtime).empty(); });
+    if (!is_found) throw;
     return nullptr;
   }
 }

@@ -21,6 +21,12 @@ std::vector<ListedObject> objects_in(const std::filesystem::path& folder, Object
 std::vector<std::string> discover_names(const std::filesystem::path& folder,
                                         const Runtime& runtime);
 
+/// These two are for a writer, which need not be allowed to look. They are then false.
+bool is_object(const std::filesystem::path& url, const Runtime& runtime);
+bool is_folder(const std::filesystem::path& location, const Runtime& runtime);
+/// Throws if an object has the URL of a folder that is to be written, as readers would take that.
+void refuse_object(const std::filesystem::path& folder, const Runtime& runtime);
+
 /// Null if the location is a folder. A URL must be pinned.
 std::unique_ptr<Store> open_unless_folder(const std::filesystem::path& location,
                                           const Runtime& runtime);

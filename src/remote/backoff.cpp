@@ -22,9 +22,11 @@ double jittered(double pause) {
 }  // namespace
 
 // A slow link can look like a stall, so the second gets longer.
-double Backoff::stall_seconds(bool answers_late) const {
+double Backoff::stall_seconds(bool has_body, bool answers_late) const {
   constexpr double longest_answer = 10;  // in deadlines
   if (answers_late) return longest_answer * deadline_;
+  // Megabytes of a body wait in buffers, and their slow passing cannot be seen from here.
+  if (has_body) return stalls_ == 0 ? deadline_ / 2 : 2 * deadline_;
   return stalls_ == 0 ? deadline_ / 6
                       : std::clamp(deadline_ - seconds(), deadline_ / 6, deadline_ / 2);
 }

@@ -14,7 +14,7 @@ class Backoff {
   explicit Backoff(double deadline) : deadline_(deadline) {}
 
   /// How long the next request may be silent.
-  double stall_seconds(bool answers_late) const;
+  double stall_seconds(bool has_body, bool answers_late) const;
   /// The pause before the next try, or unset to give up. A server that has never answered is
   /// probably misnamed or down, and gets only a moment.
   std::optional<Clock::duration> after(const Request& sent, const Reply& reply,

@@ -38,6 +38,9 @@ void read_at(const Descriptor& file, std::uint64_t offset, std::span<std::byte> 
 // A forked child shares the lock, which keeps the entry for as long as that has it open too.
 Descriptor open_in_use(const fs::path& path, int flags) {
   Descriptor file(::open(path.c_str(), flags | O_RDWR | O_NOFOLLOW | O_CLOEXEC, 0666));
+  // A cache that was filled beforehand may be mounted only for reading.
+  if (!file && flags == 0 && errno != ENOENT)
+    file = Descriptor(::open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_CLOEXEC));
   if (!file) return file;
   // Where there are no locks, an entry that is removed stays readable through its descriptor.
   const bool is_going = ::flock(file.get(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;

@@ -26,6 +26,17 @@ struct Miss {
 };
 
 class CachedStore final : public ObjectStore {
+  // An ending that has the pool go on. The failure passes from thread to thread, and is never
+  // shared.
+  auto then_on_pool(Completion done, std::function<Route(std::exception_ptr)> step) {
+    return [this, done = std::move(done), step = std::move(step)](std::exception_ptr failure,
+                                                                  auto...) {
+      on_pool(done, [step, held = std::make_shared<std::exception_ptr>(std::move(failure))] {
+        return step(std::exchange(*held, nullptr));
+      });
+    };
+  }
+
  public:
   CachedStore(std::unique_ptr<HttpObject> object, CacheFolder folder, OpenFile open_file)
       : ObjectStore(std::move(object)),
@@ -49,13 +60,11 @@ class CachedStore final : public ObjectStore {
   void start(const Access& access, Completion done) override {
     const Access whole = copy().whole(access);
     // The drive's queue has one thread, which must not be the one that sums.
-    copy().file().start(
-        whole, [this, whole, done = std::move(done)](const std::exception_ptr& failure, Route) {
-          on_pool(done, [=, this] {
-            copy().check(whole, failure);
-            return Route::staged;
-          });
-        });
+    copy().file().start(whole,
+                        then_on_pool(std::move(done), [=, this](const std::exception_ptr& failure) {
+                          copy().check(whole, failure);
+                          return Route::staged;
+                        }));
   }
 
   void perform(const Access& access) override {
@@ -84,13 +93,14 @@ class CachedStore final : public ObjectStore {
   void on_pool(const Completion& done, std::function<std::optional<Route>()> step) {
     const auto task = [done, step = std::move(step)] {
       std::exception_ptr error;
-      std::optional<Route> route = Route::remote;
+      // Not assigned to an outer optional, whose first value GCC 12 loses if the step throws.
       try {
-        route = step();
+        if (const auto route = step()) done(nullptr, *route);
+        return;
       } catch (...) {
         error = std::current_exception();
       }
-      if (route) done(std::move(error), *route);
+      done(std::move(error), Route::remote);
     };
     try {
       link_.network().pool().submit(task);
@@ -147,14 +157,12 @@ class CachedStore final : public ObjectStore {
 
   std::nullopt_t download(const std::shared_ptr<Miss>& miss, Extent lack, Extent claim) {
     object_->start(lack.offset, miss->part(lack), miss->demand.is_abandoned,
-                   [=, this](const std::exception_ptr& error) {
-                     on_pool(miss->done, [=, this] {
-                       if (!error) keep(lack.offset, miss->part(lack));
-                       if (claim.size > 0) copy().entry().release(claim);
-                       if (error) std::rethrow_exception(error);
-                       return Route::remote;
-                     });
-                   });
+                   then_on_pool(miss->done, [=, this](const std::exception_ptr& error) {
+                     if (!error) keep(lack.offset, miss->part(lack));
+                     if (claim.size > 0) copy().entry().release(claim);
+                     if (error) std::rethrow_exception(error);
+                     return Route::remote;
+                   }));
     return std::nullopt;
   }
 

@@ -51,6 +51,18 @@ Credentials of_profile(const AwsProfile& profile) {
                  origin);
 }
 
+Credentials of_chain() {
+  const detail::CredentialChain chain = lent_chain;
+  try {
+    if (const auto found = chain != nullptr ? chain() : std::nullopt)
+      return checked(*found, "botocore");
+  } catch (const Error& error) {
+    // The front end is exiting, and a last save may still do without it.
+    if (error.system_error() != ECANCELED || AwsProfile::read()["aws_access_key_id"].empty()) throw;
+  }
+  return of_profile(AwsProfile::read());
+}
+
 }  // namespace
 
 void detail::set_credential_chain(CredentialChain chain) { lent_chain = chain; }
@@ -67,11 +79,7 @@ std::shared_ptr<CredentialSource> CredentialSource::find(const Settings& setting
               "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");
   if (!given.access_key_id.empty()) return std::make_shared<CredentialSource>(given);
   if (profile.is_missing) of_profile(profile);
-  return std::make_shared<CredentialSource>([] {
-    const detail::CredentialChain chain = lent_chain;
-    const auto found = chain != nullptr ? chain() : std::nullopt;
-    return found ? checked(*found, "botocore") : of_profile(AwsProfile::read());
-  });
+  return std::make_shared<CredentialSource>(of_chain);
 }
 
 std::optional<Credentials> CredentialSource::current() {

@@ -36,6 +36,11 @@ std::optional<ContentRange> content_range_of(const Reply& reply) {
   return ContentRange{{*first, *last - *first + 1}, *total};
 }
 
+// Some servers give a part with this status too.
+bool is_whole(const Reply& reply) {
+  return reply.status == 200 && reply.header("content-range").empty();
+}
+
 [[noreturn]] void fail_no_ranges(const std::string& name) {
   throw protocol_failure(name, "read",
                          "the server ignores the Range header, and answers with the whole object "
@@ -51,11 +56,11 @@ void check_place(const std::string& name, Extent asked, const Reply& reply) {
         name, "read",
         fmt::format("the server compresses it with {}; serve it as it is", compression));
   }
-  if (reply.status == 200) return;
+  if (is_whole(reply)) return;
   const auto range = content_range_of(reply);
   const auto length = parse_number<std::uint64_t>(reply.header("content-length"));
-  if (reply.status == 206 && range && range->extent.offset == asked.offset &&
-      range->extent.size <= asked.size && length.value_or(0) <= range->extent.size) {
+  if (range && range->extent.offset == asked.offset && range->extent.size <= asked.size &&
+      length.value_or(0) <= range->extent.size) {
     return;
   }
   throw protocol_failure(
@@ -79,14 +84,23 @@ HttpObject::HttpObject(Link link) : link_(std::move(link)) {
   if (reply.status == empty) return;
   beginning_ = std::move(reply.text);
   size_ = beginning_.size();
-  if (reply.status == 200) return;
+  if (is_whole(reply)) return;
   const ContentRange range = *content_range_of(reply);
   size_ = range.total;
   beginning_.resize(std::min(beginning_.size(), range.extent.size));
 }
 
 void HttpObject::check_opening(const Reply& reply) const {
+  const std::string range = reply.header("content-range");
+  if (reply.status == 416 && !range.empty() && !range.ends_with("/0")) {
+    throw protocol_failure(link_.name(), "read",
+                           "the server refuses a range that passes the object's end (status 416)");
+  }
   if (!reply.is_success()) return;
+  if (Url(reply.url).path.ends_with('/') && reply.header("content-type").starts_with("text/html")) {
+    throw Error(ErrorKind::not_found,
+                link_.name() + ": leads to the page of a folder, and to no file", ENOENT);
+  }
   check_place(link_.name(), {0, first_bytes}, reply);
   if (parse_number<std::uint64_t>(reply.header("content-length")) > most_kept)
     fail_no_ranges(link_.name());
@@ -125,7 +139,7 @@ void HttpObject::check(const Request& sent, const Reply& reply) const {
                 ESTALE);
   }
   if (!reply.is_success()) return;
-  if (reply.status == 200 && sent.range->size != size_) fail_no_ranges(link_.name());
+  if (is_whole(reply) && sent.range->size != size_) fail_no_ranges(link_.name());
   check_place(link_.name(), *sent.range, reply);
 }
 

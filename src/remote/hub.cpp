@@ -77,7 +77,7 @@ std::string_view take_segment(std::string_view& text) {
 }  // namespace
 
 struct Hub::Address {
-  explicit Address(const std::string& url) : name(url) {
+  explicit Address(const std::string& url) : name(shown(url)) {
     std::string_view rest = std::string_view(url).substr(url.find("://") + 3);
     for (const std::string_view prefix : {"datasets/", "spaces/", "models/"}) {
       if (!rest.starts_with(prefix)) continue;
@@ -100,7 +100,7 @@ struct Hub::Address {
     const std::string whole = fmt::format("/{}/{}/{}/", repository, revision, path);
     if (repository.empty() || revision.empty() || percent_encoded(repository, "/") != repository ||
         whole.find("/../") != std::string::npos) {
-      fail(ErrorKind::argument, "{}: is not of the form hf://org/repo[@revision][/path]", url);
+      fail(ErrorKind::argument, "{}: is not of the form hf://org/repo[@revision][/path]", name);
     }
   }
 

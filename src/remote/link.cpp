@@ -104,7 +104,8 @@ class Exchange final : public Call, public std::enable_shared_from_this<Exchange
     request_ = {errand_.method, url, errand_.headers, errand_.range, errand_.body};
     if (origin_of(url) == origin_of(first_.url)) request_.authority = first_.authority;
     request_.trust = first_.trust;
-    request_.stall_seconds = backoff_.stall_seconds(errand_.answers_late);
+    request_.stall_seconds =
+        backoff_.stall_seconds(errand_.body.size() > least_progress, errand_.answers_late);
     if (kept_ > 0) request_.range = {errand_.range->offset + kept_, errand_.range->size - kept_};
     kept_before_ = kept_;
     is_checked_ = false;
@@ -162,6 +163,7 @@ class Exchange final : public Call, public std::enable_shared_from_this<Exchange
       const bool has_answered = client_.pace_of(target_->server()).has_answered();
       if (const auto pause = backoff_.after(request_, reply, has_answered)) {
         Counters::shared().count_retry(*cause);
+        if (backoff_.failures() > 1) leave_shortcut();
         return send_at(Clock::now() + *pause);
       }
       throw failure_of(*target_, errand_.action, first_, reply, &backoff_);
@@ -172,10 +174,14 @@ class Exchange final : public Call, public std::enable_shared_from_this<Exchange
     throw failure_of(*target_, errand_.action, first_, reply, nullptr);
   }
 
+  void leave_shortcut() {
+    if (target_->shortcut() == request_.url) target_->set_shortcut("");
+  }
+
   bool may_start_over(const Reply& reply, const Complaint& complaint) {
     // The place that a redirect named may have expired.
     if (took_shortcut_ && !is_redirect(reply)) {
-      if (target_->shortcut() == request_.url) target_->set_shortcut("");
+      leave_shortcut();
       if (++expiries_ > most_redirects) return false;
       Counters::shared().count_retry("redirect_expired");
       return true;

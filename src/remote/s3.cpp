@@ -180,7 +180,7 @@ Link S3::link(const std::string& url, bool with_key) {
   const Url parts(url);
   const AwsProfile profile = AwsProfile::read();
   return {network_,
-          std::make_shared<S3Target>(url, Bucket(parts.host, network_->settings(), profile),
+          std::make_shared<S3Target>(shown(url), Bucket(parts.host, network_->settings(), profile),
                                      with_key ? parts.path : "/", credentials(profile), memory_)};
 }
 

@@ -15,6 +15,7 @@ namespace {
 // S3 takes at most so many parts, of 5 MiB or more.
 constexpr std::uint64_t most_parts = 10'000;
 constexpr std::uint64_t least_part_size = 8 * MiB;
+constexpr std::size_t most_spares = 2;
 
 // Ends a write when the last of those that share it lets go.
 class Joint {
@@ -129,7 +130,11 @@ class UploadStore final : public UrlStore {
     upload_->start(number, bytes, is_abandoned, [this, number, joint](std::exception_ptr error) {
       {
         const std::lock_guard lock(mutex_);
-        spare_.push_back(std::move(parts_.extract(number).mapped().memory));
+        auto part = parts_.extract(number);
+        // The next file's parts cannot use it.
+        const bool has_more = written_ + part_size_ <= traits_.size;
+        if (has_more && spare_.size() < most_spares)
+          spare_.push_back(std::move(part.mapped().memory));
       }
       joint->end(std::move(error));
     });

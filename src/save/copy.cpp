@@ -8,6 +8,7 @@
 #include "manifest.hpp"
 #include "objects.hpp"
 #include "relay.hpp"
+#include "save.hpp"
 
 namespace headrace::detail {
 namespace {
@@ -73,6 +74,7 @@ class Copier {
     before_ = relay_.bytes_read();
     size_ = source.traits().size;
     make_folders(parent_of(destination));
+    mention_rivals(destination, context_);
     const auto draft = begin_draft(parent_of(destination), file_name_of(destination), context_);
     const fs::path part = draft->new_file(destination);
     {
@@ -117,12 +119,12 @@ Copied copy(const fs::path& source, const fs::path& destination, const Progress&
   Copier copier(progress);
   const fs::path from = pinned(source, copier.runtime);
   if (const auto file = open_unless_folder(from, copier.runtime)) {
-    std::error_code ignored;
-    const bool goes_inside = file_name_of(destination).empty() || fs::is_directory(to, ignored);
+    const bool goes_inside = file_name_of(destination).empty() || is_folder(to, copier.runtime);
     if (goes_inside) check_confined(file_name_of(from), from);
     copier.copy(*file, goes_inside ? inside(to, file_name_of(from)) : to);
     return copier.result();
   }
+  refuse_object(to, copier.runtime);
   for (const std::string& name : names_to_copy(from, copier.runtime)) {
     copier.copy(*copier.runtime.open(inside(from, name)), inside(to, name));
   }

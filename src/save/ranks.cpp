@@ -78,6 +78,7 @@ Manifest describe(const fs::path& waiting, const RankFiles& files,
 void check_vacant(const fs::path& folder, const Runtime& runtime) {
   const bool is_local = !is_url(folder);
   if (is_local && !is_taken(folder)) return;
+  refuse_object(folder, runtime);
   const bool was_begun = is_local && is_taken(folder / ranks_folder_name);
   for (const std::string& name : is_local ? names_in(folder) : names_if_any(folder, runtime)) {
     const bool is_of_ranks = is_local ? was_begun && is_rank_shard_name(name)

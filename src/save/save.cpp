@@ -9,6 +9,7 @@
 #include "index.hpp"
 #include "manifest.hpp"
 #include "names.hpp"
+#include "objects.hpp"
 #include "shard.hpp"
 #include "text.hpp"
 
@@ -32,35 +33,10 @@ std::vector<NewShard> split_by_size(const std::vector<Outgoing>& tensors, std::u
   return shards;
 }
 
-// A saver need not be allowed to list.
-bool is_seen(const fs::path& location, const Runtime& runtime) {
-  if (!is_url(location)) return is_taken(location);
-  try {
-    return runtime.open(location) != nullptr;
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::not_found && error.system_error() != EACCES) throw;
-    return false;
-  }
-}
-
-// Loaders that are given a folder do not agree on which of these comes first.
-void mention_rivals(const fs::path& saved, const WriteContext& context) {
-  const std::string name = file_name_of(saved);
-  if (name != usual_model_name && name != usual_index_name) return;
-  for (const std::string_view rival : {usual_model_name, usual_index_name, manifest_name}) {
-    if (name == rival || !is_seen(inside(parent_of(saved), rival), context.runtime)) continue;
-    context.tally.fallback(
-        {"shadowed",
-         fmt::format("{} also holds {}, which a loader may take in place of this save.",
-                     parent_of(saved).string(), rival),
-         "Remove it if it is out of date."});
-  }
-}
-
 void publish_file(const fs::path& path, const Metadata& metadata,
                   const std::vector<Outgoing>& tensors, const WriteContext& context) {
   std::error_code ignored;
-  if (fs::is_directory(path, ignored)) {
+  if (is_folder(path, context.runtime)) {
     throw Error(ErrorKind::storage, "it is a folder; name a file, or give max_shard_size", EISDIR);
   }
   if (fs::is_other(path, ignored)) fail(ErrorKind::storage, "it is not a regular file");
@@ -71,6 +47,12 @@ void publish_file(const fs::path& path, const Metadata& metadata,
   write_shards(shards, context);
   draft->place(shards[0].path, path);
   sync_folder(parent_of(path));
+}
+
+// A folder's name may have any ending too. One that cannot be read counts, and so fails the sweep.
+bool is_file(const fs::path& location, const Runtime& runtime) {
+  std::error_code ignored;
+  return is_url(location) ? !is_folder(location, runtime) : fs::is_regular_file(location, ignored);
 }
 
 // A user may have kept an earlier index under another name, so any JSON file may hold a shard back.
@@ -86,8 +68,7 @@ void sweep_shards(const fs::path& folder, Draft& draft, const Runtime& runtime) 
       continue;
     const bool is_index = name == usual_index_name;
     const fs::path path = inside(folder, name);
-    if (std::error_code ignored; !is_index && !is_url(path) && !fs::is_regular_file(path, ignored))
-      continue;
+    if (!is_index && !is_file(path, runtime)) continue;
     const auto store = runtime.open(path);
     if (!is_index && store->traits().size > max_index_size) continue;
     std::string text = read_listing(*store);
@@ -121,6 +102,7 @@ void write_sharded(const fs::path& folder, std::vector<NewShard> shards, std::ui
 
 void publish_sharded(const fs::path& folder, std::uint64_t most, const Metadata& metadata,
                      const std::vector<Outgoing>& tensors, const WriteContext& context) {
+  refuse_object(folder, context.runtime);
   make_folders(folder);
   mention_rivals(inside(folder, usual_index_name), context);
   const auto draft = begin_draft(folder, usual_index_name, context);
@@ -144,6 +126,22 @@ std::vector<Outgoing> to_write(const std::map<std::string, Tensor>& tensors, con
 }
 
 }  // namespace
+
+// Loaders that are given a folder do not agree on which of these comes first.
+void mention_rivals(const fs::path& saved, const WriteContext& context) {
+  const std::string name = file_name_of(saved);
+  if (name != usual_model_name && name != usual_index_name) return;
+  for (const std::string_view rival : {usual_model_name, usual_index_name, manifest_name}) {
+    const fs::path path = inside(parent_of(saved), rival);
+    if (name == rival || !(is_url(path) ? is_object(path, context.runtime) : is_taken(path)))
+      continue;
+    context.tally.fallback(
+        {"shadowed",
+         fmt::format("{} also holds {}, which a loader may take in place of this save.",
+                     parent_of(saved).string(), rival),
+         "Remove it if it is out of date."});
+  }
+}
 
 Publish model_publisher(const fs::path& path, const SaveOptions& options) {
   if (!options.max_shard_size)

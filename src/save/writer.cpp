@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "new_header.hpp"
+#include "objects.hpp"
 #include "seal.hpp"
 #include "transfer.hpp"
 
@@ -103,7 +104,8 @@ void write_tensors(std::deque<OpenShard>& files, bool of_sources, const WriteCon
 void write_shards(std::span<NewShard> shards, const WriteContext& context) {
   while (!shards.empty()) {
     std::deque<OpenShard> files;
-    const std::size_t most = is_url(shards.front().path) ? most_open_objects : most_open_files;
+    const bool are_remote = is_url(shards.front().path);
+    const std::size_t most = are_remote ? most_open_objects : most_open_files;
     for (; !shards.empty() && files.size() < most; shards = shards.subspan(1)) {
       files.emplace_back(shards.front(), context.runtime);
     }
@@ -111,10 +113,10 @@ void write_shards(std::span<NewShard> shards, const WriteContext& context) {
     write_tensors(files, true, context);
     if (shards.empty() && context.sources_read) context.sources_read();
     write_tensors(files, false, context);
-    for (OpenShard& file : files) {
-      file.finish();
-      if (context.poll) context.poll();
-    }
+    for_each_file(are_remote, files.size(), [&](std::size_t i) {
+      files[i].finish();
+      PollScope::poll();
+    });
   }
 }
 

@@ -13,6 +13,7 @@
 #include "fail.hpp"
 #include "residency.hpp"
 #include "uncached_file.hpp"
+#include "url.hpp"
 
 namespace headrace {
 namespace {
@@ -179,7 +180,7 @@ std::unique_ptr<Store> open_file_store(const fs::path& path, Opening opening,
                               path.string(), fs::read_symlink(path, ignored).string()),
                   code);
     }
-    throw system_failure(path.string(), "open", code);
+    throw system_failure(shown(path), "open", code);
   }
   if (opening == Opening::draft) file.keep_from_children();
   if (!S_ISREG(facts.st_mode)) fail(ErrorKind::storage, "{}: is not a regular file", path.string());

@@ -121,7 +121,7 @@ TEST_P(Remote, SavesInPartsOrAborts) {
       [](unsigned request) { return request % 2 == 0 ? Mishap::unavailable : Mishap::none; });
   save_async(tensors, "s3://bucket/saved", saving).result();
 
-  server.script([](unsigned request) { return request == 2 ? Mishap::conflict : Mishap::none; });
+  server.script([](unsigned request) { return request == 3 ? Mishap::conflict : Mishap::none; });
   tensors.begin()->second.memory = upload(Bytes(6 * MiB + 1, 'x'));
   EXPECT_TRUE(
       fails([&] { save(tensors, "s3://bucket/saved", saving); }, ErrorKind::storage, "status 409"));

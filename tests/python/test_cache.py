@@ -179,8 +179,8 @@ def test_a_loader_that_dies_or_stops_does_not_hold_up_the_next(web, model, cache
 def test_the_command_fills_lists_and_prunes(web, model, cache, run, listed, monkeypatch):
     headrace.save(model.tensors, web.folder / "sharded", max_shard_size="7MB")
     (web.folder / "odd \033name.bin").write_bytes(os.urandom(100_000))
-    for url in (f"{web.url}/sharded/", f"{web.url}/odd \033name.bin"):
-        assert "Cached" in run("cache", "fill", url).stdout
+    urls = [f"{web.url}/sharded/", f"{web.url}/odd \033name.bin", model.url]
+    assert "Cached" in run("cache", "fill", *urls).stdout
     assert "remote" not in load(model, url=f"{web.url}/sharded/").routes
     assert all(each["cached_bytes"] == each["size"] for each in listed())
     assert "100%" in run("cache", "ls").stdout
@@ -190,7 +190,7 @@ def test_the_command_fills_lists_and_prunes(web, model, cache, run, listed, monk
     count = len(listed())
     assert json.loads(run("cache", "prune", "--json").stdout)["removed"] == []
     assert (
-        0 < json.loads(run("cache", "prune", "--json", "--size=15MB").stdout)["disk_bytes"] < 15e6
+        0 < json.loads(run("cache", "prune", "--json", "--size=25MB").stdout)["disk_bytes"] < 25e6
     )
     assert 0 < len(listed()) < count
     run("cache", "prune", "--size", "0")

@@ -64,12 +64,15 @@ def test_ctrl_c_aborts_an_upload(bucket, gateway, model, command):
     gateway.script = when(lambda request: request.command == "PUT", lambda request: request.stall())
     terminal, its_end = pty.openpty()
     with subprocess.Popen([command, "cp", model.path, bucket.url], stderr=its_end) as process:
-        while len(gateway.seen) < 2 and process.poll() is None:
-            time.sleep(0.01)
-        assert b"Copying [" in os.read(terminal, 1000)
-        assert len(bucket.uploads()) == 1
-        process.send_signal(signal.SIGINT)
-        assert process.wait(60) == -signal.SIGINT
+        try:
+            while "PUT" not in [each.method for each in gateway.seen] and process.poll() is None:
+                time.sleep(0.01)
+            assert b"Copying [" in os.read(terminal, 1000)
+            assert len(bucket.uploads()) == 1
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == -signal.SIGINT
+        finally:
+            process.kill()
     os.close(terminal)
     os.close(its_end)
     assert bucket.uploads() == bucket.listed() == []

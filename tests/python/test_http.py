@@ -86,6 +86,20 @@ def test_a_folder_is_found_without_a_listing_and_keeps_its_query(web, model, end
     assert all(request.path.endswith("?key=abc") for request in web.seen)
 
 
+def test_a_folders_own_page_is_not_taken_for_a_file(nginx, web, model):
+    headrace.save(model.tensors, web.folder / "shown", max_shard_size="1MB")
+    (web.folder / "shown/index.html").write_text("<html>")
+    assert_same(headrace.load(f"{nginx.url}/shown", "cpu"), model.tensors)
+
+
+def test_a_mistyped_url_does_not_show_its_signature(model):
+    for location in (f" {model.url}", f"'{model.url}", model.url.removeprefix("http://")):
+        with pytest.raises(FileNotFoundError) as caught:
+            headrace.load(f"{location}?X-Amz-Signature=hush", "cpu")
+        assert "hush" not in str(caught.value)
+    assert "hush" not in repr(headrace.Options(s3_endpoint="http://me:hush@127.0.0.1"))
+
+
 def test_a_list_may_mix_urls_and_paths(model, path):
     local = headrace.load(write(path, {"more": ("U8", [5])}), "cpu")
     loaded = headrace.load([model.url, path], "cpu")

@@ -142,6 +142,22 @@ def test_an_object_that_changes_is_an_error(web, model, kind):
         headrace.load(model.url, "cpu", engine=engine(connections=1))
 
 
+def test_a_part_or_a_refusal_is_not_taken_for_the_whole_object(web, model):
+    web.script = when(bool, lambda request: request.serve(200))
+    assert_same(headrace.load(model.url, "cpu"), model.tensors)
+    web.script = when(bool, lambda request: request.answer(416, Content_Range="bytes */1000"))
+    with pytest.raises(headrace.StorageError, match="status 416"):
+        headrace.open(model.url)
+
+
+def test_a_failing_end_of_a_redirect_is_given_up_for_another(web, model, start_server):
+    front, sick = start_server(), start_server()
+    sick.script = when(lambda request: request.number > 0, PASSING["http_503"])
+    ends = iter([f"{sick.url}/model.safetensors"])
+    front.script = when(bool, lambda request: request.answer(302, Location=next(ends, model.url)))
+    assert_same(headrace.load(f"{front.url}/model", "cpu"), model.tensors)
+
+
 def test_an_object_with_no_version_is_read_with_a_warning_and_not_cached(web, model, tmp_path):
     web.script = when(bool, lambda request: request.serve(ETag=""))
     with pytest.warns(UserWarning, match="no ETag or date"):

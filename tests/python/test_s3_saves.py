@@ -1,6 +1,7 @@
 """Saving to a real S3 server, also through one that fails on the way."""
 
 import json
+import time
 
 import pytest
 import safetensors.torch
@@ -53,7 +54,7 @@ def test_a_header_may_be_longer_than_a_part(bucket):
 
 def test_shards_come_before_their_index_and_replace_the_last_ones(bucket, gateway):
     url = f"{bucket.url}/model"
-    strangers = ["model/model-0123456789ab-00001-of-00001.safetensors", "model/notes.txt"]
+    strangers = ["model/model-0123456789ab-00001-of-00001.safetensors", "model/logs.json/a"]
     for key in strangers:
         bucket.put(key, b"of another saver")
     for seed in (1, 2):
@@ -62,6 +63,57 @@ def test_shards_come_before_their_index_and_replace_the_last_ones(bucket, gatewa
         assert writes[-1].endswith("index.json")
         assert_same(headrace.load(url, "cpu"), state(seed))
         assert len(bucket.listed()) == 4 + len(strangers)
+
+
+def test_an_object_and_a_folder_cannot_share_a_name(bucket, run, path):
+    file, folder = f"{bucket.url}/file", f"{bucket.url}/folder.safetensors"
+    headrace.save(state(1, size=1), file)
+    headrace.save(state(1, size=1), folder, max_shard_size="1MB")
+    with pytest.raises(headrace.StorageError, match="would hide a folder"):
+        headrace.save(state(2, size=1), file, max_shard_size="1MB")
+    with pytest.raises(headrace.StorageError, match="it is a folder"):
+        headrace.save(state(2, size=1), folder)
+    assert "would hide a folder" in run("cp", folder, file).stderr
+    headrace.save(state(2, size=1), path)
+    assert "also holds model.safetensors.index.json" in run("cp", path, folder).stdout
+    assert "folder.safetensors/model.safetensors" in bucket.listed()
+    for url in (file, folder):
+        assert_same(headrace.load(url, "cpu"), state(1, size=1))
+
+
+def test_the_parts_of_many_shards_share_one_budget(bucket, gateway, python):
+    def discard(request):
+        time.sleep(0.05)
+        step = "Complete" if "uploadId" in request.path else "Initiate"
+        root = f"{step}MultipartUploadResult"
+        request.answer(200, f"<{root}><UploadId>1</UploadId></{root}>".encode(), ETag='"1"')
+
+    gateway.script = when(lambda request: "upload" in request.path, discard)
+    script = """
+import sys, numpy, headrace
+peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
+tensors = dict.fromkeys("abcdefgh", numpy.ones(96 << 20, "u1"))
+before = peak()
+engine = headrace.Engine(headrace.Options(pinned_budget="64MiB"))
+headrace.save(tensors, sys.argv[1], max_shard_size=1, engine=engine)
+print(peak() - before)
+"""
+    assert int(python(script, f"{bucket.url}/m")) < 2 * 64 + 8 * 16 + 40
+
+
+def test_a_last_save_at_exit_finds_the_profile(bucket, minio, python, tmp_path, monkeypatch):
+    keys = f"aws_access_key_id = {minio.key_id}\naws_secret_access_key = {minio.secret}"
+    (tmp_path / "keys").write_text(f"[default]\n{keys}")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    script = """
+import atexit, sys, numpy
+atexit.register(lambda: headrace.save({"t": numpy.ones(3)}, sys.argv[1]))
+import headrace
+"""
+    python(script, f"{bucket.url}/last")
+    assert bucket.listed() == ["last"]
 
 
 def test_shards_that_nothing_has_named_for_a_day_are_removed(bucket, gateway):
@@ -84,16 +136,16 @@ def test_shards_that_nothing_has_named_for_a_day_are_removed(bucket, gateway):
     "fault",
     [
         when(lambda r: r.number % 3 == 0, lambda r: r.answer(503, xml_error("SlowDown"))),
-        when(lambda r: is_part(r) and r.number < 4, lambda r: r.reset()),
-        when(lambda r: r.number == 4, lambda r: r.answer(200, b"  " + xml_error("InternalError"))),
-        when(lambda r: is_completion(r) and r.number == 4, lambda r: r.forward(False) or r.reset()),
+        when(lambda r: is_part(r) and r.number < 5, lambda r: r.reset()),
+        when(lambda r: r.number == 5, lambda r: r.answer(200, b"  " + xml_error("InternalError"))),
+        when(lambda r: is_completion(r) and r.number == 5, lambda r: r.forward(False) or r.reset()),
     ],
     ids=["throttled", "reset", "late failure", "lost completion"],
 )
 def test_an_upload_outlasts_passing_faults(bucket, gateway, fault):
     gateway.script = fault
     headrace.save(state(1), f"{bucket.url}/m")
-    assert len(gateway.seen) > 5
+    assert len(gateway.seen) > 6
     assert_same(safetensors.torch.load(bucket.get("m")), state(1))
     assert not bucket.uploads()
 
