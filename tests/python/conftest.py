@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -10,6 +11,8 @@ from native import ROOT, build_library
 
 from benchmarks.servers.process import find_program
 
+# A shell starts a background job with Ctrl-C ignored, and children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 hypothesis.settings.register_profile(

@@ -55,7 +55,8 @@ def test_a_load_shows_by_route_device_and_reason(model, device):
     assert after.not_direct_share == pytest.approx(sum(after.not_direct.values()) / after.bytes)
     assert after.caller_wait_seconds > before.caller_wait_seconds
     assert (after.stream_wait_seconds > before.stream_wait_seconds) == (device != "cpu")
-    assert all(os.path.ismount(traffic["mount"]) for traffic in after.traffic)
+    mounts = {traffic["mount"] for traffic in after.traffic if traffic not in before.traffic}
+    assert [os.path.ismount(mount) for mount in mounts] == [True]
     assert json.loads(json.dumps(after.to_dict()))["bytes"] == after.bytes
 
 
