@@ -71,12 +71,14 @@ bench: test-build package servers
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.remote
+	$(BIN)/python -m benchmarks.packing
 	@scripts/install-packages fio
 	$(BIN)/python -m benchmarks.tools
 
 packages:
 	@scripts/install-packages g++ cmake ninja-build ccache liburing-dev libisal-dev libfmt-dev \
-	  nlohmann-json3-dev libcli11-dev libhwloc-dev libcurl4-openssl-dev libpugixml-dev libssl-dev
+	  nlohmann-json3-dev libcli11-dev libhwloc-dev libcurl4-openssl-dev libpugixml-dev libssl-dev \
+	  libzstd-dev liblz4-dev
 
 test-packages: packages
 	@scripts/install-packages libgtest-dev libgmock-dev python3-dev python3-venv ca-certificates \

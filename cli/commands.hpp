@@ -28,6 +28,12 @@ struct BenchArguments {
   std::optional<double> seconds;
 };
 
+struct PackArguments {
+  std::string codec = "zstd";
+  bool estimate = false;
+  std::string storage_rate = "3GB/s";
+};
+
 struct Arguments {
   bool json = false;
   std::vector<std::string> source;
@@ -44,6 +50,7 @@ struct Arguments {
   std::string cache_size;
   DoctorArguments doctor;
   BenchArguments bench;
+  PackArguments pack;
 
   std::vector<std::filesystem::path> paths() const { return {source.begin(), source.end()}; }
 };
@@ -53,11 +60,15 @@ struct RequirementNotMet : std::exception {};
 
 /// Throws an error that names the option, unless the text is a size above 0.
 std::uint64_t size_from(std::string_view text, std::string_view option);
+/// The same, in bytes a second. It may end in "/s".
+double rate_from(std::string_view text, std::string_view option);
 
 void run_load(const Arguments& arguments);
 void run_inspect(const Arguments& arguments);
 void run_verify(const Arguments& arguments);
 void run_copy(const Arguments& arguments);
+void run_pack(const Arguments& arguments);
+void run_unpack(const Arguments& arguments);
 void run_cache_list(const Arguments& arguments);
 void run_cache_fill(const Arguments& arguments);
 void run_cache_prune(const Arguments& arguments);

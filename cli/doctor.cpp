@@ -17,10 +17,7 @@ detail::Examination examination_of(const Arguments& arguments) {
                                   own.topology,
                                   own.from,
                                   own.capture};
-  if (own.consumer.empty()) return examination;
-  std::string_view rate = own.consumer;
-  if (rate.ends_with("/s")) rate.remove_suffix(2);
-  examination.consumer_rate = static_cast<double>(size_from(rate, "--consumer"));
+  if (!own.consumer.empty()) examination.consumer_rate = rate_from(own.consumer, "--consumer");
   return examination;
 }
 

@@ -89,6 +89,10 @@ void print_result(const LoadResult& result) {
              format_bytes(report.bytes), report.device == "cpu" ? "host memory" : report.device,
              report.seconds, rate_of(report));
   if (report.verified) fmt::print("  Verified against its checksums\n");
+  for (const auto& [place, bytes] : report.decoded) {
+    fmt::print("  Decoded on {}: {}; read from storage: {}\n", place, format_bytes(bytes),
+               format_bytes(report.storage_bytes));
+  }
   fmt::print("{}", describe_routes(report));
 }
 

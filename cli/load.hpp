@@ -20,6 +20,9 @@ std::uint64_t total_bytes(const Reader& reader);
 /// Loads, with a progress line, and frees what it loaded.
 LoadResult timed_load(const Arguments& arguments);
 
+/// Such as "Copied 3 files", with the rate and the routes.
+void print_copied(const char* done, const detail::Copied& copied);
+
 /// Runs a job that moves whole files, with a progress line, and prints its report.
 void run_copying(const Arguments& arguments, const char* doing, const char* done,
                  const std::function<detail::Copied(const detail::Progress&)>& job);

@@ -98,6 +98,24 @@ void add_cache_commands(CLI::App& app, Arguments& arguments) {
                    "What may stay, such as 0 or 50GB (default: cache_size)");
 }
 
+void add_pack_commands(CLI::App& app, Arguments& arguments) {
+  PackArguments& own = arguments.pack;
+  CLI::App& pack =
+      *add_command(app, arguments, "pack", "Compress a model, so that it loads faster", run_pack);
+  pack.add_option("SOURCE", arguments.path, "A safetensors file, an index or a folder")->required();
+  auto* out = pack.add_option("OUT", arguments.destination, "A path or an s3:// URL");
+  pack.add_option("--codec", own.codec, "zstd (the default), lz4 or gdeflate");
+  auto* estimate =
+      pack.add_flag("--estimate", own.estimate, "Write nothing, and say whether packing pays")
+          ->excludes(out);
+  pack.add_option("--storage-rate", own.storage_rate, "For the estimate (default: 3GB/s)")
+      ->needs(estimate);
+  CLI::App& unpack =
+      *add_command(app, arguments, "unpack", "Give back the files that were packed", run_unpack);
+  unpack.add_option("PACKED", arguments.path, "A packed file, an index or a folder")->required();
+  unpack.add_option("OUT", arguments.destination, "A path or an s3:// URL")->required();
+}
+
 void add_commands(CLI::App& app, Arguments& arguments) {
   const auto command = [&](const char* name, const char* summary, Run run) {
     return add_command(app, arguments, name, summary, run);
@@ -110,6 +128,7 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   CLI::App* copy = command("cp", "Copy a file or a folder, between drives and servers", run_copy);
   copy->add_option("SOURCE", arguments.path, "A path or a URL")->required();
   copy->add_option("DESTINATION", arguments.destination, "A path or an s3:// URL")->required();
+  add_pack_commands(app, arguments);
   add_cache_commands(app, arguments);
   CLI::App* demo = command("demo", "Generate a model in a temporary folder, and load it", run_demo);
   add_doctor_options(
@@ -125,7 +144,7 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   for (CLI::App* reader : {load, inspect, verify}) {
     reader
         ->add_option("SOURCE", arguments.source,
-                     "Safetensors files, an index or a folder, as paths or URLs")
+                     "Safetensors or packed files, an index or a folder, as paths or URLs")
         ->required();
   }
   for (CLI::App* loader : {load, demo, bench}) {
@@ -180,6 +199,11 @@ int run(int argc, char** argv) {
 }
 
 }  // namespace
+
+double rate_from(std::string_view text, std::string_view option) {
+  if (text.ends_with("/s")) text.remove_suffix(2);
+  return static_cast<double>(size_from(text, option));
+}
 
 std::uint64_t size_from(std::string_view text, std::string_view option) {
   if (const auto bytes = parse_bytes(text); bytes > 0U) return *bytes;

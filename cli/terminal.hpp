@@ -42,4 +42,11 @@ class ProgressLine {
   bool shown_ = false;
 };
 
+/// Gives the job a function that shows its progress, and that throws after Ctrl-C.
+auto with_progress(std::string label, const auto& job) {
+  catch_interrupts();
+  ProgressLine line(std::move(label));
+  return job([&](std::uint64_t done, std::uint64_t total) { line.update(done, total); });
+}
+
 }  // namespace headrace::cli

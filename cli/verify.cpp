@@ -13,7 +13,7 @@ namespace {
 std::vector<std::uint64_t> steps_of(const std::string& location) {
   std::error_code ignored;
   const bool is_url = detail::names_url(location);
-  if (is_url ? location.ends_with(".safetensors")
+  if (is_url ? location.ends_with(".safetensors") || location.ends_with(".hrpack")
              : !std::filesystem::is_directory(location, ignored))
     return {};
   try {
@@ -48,6 +48,7 @@ void add_to(Report& total, const Report& report) {
   total.seconds += report.seconds;
   total.cpu_seconds += report.cpu_seconds;
   for (const auto& [route, bytes] : report.routes) total.routes[route] += bytes;
+  for (const auto& [place, bytes] : report.decoded) total.decoded[place] += bytes;
 }
 
 }  // namespace

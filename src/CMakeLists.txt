@@ -21,25 +21,28 @@ else()
 endif()
 
 headrace_layer(base
-  SOURCES blocking_pool.cpp crc32c.cpp dtype.cpp error.cpp files.cpp json_text.cpp mounts.cpp
-          report.cpp settings.cpp system.cpp tally.cpp tensor.cpp text.cpp threads.cpp unforked.cpp
-          url.cpp waiting.cpp
+  SOURCES blocking_pool.cpp crc32c.cpp dtype.cpp error.cpp files.cpp json_text.cpp
+          library_search.cpp mounts.cpp report.cpp settings.cpp system.cpp tally.cpp tensor.cpp
+          text.cpp threads.cpp unforked.cpp url.cpp waiting.cpp
   USES fmt::fmt nlohmann_json::nlohmann_json)
-headrace_layer(format
-  SOURCES box.cpp checksums.cpp header_json.cpp index.cpp manifest.cpp names.cpp new_header.cpp
-          safetensors.cpp seal.cpp sniff.cpp
+headrace_layer(codec
+  SOURCES compressor.cpp frame.cpp frames.cpp framing.cpp gdeflate.cpp planes.cpp
   USES headrace_base)
+headrace_layer(format
+  SOURCES box.cpp checksums.cpp front.cpp header_json.cpp index.cpp manifest.cpp names.cpp
+          new_header.cpp packed.cpp safetensors.cpp seal.cpp sniff.cpp
+  USES headrace_codec)
 headrace_layer(cufile
-  SOURCES checks.cpp config.cpp library.cpp search.cpp session.cpp witness.cpp
+  SOURCES checks.cpp config.cpp library.cpp session.cpp witness.cpp
   USES headrace_base)
 headrace_layer(telemetry
   SOURCES counters.cpp diagnose.cpp nvtx.cpp prometheus.cpp stats_json.cpp trace.cpp
   USES headrace_base)
 headrace_layer(core
-  SOURCES backlog.cpp block_sums.cpp chunk.cpp cutter.cpp job.cpp ledger.cpp meter.cpp piece.cpp
-          pipeline.cpp plan.cpp router.cpp sizing.cpp slab_pool.cpp slot_pool.cpp staging_memory.cpp
-          transfer.cpp
-  USES headrace_telemetry)
+  SOURCES backlog.cpp block_sums.cpp chunk.cpp cutter.cpp decoding.cpp job.cpp ledger.cpp meter.cpp
+          piece.cpp pipeline.cpp plan.cpp router.cpp sizing.cpp slab_pool.cpp slot_pool.cpp
+          staging_memory.cpp transfer.cpp
+  USES headrace_codec headrace_telemetry)
 headrace_layer(store
   SOURCES access.cpp cufile_engine.cpp cufile_store.cpp file_store.cpp io_queue.cpp residency.cpp
           uncached_file.cpp uring_queue.cpp
@@ -59,9 +62,10 @@ headrace_layer(ops
           runtime.cpp selection.cpp shard.cpp strides.cpp verify.cpp
   USES headrace_core headrace_format)
 headrace_layer(save
-  SOURCES bucket_draft.cpp checkpoints.cpp copy.cpp draft.cpp durable.cpp folder_draft.cpp
-          launch.cpp open_step.cpp outgoing.cpp ranks.cpp run_folder.cpp save.cpp
-          save_queue.cpp shelf.cpp snapshot.cpp staged.cpp writer.cpp
+  SOURCES bucket_draft.cpp checkpoints.cpp copier.cpp copy.cpp draft.cpp durable.cpp errands.cpp
+          estimate.cpp folder_draft.cpp launch.cpp open_step.cpp outgoing.cpp packer.cpp ranks.cpp
+          repack.cpp run_folder.cpp save.cpp save_queue.cpp shelf.cpp snapshot.cpp staged.cpp
+          writer.cpp
   USES headrace_ops)
 headrace_layer(factory
   SOURCES backends.cpp cache.cpp
@@ -81,6 +85,7 @@ target_compile_options(headrace_remote PRIVATE $<$<CONFIG:Release>:-O1>)
 target_compile_options(headrace_doctor PRIVATE $<$<CONFIG:Release>:-O1>)
 
 target_include_directories(headrace_base SYSTEM PRIVATE ${ISAL_INCLUDE_DIR})
+target_include_directories(headrace_codec SYSTEM PRIVATE ${LZ4_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR})
 target_include_directories(headrace_store SYSTEM PRIVATE ${URING_INCLUDE_DIR})
 target_include_directories(headrace_remote SYSTEM PRIVATE ${CURL_INCLUDE_DIR} ${CRYPTO_INCLUDE_DIR}
                                                           ${PUGIXML_INCLUDE_DIR})
@@ -95,5 +100,6 @@ target_compile_features(headrace PUBLIC cxx_std_20)
 target_include_directories(headrace PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(headrace PRIVATE fmt::fmt ${ISAL_LIBRARY} ${URING_LIBRARY} ${CURL_LIBRARY}
-                                       ${CRYPTO_LIBRARY} ${PUGIXML_LIBRARY} Threads::Threads
-                                       ${gpu_libraries} ${CMAKE_DL_LIBS})
+                                       ${CRYPTO_LIBRARY} ${PUGIXML_LIBRARY} ${LZ4_LIBRARY}
+                                       ${ZSTD_LIBRARY} Threads::Threads ${gpu_libraries}
+                                       ${CMAKE_DL_LIBS})

@@ -16,6 +16,7 @@ add_executable(headrace_tests
   cpp/manifest_test.cpp
   cpp/node_test.cpp
   cpp/pace_test.cpp
+  cpp/packed_test.cpp
   cpp/plan_test.cpp
   cpp/probe_test.cpp
   cpp/reader_test.cpp

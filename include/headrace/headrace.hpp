@@ -2,6 +2,7 @@
 #pragma once
 
 #include "headrace/checkpoints.hpp"
+#include "headrace/codec.hpp"
 #include "headrace/doctor.hpp"
 #include "headrace/dtype.hpp"
 #include "headrace/engine.hpp"

@@ -13,6 +13,7 @@
 #include <optional>
 #include <string>
 
+#include "headrace/codec.hpp"
 #include "headrace/load.hpp"
 
 namespace headrace {
@@ -31,6 +32,8 @@ struct SaveOptions {
   std::optional<Engine> engine;
   /// Called about 20 times a second while the call blocks. Throw from it to cancel the save.
   std::function<void(std::uint64_t bytes_done, std::uint64_t bytes_total)> progress;
+  /// Packs what is written. Unset writes plain safetensors.
+  std::optional<Codec> codec;
 };
 
 struct PendingSave;

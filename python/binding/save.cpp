@@ -42,6 +42,7 @@ void bind_request(nb::module_& module) {
       .def_rw("engine", &SaveOptions::engine)
       .def("require",
            [](SaveOptions& self, std::string_view route) { self.require = parse_route(route); })
+      .def("pack", [](SaveOptions& self, std::string_view name) { self.codec = parse_codec(name); })
       .def("order_after", [](SaveOptions& self, std::uintptr_t stream) {
         self.stream = from_address<void>(stream);
       });

@@ -28,6 +28,7 @@ class Checkpoints:
         folder: A path or an s3:// URL. The first save makes it.
         keep: After a save, this many steps stay of those up to the saved one. None keeps all.
         drives: Folders to spread each step's tensors over, one on each drive.
+        codec: Packs the steps that it saves, as in `save`. It restores packed ones either way.
         engine: For the calls that name none.
     """
 
@@ -37,10 +38,13 @@ class Checkpoints:
         keep: int | None = None,
         *,
         drives: Iterable[Path] = (),
+        codec: str | None = None,
         engine: Engine | None = None,
     ) -> None:
         kept = None if keep is None else count_of(keep, "keep")
         self._native = _native.Checkpoints(path_of(folder), kept, paths_of(drives))
+        make_save_request(None, codec=codec)  # a wrong name must not wait for the first save
+        self._codec = codec
         self._engine = engine
 
     def save(
@@ -53,7 +57,7 @@ class Checkpoints:
         """
         number = count_of(step, "the step")
         text, sources = pack(state)
-        request = make_save_request(engine or self._engine, {"state": text})
+        request = make_save_request(engine or self._engine, {"state": text}, codec=self._codec)
         is_ordered = sources.order(request, stream)
         return Save(self._native.save(number, sources.views, request), sources.held, is_ordered)
 

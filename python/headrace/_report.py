@@ -32,6 +32,7 @@ class Report:
     missing: list[str]
     unexpected: list[str]
     snapshot: dict[str, int]
+    decoded: dict[str, int]
 
     def to_dict(self) -> dict[str, Any]:
         """The same object that the command prints with --json."""
@@ -75,9 +76,12 @@ def warn_about(report: Report) -> Report:
 
 def combined(reports: list[Report]) -> Report:
     """The report of a job that consisted of these, one after another."""
-    routes: collections.Counter[str] = collections.Counter()
-    for report in reports:
-        routes.update(report.routes)
+
+    def totals(field: str) -> dict[str, int]:
+        total: collections.Counter[str] = collections.Counter()
+        for report in reports:
+            total.update(getattr(report, field))
+        return dict(total)
 
     def reasons(field: str) -> list[Reason]:
         every = (reason for report in reports for reason in getattr(report, field))
@@ -91,7 +95,8 @@ def combined(reports: list[Report]) -> Report:
         seconds=sum(report.seconds for report in reports),
         cpu_seconds=sum(report.cpu_seconds for report in reports),
         device=",".join(dict.fromkeys(devices)),
-        routes=dict(routes),
+        routes=totals("routes"),
+        decoded=totals("decoded"),
         verified=all(report.verified for report in reports),
         not_direct=reasons("not_direct"),
         fallbacks=reasons("fallbacks"),

@@ -16,6 +16,7 @@ def save(
     *,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
+    codec: str | None = None,
     require: str | None = None,
     stream: object = None,
     engine: Engine | None = None,
@@ -29,11 +30,12 @@ def save(
         path: A file in a folder that exists; or, with `max_shard_size`, a folder.
         metadata: Strings to keep with them.
         max_shard_size: Bytes, or text such as "5GB". It makes shards and an index.
+        codec: "zstd", "lz4" or "gdeflate" packs the files, which only Headrace then reads.
         require: Sends every byte by this route, or fails. Parts of blocks are exempt.
         stream: What is saved is what its queued work leaves. None means the current one.
         engine: None means the shared one.
     """
-    request = make_save_request(engine, metadata, max_shard_size, require)
+    request = make_save_request(engine, metadata, max_shard_size, codec, require)
     sources = Sources.of(tensors)
     sources.order(request, stream)
     return warn_about(parse_report(_native.save(sources.views, path_of(path), request)))
@@ -45,6 +47,7 @@ def save_async(
     *,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
+    codec: str | None = None,
     require: str | None = None,
     stream: object = None,
     engine: Engine | None = None,
@@ -54,7 +57,7 @@ def save_async(
     It blocks while it writes any that the engine's snapshot budgets cannot hold, and until an
     earlier save to this path has ended.
     """
-    request = make_save_request(engine, metadata, max_shard_size, require)
+    request = make_save_request(engine, metadata, max_shard_size, codec, require)
     sources = Sources.of(tensors)
     is_ordered = sources.order(request, stream)
     return Save(_native.save_async(sources.views, path_of(path), request), sources.held, is_ordered)
@@ -64,6 +67,7 @@ def make_save_request(
     engine: Engine | None,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
+    codec: str | None = None,
     require: str | None = None,
 ) -> _native.SaveRequest:
     request = _native.SaveRequest()
@@ -83,6 +87,8 @@ def make_save_request(
         request.max_shard_size = size
     elif max_shard_size is not None:
         request.max_shard_size = count_of(max_shard_size, "max_shard_size")
+    if codec is not None:
+        request.pack(text_of(codec, "codec"))
     if require is not None:
         request.require(text_of(require, "require"))
     return request

@@ -34,6 +34,10 @@ inline Route common_route(std::optional<Route> so_far, Route next) {
   return so_far.value_or(next) == next ? next : Route::unconfirmed;
 }
 
+inline Reason packed_reason() {
+  return {"packed", "The frames of a packed file are coded by the CPU, in host memory.", ""};
+}
+
 /// Why bytes that went through cuFile count as `compat` or `unconfirmed`.
 inline Reason no_proof(Route route, const std::string& file) {
   if (route == Route::compat) {

@@ -37,7 +37,8 @@ std::string Report::to_json() const {
                   {"fallbacks", fallbacks},
                   {"missing", missing},
                   {"unexpected", unexpected},
-                  {"snapshot", snapshot}};
+                  {"snapshot", snapshot},
+                  {"decoded", decoded}};
   return ascii_text(json);
 }
 

@@ -48,6 +48,11 @@ void Tally::count(Route route, std::uint64_t bytes, std::uint64_t storage_bytes)
   report_.storage_bytes += storage_bytes;
 }
 
+void Tally::decoded(const std::string& place, std::uint64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  report_.decoded[place] += bytes;
+}
+
 void Tally::verified(bool is_verified) {
   const std::lock_guard lock(mutex_);
   report_.verified = is_verified;

@@ -23,6 +23,7 @@ class Tally {
   explicit Tally(Clocks clocks = Clocks::until_report);
 
   void count(Route route, std::uint64_t bytes, std::uint64_t storage_bytes);
+  void decoded(const std::string& place, std::uint64_t bytes);
   void verified(bool is_verified);
   void used(DeviceId device, unsigned threads);
   /// Of several reasons with one code, the first is kept. These give the code, which lasts as long

@@ -34,13 +34,13 @@ std::uint64_t Chunk::size() const {
   return total;
 }
 
-std::vector<Piece> Chunk::packed_pieces() const {
+std::vector<Piece> Chunk::pieces_in_slot() const {
   std::vector<Piece> packed;
   packed.reserve(pieces.size());
   auto extent = extents.begin();
   std::uint64_t packed_offset = extent->offset;
   for (const Piece& piece : pieces) {
-    while (piece.end() > extent->end()) packed_offset += extent++->size;
+    while (!frames && piece.end() > extent->end()) packed_offset += extent++->size;
     // An origin may wrap below zero. The offsets of the piece's own elements do not.
     packed.emplace_back(simplified(piece)).origin += packed_offset - extent->offset;
   }

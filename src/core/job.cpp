@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "decoding.hpp"
 #include "fail.hpp"
 #include "text.hpp"
 
@@ -30,8 +31,14 @@ void pin_once(Slot& slot, Device& device, Tally& tally) {
 std::uint64_t storage_bytes(const Chunk& chunk, const Store& store) {
   if (chunk.in_place) return chunk.bytes();
   const std::uint64_t end = chunk.extents.back().end();
-  const std::uint64_t file_end = std::max(store.traits().size, chunk.pieces.back().end());
+  const std::uint64_t file_end = std::max(store.traits().size, chunk.needed_end());
   return chunk.size() - (end - std::min(end, file_end));
+}
+
+std::uint64_t filler_bytes(const Chunk& chunk) {
+  std::uint64_t total = 0;
+  for (const Piece& piece : chunk.pieces) total += piece.count;
+  return total;
 }
 
 }  // namespace
@@ -69,7 +76,7 @@ std::vector<Access> Job::accesses() const {
   std::vector<Access> all;
   all.reserve(chunk.extents.size());
   std::span<std::byte> rest = landing_of(*this).bytes;
-  const std::uint64_t end = chunk.pieces.back().end();
+  const std::uint64_t end = chunk.needed_end();
   for (const auto& [offset, size] : chunk.extents) {
     all.push_back({direction(), offset, rest.first(size), std::min(size, end - offset)});
     rest = rest.subspan(size);
@@ -104,24 +111,26 @@ void Job::copy(Device& device, Hurry hurry) {
     if (!segments.empty()) fence = device.sum({chunk.pieces, segments});
     return;
   }
-  const Landing landing = landing_of(*this);
+  const auto decoded = chunk.frames ? decode_chunk(chunk, slot->bytes, device.traits().id.is_host())
+                                    : landing_of(*this);
+  if (!decoded) return;
+  const Landing& landing = *decoded;
   if (slot != nullptr && !landing.on_device) pin_once(*slot, device, ledger->tally());
-  const std::vector<Piece> pieces = chunk.packed_pieces();
+  const std::vector<Piece> pieces = chunk.pieces_in_slot();
   fence = direction() == Direction::read ? device.deliver(landing, {pieces, segments}, hurry)
                                          : device.collect(landing, {pieces, segments}, hurry);
 }
 
 Moved Job::account() const {
-  std::uint64_t summed = 0;
   for (const Segment& segment : segments) {
     const Piece& piece = chunk.pieces[segment.piece];
     piece.sums->add({piece.begin() + segment.skip, segment.size}, segment.remainder);
-    summed += segment.size;
   }
   const Moved moved{route_taken.value_or(chunk.route),
-                    ledger->terms().only_checks ? summed : chunk.bytes(),
+                    ledger->terms().only_checks ? filler_bytes(chunk) : chunk.bytes(),
                     storage_bytes(chunk, *store)};
   ledger->tally().count(moved.route, moved.bytes, moved.storage_bytes);
+  if (chunk.frames) ledger->tally().decoded("cpu", moved.bytes);
   return moved;
 }
 

@@ -24,6 +24,8 @@ struct Terms {
   bool is_brief = false;
   /// It has only fillers, and the bytes that they check count as delivered.
   bool only_checks = false;
+  /// False for a hop within the process, which the counters leave out.
+  bool reaches_storage = true;
 };
 
 /// One transfer's open chunks and its first error, shared with the pipeline's threads.

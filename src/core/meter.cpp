@@ -7,6 +7,7 @@ namespace headrace {
 namespace {
 
 const char* name_of(const Job& job, Step step) {
+  if (step == Step::device && job.chunk.frames) return "decode";
   if (step == Step::device) return job.chunk.in_place ? "check" : "copy";
   return job.chunk.route == Route::mapped ? "map" : verb(job.direction());
 }
@@ -46,7 +47,7 @@ void Meter::record(const Job& job, const Moved& moved) const {
                         job.timing.depth,
                         job.timing.storage,
                         job.timing.device};
-  if (counts_) Counters::shared().count(passage);
+  if (counts_ && job.ledger->terms().reaches_storage) Counters::shared().count(passage);
   if (!traces()) return;
   try {
     trace_->add(passage, job.timing.phases);

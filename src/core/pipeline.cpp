@@ -230,7 +230,8 @@ void Pipeline::take_device_step(std::unique_ptr<Job>& job, Runner runner) {
 }
 
 void Pipeline::reroute(const Job& job, Choice choice) {
-  const PlanLimits limits{sizing_.slot_size, sizing_.window_size, job.store->traits().alignment};
+  PlanLimits limits{sizing_.slot_size, sizing_.window_size, job.store->traits().alignment};
+  if (job.chunk.frames) limits.frames = job.chunk.frames->frames;
   Jobs jobs =
       open(make_plan(job.direction(), job.chunk.pieces, limits, [&](Extent) { return choice; }),
            *job.store, *job.ledger);

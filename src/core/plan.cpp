@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cutter.hpp"
+#include "decoding.hpp"
 #include "handles.hpp"
 
 namespace headrace {
@@ -46,6 +47,21 @@ Chunk cut_read(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& choo
     end = cutter.take(chunk.pieces, end, limit);
   }
   chunk.extents = {{begin, align_up(end, unit) - begin}};
+  return chunk;
+}
+
+Chunk cut_frames(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& choose) {
+  const Framing& framing = limits.frames->framing();
+  const Extent ahead = cutter.ahead();
+  const std::size_t first = framing.frame_at(ahead.offset);
+  FrameRun run{limits.frames, first, framing.frame_at(ahead.end() - 1)};
+  while (run.last > first && room_to_decode(run, limits.alignment) > limits.slot_size) --run.last;
+  Chunk chunk = chunk_for(choose(run.stored()));
+  run.last = framing.frame_at(cutter.take(chunk.pieces, ahead.offset, run.plain().end()) - 1);
+  const std::uint64_t unit = chunk.route == Route::cached ? 1 : limits.alignment;
+  const std::uint64_t begin = align_down(run.stored().offset, unit);
+  chunk.extents = {{begin, align_up(run.stored().end(), unit) - begin}};
+  chunk.frames = run;
   return chunk;
 }
 
@@ -99,6 +115,12 @@ Plan make_plan(Direction direction, std::span<const Piece> pieces, const PlanLim
                const ChooseRoute& choose) {
   Plan plan;
   if (pieces.empty()) return plan;
+  if (limits.frames != nullptr) {
+    // Pieces that share a frame are always close, so that it is decoded once.
+    for (Cutter cutter(pieces, frame_size - 1, limits.slot_size); !cutter.done();)
+      plan.push_back(cut_frames(cutter, limits, choose));
+    return plan;
+  }
   const bool reads = direction == Direction::read;
   for (Cutter cutter(pieces, reads ? max_gap : 0, limits.slot_size); !cutter.done();) {
     Chunk chunk = (reads ? cut_read : cut_write)(cutter, limits, choose);

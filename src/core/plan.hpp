@@ -25,6 +25,8 @@ struct PlanLimits {
   std::uint64_t whole_blocks_end = std::numeric_limits<std::uint64_t>::max();
   /// Whether a store can use this memory itself on that route. Unset means never.
   std::function<bool(Route, std::span<const std::byte>)> is_reachable;
+  /// Set for a packed file, whose pieces are then those of the original.
+  const Frames* frames = nullptr;
 };
 
 /// Unwanted bytes are read to join two ranges only up to this gap.

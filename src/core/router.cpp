@@ -25,6 +25,7 @@ Router::Router(Device& device, const Sizing& sizing, const Terms& terms, Tally& 
 }
 
 SharedReason Router::direct_refusal(Store& store) const {
+  if (!device_.traits().id.is_host() && frames_of(store) != nullptr) return share(packed_reason());
   if (!device_.traits().id.is_host()) return store.direct().known_refusal(terms_.direction);
   // Never destroyed, since a transfer may start while the process exits.
   static const SharedReason* const host_memory = new SharedReason(
@@ -32,9 +33,10 @@ SharedReason Router::direct_refusal(Store& store) const {
   return *host_memory;
 }
 
-void Router::admit(Store& store) {
+void Router::admit(Store& store, const Frames* frames) {
   const auto require = terms_.require;
   Prospect& prospect = prospects_[&store];
+  prospect.frames = frames;
   auto refusal = direct_refusal(store);
   if (require == Route::direct) {
     if (!refusal) refusal = share(store.direct().prove(device_, terms_.direction, true));
@@ -52,6 +54,8 @@ void Router::admit(Store& store) {
     refuse(store, Route::remote, {"", "It serves only URLs.", ""});
   } else if (require == Route::mapped && store.remote() != nullptr) {
     refuse(store, Route::mapped, {"", "It serves only local files.", ""});
+  } else if (require == Route::mapped && frames != nullptr) {
+    refuse(store, Route::mapped, packed_reason());
   } else if (require == Route::staged) {
     if (const auto reason = store.uncached_refusal()) refuse(store, Route::staged, *reason);
   } else if (require == Route::mapped && terms_.direction == Direction::write) {
@@ -104,7 +108,7 @@ Route Router::through_cache(Store& store, Extent extent) const {
   const bool maps = sizing_.prefer_mapped && terms_.direction == Direction::read &&
                     !terms_.is_brief && extent.size == sizing_.slot_size &&
                     !device_.traits().id.is_host() && !store.traits().in_memory &&
-                    store.remote() == nullptr;
+                    store.remote() == nullptr && frames_of(store) == nullptr;
   return maps ? Route::mapped : Route::cached;
 }
 

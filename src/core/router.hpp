@@ -14,14 +14,16 @@ class Router {
   Router(Device& device, const Sizing& sizing, const Terms& terms, Tally& tally);
 
   /// Comes before a store's first `choose`. Throws if the required route does not work for it.
-  void admit(Store& store);
+  void admit(Store& store, const Frames* frames);
   Choice choose(Store& store, Extent extent);
+  const Frames* frames_of(const Store& store) const { return prospects_.at(&store).frames; }
 
  private:
   // A store's chance of DMA.
   struct Prospect {
     std::string_view refusal;  // the code of the reason, where it has none
     bool is_proven = false;
+    const Frames* frames = nullptr;
   };
 
   SharedReason direct_refusal(Store& store) const;

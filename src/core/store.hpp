@@ -118,6 +118,8 @@ class Store {
 
   /// Gives an extent its blocks, where that lets writes to it run side by side.
   virtual void reserve(Extent extent) = 0;
+  /// Gives back what was reserved from there on. No write is in flight, and none will pass it.
+  virtual void shorten(std::uint64_t size) = 0;
   /// Makes all that was written durable.
   virtual void sync() = 0;
 

@@ -43,8 +43,11 @@ void Transfer::fail_if_thrown(auto check) {
   }
 }
 
-void Transfer::admit(Store& store) {
-  fail_if_thrown([&] { router_.admit(store); });
+void Transfer::admit(Store& store, const Frames* frames) {
+  fail_if_thrown([&] {
+    if (frames != nullptr) frames->require_decoder();
+    router_.admit(store, frames);
+  });
   stores_.push_back(&store);
 }
 
@@ -70,6 +73,7 @@ PlanLimits Transfer::limits_for(Store& store, std::span<const Piece> pieces) con
   const Sizing& sizing = pipeline_.sizing();
   const StoreTraits& file = store.traits();
   PlanLimits limits{sizing.slot_size, sizing.window_size, file.alignment};
+  limits.frames = router_.frames_of(store);
   limits.whole_blocks_end = align_down(std::max(file.size, pieces.back().end()), file.alignment);
   if (ledger_.terms().is_brief) {
     const std::uint64_t span = pieces.back().end() - pieces.front().begin();

@@ -24,7 +24,8 @@ class Transfer {
   ~Transfer();
 
   /// Admits a store, or throws if it cannot serve the required route. Comes before any `add`.
-  void admit(Store& store);
+  /// With `frames`, which must outlive it too, the store is read as the file that it unpacks to.
+  void admit(Store& store, const Frames* frames = nullptr);
   /// Starts on pieces of one store, in file order, after the work now queued on the stream.
   /// Throws, as a wait would, if the transfer has failed. `will_wait` says that the caller has
   /// nothing else to do.

@@ -9,8 +9,8 @@
 
 #include "fail.hpp"
 #include "handles.hpp"
+#include "library_search.hpp"
 #include "refusal.hpp"
-#include "search.hpp"
 
 namespace headrace::cufile {
 namespace {
@@ -65,8 +65,11 @@ Library* Library::load(const fs::path& path, std::string& failures) {
 }
 
 Library& Library::find(const fs::path& path) {
+  constexpr std::array<std::string_view, 1> names{"libcufile.so.0"};
+  constexpr std::array<std::string_view, 2> folders{"cu13/lib", "cufile/lib"};
+  const auto candidates = path.empty() ? library_candidates(names, folders) : std::vector{path};
   std::string failures;
-  for (const fs::path& candidate : path.empty() ? library_candidates() : std::vector{path}) {
+  for (const fs::path& candidate : candidates) {
     if (Library* library = load(candidate, failures)) return *library;
   }
   throw Refusal({"no_cufile_library",

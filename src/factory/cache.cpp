@@ -67,8 +67,8 @@ Copied fill_cache(const Source& source, const Progress& progress) {
   for (const auto& path : source.paths()) {
     try {
       const LoadOptions options{.verify = Verify::never, .progress = progress};
-      std::ranges::copy(models.emplace_back(path, runtime, options).stores(),
-                        std::back_inserter(stores));
+      for (const Shard* shard : models.emplace_back(path, runtime, options).shards())
+        stores.push_back(shard->store.get());
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::format) throw;
       if (!plain.emplace_back(open_unless_folder(pinned(path, runtime), runtime))) throw;

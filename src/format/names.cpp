@@ -21,12 +21,18 @@ std::uint64_t number_after(std::string_view mark, std::string_view text) {
 
 }  // namespace
 
+std::string_view plain_name(std::string_view name) {
+  if (name.ends_with(packed_extension)) name.remove_suffix(packed_extension.size());
+  return name;
+}
+
 std::string ShardNames::name(std::string_view generation, std::size_t number,
                              std::size_t count) const {
   return fmt::format("{}-{}-{:05}-of-{:05}.safetensors", stem, generation, number, count);
 }
 
 std::optional<std::string_view> ShardNames::generation_of(std::string_view text) const {
+  text = plain_name(text);
   if (text.size() <= stem.size() + token_size) return std::nullopt;
   const std::string_view generation = text.substr(stem.size() + 1, token_size);
   const std::uint64_t number = number_after("-", text.substr(0, text.rfind("-of-")));

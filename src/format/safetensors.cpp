@@ -17,14 +17,6 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors data is little-endian");
 
-[[noreturn]] void fail_truncated(std::string_view file, std::uint64_t size, std::uint64_t missing,
-                                 bool exact) {
-  fail(ErrorKind::format,
-       "{}: is truncated, like a half-finished download: it has {} bytes, and {}{} bytes are "
-       "missing; download it again",
-       file, size, exact ? "" : "at least ", missing);
-}
-
 // Of entries with one name the last counts, as in the reference.
 void drop_shadowed(std::vector<StoredTensor>& tensors, const Poll& poll) {
   std::vector<bool> shadowed(tensors.size());
@@ -62,6 +54,13 @@ void check_tensor(const StoredTensor& tensor, std::uint64_t expected_begin, std:
 }
 
 }  // namespace
+
+void fail_truncated(std::string_view file, std::uint64_t size, std::uint64_t missing, bool exact) {
+  fail(ErrorKind::format,
+       "{}: is truncated, like a half-finished download: it has {} bytes, and {}{} bytes are "
+       "missing; download it again",
+       file, size, exact ? "" : "at least ", missing);
+}
 
 std::uint64_t header_size(std::string_view start, std::uint64_t file_size, std::string_view file) {
   std::uint64_t size = 0;

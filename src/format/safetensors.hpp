@@ -29,6 +29,10 @@ struct Header {
   std::optional<std::map<std::string, std::string>> metadata;
 };
 
+/// Unless `exact`, more may be missing.
+[[noreturn]] void fail_truncated(std::string_view file, std::uint64_t size, std::uint64_t missing,
+                                 bool exact);
+
 /// The header's length, from a file's first bytes (up to sniff_size). Throws if the file cannot
 /// be safetensors, and says what it is instead where that is known.
 std::uint64_t header_size(std::string_view start, std::uint64_t file_size, std::string_view file);

@@ -32,7 +32,8 @@ Fill::Fill(const FillContext& context, Pipeline& pipeline, Selection selection, 
   context_.model.open(needed);
   std::unordered_set<const Shard*> admitted;
   for (const Model::Place* place : needed) {
-    if (admitted.insert(&place->shard()).second) transfer_.admit(*place->shard().store);
+    const Shard& shard = place->shard();
+    if (admitted.insert(&shard).second) transfer_.admit(*shard.store, shard.frames.get());
   }
 }
 
@@ -130,7 +131,8 @@ void Fill::append_pieces(PiecesByShard& all, std::size_t part) {
     append_overlap(pieces, stored, wanted, place, targets_[part]);
     for (Piece& piece : pieces) piece.item = part;
     const Shard& shard = place.shard();
-    if (shard.checksums) {
+    // A frame's own checksum does for its bytes.
+    if (shard.checksums && !shard.frames) {
       checks_[part].emplace_front(shard, place.entry, stored.name).append(all.of(shard), pieces);
     } else {
       std::ranges::move(pieces, std::back_inserter(all.of(shard)));

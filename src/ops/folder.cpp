@@ -36,8 +36,10 @@ fs::path cached_snapshot(const fs::path& repository) {
 }
 
 // With no index, names such as "model-00001-of-00003.safetensors" still show what is missing.
-void check_numbered_shards(const fs::path& folder, const Names& shards) {
+void check_numbered_shards(const fs::path& folder, Names shards) {
   constexpr std::size_t digits = 5;
+  for (std::string& shard : shards) shard.resize(plain_name(shard).size());
+  std::ranges::sort(shards);
   std::set<std::string> checked;
   for (const std::string& shard : shards) {
     const std::size_t of = shard.rfind("-of-");
@@ -65,7 +67,21 @@ void check_numbered_shards(const fs::path& folder, const Names& shards) {
 bool is_uncommitted(const fs::path& folder, std::string_view name) {
   std::error_code ignored;
   return model_shards.generation_of(name) || state_shards.generation_of(name) ||
-         (is_rank_shard_name(name) && fs::exists(folder / ranks_folder_name, ignored));
+         (is_rank_shard_name(plain_name(name)) && fs::exists(folder / ranks_folder_name, ignored));
+}
+
+// A packed file that lies beside its original does not count.
+Names shards_among(const Names& names) {
+  Names shards = ending_in(names, ".safetensors");
+  for (const std::string& name : names) {
+    const std::string plain(plain_name(name));
+    if (plain != name && !std::ranges::binary_search(names, plain) &&
+        !std::ranges::binary_search(names, plain + ".safetensors")) {
+      shards.push_back(name);
+    }
+  }
+  std::ranges::sort(shards);
+  return shards;
 }
 
 [[noreturn]] void fail_no_model(const fs::path& folder, const Names& names) {
@@ -77,7 +93,7 @@ bool is_uncommitted(const fs::path& folder, std::string_view name) {
     }
   }
   std::string cause = "holds no safetensors file" + hint;
-  if (!ending_in(names, ".safetensors").empty()) {
+  if (!shards_among(names).empty()) {
     cause = "holds shards with no index or manifest: a save did not finish, or a copy left it out";
   } else if (!ending_in(names, ".distcp").empty()) {
     cause = "holds PyTorch's own distributed format, which needs PyTorch's own reader";
@@ -133,7 +149,7 @@ std::vector<fs::path> model_files_in(const fs::path& folder, const Runtime& runt
          format_names(indexes));
   }
 
-  Names shards = ending_in(names, ".safetensors");
+  Names shards = shards_among(names);
   std::erase_if(shards, [&](const std::string& name) { return is_uncommitted(folder, name); });
   if (shards.empty()) {
     if (std::ranges::binary_search(names, "snapshots") && !is_url(folder))

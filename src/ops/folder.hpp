@@ -16,7 +16,7 @@ std::vector<std::string> names_if_any(const std::filesystem::path& folder);
 std::vector<std::string> names_if_any(const std::filesystem::path& folder, const Runtime& runtime);
 
 /// The files that stand for the model in a folder: its manifest, its index, or else all its
-/// safetensors files but those of a save that was never committed.
+/// safetensors files, packed or not, but those of a save that was never committed.
 /// A repository's folder in the Hugging Face cache stands for its main snapshot.
 std::vector<std::filesystem::path> model_files_in(const std::filesystem::path& folder,
                                                   const Runtime& runtime);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fail.hpp"
+#include "objects.hpp"
 
 namespace headrace {
 
@@ -19,7 +20,8 @@ bool ListedShard::is_far() {
 
 Shard ListedShard::read() const {
   const bool verifies = verify_ != Verify::never;
-  Shard shard(runtime_.open(path_), verifies ? Verify::always : Verify::never, nullptr);
+  Shard shard(open_listed_file(path_, runtime_), verifies ? Verify::always : Verify::never,
+              nullptr);
   const auto is_listed = [&](const Shard::Entry& entry, const Manifest::Part& part) {
     const TensorInfo& whole = manifest_.tensors[part.tensor];
     return entry.info.name == whole.name && entry.info.dtype == whole.dtype &&

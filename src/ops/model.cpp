@@ -70,24 +70,18 @@ void Model::open_listed(std::span<ListedShard* const> shards) const {
                 [&](std::size_t i) { shards[i]->open(); });
 }
 
-std::vector<Store*> Model::stores() const {
+std::vector<const Shard*> Model::shards() const {
   open_all();
-  std::vector<Store*> all;
-  for (const Shard& shard : shards_) all.push_back(shard.store.get());
-  for (ListedShard& shard : listed_) all.push_back(shard.open().store.get());
+  std::vector<const Shard*> all;
+  all.reserve(files_.size());
+  for (const File& file : files_) all.push_back(&Place{file}.shard());
   return all;
 }
 
 void Model::describe(Tally& tally) const {
-  const auto has_checksums = [](const Shard& shard) { return shard.checksums.has_value(); };
-  tally.verified(verify_ != Verify::never && std::ranges::all_of(shards_, has_checksums));
+  tally.verified(verify_ != Verify::never && std::ranges::all_of(shards_, &Shard::is_checked));
   const auto stale = std::ranges::find(shards_, true, &Shard::is_stale);
-  if (stale == shards_.end()) return;
-  tally.fallback({"stale_checksums",
-                  fmt::format("The header of {} does not match its digest, so the file is not "
-                              "verified. Another program rewrote it, or it is damaged.",
-                              stale->name()),
-                  "If it is sound, save it again with Headrace."});
+  if (stale != shards_.end()) tally.fallback(stale->staleness());
 }
 
 std::optional<std::size_t> Model::find(std::string_view name) const {
@@ -129,8 +123,9 @@ void Model::add_indexed(const fs::path& path, const std::string& text) {
   std::vector<OpenedFile> files;
   for (const auto& [shard, names] : index) files.push_back({inside(parent_of(path), shard)});
   try {
-    for_each_file(is_url(path), files.size(),
-                  [&](std::size_t i) { files[i].store = runtime_.open(files[i].path); });
+    for_each_file(is_url(path), files.size(), [&](std::size_t i) {
+      files[i].store = open_listed_file(files[i].path, runtime_);
+    });
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::not_found) throw;
     files.clear();
@@ -156,7 +151,7 @@ void Model::add_shard(Shard opened, const std::vector<std::string>* only) {
   if (only != nullptr) wanted.insert(only->begin(), only->end());
   for (std::size_t i = 0; i < shard.entries.size(); ++i) {
     if (only != nullptr && wanted.erase(shard.entries[i].info.name) == 0) continue;
-    tensors_.push_back(std::move(shard.entries[i].info));
+    tensors_.push_back(shard.entries[i].info);
     places_.push_back({&shard, i});
     place_bounds_.push_back(places_.size());
   }
@@ -167,7 +162,7 @@ void Model::add_shard(Shard opened, const std::vector<std::string>* only) {
          shard.name(), quote(std::ranges::min(wanted)));
   }
   if (shard.metadata) merge(std::move(*shard.metadata));
-  files_.emplace_back(shard.name());
+  files_.emplace_back(&shard);
 }
 
 void Model::add_checkpoint(const fs::path& path, Manifest parsed) {
@@ -176,8 +171,8 @@ void Model::add_checkpoint(const fs::path& path, Manifest parsed) {
   std::vector<std::size_t> order;
   for (const Manifest::File& file : manifest.files) {
     const fs::path location = inside(parent_of(path), file.name);
-    files_.emplace_back(shown(location));
     ListedShard& shard = listed_.emplace_back(runtime_, location, manifest, file, verify_);
+    files_.emplace_back(&shard);
     for (std::size_t i = 0; i < file.parts.size(); ++i) {
       const auto& [tensor, box] = file.parts[i];
       if (places[tensor].empty()) order.push_back(tensor);

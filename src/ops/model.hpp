@@ -19,9 +19,11 @@ namespace headrace {
 /// checkpoint's when they are needed.
 class Model {
  public:
+  using File = std::variant<const Shard*, ListedShard*>;
+
   /// Where a tensor lies, or one piece of it.
   struct Place {
-    std::variant<const Shard*, ListedShard*> file;
+    File file;
     std::size_t entry = 0;
     const Box* box = nullptr;  ///< Null for the whole.
 
@@ -34,7 +36,6 @@ class Model {
 
   /// The source, as messages name it.
   const std::string& name() const { return name_; }
-  const std::vector<std::filesystem::path>& files() const { return files_; }
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
   std::span<const Place> places(std::size_t tensor) const;
   const std::optional<Metadata>& metadata() const { return metadata_; }
@@ -43,8 +44,8 @@ class Model {
   void open_all() const;
   /// The same for the files of these places, side by side where they are remote.
   void open(std::span<const Place* const> places) const;
-  /// Of every file that holds tensors. It opens them.
-  std::vector<Store*> stores() const;
+  /// Every file that holds tensors. It opens them.
+  std::vector<const Shard*> shards() const;
   /// Tells a job's report whether what it reads is verified, and why not.
   void describe(Tally& tally) const;
   /// Tells the options' `progress` that no byte has moved yet.
@@ -72,7 +73,7 @@ class Model {
   const Verify verify_;
   const Poll poll_;
   std::string name_;
-  std::vector<std::filesystem::path> files_;
+  std::vector<File> files_;
   std::deque<Shard> shards_;
   std::deque<Manifest> manifests_;
   mutable std::deque<ListedShard> listed_;

@@ -47,13 +47,15 @@ std::vector<std::string> discover_names(const fs::path& folder, const Runtime& r
     refusal = std::current_exception();
   }
   const bool is_listable = refusal != nullptr;
-  for (const std::string_view name : {manifest_name, usual_index_name, usual_model_name}) {
+  const std::string packed = packed_name(std::string(usual_model_name));
+  for (const std::string_view name :
+       {manifest_name, usual_index_name, usual_model_name, std::string_view(packed)}) {
     try {
       runtime.open(inside(folder, name));
       return {std::string(name)};
     } catch (const Error& error) {
       if (!may_be_absent(error)) throw;
-      if (!is_listable) refusal = std::current_exception();
+      if (!is_listable && name != packed) refusal = std::current_exception();
     }
   }
   std::rethrow_exception(refusal);
@@ -87,11 +89,26 @@ std::unique_ptr<Store> open_unless_folder(const fs::path& location, const Runtim
   } catch (const Error& error) {
     if (!may_be_absent(error)) throw;
     const bool is_found =
-        name.ends_with(".safetensors") || name.ends_with(".json")
+        name.ends_with(".safetensors") || name.ends_with(packed_extension) ||
+                name.ends_with(".json")
             ? error.kind() == ErrorKind::not_found && is_folder(location, runtime)
             : unless_absent([&] { return !discover_names(location, runtime).empty(); });
     if (!is_found) throw;
     return nullptr;
+  }
+}
+
+std::unique_ptr<Store> open_listed_file(const fs::path& location, const Runtime& runtime) {
+  try {
+    return runtime.open(location);
+  } catch (const Error& error) {
+    std::unique_ptr<Store> packed;
+    const fs::path other = inside(parent_of(location), packed_name(file_name_of(location)));
+    if (!may_be_absent(error) ||
+        !unless_absent([&] { return (packed = runtime.open(other)) != nullptr; })) {
+      throw;
+    }
+    return packed;
   }
 }
 

@@ -19,7 +19,7 @@ struct Reader::State {
         model(source, engine.runtime(), options),
         device(device_of(options)) {
     check_cast_target(options.dtype);
-    model.open_all();
+    for (const Shard* shard : model.shards()) files.emplace_back(shard->name());
   }
 
   FillContext context() { return {model, options, activity.get().tally}; }
@@ -65,6 +65,7 @@ struct Reader::State {
   const Engine engine;
   const Model model;
   const DeviceId device;
+  std::vector<std::filesystem::path> files;
   PerProcess<Activity> activity;  // last, so that its reads drain first
 };
 
@@ -74,7 +75,7 @@ Reader::Reader(Reader&&) noexcept = default;
 Reader& Reader::operator=(Reader&&) noexcept = default;
 Reader::~Reader() = default;
 
-const std::vector<std::filesystem::path>& Reader::files() const { return state_->model.files(); }
+const std::vector<std::filesystem::path>& Reader::files() const { return state_->files; }
 const std::vector<TensorInfo>& Reader::tensors() const { return state_->model.tensors(); }
 const TensorInfo& Reader::info(std::string_view name) const {
   return tensors()[state_->model.index_of(name)];

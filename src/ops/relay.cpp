@@ -12,25 +12,21 @@ Relay::Relay(Runtime& runtime)
   if (ring_.bytes().empty()) throw std::bad_alloc();
 }
 
-void Relay::start(std::deque<Transfer>& transfers, Direction direction, Store& store,
-                  std::uint64_t leg, std::uint64_t size) {
-  Transfer& transfer = transfers.emplace_back(
-      pipeline_, direction == Direction::read ? reads_ : writes_, Terms{direction});
-  const std::uint64_t offset = leg * leg_size_;
-  const Piece piece{.origin = offset,
-                    .target = &ring_.bytes()[leg % legs_ * leg_size_],
-                    .count = std::min(leg_size_, size - offset)};
-  transfer.admit(store);
-  transfer.add(store, {&piece, 1});
+Piece Relay::piece_of(std::uint64_t leg, Extent all) const {
+  const std::uint64_t begin = std::max(leg * leg_size_, all.offset);
+  return {.origin = begin,
+          .target = &ring_.bytes()[begin % (legs_ * leg_size_)],
+          .count = std::min((leg + 1) * leg_size_, all.end()) - begin};
 }
 
-void Relay::run(Store& source, Store* destination, const Poll& poll) {
-  const std::uint64_t size = source.traits().size;
-  const std::uint64_t count = align_up(size, leg_size_) / leg_size_;
+void Relay::run(Store& source, Store* destination, const Poll& poll, const Frames* frames) {
+  const Extent all = frames != nullptr ? frames->framing().data() : Extent{0, source.traits().size};
+  const std::uint64_t first = all.offset / leg_size_;
+  const std::uint64_t end = all.size == 0 ? first : align_up(all.end(), leg_size_) / leg_size_;
   // A server's side needs most of the ring.
   std::uint64_t most_writes = 0;
   if (destination != nullptr) {
-    destination->reserve({0, size});
+    destination->reserve({0, all.end()});
     most_writes = legs_ / 2 + (destination->remote() != nullptr ? legs_ / 4 : 0) -
                   (source.remote() != nullptr ? legs_ / 4 : 0);
   }
@@ -40,12 +36,21 @@ void Relay::run(Store& source, Store* destination, const Poll& poll) {
     transfers.front().wait(poll);
     transfers.pop_front();
   };
-  for (std::uint64_t leg = 0; leg < count; ++leg) {
-    while (reads.size() < legs_ - most_writes && leg + reads.size() < count) {
-      start(reads, Direction::read, source, leg + reads.size(), size);
+  const auto start = [&](Transfer& transfer, Store& store, const Frames* its, std::uint64_t leg) {
+    const Piece piece = piece_of(leg, all);
+    transfer.admit(store, its);
+    transfer.add(store, {&piece, 1});
+  };
+  for (std::uint64_t leg = first; leg < end; ++leg) {
+    while (reads.size() < legs_ - most_writes && leg + reads.size() < end) {
+      const std::uint64_t next = leg + reads.size();
+      start(reads.emplace_back(pipeline_, reads_, Terms{Direction::read}), source, frames, next);
     }
     end_oldest(reads);
-    if (destination != nullptr) start(writes, Direction::write, *destination, leg, size);
+    if (destination != nullptr) {
+      start(writes.emplace_back(pipeline_, writes_, Terms{Direction::write}), *destination, nullptr,
+            leg);
+    }
     if (writes.size() > most_writes) end_oldest(writes);
     if (poll) poll();
   }

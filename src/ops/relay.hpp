@@ -15,15 +15,15 @@ class Relay {
   explicit Relay(Runtime& runtime);
 
   /// With no destination the bytes are only read. One that is given is left to be synced.
-  void run(Store& source, Store* destination, const Poll& poll);
+  /// With the source's `frames`, what passes is the tensors that they decode to.
+  void run(Store& source, Store* destination, const Poll& poll, const Frames* frames = nullptr);
 
   std::uint64_t bytes_read() const { return reads_.bytes(); }
   /// Of the reads; or of the writes, where only those went to a server.
   Report report() const;
 
  private:
-  void start(std::deque<Transfer>& transfers, Direction direction, Store& store, std::uint64_t leg,
-             std::uint64_t size);
+  Piece piece_of(std::uint64_t leg, Extent all) const;
 
   Pipeline& pipeline_;
   const std::uint64_t leg_size_;

@@ -12,11 +12,9 @@ namespace headrace {
 Shard::Shard(std::unique_ptr<Store> opened, Verify verify, const Poll& poll)
     : store(std::move(opened)) {
   const StoreTraits& file = store->traits();
-  const std::uint64_t data_start =
-      length_prefix_size + header_size(read_start(*store), file.size, file.name);
-  const std::string text = read_text(*store, 0, data_start);
-  Header header = parse_header(std::string_view(text).substr(length_prefix_size),
-                               file.size - data_start, file.name, poll);
+  auto [text, header, its_frames] = read_front(*store, poll);
+  data_start = text.size();
+  frames = std::move(its_frames);
   metadata = std::move(header.metadata);
   Metadata own = metadata ? take_own_entries(*metadata) : Metadata();
   if (!own.empty() && metadata->empty()) metadata.reset();
@@ -32,7 +30,7 @@ Shard::Shard(std::unique_ptr<Store> opened, Verify verify, const Poll& poll)
          "file",
          file.name);
   }
-  if (verify == Verify::always && !checksums) {
+  if (verify == Verify::always && !is_checked()) {
     fail(ErrorKind::format, "{}: has no checksums, so it cannot be verified", file.name);
   }
 
@@ -44,6 +42,20 @@ Shard::Shard(std::unique_ptr<Store> opened, Verify verify, const Poll& poll)
   }
 }
 
+Reason Shard::staleness() const {
+  return {"stale_checksums",
+          fmt::format("The header of {} does not match its digest, so the file is not verified. "
+                      "Another program rewrote it, or it is damaged.",
+                      name()),
+          "If it is sound, save it again with Headrace."};
+}
+
+Framing Shard::framing() const {
+  Framing framing(data_start);
+  for (const Entry& entry : entries) framing.add(entry.info);
+  return framing;
+}
+
 std::string read_text(Store& store, std::uint64_t offset, std::uint64_t size) {
   std::string text(size, '\0');
   const auto bytes = std::as_writable_bytes(std::span(text));
@@ -53,6 +65,11 @@ std::string read_text(Store& store, std::uint64_t offset, std::uint64_t size) {
 
 std::string read_start(Store& store) {
   return read_text(store, 0, std::min<std::uint64_t>(store.traits().size, sniff_size));
+}
+
+Front read_front(Store& store, const Poll& poll) {
+  return parse_front([&](Extent extent) { return read_text(store, extent.offset, extent.size); },
+                     store.traits().size, store.traits().name, poll);
 }
 
 std::string read_listing(Store& store) {

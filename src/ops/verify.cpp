@@ -19,14 +19,15 @@ Report verify_model(const Model& model, Runtime& runtime, const LoadOptions& opt
       const Shard& shard = place.shard();
       const auto [offset, size] = shard.entries[place.entry].extent;
       if (size == 0) continue;
-      Check& check = checks.emplace_back(shard, place.entry, model.tensors()[tensor].name);
-      pieces.of(shard).push_back({.origin = offset, .count = size, .sums = &check});
+      Piece& piece = pieces.of(shard).emplace_back(Piece{.origin = offset, .count = size});
+      if (shard.checksums)
+        piece.sums = &checks.emplace_back(shard, place.entry, model.tensors()[tensor].name);
       total += size;
     }
   }
   Transfer transfer(runtime.pipeline(DeviceId()), tally,
                     {.require = options.require, .only_checks = true});
-  for (const Shard* shard : pieces.shards()) transfer.admit(*shard->store);
+  for (const Shard* shard : pieces.shards()) transfer.admit(*shard->store, shard->frames.get());
   pieces.start(transfer);
   transfer.wait(progress_poll({model, options, tally}, total));
   for (const Check& check : checks) check.check_settled();

@@ -21,6 +21,8 @@ class Multipart {
   /// Parts count from 0, and any thread may start one.
   void start(std::size_t part, std::span<const std::byte> bytes, IsAbandoned is_abandoned,
              Ending done);
+  /// While no part is in flight. None beyond that count has been started.
+  void shorten(std::size_t parts) { tags_.resize(parts); }
   /// After all parts have ended well.
   void complete();
 

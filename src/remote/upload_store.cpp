@@ -22,6 +22,18 @@ class Joint {
  public:
   explicit Joint(Ending done) : done_(std::move(done)) {}
 
+  /// Has `start` begin the parts. What it throws ends the write too.
+  static void share(Ending done, const auto& start) {
+    const auto joint = std::make_shared<Joint>(std::move(done));
+    std::exception_ptr failure;
+    try {
+      start(joint);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    joint->end(std::move(failure));
+  }
+
   void add() { ++open_; }
   void end(std::exception_ptr error) {
     if (error && !has_failed_.exchange(true)) std::swap(error_, error);
@@ -45,6 +57,18 @@ class UploadStore final : public UrlStore {
     part_size_ = std::max(least_part_size, align_up(extent.end() / most_parts + 1, MiB));
     if (extent.end() > part_size_)
       upload_.emplace(link_, align_up(extent.end(), part_size_) / part_size_);
+  }
+
+  void shorten(std::uint64_t size) override {
+    traits_.size = size;
+    if (!upload_) return;
+    const std::size_t last = (size - 1) / part_size_;
+    upload_->shorten(last + 1);
+    if (!parts_.contains(last) || fill(last, 0) < memory_of(last).size()) return;
+    await([&](const IsAbandoned& is_abandoned, Ending end) {
+      Joint::share(std::move(end),
+                   [&](const auto& joint) { send(last, memory_of(last), is_abandoned, joint); });
+    });
   }
 
   unsigned depth() const override {
@@ -87,9 +111,7 @@ class UploadStore final : public UrlStore {
            Ending done) {
     if (offset + bytes.size() > traits_.size)
       fail(ErrorKind::argument, "{}: a write passes its end", traits_.name);
-    const auto joint = std::make_shared<Joint>(std::move(done));
-    std::exception_ptr failure;
-    try {
+    Joint::share(std::move(done), [&](const auto& joint) {
       while (!bytes.empty()) {
         const std::size_t number = offset / part_size_;
         const auto memory = memory_of(number);
@@ -100,10 +122,7 @@ class UploadStore final : public UrlStore {
         offset += count;
         bytes = bytes.subspan(count);
       }
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    joint->end(std::move(failure));
+    });
   }
 
   std::span<std::byte> memory_of(std::size_t number) {

@@ -28,6 +28,7 @@ class UrlStore : public Store, public RemoteStore {
 
   void write(std::uint64_t /*offset*/, std::span<const std::byte> /*bytes*/) override { refuse(); }
   void reserve(Extent /*extent*/) override {}
+  void shorten(std::uint64_t /*size*/) override {}
   void sync() override {}
   /// Each reply is checked as it comes.
   void check_unchanged() final {}

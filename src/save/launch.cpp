@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compressor.hpp"
 #include "durable.hpp"
 #include "fail.hpp"
 #include "new_header.hpp"
@@ -21,6 +22,11 @@ constexpr std::size_t most_pending = 16;
 Error failure_of(const fs::path& subject, const Error& cause) {
   return {cause.kind(), fmt::format("{}: the save failed: {}", subject.string(), cause.what()),
           cause.system_error()};
+}
+
+void check_possible(const fs::path& subject, const SaveOptions& options) {
+  check_writable(subject);
+  if (options.codec) require_codec(*options.codec, subject.string());
 }
 
 // A poll can run a signal's handler, which may save too. That must not wait for the lock that its
@@ -67,7 +73,7 @@ struct Background {
     if (snapshot->is_whole()) queue.mark_staged(pending);
     queue.wait_for_turn(pending, poll);
     publish(tensors, {engine.runtime(), *tally, require, std::nullopt, poll,
-                      [&] { queue.mark_staged(pending); }});
+                      [&] { queue.mark_staged(pending); }, codec});
     Report report = tally->report();
     report.device = devices;
     report.snapshot = snapshot->bytes();
@@ -77,6 +83,7 @@ struct Background {
   const Engine engine;
   const std::shared_ptr<Tally> tally;
   const std::optional<Route> require;
+  const std::optional<Codec> codec;
   const std::string devices;
   const Publish publish;
   std::optional<Snapshot> snapshot;
@@ -123,7 +130,7 @@ void block_until_staged(PendingSave& pending, const Poll& poll) {
 Report publish_now(const fs::path& subject, const std::vector<Outgoing>& tensors,
                    const SaveOptions& options, std::optional<Stream> stream,
                    const Publish& publish) {
-  check_writable(subject);
+  check_possible(subject, options);
   Tally tally;
   const Engine engine = engine_or_shared(options.engine);
   const Poll poll = progress_poll(options, tally, bytes_of(tensors));
@@ -134,7 +141,8 @@ Report publish_now(const fs::path& subject, const std::vector<Outgoing>& tensors
   try {
     const Publishing publishing(subject);
     if (stream == Stream()) order_pinned_tensors(tensors, engine.runtime());
-    publish(tensors, {engine.runtime(), tally, options.require, stream, poll});
+    publish(tensors,
+            {engine.runtime(), tally, options.require, stream, poll, nullptr, options.codec});
   } catch (const Error& error) {
     throw failure_of(subject, error);
   }
@@ -145,7 +153,7 @@ Report publish_now(const fs::path& subject, const std::vector<Outgoing>& tensors
 
 Save publish_later(const fs::path& subject, std::vector<Outgoing> tensors,
                    const SaveOptions& options, Publish publish) {
-  check_writable(subject);
+  check_possible(subject, options);
   const auto tally = std::make_shared<Tally>();
   const Poll poll = progress_poll(options, *tally, bytes_of(tensors));
   SaveQueue& queue = SaveQueue::get();
@@ -156,8 +164,8 @@ Save publish_later(const fs::path& subject, std::vector<Outgoing> tensors,
 
   const bool uses_gpu = !std::ranges::all_of(tensors, &DeviceId::is_host, &Outgoing::device);
   std::unique_ptr<Background> work(new Background{engine_or_shared(options.engine), tally,
-                                                  options.require, devices_of(tensors),
-                                                  std::move(publish)});
+                                                  options.require, options.codec,
+                                                  devices_of(tensors), std::move(publish)});
   work->snapshot.emplace(work->engine.runtime(), std::move(tensors), options.stream, *tally,
                          [&] { return queue.wait_for_oldest(0, poll); });
   const bool is_whole = work->snapshot->is_whole();

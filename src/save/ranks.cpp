@@ -83,7 +83,7 @@ void check_vacant(const fs::path& folder, const Runtime& runtime) {
   for (const std::string& name : is_local ? names_in(folder) : names_if_any(folder, runtime)) {
     const bool is_of_ranks = is_local ? was_begun && is_rank_shard_name(name)
                                       : state_shards.generation_of(name).has_value();
-    if ((name.ends_with(".safetensors") && !is_of_ranks) || name == manifest_name ||
+    if ((plain_name(name).ends_with(".safetensors") && !is_of_ranks) || name == manifest_name ||
         name == torch_metadata_name) {
       fail_occupied(folder, name);
     }

@@ -124,13 +124,13 @@ void write_step(const fs::path& folder, const std::vector<fs::path>& drives, Dra
   const std::string generation = unique_token();
   for (std::size_t i = 0; i < shards.size(); ++i) {
     manifest.files.push_back({state_shards.name(generation, i + 1, shards.size())});
-    const fs::path path = inside(folder, manifest.files[i].name);
+    const fs::path path = inside(folder, context.file_name(manifest.files[i].name));
     shards[i].path = drives.empty() ? draft.new_file(path) : link_to_drive(path, drives[i]);
   }
   write_shards(shards, context);
   for (std::size_t i = 0; i < shards.size(); ++i) {
     Manifest::File& file = manifest.files[i];
-    drives.empty() ? draft.place(shards[i].path, inside(folder, file.name))
+    drives.empty() ? draft.place(shards[i].path, inside(folder, context.file_name(file.name)))
                    : sync_folder(drives[i]);
     file.digest = shards[i].digest;
     for (const Outgoing* tensor : shards[i].tensors) {
@@ -161,7 +161,8 @@ void sweep_step(const fs::path& folder, const std::vector<std::string>& names, D
   } else if (is_committed) {
     const fs::path path = inside(folder, manifest_name);
     const Manifest manifest = parse_manifest(read_listing(*runtime.open(path)), path.string());
-    for (const Manifest::File& file : manifest.files) live.insert(file.name);
+    for (const Manifest::File& file : manifest.files)
+      live.insert({file.name, packed_name(file.name)});
   }
   const Draft::Names dead = draft.sift(folder, shards, live);
   if (is_committed && dead.empty()) return;

@@ -73,8 +73,9 @@ void sweep_shards(const fs::path& folder, Draft& draft, const Runtime& runtime) 
     if (!is_index && store->traits().size > max_index_size) continue;
     std::string text = read_listing(*store);
     if (is_utf16(text)) std::erase(text, '\0');
-    std::ranges::copy_if(shards, std::inserter(live, live.end()),
-                         [&](const auto& shard) { return text.find(shard) != std::string::npos; });
+    std::ranges::copy_if(shards, std::inserter(live, live.end()), [&](const auto& shard) {
+      return text.find(plain_name(shard)) != std::string::npos;
+    });
   }
   const Draft::Names dead = draft.sift(folder, shards, live);
   if (dead.empty()) return;
@@ -88,12 +89,12 @@ void write_sharded(const fs::path& folder, std::vector<NewShard> shards, std::ui
   const auto name_of = [&](std::size_t i) {
     return model_shards.name(generation, i + 1, shards.size());
   };
-  for (std::size_t i = 0; i < shards.size(); ++i)
-    shards[i].path = draft.new_file(inside(folder, name_of(i)));
+  const auto path_of = [&](std::size_t i) { return inside(folder, context.file_name(name_of(i))); };
+  for (std::size_t i = 0; i < shards.size(); ++i) shards[i].path = draft.new_file(path_of(i));
   write_shards(shards, context);
   ShardIndex index;
   for (std::size_t i = 0; i < shards.size(); ++i) {
-    draft.place(shards[i].path, inside(folder, name_of(i)));
+    draft.place(shards[i].path, path_of(i));
     auto& names = index[name_of(i)];
     for (const Outgoing* tensor : shards[i].tensors) names.push_back(tensor->info.name);
   }
@@ -130,7 +131,7 @@ std::vector<Outgoing> to_write(const std::map<std::string, Tensor>& tensors, con
 // Loaders that are given a folder do not agree on which of these comes first.
 void mention_rivals(const fs::path& saved, const WriteContext& context) {
   const std::string name = file_name_of(saved);
-  if (name != usual_model_name && name != usual_index_name) return;
+  if (plain_name(name) != usual_model_name && name != usual_index_name) return;
   for (const std::string_view rival : {usual_model_name, usual_index_name, manifest_name}) {
     const fs::path path = inside(parent_of(saved), rival);
     if (name == rival || !(is_url(path) ? is_object(path, context.runtime) : is_taken(path)))

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <deque>
 
+#include "cutter.hpp"
+#include "memory_store.hpp"
 #include "new_header.hpp"
 #include "objects.hpp"
+#include "packer.hpp"
 #include "seal.hpp"
 #include "transfer.hpp"
 
@@ -45,18 +48,26 @@ NewHeader arrange(NewShard& shard) {
 class OpenShard {
  public:
   OpenShard(NewShard& shard, const Runtime& runtime)
-      : shard_(shard), header_(arrange(shard)), store_(runtime.open(shard.path, Opening::draft)) {
-    store_->reserve({0, header_.file_size()});
-  }
+      : shard_(shard), header_(arrange(shard)), store_(runtime.open(shard.path, Opening::draft)) {}
 
   Store& store() const { return *store_; }
+  void reserve() { store_->reserve({0, header_.file_size()}); }
 
-  /// Of the tensors that are the caller's own memory, or of the others; by their device's ordinal.
-  std::map<int, std::vector<Piece>> take_pieces(bool of_sources) {
+  Framing framing() const {
+    const auto& entries = header_.entries();
+    Framing framing(entries.empty() ? header_.file_size() : entries[0].offset);
+    for (const Outgoing* tensor : shard_.tensors) framing.add(tensor->info);
+    return framing;
+  }
+
+  /// Of the tensors that are the caller's own memory, of the others, or of all; by their device's
+  /// ordinal.
+  std::map<int, std::vector<Piece>> take_pieces(std::optional<bool> of_sources) {
     std::map<int, std::vector<Piece>> pieces;
     for (std::size_t i = 0; i < shard_.tensors.size(); ++i) {
       const Outgoing& tensor = *shard_.tensors[i];
-      if (tensor.is_source != of_sources || tensor.pieces.empty()) continue;
+      if (tensor.is_source != of_sources.value_or(tensor.is_source) || tensor.pieces.empty())
+        continue;
       const auto [offset, first_sum] = header_.entries()[i];
       Recorder& recorder = recorders_.emplace_back(Extent{offset, tensor.info.bytes()},
                                                    header_.checksums(), first_sum);
@@ -69,12 +80,12 @@ class OpenShard {
     return pieces;
   }
 
-  void finish() {
+  /// Once all the tensors have been read.
+  std::string sealed_header() {
     for (const Recorder& recorder : recorders_) recorder.check_settled();
     std::string text = header_.text();
     shard_.digest = seal(text);
-    store_->write(0, std::as_bytes(std::span(text)));
-    store_->sync();
+    return text;
   }
 
  private:
@@ -99,6 +110,40 @@ void write_tensors(std::deque<OpenShard>& files, bool of_sources, const WriteCon
   for (auto& [ordinal, transfer] : transfers) transfer.wait(context.poll);
 }
 
+void write_plain(std::deque<OpenShard>& files, bool are_last, const WriteContext& context) {
+  for (OpenShard& file : files) file.reserve();
+  // The caller may be waiting for these.
+  write_tensors(files, true, context);
+  if (are_last && context.sources_read) context.sources_read();
+  write_tensors(files, false, context);
+}
+
+// The packer's buffers are written to as the file would be, so tensors come from anywhere.
+void pack_tensors(OpenShard& file, Codec codec, const WriteContext& context) {
+  const auto pieces = file.take_pieces(std::nullopt);
+  std::map<Pipeline*, Cutter> cutters;
+  for (const auto& [ordinal, its_pieces] : pieces) {
+    Pipeline& pipeline = context.runtime.pipeline(DeviceId::from_ordinal(ordinal));
+    cutters.try_emplace(&pipeline, its_pieces, UINT64_MAX, pipeline.sizing().slot_size);
+  }
+  Tally gathered;
+  const Terms terms{Direction::write, Route::cached, context.stream, false, false, false};
+  const auto start_part = [&](const Landing& part, Intake& intake) {
+    intake.store = std::make_unique<MemoryStore>(part);
+    for (auto& [pipeline, cutter] : cutters) {
+      std::vector<Piece> taken;
+      cutter.take(taken, part.offset, part.offset + part.bytes.size());
+      if (taken.empty()) continue;
+      Transfer& transfer = intake.transfers.emplace_back(*pipeline, gathered, terms);
+      transfer.admit(*intake.store);
+      transfer.add(*intake.store, taken);
+    }
+  };
+  write_packed({file.framing(), start_part, [&] { return file.sealed_header(); }}, codec,
+               file.store(), context);
+  for (const Reason& reason : gathered.report().fallbacks) context.tally.fallback(reason);
+}
+
 }  // namespace
 
 void write_shards(std::span<NewShard> shards, const WriteContext& context) {
@@ -109,12 +154,18 @@ void write_shards(std::span<NewShard> shards, const WriteContext& context) {
     for (; !shards.empty() && files.size() < most; shards = shards.subspan(1)) {
       files.emplace_back(shards.front(), context.runtime);
     }
-    // The caller may be waiting for these.
-    write_tensors(files, true, context);
-    if (shards.empty() && context.sources_read) context.sources_read();
-    write_tensors(files, false, context);
+    if (context.codec) {
+      for (OpenShard& file : files) pack_tensors(file, *context.codec, context);
+      if (shards.empty() && context.sources_read) context.sources_read();
+    } else {
+      write_plain(files, shards.empty(), context);
+    }
     for_each_file(are_remote, files.size(), [&](std::size_t i) {
-      files[i].finish();
+      if (!context.codec) {
+        const std::string text = files[i].sealed_header();
+        files[i].store().write(0, std::as_bytes(std::span(text)));
+      }
+      files[i].store().sync();
       PollScope::poll();
     });
   }

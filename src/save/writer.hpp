@@ -7,6 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "headrace/codec.hpp"
+#include "names.hpp"
 #include "outgoing.hpp"
 #include "poll.hpp"
 #include "runtime.hpp"
@@ -22,6 +24,12 @@ struct WriteContext {
   Poll poll;
   /// Where set, it is told when the caller's own memory has all been read.
   std::function<void()> sources_read;
+  std::optional<Codec> codec;
+
+  /// Of the file for a shard that an index or a manifest lists by this name.
+  std::string file_name(const std::string& listed) const {
+    return codec ? packed_name(listed) : listed;
+  }
 };
 
 struct NewShard {
@@ -31,7 +39,7 @@ struct NewShard {
   std::string digest;  ///< Writing sets it.
 };
 
-/// Makes the files, with their checksums, and syncs them.
+/// Makes the files, with their checksums, packed if the context has a codec, and syncs them.
 void write_shards(std::span<NewShard> shards, const WriteContext& context);
 
 }  // namespace headrace

@@ -98,6 +98,11 @@ class FileStore final : public Store {
                                   static_cast<off_t>(extent.size)));
   }
 
+  void shorten(std::uint64_t size) override {
+    if (::ftruncate(file_.get(), static_cast<off_t>(size)) != 0)
+      throw system_failure(traits_.name, "set the size", errno);
+  }
+
   void sync() override {
     // After a failure the kernel forgets the pages, so that a second try would succeed.
     if (::fdatasync(file_.get()) != 0) sync_error_ = errno;

@@ -12,13 +12,6 @@ using Places = std::map<std::string, std::uint64_t>;
 
 class Saving : public Rig {
  protected:
-  Tensors on_device(const TestModel& model) {
-    Tensors tensors;
-    for (const auto& [info, bytes] : model)
-      tensors[info.name] = {info.dtype, info.shape, upload(bytes)};
-    return tensors;
-  }
-
   // Views of one matrix that are transposed, backward, expanded and gapped.
   void add_views(Tensors& tensors, TestModel& model) {
     constexpr std::int64_t rows = 301;

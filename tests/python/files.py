@@ -53,6 +53,11 @@ def write_sparse(path, size):
     return path
 
 
+def contents(folder):
+    files = (each for each in folder.rglob("*") if each.is_file())
+    return {str(each.relative_to(folder)): each.read_bytes() for each in files}
+
+
 def specs(dtypes):
     names = st.text(max_size=8).filter(lambda name: name != "__metadata__")
     shapes = st.lists(st.integers(0, 6), max_size=4)

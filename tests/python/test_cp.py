@@ -8,14 +8,10 @@ import subprocess
 import time
 
 import pytest
+from files import contents
 from servers import MiB, when
 
 import headrace
-
-
-def contents(folder):
-    files = (each for each in folder.rglob("*") if each.is_file())
-    return {str(each.relative_to(folder)): each.read_bytes() for each in files}
 
 
 @pytest.mark.parametrize("size", [0, 1, 8 * MiB, 21 * MiB + 3])

@@ -29,6 +29,15 @@ def small_tensors():
     return {name: each for name, each in tensors().items() if name != "two_blocks"}
 
 
+def packed_tensors():
+    ramp = torch.arange(40_000) % 251 / 8
+    return small_tensors() | {
+        "two_frames": ramp.bfloat16(),
+        "four_planes": ramp[:3000].clone(),
+        "eight_planes": ramp[:1500].double(),
+    }
+
+
 def values():
     return [
         [None, True, 2**70, 0.1, float("-inf"), 1j, "é", b"\x00", bytearray(b"a")],
@@ -50,7 +59,9 @@ def test_this_version_has_samples(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "wanted"), [("model.safetensors", tensors), ("sharded", small_tensors)]
+    ("name", "wanted"),
+    [("model.safetensors", tensors), ("sharded", small_tensors), ("packed/sharded", small_tensors)]
+    + [(f"packed/{codec}.hrpack", packed_tensors) for codec in ("zstd", "lz4", "gdeflate")],
 )
 def test_models(name, wanted, golden, device):
     loaded = headrace.load(golden / name, device, verify=True)

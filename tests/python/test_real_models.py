@@ -40,6 +40,13 @@ def test_a_language_model_by_its_url(tmp_path):
         assert ("remote" in loaded.report.routes) == is_first
 
 
+def test_a_language_model_packs_to_seven_tenths(run, tmp_path):
+    path = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert run("pack", path, tmp_path / "packed").returncode == 0
+    assert (tmp_path / "packed").stat().st_size <= 0.70 * path.stat().st_size
+    assert_same(headrace.load(tmp_path / "packed", "cpu"), safetensors.torch.load_file(path))
+
+
 def test_a_vision_model_by_every_route(device):
     path = download("timm/resnet18.a1_in1k")
     wanted = safetensors.torch.load_file(path)

@@ -92,6 +92,7 @@ class FaultyStore final : public Store {
   }
   DirectStore& direct() override { return file_->direct(); }
   void reserve(Extent extent) override { file_->reserve(extent); }
+  void shorten(std::uint64_t size) override { file_->shorten(size); }
   void sync() override { file_->sync(); }
   void check_unchanged() override { file_->check_unchanged(); }
   std::vector<Reason> fallbacks() override { return file_->fallbacks(); }

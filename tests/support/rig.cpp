@@ -90,6 +90,13 @@ Region Rig::upload(const Bytes& bytes) {
   return region;
 }
 
+std::map<std::string, Tensor> Rig::on_device(const TestModel& model) {
+  std::map<std::string, Tensor> tensors;
+  for (const auto& [info, bytes] : model)
+    tensors[info.name] = {info.dtype, info.shape, upload(bytes)};
+  return tensors;
+}
+
 Bytes Rig::download(const Region& region) {
   Bytes bytes(region.size, '\0');
   if (GetParam() == Hardware::gpu) {

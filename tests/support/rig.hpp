@@ -26,6 +26,7 @@ class Rig : public testing::TestWithParam<Hardware> {
   LoadOptions options(std::optional<Route> require = std::nullopt);
 
   Region upload(const Bytes& bytes);
+  std::map<std::string, Tensor> on_device(const TestModel& model);
   Bytes download(const Region& region);
   /// A stream whose queued work overwrites the region some time from now. Not for the host.
   Stream scribble_later(const Region& region);

@@ -1,4 +1,4 @@
-#include "search.hpp"
+#include "library_search.hpp"
 
 #include <glob.h>
 #include <link.h>
@@ -7,11 +7,12 @@
 #include <sstream>
 #include <string>
 
-namespace headrace::cufile {
+namespace headrace {
 namespace {
 
 namespace fs = std::filesystem;
 using Paths = std::vector<fs::path>;
+using Names = std::span<const std::string_view>;
 
 Paths loaded_libraries() {
   Paths paths;
@@ -42,7 +43,7 @@ Paths listed_in(const char* variable) {
   return paths;
 }
 
-void add_python_packages(Paths& folders, const Paths& loaded) {
+void add_python_packages(Paths& folders, const Paths& loaded, Names packages) {
   Paths sites;
   for (const fs::path& library : loaded) {
     const std::size_t at = library.native().find("-packages/");
@@ -52,23 +53,22 @@ void add_python_packages(Paths& folders, const Paths& loaded) {
   const fs::path prefix = fs::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
   add_matches(sites, prefix / "lib/python3*/*-packages");
   for (const fs::path& site : sites) {
-    for (const auto* package : {"cu13", "cufile"}) {
-      folders.push_back(site / "nvidia" / package / "lib");
-    }
+    for (const std::string_view package : packages) folders.push_back(site / "nvidia" / package);
   }
   folders.push_back(prefix / "lib");
 }
 
 }  // namespace
 
-Paths library_candidates() {
+Paths library_candidates(Names names, Names package_folders) {
   const Paths loaded = loaded_libraries();
   Paths files;
+  const std::string_view stem = names[0].substr(0, names[0].rfind('.'));
   for (const fs::path& library : loaded) {
-    if (library.filename().native().starts_with("libcufile.so")) files.push_back(library);
+    if (library.filename().native().starts_with(stem)) files.push_back(library);
   }
   Paths folders = listed_in("LD_LIBRARY_PATH");
-  add_python_packages(folders, loaded);
+  add_python_packages(folders, loaded, package_folders);
   for (const auto* variable : {"CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"}) {
     for (const fs::path& home : listed_in(variable)) {
       folders.insert(folders.end(), {home / "lib64", home / "lib"});
@@ -77,7 +77,9 @@ Paths library_candidates() {
   for (const auto* pattern : {"/usr/local/cuda*/lib64", "/usr/lib/*-linux-gnu", "/usr/lib64"}) {
     add_matches(folders, pattern);
   }
-  for (const fs::path& folder : folders) files.push_back(folder / "libcufile.so.0");
+  for (const fs::path& folder : folders) {
+    for (const std::string_view name : names) files.push_back(folder / name);
+  }
   std::erase_if(files, [](const fs::path& file) {
     std::error_code ignored;
     return !fs::exists(file, ignored);
@@ -85,4 +87,4 @@ Paths library_candidates() {
   return files;
 }
 
-}  // namespace headrace::cufile
+}  // namespace headrace

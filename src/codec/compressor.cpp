@@ -1,0 +1,86 @@
+#include "compressor.hpp"
+
+#include <lz4.h>
+#include <zstd.h>
+
+#include <array>
+#include <new>
+#include <utility>
+
+#include "fail.hpp"
+#include "gdeflate.hpp"
+
+namespace headrace {
+namespace {
+
+// In the order of the enumeration, which files record.
+constexpr std::array<std::string_view, codec_count> codec_names{"zstd", "lz4", "gdeflate"};
+
+class Zstandard final : public Compressor {
+ public:
+  Zstandard() {
+    if (!encoder_ || !decoder_) throw std::bad_alloc();
+    // Matches among exponents are chance, and cost more than they save. These leave nearly all to
+    // the Huffman code, and still find runs.
+    ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_compressionLevel, 1);
+    ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_minMatch, 7);
+    ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_hashLog, 6);
+  }
+
+  std::size_t compress(std::span<const std::byte> block, std::span<std::byte> out) override {
+    const std::size_t size =
+        ZSTD_compress2(encoder_.get(), out.data(), out.size(), block.data(), block.size());
+    return ZSTD_isError(size) != 0 ? 0 : size;
+  }
+
+  bool decompress(std::span<const std::byte> block, std::span<std::byte> out) override {
+    return ZSTD_decompressDCtx(decoder_.get(), out.data(), out.size(), block.data(),
+                               block.size()) == out.size();
+  }
+
+ private:
+  const std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> encoder_{ZSTD_createCCtx(),
+                                                                      ZSTD_freeCCtx};
+  const std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> decoder_{ZSTD_createDCtx(),
+                                                                      ZSTD_freeDCtx};
+};
+
+class Lz4 final : public Compressor {
+ public:
+  std::size_t compress(std::span<const std::byte> block, std::span<std::byte> out) override {
+    return static_cast<std::size_t>(call(LZ4_compress_default, block, out));
+  }
+
+  bool decompress(std::span<const std::byte> block, std::span<std::byte> out) override {
+    return std::cmp_equal(call(LZ4_decompress_safe, block, out), out.size());
+  }
+
+ private:
+  static int call(auto* function, std::span<const std::byte> in, std::span<std::byte> out) {
+    return function(reinterpret_cast<const char*>(in.data()), reinterpret_cast<char*>(out.data()),
+                    static_cast<int>(in.size()), static_cast<int>(out.size()));
+  }
+};
+
+}  // namespace
+
+std::string_view to_string(Codec codec) { return codec_names.at(static_cast<std::size_t>(codec)); }
+
+Codec parse_codec(std::string_view name) {
+  for (std::size_t i = 0; i < codec_names.size(); ++i) {
+    if (codec_names.at(i) == name) return static_cast<Codec>(i);
+  }
+  fail(ErrorKind::argument, "unknown codec {}; use zstd, lz4 or gdeflate", quote(name));
+}
+
+void require_codec(Codec codec, std::string_view subject) {
+  if (codec == Codec::gdeflate) require_gdeflate(subject);
+}
+
+std::unique_ptr<Compressor> make_compressor(Codec codec) {
+  if (codec == Codec::gdeflate) return make_gdeflate();
+  if (codec == Codec::lz4) return std::make_unique<Lz4>();
+  return std::make_unique<Zstandard>();
+}
+
+}  // namespace headrace

@@ -1,0 +1,31 @@
+// The codecs, behind one interface.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "headrace/codec.hpp"
+
+namespace headrace {
+
+inline constexpr unsigned codec_count = 3;
+
+/// One thread's state of one codec, for blocks of at most 64 KiB.
+class Compressor {
+ public:
+  virtual ~Compressor() = default;
+
+  /// The size of what it put in `out`, or 0 if that does not fit.
+  virtual std::size_t compress(std::span<const std::byte> block, std::span<std::byte> out) = 0;
+  /// Whether the block is valid, and fills `out` exactly.
+  virtual bool decompress(std::span<const std::byte> block, std::span<std::byte> out) = 0;
+};
+
+/// Throws unless this node has what the codec needs. The message begins with `subject`.
+void require_codec(Codec codec, std::string_view subject);
+/// For a codec that the node has.
+std::unique_ptr<Compressor> make_compressor(Codec codec);
+
+}  // namespace headrace

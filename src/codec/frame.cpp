@@ -1,0 +1,111 @@
+#include "frame.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "compressor.hpp"
+#include "crc32c.hpp"
+
+namespace headrace {
+namespace {
+
+using Bytes = std::span<const std::byte>;
+
+// Small enough to stay in a core's own cache.
+class Workbench {
+ public:
+  static Workbench& of_thread() {
+    thread_local Workbench bench;
+    return bench;
+  }
+
+  Compressor& compressor(Codec codec) {
+    auto& made = compressors_.at(static_cast<std::size_t>(codec));
+    if (!made) made = make_compressor(codec);
+    return *made;
+  }
+
+  std::vector<std::byte> planes = std::vector<std::byte>(frame_size);
+  std::vector<std::byte> stored = std::vector<std::byte>(frame_size);
+
+ private:
+  std::array<std::unique_ptr<Compressor>, codec_count> compressors_;
+};
+
+std::byte* put_padded(Bytes bytes, std::byte* out) {
+  const std::uint64_t padded = align_up(bytes.size(), frame_alignment);
+  std::memmove(out, bytes.data(), bytes.size());
+  std::memset(out + bytes.size(), 0, padded - bytes.size());
+  return out + padded;
+}
+
+bool overlap(Bytes a, Bytes b) {
+  return std::less()(a.data(), b.data() + b.size()) && std::less()(b.data(), a.data() + a.size());
+}
+
+}  // namespace
+
+std::uint64_t FrameEntry::stored_size(std::uint64_t plain) const {
+  if (is_raw()) return most_stored_size(plain);
+  std::uint64_t total = 0;
+  for (const std::uint64_t size : std::span(sizes).first(planes))
+    total += align_up(size == 0 ? plain / planes : size, frame_alignment);
+  return total;
+}
+
+FrameEntry encode_frame(Codec codec, unsigned planes, Bytes plain, std::byte* out) {
+  Workbench& bench = Workbench::of_thread();
+  if (planes > 1) split_planes(plain, planes, bench.planes.data());
+  const Bytes split = planes > 1 ? bench.planes : plain;
+  const std::size_t size = plain.size() / planes;
+  FrameEntry entry{planes};
+  std::array<Bytes, most_planes> kept;
+  for (unsigned k = 0; k < planes; ++k) {
+    const Bytes plane = split.subspan(k * size, size);
+    const auto room = std::span(bench.stored).subspan(k * size, size);
+    const std::size_t compressed = bench.compressor(codec).compress(plane, room);
+    // A smaller gain is not worth the time that decoding takes.
+    const bool gains = compressed > 0 && compressed < size - size / 32;
+    if (gains) entry.sizes.at(k) = static_cast<std::uint16_t>(compressed);
+    kept.at(k) = gains ? room.first(compressed) : plane;
+  }
+  std::byte* end = out;
+  if (entry.stored_size(plain.size()) < plain.size()) {
+    for (const Bytes plane : std::span(kept).first(planes)) end = put_padded(plane, end);
+  } else {
+    entry.sizes = {};
+    end = put_padded(plain, out);
+  }
+  entry.crc = crc32c({out, end});
+  return entry;
+}
+
+FrameFault decode_frame(Codec codec, const FrameEntry& entry, Bytes stored,
+                        std::span<std::byte> plain) {
+  if (crc32c(stored) != entry.crc) return FrameFault::checksum;
+  if (entry.is_raw()) {
+    std::memmove(plain.data(), stored.data(), plain.size());
+    return FrameFault::none;
+  }
+  Workbench& bench = Workbench::of_thread();
+  if (overlap(stored, plain)) {
+    std::ranges::copy(stored, bench.stored.begin());
+    stored = std::span(bench.stored).first(stored.size());
+  }
+  const std::span<std::byte> split = entry.planes > 1 ? bench.planes : plain;
+  const std::size_t size = plain.size() / entry.planes;
+  PlaneStarts starts{};
+  for (unsigned k = 0; k < entry.planes; ++k) {
+    const std::size_t compressed = entry.sizes.at(k);
+    const auto plane = split.subspan(k * size, size);
+    if (compressed > 0 && !bench.compressor(codec).decompress(stored.first(compressed), plane))
+      return FrameFault::undecodable;
+    starts.at(k) = compressed > 0 ? plane.data() : stored.data();
+    stored = stored.subspan(align_up(compressed > 0 ? compressed : size, frame_alignment));
+  }
+  if (entry.planes > 1) merge_planes(starts, entry.planes, plain);
+  return FrameFault::none;
+}
+
+}  // namespace headrace

@@ -1,0 +1,48 @@
+// One frame of a packed file, which is coded without regard to any other. Any thread may call
+// these.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "arithmetic.hpp"
+#include "headrace/codec.hpp"
+#include "planes.hpp"
+
+namespace headrace {
+
+/// The most bytes of the original that a frame holds.
+inline constexpr std::uint64_t frame_size = 64 * KiB;
+/// Frames and their planes start on multiples of this, as a GPU's decoders need.
+inline constexpr std::uint64_t frame_alignment = 8;
+
+/// What the index says of a frame.
+struct FrameEntry {
+  unsigned planes = 1;
+  std::uint32_t crc = 0;  ///< Of all that is stored.
+  /// Of each plane when compressed, or 0 if it is not. If none is, the frame is not split either.
+  std::array<std::uint16_t, most_planes> sizes{};
+
+  bool is_raw() const { return sizes == decltype(sizes){}; }
+  /// With its padding. `plain` is the size of what the frame holds.
+  std::uint64_t stored_size(std::uint64_t plain) const;
+};
+
+/// The most that a frame may take, which is what it takes raw.
+constexpr std::uint64_t most_stored_size(std::uint64_t plain) {
+  return align_up(plain, frame_alignment);
+}
+
+/// `out` has room for the most, and may overlap `plain`.
+FrameEntry encode_frame(Codec codec, unsigned planes, std::span<const std::byte> plain,
+                        std::byte* out);
+
+enum class FrameFault : std::uint8_t { none, checksum, undecodable };
+
+/// No decoder sees bytes that do not match the checksum. `stored` has the entry's size, which is at
+/// most the most, and may overlap `plain`.
+FrameFault decode_frame(Codec codec, const FrameEntry& entry, std::span<const std::byte> stored,
+                        std::span<std::byte> plain);
+
+}  // namespace headrace

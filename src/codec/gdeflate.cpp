@@ -1,0 +1,115 @@
+#include "gdeflate.hpp"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <vector>
+
+#include "arithmetic.hpp"
+#include "fail.hpp"
+#include "library_search.hpp"
+
+namespace headrace {
+namespace {
+
+using Size = std::size_t;
+
+constexpr Size largest_block = 64 * KiB;
+constexpr int level = 1;
+
+// They are C++ functions in nvcomp::gdeflate, so their names fix their parameters. They throw.
+struct Calls {
+  void (*bound)(Size block, Size* bound) = nullptr;
+  void (*compress)(const void* const* in, const Size* in_sizes, Size largest, Size count,
+                   void* const* out, Size* out_sizes, int level) = nullptr;
+  void (*decompress)(const void* const* in, const Size* in_sizes, Size count, void* const* out,
+                     Size* room, Size* out_sizes) = nullptr;
+  std::string failures;
+
+  bool are_found() const {
+    return bound != nullptr && compress != nullptr && decompress != nullptr;
+  }
+};
+
+template <class Call>
+void find(void* library, const char* name, Call& call) {
+  call = reinterpret_cast<Call>(dlsym(library, name));
+}
+
+Calls load() {
+  constexpr std::array<std::string_view, 2> names{"libnvcomp_cpu.so.6", "libnvcomp_cpu.so.5"};
+  constexpr std::array<std::string_view, 1> folders{"libnvcomp/lib64"};
+  Calls calls;
+  for (const auto& path : library_candidates(names, folders)) {
+    void* library = dlopen(std::filesystem::absolute(path).c_str(), RTLD_LAZY | RTLD_LOCAL);
+    if (library == nullptr) {
+      calls.failures += fmt::format(" ({})", dlerror());
+      continue;
+    }
+    find(library, "_ZN6nvcomp8gdeflate32compressCPUGetMaxOutputChunkSizeEmPm", calls.bound);
+    find(library, "_ZN6nvcomp8gdeflate11compressCPUEPKPKvPKmmmPKPvPmi", calls.compress);
+    find(library, "_ZN6nvcomp8gdeflate13decompressCPUEPKPKvPKmmPKPvPmSA_", calls.decompress);
+    if (calls.are_found()) break;
+    calls.failures += fmt::format(" ({} has other functions)", path.string());
+  }
+  return calls;
+}
+
+const Calls& calls() {
+  static const Calls& loaded = *new Calls(load());
+  return loaded;
+}
+
+class Gdeflate final : public Compressor {
+ public:
+  Gdeflate() {
+    Size bound = 0;
+    calls().bound(largest_block, &bound);
+    compressed_.resize(bound);
+  }
+
+  Size compress(std::span<const std::byte> block, std::span<std::byte> out) override {
+    const void* const in = block.data();
+    const Size in_size = block.size();
+    void* const to = compressed_.data();
+    Size size = 0;
+    calls().compress(&in, &in_size, largest_block, 1, &to, &size, level);
+    if (size > out.size()) return 0;
+    std::memcpy(out.data(), to, size);
+    return size;
+  }
+
+  bool decompress(std::span<const std::byte> block, std::span<std::byte> out) override {
+    const void* const in = block.data();
+    const Size in_size = block.size();
+    void* const to = out.data();
+    Size room = out.size();
+    Size size = 0;
+    try {
+      calls().decompress(&in, &in_size, 1, &to, &room, &size);
+    } catch (const std::runtime_error&) {
+      return false;
+    }
+    return size == out.size();
+  }
+
+ private:
+  std::vector<std::byte> compressed_;
+};
+
+}  // namespace
+
+void require_gdeflate(std::string_view subject) {
+  if (calls().are_found()) return;
+  throw Error(ErrorKind::format,
+              fmt::format("{}: the codec gdeflate needs NVIDIA's nvCOMP, and libnvcomp_cpu cannot "
+                          "be loaded{}; run 'pip install nvidia-libnvcomp-cu13'",
+                          subject, calls().failures),
+              ENOTSUP);
+}
+
+std::unique_ptr<Compressor> make_gdeflate() { return std::make_unique<Gdeflate>(); }
+
+}  // namespace headrace

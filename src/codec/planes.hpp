@@ -1,0 +1,24 @@
+// Floats, byte by byte. Each is rotated left by one bit, so that its exponent begins its top byte,
+// and plane k holds byte k of them all.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <span>
+
+#include "headrace/dtype.hpp"
+
+namespace headrace {
+
+inline constexpr unsigned most_planes = 8;
+
+/// The width of a float of 16 bits or more, or of each half of a complex one. For the rest, 1.
+unsigned planes_of(DType dtype);
+
+/// `count` is 2, 4 or 8. The planes lie end to end in `out`, which overlaps nothing.
+void split_planes(std::span<const std::byte> floats, unsigned count, std::byte* out);
+
+using PlaneStarts = std::array<const std::byte*, most_planes>;
+void merge_planes(const PlaneStarts& planes, unsigned count, std::span<std::byte> floats);
+
+}  // namespace headrace

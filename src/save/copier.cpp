@@ -1,0 +1,103 @@
+#include "copier.hpp"
+
+#include <algorithm>
+
+#include "draft.hpp"
+#include "durable.hpp"
+#include "fail.hpp"
+#include "manifest.hpp"
+#include "objects.hpp"
+#include "save.hpp"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::vector<std::string>;
+
+// A link to a file stands for the file, as in a model cache. One to a folder could be a loop.
+Names files_below(const fs::path& folder) {
+  Names names;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(folder, error); !error && entry != fs::end(entry);
+       entry.increment(error)) {
+    std::error_code ignored;
+    if (entry->path().filename().native().starts_with(".headrace-")) {
+      entry.disable_recursion_pending();
+    } else if (!entry->is_directory(ignored)) {
+      names.push_back(entry->path().lexically_relative(folder));
+    } else if (entry->is_symlink(ignored)) {
+      fail(ErrorKind::argument, "{}: is a link to a folder; copy that by itself",
+           entry->path().string());
+    }
+  }
+  if (error) throw system_failure(folder.string(), "list the folder", error.value());
+  return names;
+}
+
+}  // namespace
+
+void check_confined(const std::string& name, const fs::path& source) {
+  const fs::path path(name);
+  if (name.find('\0') == std::string::npos && path.is_relative() &&
+      path == path.lexically_normal() && *path.begin() != ".." && name != ".") {
+    return;
+  }
+  fail(ErrorKind::format, "{}: holds {}, which is no name for a file in a folder", shown(source),
+       quote(name));
+}
+
+std::vector<std::string> names_to_copy(const fs::path& folder, const Runtime& runtime) {
+  Names names = is_url(folder) ? Names() : files_below(folder);
+  if (is_url(folder)) {
+    for (ListedObject& object : objects_in(folder, ObjectSpace::Reach::all, runtime)) {
+      check_confined(object.name, folder);
+      names.push_back(std::move(object.name));
+    }
+  }
+  if (names.empty()) throw Error(ErrorKind::not_found, shown(folder) + ": holds no file", ENOENT);
+  std::ranges::sort(names, {}, [](const std::string& name) {
+    return std::pair(name.ends_with(".index.json") || name.ends_with(manifest_name), name);
+  });
+  return names;
+}
+
+Copier::Copier(const detail::Progress& progress)
+    : context{runtime, tally, {}, {}, [this, &progress] { progress(moved() - before_, size_); }} {}
+
+void Copier::write(const fs::path& destination, std::uint64_t size,
+                   const std::function<void(Store&)>& fill) {
+  if (std::error_code ignored; fs::is_other(destination, ignored)) {
+    fail(ErrorKind::argument, "{}: is not a regular file, so it is not replaced",
+         destination.string());
+  }
+  before_ = moved();
+  size_ = size;
+  make_folders(parent_of(destination));
+  const auto draft = begin_draft(parent_of(destination), file_name_of(destination), context);
+  const fs::path part = draft->new_file(destination);
+  {
+    const auto written = runtime.open(part, Opening::draft);
+    fill(*written);
+    written->sync();
+  }
+  draft->place(part, destination);
+  sync_folder(parent_of(destination));
+  mention_rivals(destination, context);
+  ++files_;
+}
+
+void Copier::copy(Store& source, const fs::path& destination) {
+  write(destination, source.traits().size,
+        [&](Store& written) { relay.run(source, &written, context.poll); });
+}
+
+detail::Copied Copier::result() const {
+  detail::Copied copied{relay.report(), files_};
+  Report other = tally.report();
+  if (other.bytes > 0) std::swap(copied.report, other);
+  for (const Reason& reason : other.fallbacks) copied.report.fallbacks.push_back(reason);
+  return copied;
+}
+
+}  // namespace headrace

@@ -1,0 +1,25 @@
+// Which files `pack` and `unpack` write, and from what.
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "runtime.hpp"
+
+namespace headrace {
+
+enum class Form : std::uint8_t { plain, packed };
+
+struct Errand {
+  std::filesystem::path from;  ///< Of a shard that an index lists, it is as listed.
+  std::filesystem::path to;
+  bool is_shard = false;
+};
+
+/// In order: an index or a manifest comes after its shards. It writes nothing, and throws where a
+/// loader would not take what the errands write.
+std::vector<Errand> errands_for(const std::filesystem::path& source,
+                                const std::filesystem::path& destination, Form form,
+                                const Runtime& runtime);
+
+}  // namespace headrace

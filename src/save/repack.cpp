@@ -1,0 +1,130 @@
+// Turning files into their packed form, and back.
+#include <algorithm>
+
+#include "check.hpp"
+#include "compressor.hpp"
+#include "copier.hpp"
+#include "errands.hpp"
+#include "fail.hpp"
+#include "headrace/detail/packing.hpp"
+#include "objects.hpp"
+#include "packed.hpp"
+#include "packer.hpp"
+
+namespace headrace::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Checksums that the original has are checked, since its frames' would vouch for any damage.
+std::uint64_t pack_shard(const Shard& shard, Codec codec, Store& out, const WriteContext& context) {
+  std::deque<Check> checks;
+  if (shard.checksums) {
+    for (std::size_t i = 0; i < shard.entries.size(); ++i)
+      checks.emplace_back(shard, i, shard.entries[i].info.name);
+  }
+  Tally read;
+  std::size_t next = 0;
+  const auto start_part = [&](const Landing& part, Intake& intake) {
+    const std::uint64_t part_end = part.offset + part.bytes.size();
+    std::vector<Piece> pieces;
+    for (std::uint64_t begin = part.offset; begin < part_end;) {
+      while (shard.entries[next].extent.end() <= begin) ++next;
+      const std::uint64_t end = std::min(part_end, shard.entries[next].extent.end());
+      pieces.push_back({.origin = begin,
+                        .target = part.between(begin, end).data(),
+                        .count = end - begin,
+                        .sums = checks.empty() ? nullptr : &checks[next]});
+      begin = end;
+    }
+    Transfer& transfer =
+        intake.transfers.emplace_back(context.runtime.pipeline(DeviceId()), read, Terms{});
+    transfer.admit(*shard.store, shard.frames.get());
+    transfer.add(*shard.store, pieces);
+  };
+  const auto header = [&] {
+    for (const Check& check : checks) check.check_settled();
+    std::string text = read_front(*shard.store, context.poll).text;
+    shard.store->check_unchanged();
+    return text;
+  };
+  const std::uint64_t size = write_packed(
+      {shard.framing(), start_part, header, shard.store->remote() != nullptr}, codec, out, context);
+  if (shard.is_stale) context.tally.fallback(shard.staleness());
+  for (const Reason& reason : read.report().fallbacks) context.tally.fallback(reason);
+  return size;
+}
+
+class Repacker {
+ public:
+  explicit Repacker(const Progress& progress) : copier_(progress) {}
+
+  Repacked pack(const fs::path& source, const fs::path& destination, Codec codec) {
+    for (const Errand& errand : errands_for(source, destination, Form::packed, copier_.runtime))
+      errand.is_shard ? pack(errand, codec) : copy(errand);
+    return result();
+  }
+
+  Repacked unpack(const fs::path& source, const fs::path& destination) {
+    const auto errands = errands_for(source, destination, Form::plain, copier_.runtime);
+    const auto is_packed = [&](const Errand& errand) {
+      return errand.is_shard && looks_packed(read_start(*open(errand)));
+    };
+    if (std::ranges::none_of(errands, is_packed))
+      fail(ErrorKind::format, "{}: is not packed, so there is nothing to unpack", shown(source));
+    for (const Errand& errand : errands) errand.is_shard ? unpack(errand) : copy(errand);
+    return result();
+  }
+
+ private:
+  std::unique_ptr<Store> open(const Errand& errand) const {
+    return open_listed_file(errand.from, copier_.runtime);
+  }
+
+  void copy(const Errand& errand) {
+    if (std::error_code ignored; !fs::equivalent(errand.from, errand.to, ignored))
+      copier_.copy(*open(errand), errand.to);
+  }
+
+  void pack(const Errand& errand, Codec codec) {
+    const Shard shard(open(errand), Verify::automatic, copier_.context.poll);
+    const Extent data = shard.framing().data();
+    copier_.write(errand.to, data.size, [&](Store& out) {
+      packed_bytes_ += pack_shard(shard, codec, out, copier_.context);
+    });
+    original_bytes_ += data.end();
+  }
+
+  void unpack(const Errand& errand) {
+    const auto store = open(errand);
+    const Front front = read_front(*store, copier_.context.poll);
+    if (!front.frames) return copy(errand);
+    const Extent data = front.frames->framing().data();
+    copier_.write(errand.to, data.size, [&](Store& out) {
+      copier_.relay.run(*store, &out, copier_.context.poll, front.frames.get());
+      out.write(0, std::as_bytes(std::span(front.text)));
+    });
+    original_bytes_ += data.end();
+    packed_bytes_ += store->traits().size;
+  }
+
+  Repacked result() const { return {copier_.result(), original_bytes_, packed_bytes_}; }
+
+  Copier copier_;
+  std::uint64_t original_bytes_ = 0;
+  std::uint64_t packed_bytes_ = 0;
+};
+
+}  // namespace
+
+Repacked pack(const fs::path& source, const fs::path& destination, Codec codec,
+              const Progress& progress) {
+  require_codec(codec, shown(destination));
+  return Repacker(progress).pack(source, destination, codec);
+}
+
+Repacked unpack(const fs::path& source, const fs::path& destination, const Progress& progress) {
+  return Repacker(progress).unpack(source, destination);
+}
+
+}  // namespace headrace::detail

@@ -1,0 +1,155 @@
+"""headrace pack and headrace unpack"""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+import safetensors.torch
+import torch
+from files import assert_same, contents
+from test_packed import mixed, weights
+
+import headrace
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A sharded model as another tool saves it."""
+    folder, names = tmp_path / "model é", {}
+    (folder / ".git").mkdir(parents=True)
+    for number, (name, tensor) in enumerate(mixed().items(), 1):
+        names[name] = f"model-{number:05}-of-00005.safetensors"
+        safetensors.torch.save_file({name: tensor.contiguous()}, folder / names[name])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
+    (folder / "config.json").write_bytes(b"\xef\xbb\xbf{}\r\n")
+    (folder / "._model-00001-of-00005.safetensors").write_text("a resource fork")
+    return folder
+
+
+def report_of(done):
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_a_folder_comes_back_whole(folder, run, tmp_path):
+    wanted = contents(folder)
+    (folder / ".git/large.safetensors").write_text("no part of the model")
+    packed = report_of(run("pack", "--json", folder, tmp_path / "packed"))
+    shards = list(tmp_path.glob("packed/*.hrpack"))
+    assert packed["packed_bytes"] == sum(each.stat().st_size for each in shards)
+    assert packed["original_bytes"] == sum(each.stat().st_size for each in folder.glob("model-*"))
+    assert len(shards) == 5
+    assert_same(headrace.load(tmp_path / "packed", "cpu"), mixed())
+    unpacked = report_of(run("unpack", "--json", tmp_path / "packed", tmp_path / "back"))
+    assert contents(tmp_path / "back") == wanted
+    for key in ("original_bytes", "packed_bytes"):
+        assert packed[key] == unpacked[key]
+
+
+def test_the_other_commands_take_it(folder, run, tmp_path):
+    packed = tmp_path / "packed"
+    assert "Packed 6 files" in run("pack", folder / "model.safetensors.index.json", packed).stdout
+    listings = [report_of(run("inspect", "--json", each))["tensors"] for each in (folder, packed)]
+    assert [[each["shape"] for each in listing] for listing in listings] == 2 * [
+        [list(each.shape) for each in mixed().values()]
+    ]
+    assert report_of(run("verify", "--json", packed))["verified"]
+    assert "Decoded on cpu" in run("load", "--cold", "--device", "cpu", packed).stdout
+    (packed / "model.safetensors.index.json").unlink()
+    assert_same(headrace.load(packed, "cpu"), mixed())
+    next(packed.glob("model-00002*")).unlink()
+    assert "model-00002-of-00005" in run("load", packed).stderr
+
+
+def test_to_a_bucket_and_back(folder, bucket, run, tmp_path):
+    report_of(run("pack", "--json", folder, f"{bucket.url}/zstd"))
+    report_of(run("pack", "--json", "--codec", "lz4", f"{bucket.url}/zstd", f"{bucket.url}/lz4"))
+    assert_same(headrace.load(f"{bucket.url}/lz4", "cpu"), mixed())
+    report_of(run("unpack", "--json", f"{bucket.url}/lz4", f"{bucket.url}/plain"))
+    assert run("cp", f"{bucket.url}/plain", tmp_path / "back").returncode == 0
+    assert contents(tmp_path / "back") == contents(folder)
+
+
+def test_a_web_servers_folder_is_found_by_the_usual_name(web, model, run):
+    assert run("pack", model.url, web.folder / "file").returncode == 0
+    assert run("pack", model.url, f"{web.folder}/packed/").returncode == 0
+    for name in ("file", "packed", "packed/model.safetensors.hrpack"):
+        assert_same(headrace.load(f"{web.url}/{name}", "cpu"), model.tensors)
+
+
+def test_a_run_stays_a_run(run, tmp_path):
+    headrace.Checkpoints(tmp_path / "run").save(4, mixed()).result()
+    assert run("pack", tmp_path / "run", tmp_path / "packed").returncode == 0
+    assert headrace.Checkpoints(tmp_path / "packed").restore(state := {}).step == 4
+    assert_same(state, mixed())
+    manifest = next(tmp_path.glob("packed/*/headrace.json"))
+    assert run("unpack", manifest, tmp_path / "step").returncode == 0
+    assert contents(tmp_path / "step") == contents(tmp_path / "run" / manifest.parent.name)
+
+
+def test_a_file_may_replace_itself(path, run):
+    headrace.save(mixed(), path)
+    original = path.read_bytes()
+    assert run("pack", path, path).returncode == 0
+    assert path.stat().st_size < 0.7 * len(original)
+    assert run("unpack", path, path).returncode == 0
+    is_same = path.read_bytes() == original
+    assert is_same
+
+
+def test_damage_is_not_packed_in(path, run, tmp_path):
+    headrace.save({"w": weights(100_000)}, path)
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    (tmp_path / "out").write_text("old")
+    done = run("pack", path, tmp_path / "out")
+    assert (done.returncode, "tensor 'w' is damaged" in done.stderr) == (1, True)
+    assert sorted(each.name for each in tmp_path.iterdir()) == [path.name, "out"]
+    assert (tmp_path / "out").read_text() == "old"
+
+
+def test_what_cannot_be_done_is_named(folder, run, tmp_path):
+    before, out = contents(folder), tmp_path / "out"
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/notes.txt").write_text("no model here")
+    for arguments, message in [
+        (["pack", folder, folder], "would be loaded in place of its packed form"),
+        (["pack", folder], "needs OUT"),
+        (["pack", "--codec", "zip", folder, out], "unknown codec"),
+        (["pack", tmp_path / "other", out], "holds no safetensors"),
+        (["pack", tmp_path / "other/notes.txt", out], "notes.txt"),
+        (["pack", tmp_path / "absent", out], "absent"),
+        (["pack", "--estimate", "--storage-rate", "fast", folder], "--storage-rate"),
+        (["unpack", folder, out], "is not packed"),
+    ]:
+        done = run(*arguments)
+        assert (done.returncode in (1, 2), message in done.stderr) == (True, True), done.stderr
+    assert (contents(folder), out.exists()) == (before, False)
+
+
+def test_gdeflate_names_what_it_needs(command, path, tmp_path):
+    headrace.save(mixed(), path, codec="gdeflate")
+    alone = shutil.copy(command, tmp_path)
+    for arguments in (["load", path], ["pack", "--codec", "gdeflate", path, tmp_path / "out"]):
+        done = subprocess.run([alone, *arguments], capture_output=True, text=True, env={})
+        if done.returncode == 0:
+            pytest.skip("nvCOMP is installed for the whole system")
+        assert "pip install nvidia-libnvcomp" in done.stderr
+    assert subprocess.run([alone, "inspect", path], capture_output=True, env={}).returncode == 0
+
+
+def test_the_estimate(path, run, tmp_path):
+    def estimate(rate):
+        return report_of(run("pack", "--estimate", "--json", "--storage-rate", rate, path))
+
+    noise = torch.frombuffer(bytearray(os.urandom(9_000_000)), dtype=torch.bfloat16)
+    headrace.save({"weights": weights(20_000_000), "noise": noise} | mixed(), path)
+    sizes = report_of(run("pack", "--json", path, tmp_path / "packed"))
+    slow = estimate("1MB/s")
+    assert slow["ratio"] == pytest.approx(sizes["packed_bytes"] / sizes["original_bytes"], abs=0.01)
+    assert slow["sampled_bytes"] < slow["bytes"]
+    assert (slow["pays"], estimate("900TB/s")["pays"]) == (True, False)
+    headrace.save({"noise": noise}, path)
+    assert (estimate("1MB/s")["pays"], estimate("1MB/s")["ratio"]) == (False, 1)
+    assert run("pack", "--estimate", path).stdout.startswith("Packing does not pay")

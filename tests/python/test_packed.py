@@ -1,0 +1,205 @@
+"""Saving and loading packed files."""
+
+import re
+
+import packed_format
+import pytest
+import torch
+from files import BITS, assert_same, framed
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from servers import MiB, engine
+
+import headrace
+
+CODECS = ["zstd", "lz4", "gdeflate"]
+
+
+def weights(*shape, seed=0):
+    return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * 0.02).bfloat16()
+
+
+def mixed(device="cpu"):
+    tensors = {
+        "matrix": weights(300, 700),
+        "transposed": weights(130, 500, seed=1).float().T,
+        "steps": torch.arange(20_000),
+        "scalar": torch.tensor(3.0),
+        "empty": torch.empty(0, 3),
+    }
+    return {name: each.to(device) for name, each in tensors.items()}
+
+
+@st.composite
+def original_files(draw):
+    """With tensors of every dtype, around the sizes at which frames are shared and cut."""
+    header, data = {}, b""
+    sizes = st.sampled_from([0, 24, 4008, 8184, 8208, 65520, 65544, 140_016])
+    for number in range(draw(st.integers(0, 12))):
+        dtype, size = draw(st.sampled_from(sorted(BITS))), draw(sizes)
+        source = draw(st.randoms(use_true_random=True))
+        masks = draw(st.lists(st.sampled_from([0, 3, 255]), min_size=8, max_size=8))
+        content = bytearray(source.randbytes(size))
+        for lane, mask in enumerate(masks):
+            content[lane::8] = content[lane::8].translate(bytes(byte & mask for byte in range(256)))
+        content += b"\x80" * (draw(st.integers(0, 3)) if BITS[dtype] == 8 else 0)
+        offsets = [len(data), len(data) + len(content)]
+        shape = [len(content) * 8 // BITS[dtype]]
+        header[f"t{number}"] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+        data += content
+    return framed(dict(draw(st.permutations(list(header.items())))), data)
+
+
+@settings(max_examples=60)
+@given(original=original_files(), codec=st.sampled_from(CODECS))
+def test_any_file_comes_back_byte_for_byte(original, codec, run, tmp_path):
+    (tmp_path / "original").write_bytes(original)
+    done = run("pack", "--codec", codec, tmp_path / "original", tmp_path / "packed")
+    assert done.returncode == 0, done.stderr
+    done = run("unpack", tmp_path / "packed", tmp_path / "back")
+    assert done.returncode == 0, done.stderr
+    copies = [(tmp_path / "back").read_bytes()]
+    if codec != "gdeflate":
+        copies.append(packed_format.unpack((tmp_path / "packed").read_bytes()))
+    assert [copy == original for copy in copies] == [True] * len(copies)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_pattern_of_16_bits(codec, dtype, path, device):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16)
+    tensors = {"each": every.view(dtype), "runs": every.repeat_interleave(8).view(dtype)}
+    report = headrace.save({k: v.to(device) for k, v in tensors.items()}, path, codec=codec)
+    assert report.storage_bytes < report.bytes * 0.8
+    assert_same(headrace.load(path, device), tensors)
+
+
+def test_it_holds_the_file_that_a_plain_save_writes(path, tmp_path, device):
+    headrace.save(mixed(device), path, metadata={"a": "b"})
+    headrace.save_async(mixed(device), tmp_path / "p", metadata={"a": "b"}, codec="zstd").result()
+    is_same = packed_format.unpack((tmp_path / "p").read_bytes()) == path.read_bytes()
+    assert is_same
+
+
+def test_every_reader_takes_it(path, device):
+    headrace.save(mixed(), path, metadata={"a": "b"}, codec="zstd")
+    loaded = headrace.load(path, device, verify=True)
+    assert_same(loaded, mixed())
+    assert (loaded.metadata, loaded.report.decoded) == ({"a": "b"}, {"cpu": loaded.report.bytes})
+    targets = {name: torch.zeros(each.shape, device=device) for name, each in mixed().items()}
+    targets["steps"] = targets["steps"].long()
+    headrace.load_into(targets, path)
+    assert_same(targets, {name: each.to(targets[name].dtype) for name, each in mixed().items()})
+    with headrace.safe_open(path, "pt", device) as file:
+        assert torch.equal(
+            file.get_slice("matrix")[7:200, 5:9].cpu(), mixed()["matrix"][7:200, 5:9]
+        )
+        assert_same(file.get_tensors(), mixed())
+
+
+def test_normal_weights_shrink_to_seven_tenths(path):
+    report = headrace.save({"w": weights(2048, 2048)}, path, codec="zstd")
+    assert path.stat().st_size <= 0.70 * report.bytes
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize(("size", "count"), [(4 * MiB, 1), (8200, 300), (8184, 300), (8, 3000)])
+def test_noise_hardly_grows(codec, size, count, path, tmp_path):
+    noise = torch.randint(256, (count, size), dtype=torch.uint8).view(torch.float64)
+    tensors = {f"{number}": row for number, row in enumerate(noise)}
+    headrace.save(tensors, path)
+    headrace.save(tensors, tmp_path / "packed", codec=codec)
+    assert (tmp_path / "packed").stat().st_size < 1.005 * path.stat().st_size
+
+
+def test_any_flipped_bit_or_cut_is_an_error(path, run, tmp_path):
+    header = {
+        "own": {"dtype": "BF16", "shape": [4099], "data_offsets": [0, 8198]},
+        "small": {"dtype": "U8", "shape": [3], "data_offsets": [8198, 8201]},
+    }
+    (tmp_path / "plain").write_bytes(framed(header, b"\x80\x3f" * 4099 + b"abc"))
+    assert run("pack", tmp_path / "plain", path).returncode == 0
+    sound = path.read_bytes()
+    assert len(sound) < 400
+    named = set()
+    flips = [(at, 1 << bit) for at in range(len(sound)) for bit in range(8)]
+    flipped = [sound[:at] + bytes([sound[at] ^ bit]) + sound[at + 1 :] for at, bit in flips]
+    for damaged in [*flipped, *(sound[:end] for end in range(len(sound))), sound + bytes(8)]:
+        path.write_bytes(damaged)
+        with pytest.raises(headrace.Error, match=re.escape(str(path))) as raised:
+            headrace.load(path, "cpu", verify=False)
+        named.update(re.findall(r"tensor '(\w+)'", str(raised.value)))
+    assert named == {"own", "small"}
+
+
+@pytest.mark.parametrize(
+    ("at", "value", "message"),
+    [
+        (8, 2, "upgrade"),
+        (12, 9, "codec number 9"),
+        (20, 2**28, "truncated"),
+        (24, 2**26, "truncated"),
+    ],
+)
+def test_a_preamble_with_a_right_checksum_is_not_believed(path, at, value, message):
+    headrace.save(mixed(), path, codec="lz4")
+    file = bytearray(path.read_bytes())
+    file[at : at + 4] = value.to_bytes(4, "little")
+    file[36:40] = packed_format.crc32c(file[:36]).to_bytes(4, "little")
+    path.write_bytes(file)
+    with pytest.raises(headrace.Error, match=f"{message}|stray"):
+        headrace.load(path, "cpu")
+
+
+def test_a_sharded_save_replaces_one_of_the_other_form(tmp_path):
+    for codec in ("zstd", None, "lz4", "zstd"):
+        headrace.save(mixed(), tmp_path, max_shard_size="300KB", codec=codec)
+        shards = [each.suffix for each in tmp_path.iterdir() if each.suffix != ".json"]
+        assert set(shards) == {".hrpack" if codec else ".safetensors"}
+        assert len(shards) <= 4
+        assert_same(headrace.load(tmp_path, "cpu", verify=True), mixed())
+
+
+@pytest.mark.parametrize("drives", [[], ["a", "b"]])
+def test_checkpoints(tmp_path, device, drives, run):
+    for drive in drives:
+        (tmp_path / drive).mkdir()
+    steps = headrace.Checkpoints(
+        tmp_path / "run", keep=2, drives=[tmp_path / each for each in drives], codec="zstd"
+    )
+    for step in (1, 2, 3, 3):
+        steps.save(step, {"tensors": mixed(device), "step": step}).result()
+    shards = sorted(tmp_path.glob("run/*/*.hrpack"))
+    assert len(shards) == 2 * max(1, len(drives))
+    assert len(list(tmp_path.glob("?/*.shard"))) == 2 * len(drives)
+    assert run("verify", tmp_path / "run").returncode == 0
+    shards[-1].write_bytes(shards[-1].read_bytes()[:-64] + b"\x55" * 64)
+    state = {}
+    with pytest.warns(match="damaged"):
+        restored = headrace.Checkpoints(tmp_path / "run").restore(state)
+    assert (restored.step, state["step"], set(restored.report.decoded)) == (2, 2, {"cpu"})
+    assert_same(state["tensors"], mixed())
+
+
+@pytest.mark.parametrize("budget", ["1MiB", "256MiB"])
+def test_a_bucket_gets_what_a_drive_gets(bucket, path, device, budget):
+    tensors, own = {"w": weights(15 * MiB).to(device)}, engine(pinned_budget=budget)
+    headrace.save(tensors, f"{bucket.url}/m", codec="zstd", engine=own)
+    headrace.save(tensors, path, codec="zstd")
+    is_same = bucket.get("m") == path.read_bytes()
+    assert is_same
+    assert_same(headrace.load(f"{bucket.url}/m", device, engine=own), tensors)
+    steps = headrace.Checkpoints(f"{bucket.url}/run", keep=1, codec="lz4")
+    for step in (1, 2):
+        steps.save(step, mixed(device)).result()
+    steps.restore(state := {})
+    assert_same(state, mixed())
+    assert len(bucket.listed()) == 3
+
+
+def test_a_wrong_codec_is_named_at_once(path):
+    with pytest.raises(ValueError, match="unknown codec 'zip'; use zstd"):
+        headrace.save(mixed(), path, codec="zip")
+    with pytest.raises(ValueError, match="unknown codec"):
+        headrace.Checkpoints(path, codec="")
+    assert not path.exists()
