@@ -54,9 +54,11 @@ def sizes(files: dict[str, Path], out: Path) -> str:
 
 
 def by_cores(plain: Path, packed: Path, in_memory: Path, repeats: int) -> str:
-    def rate(cores: int, job: str, source: Path, *rest: Path) -> float:
+    def rate(cores: int, job: str, source: Path, *outputs: Path) -> float:
+        for old in outputs:
+            old.unlink(missing_ok=True)
         page_cache.fill([str(source)])
-        report = command(job, source, *rest, cores=cores)
+        report = command(job, source, *outputs, cores=cores)
         return float(report["bytes"] / report["seconds"] / 1e9)
 
     most = len(os.sched_getaffinity(0))

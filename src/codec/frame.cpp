@@ -44,6 +44,19 @@ bool overlap(Bytes a, Bytes b) {
   return std::less()(a.data(), b.data() + b.size()) && std::less()(b.data(), a.data() + a.size());
 }
 
+// Whether a sample's bytes are so evenly spread that no entropy code would gain a thirty-second.
+// Then two of them are equal less than 7/6 times as often as by chance.
+bool looks_random(Bytes plane) {
+  constexpr std::size_t samples = 1024;
+  if (plane.size() < 8 * samples) return false;
+  const std::size_t stride = (plane.size() / samples - 1) | 1U;
+  std::array<std::uint16_t, 256> seen{};
+  std::size_t equal_pairs = 0;
+  for (std::size_t i = 0; i < samples; ++i)
+    equal_pairs += seen.at(std::to_integer<std::size_t>(plane[i * stride]))++;
+  return equal_pairs < samples * (samples - 1) / 2 / seen.size() * 7 / 6;
+}
+
 }  // namespace
 
 std::uint64_t FrameEntry::stored_size(std::uint64_t plain) const {
@@ -64,7 +77,9 @@ FrameEntry encode_frame(Codec codec, unsigned planes, Bytes plain, std::byte* ou
   for (unsigned k = 0; k < planes; ++k) {
     const Bytes plane = split.subspan(k * size, size);
     const auto room = std::span(bench.stored).subspan(k * size, size);
-    const std::size_t compressed = bench.compressor(codec).compress(plane, room);
+    // Mantissas are nearly always noise. LZ4 looks only for repeats, and gives up soon by itself.
+    const bool is_noise = planes > 1 && codec != Codec::lz4 && looks_random(plane);
+    const std::size_t compressed = is_noise ? 0 : bench.compressor(codec).compress(plane, room);
     // A smaller gain is not worth the time that decoding takes.
     const bool gains = compressed > 0 && compressed < size - size / 32;
     if (gains) entry.sizes.at(k) = static_cast<std::uint16_t>(compressed);

@@ -136,8 +136,10 @@ class Packer {
     leg.write->add(store_, {&piece, 1});
   }
 
-  // An upload must know at once how large it could become.
+  // An upload must know at once how large it could become. On tmpfs the coders would stand idle
+  // while this thread waited for the pages.
   void reserve_beyond(std::uint64_t offset) {
+    if (store_.traits().in_memory) return;
     const std::uint64_t end =
         store_.remote() != nullptr ? most_size_ : std::min(most_size_, offset + reserve_step);
     store_.reserve({reserved_, end - reserved_});
