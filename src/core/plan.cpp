@@ -65,6 +65,26 @@ Chunk cut_frames(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& ch
   return chunk;
 }
 
+// Pieces that share a frame are always close, so that it is decoded once. A frame that no piece
+// touches ends a chunk, however short it is.
+Plan plan_frames(std::span<const Piece> pieces, const PlanLimits& limits,
+                 const ChooseRoute& choose) {
+  const Framing& framing = limits.frames->framing();
+  const auto skips_frame = [&](const Piece& piece, const Piece& next) {
+    return next.begin() > piece.end() &&
+           framing.frame_at(next.begin()) > framing.frame_at(piece.end() - 1) + 1;
+  };
+  Plan plan;
+  while (!pieces.empty()) {
+    std::size_t count = 1;
+    while (count < pieces.size() && !skips_frame(pieces[count - 1], pieces[count])) ++count;
+    for (Cutter cutter(pieces.first(count), frame_size - 1, limits.slot_size); !cutter.done();)
+      plan.push_back(cut_frames(cutter, limits, choose));
+    pieces = pieces.subspan(count);
+  }
+  return plan;
+}
+
 Chunk cut_write(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& choose) {
   const Extent ahead = cutter.ahead();
   Chunk chunk = chunk_for(choose(ahead));
@@ -115,12 +135,7 @@ Plan make_plan(Direction direction, std::span<const Piece> pieces, const PlanLim
                const ChooseRoute& choose) {
   Plan plan;
   if (pieces.empty()) return plan;
-  if (limits.frames != nullptr) {
-    // Pieces that share a frame are always close, so that it is decoded once.
-    for (Cutter cutter(pieces, frame_size - 1, limits.slot_size); !cutter.done();)
-      plan.push_back(cut_frames(cutter, limits, choose));
-    return plan;
-  }
+  if (limits.frames != nullptr) return plan_frames(pieces, limits, choose);
   const bool reads = direction == Direction::read;
   for (Cutter cutter(pieces, reads ? max_gap : 0, limits.slot_size); !cutter.done();) {
     Chunk chunk = (reads ? cut_read : cut_write)(cutter, limits, choose);

@@ -5,6 +5,8 @@
 #include <charconv>
 #include <random>
 
+#include "text.hpp"
+
 namespace headrace {
 namespace {
 
@@ -24,6 +26,19 @@ std::uint64_t number_after(std::string_view mark, std::string_view text) {
 std::string_view plain_name(std::string_view name) {
   if (name.ends_with(packed_extension)) name.remove_suffix(packed_extension.size());
   return name;
+}
+
+std::string original_name(std::string_view name) {
+  const std::string plain(plain_name(name));
+  return plain == name || is_safetensors_name(plain) ? plain : plain + ".safetensors";
+}
+
+bool is_safetensors_name(std::string_view name) {
+  return lower_case(name).ends_with(".safetensors");
+}
+
+bool is_index_name(std::string_view name) {
+  return lower_case(name).ends_with(".safetensors.index.json");
 }
 
 std::string ShardNames::name(std::string_view generation, std::size_t number,

@@ -18,6 +18,13 @@ inline constexpr std::string_view packed_extension = ".hrpack";
 inline std::string packed_name(std::string name) { return name.append(packed_extension); }
 /// Without that extension, if it has it.
 std::string_view plain_name(std::string_view name);
+/// The safetensors file that a packed one stands for: both "m.hrpack" and "m.safetensors.hrpack"
+/// give "m.safetensors". Any other name is its own.
+std::string original_name(std::string_view name);
+
+/// Both go by the ending, in either case.
+bool is_safetensors_name(std::string_view name);
+bool is_index_name(std::string_view name);
 
 /// Shards that count only while an index or a manifest names them, such as
 /// "model-3fa09c41d7e2-00001-of-00003.safetensors". Each save has a generation of its own.

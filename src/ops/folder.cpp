@@ -72,15 +72,12 @@ bool is_uncommitted(const fs::path& folder, std::string_view name) {
 
 // A packed file that lies beside its original does not count.
 Names shards_among(const Names& names) {
-  Names shards = ending_in(names, ".safetensors");
+  Names shards;
   for (const std::string& name : names) {
-    const std::string plain(plain_name(name));
-    if (plain != name && !std::ranges::binary_search(names, plain) &&
-        !std::ranges::binary_search(names, plain + ".safetensors")) {
+    const std::string original = original_name(name);
+    if (original == name ? is_safetensors_name(name) : !std::ranges::binary_search(names, original))
       shards.push_back(name);
-    }
   }
-  std::ranges::sort(shards);
   return shards;
 }
 
@@ -142,7 +139,8 @@ std::vector<fs::path> model_files_in(const fs::path& folder, const Runtime& runt
     if (std::ranges::binary_search(names, usual)) return {inside(folder, usual)};
   }
 
-  const Names indexes = ending_in(names, ".safetensors.index.json");
+  Names indexes;
+  std::ranges::copy_if(names, std::back_inserter(indexes), is_index_name);
   if (indexes.size() == 1) return {inside(folder, indexes[0])};
   if (indexes.size() > 1) {
     fail(ErrorKind::argument, "{}: holds several indexes, {}; give the one to load", shown(folder),

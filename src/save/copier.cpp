@@ -14,18 +14,21 @@ namespace {
 
 namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
+using LeavesOut = std::function<bool(const fs::path& subfolder)>;
 
 // A link to a file stands for the file, as in a model cache. One to a folder could be a loop.
-Names files_below(const fs::path& folder) {
+Names files_below(const fs::path& folder, const LeavesOut& leaves_out) {
   Names names;
   std::error_code error;
   for (fs::recursive_directory_iterator entry(folder, error); !error && entry != fs::end(entry);
        entry.increment(error)) {
     std::error_code ignored;
-    if (entry->path().filename().native().starts_with(".headrace-")) {
+    const fs::path name = entry->path().lexically_relative(folder);
+    const bool is_file = !entry->is_directory(ignored);
+    if (name.filename().native().starts_with(".headrace-") || (!is_file && leaves_out(name))) {
       entry.disable_recursion_pending();
-    } else if (!entry->is_directory(ignored)) {
-      names.push_back(entry->path().lexically_relative(folder));
+    } else if (is_file) {
+      names.push_back(name);
     } else if (entry->is_symlink(ignored)) {
       fail(ErrorKind::argument, "{}: is a link to a folder; copy that by itself",
            entry->path().string());
@@ -47,12 +50,21 @@ void check_confined(const std::string& name, const fs::path& source) {
        quote(name));
 }
 
-std::vector<std::string> names_to_copy(const fs::path& folder, const Runtime& runtime) {
-  Names names = is_url(folder) ? Names() : files_below(folder);
+std::vector<std::string> names_to_copy(const fs::path& folder, const fs::path& destination,
+                                       HiddenFolders hidden, const Runtime& runtime) {
+  const fs::path output = real_path(destination).lexically_relative(real_path(anchored(folder)));
+  const auto leaves_out = [&](const fs::path& subfolder) {
+    fs::path above;
+    return std::ranges::any_of(subfolder, [&](const fs::path& part) {
+      above /= part;
+      return above == output || (hidden == HiddenFolders::left_out && part.native()[0] == '.');
+    });
+  };
+  Names names = is_url(folder) ? Names() : files_below(folder, leaves_out);
   if (is_url(folder)) {
     for (ListedObject& object : objects_in(folder, ObjectSpace::Reach::all, runtime)) {
       check_confined(object.name, folder);
-      names.push_back(std::move(object.name));
+      if (!leaves_out(fs::path(object.name).parent_path())) names.push_back(std::move(object.name));
     }
   }
   if (names.empty()) throw Error(ErrorKind::not_found, shown(folder) + ": holds no file", ENOENT);

@@ -13,8 +13,14 @@ namespace headrace {
 
 /// Throws unless a name that a server chose stays within a folder.
 void check_confined(const std::string& name, const std::filesystem::path& source);
-/// Of all files below a folder, with indexes and manifests last. Throws if there is none.
-std::vector<std::string> names_to_copy(const std::filesystem::path& folder, const Runtime& runtime);
+
+enum class HiddenFolders : std::uint8_t { taken, left_out };
+
+/// Of all files below a folder, with indexes and manifests last. A destination that lies below it
+/// is left out. Throws if there is none.
+std::vector<std::string> names_to_copy(const std::filesystem::path& folder,
+                                       const std::filesystem::path& destination,
+                                       HiddenFolders hidden, const Runtime& runtime);
 
 /// Writes files with the shared engine, each so that it appears whole or not at all.
 class Copier {

@@ -22,7 +22,7 @@ Copied copy(const fs::path& source, const fs::path& destination, const Progress&
     return copier.result();
   }
   refuse_object(to, copier.runtime);
-  for (const std::string& name : names_to_copy(from, copier.runtime)) {
+  for (const std::string& name : names_to_copy(from, to, HiddenFolders::taken, copier.runtime)) {
     copier.copy(*copier.runtime.open(inside(from, name)), inside(to, name));
   }
   return copier.result();

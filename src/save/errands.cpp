@@ -1,6 +1,7 @@
 #include "errands.hpp"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "copier.hpp"
@@ -12,41 +13,51 @@
 #include "objects.hpp"
 #include "shard.hpp"
 #include "sniff.hpp"
+#include "text.hpp"
 
 namespace headrace {
 namespace {
 
 namespace fs = std::filesystem;
+using Names = std::set<std::string>;
 
-// The name of a safetensors file, from that of either form of it.
-std::string original_name(std::string_view name) {
-  const std::string plain(plain_name(name));
-  return plain == name || plain.ends_with(".safetensors") ? plain : plain + ".safetensors";
+bool is_hidden(const fs::path& file) { return file.filename().native().starts_with('.'); }
+
+// Links to folders are followed. One to a file is not, since a write replaces the link.
+fs::path place_of(const fs::path& file) {
+  return is_url(file) ? file : real_path(anchored(file).parent_path()) / file.filename();
 }
 
-bool is_hidden(const fs::path& name) {
-  return std::ranges::any_of(name, [](const fs::path& part) { return part.native()[0] == '.'; });
+void check_apart(const std::vector<Errand>& errands) {
+  std::map<fs::path, const Errand*> writers;
+  for (const Errand& errand : errands) {
+    if (const auto [first, added] = writers.emplace(place_of(errand.to), &errand); !added) {
+      fail(ErrorKind::argument, "{} and {} would both be written to {}; rename one",
+           shown(first->second->from), shown(errand.from), shown(errand.to));
+    }
+  }
+  for (const Errand& errand : errands) {
+    const auto writer = writers.find(place_of(errand.from));
+    if (writer == writers.end() || writer->second == &errand) continue;
+    fail(ErrorKind::argument, "{}: would be replaced by {}; write into another folder",
+         shown(errand.from), shown(writer->second->from));
+  }
 }
 
 class Planner {
  public:
-  Planner(fs::path folder, Form form, const Runtime& runtime)
-      : folder_(std::move(folder)), form_(form), runtime_(runtime) {}
+  Planner(fs::path folder, Form form, const WriteContext& context)
+      : folder_(std::move(folder)), form_(form), runtime_(context.runtime), tally_(context.tally) {}
 
-  void add_shard(const fs::path& from, const std::string& name) {
-    const fs::path plain = inside(folder_, name);
-    if (form_ == Form::plain) return errands.push_back({from, plain, true});
-    if (is_url(plain) ? is_object(plain, runtime_) : is_taken(plain)) {
-      fail(ErrorKind::argument,
-           "{}: exists, and would be loaded in place of its packed form; pack into another folder",
-           shown(plain));
-    }
-    errands.push_back({from, inside(folder_, packed_name(name)), true});
+  // With no index to say otherwise, a packed file keeps its name when it is packed again.
+  void add_unlisted(const fs::path& from, const std::string& name) {
+    const std::string original = original_name(name);
+    add_shard(from, original, original == name ? packed_name(name) : name);
   }
 
   void add_index(const fs::path& index, Store& store) {
     for (const auto& [shard, tensors] : parse_index(read_listing(store), shown(index)))
-      add_shard(inside(parent_of(index), shard), shard);
+      add_shard(inside(parent_of(index), shard), shard, packed_name(shard));
     check_confined(file_name_of(index), index);
     errands.push_back({index, inside(folder_, file_name_of(index))});
   }
@@ -58,17 +69,28 @@ class Planner {
                                  fs::is_directory(folder / "blobs", ignored)) {
       folder = parent_of(model_files_in(folder, runtime_).front());
     }
-    const auto names = names_to_copy(folder, runtime_);
-    const std::set<std::string> all(names.begin(), names.end());
+    const auto names = names_to_copy(folder, folder_, HiddenFolders::left_out, runtime_);
+    const Names all(names.begin(), names.end());
+    const Names listed = listed_by_indexes(folder, all);
+    std::vector<std::string> left_out;
     for (const std::string& name : names) {
-      const std::string original = original_name(name);
-      const bool is_twin = original != name && all.contains(original);
-      if (is_twin || is_hidden(fs::path(name).parent_path())) continue;
-      if (original.ends_with(".safetensors") && !is_hidden(name)) {
-        add_shard(inside(folder, name), original);
+      const std::string plain(listed.contains(name) ? name : plain_name(name));
+      const std::string original = listed.contains(plain) ? plain : original_name(name);
+      if (original != name && all.contains(original)) {
+        left_out.push_back(name);
+      } else if (listed.contains(original)) {
+        add_shard(inside(folder, name), original, packed_name(original));
+      } else if (is_safetensors_name(original) && !is_hidden(name)) {
+        add_unlisted(inside(folder, name), name);
       } else {
         errands.push_back({inside(folder, name), inside(folder_, name)});
       }
+    }
+    if (!left_out.empty()) {
+      tally_.fallback({"shadowed",
+                       fmt::format("Left out of {}, where a loader takes the plain file: {}.",
+                                   shown(folder), format_names(left_out)),
+                       "Remove the plain file if it is out of date."});
     }
     if (std::ranges::none_of(errands, &Errand::is_shard)) {
       throw Error(ErrorKind::not_found, shown(folder) + ": holds no safetensors or packed file",
@@ -79,15 +101,46 @@ class Planner {
   std::vector<Errand> errands;
 
  private:
+  void add_shard(const fs::path& from, const std::string& original, const std::string& packed) {
+    if (form_ == Form::plain) return errands.push_back({from, inside(folder_, original), true});
+    Names rivals{original, packed_name(original)};
+    if (is_safetensors_name(original))
+      rivals.insert(fs::path(original).replace_extension(packed_extension));
+    rivals.erase(packed);
+    for (const std::string& name : rivals) {
+      const fs::path rival = inside(folder_, name);
+      if (!(is_url(rival) ? is_object(rival, runtime_) : is_taken(rival))) continue;
+      fail(ErrorKind::argument, "{}: exists, and would be loaded {}; pack into another folder",
+           shown(rival),
+           name == original ? "in place of its packed form" : "along with " + quote(packed));
+    }
+    errands.push_back({from, inside(folder_, packed), true});
+  }
+
+  // An index may give its shards any name.
+  Names listed_by_indexes(const fs::path& folder, const Names& names) const {
+    Names listed;
+    for (const std::string& name : names) {
+      if (!is_index_name(name) || is_hidden(name)) continue;
+      const fs::path index = inside(folder, name);
+      for (const auto& [shard, tensors] :
+           parse_index(read_listing(*runtime_.open(index)), shown(index)))
+        listed.insert((fs::path(name).parent_path() / shard).lexically_normal());
+    }
+    return listed;
+  }
+
   const fs::path folder_;
   const Form form_;
   const Runtime& runtime_;
+  Tally& tally_;
 };
 
 }  // namespace
 
 std::vector<Errand> errands_for(const fs::path& source, const fs::path& destination, Form form,
-                                const Runtime& runtime) {
+                                const WriteContext& context) {
+  const Runtime& runtime = context.runtime;
   const fs::path to = anchored(destination);
   check_writable(to);
   const fs::path from = pinned(source, runtime);
@@ -97,15 +150,16 @@ std::vector<Errand> errands_for(const fs::path& source, const fs::path& destinat
   if (is_shard && !file_name_of(destination).empty() && !is_folder(to, runtime))
     return {{from, to, true}};
   refuse_object(to, runtime);
-  Planner planner(to, form, runtime);
+  Planner planner(to, form, context);
   if (is_shard) {
     check_confined(file_name_of(from), from);
-    planner.add_shard(from, original_name(file_name_of(from)));
+    planner.add_unlisted(from, file_name_of(from));
   } else if (file && !looks_like_manifest(start)) {
     planner.add_index(from, *file);
   } else {
     planner.add_folder(file ? parent_of(from) : from);
   }
+  check_apart(planner.errands);
   return std::move(planner.errands);
 }
 

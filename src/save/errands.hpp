@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "runtime.hpp"
+#include "writer.hpp"
 
 namespace headrace {
 
@@ -17,9 +17,10 @@ struct Errand {
 };
 
 /// In order: an index or a manifest comes after its shards. It writes nothing, and throws where a
-/// loader would not take what the errands write.
+/// loader would not take what the errands write, or one would undo another. The context's tally is
+/// told of packed files that are left out.
 std::vector<Errand> errands_for(const std::filesystem::path& source,
                                 const std::filesystem::path& destination, Form form,
-                                const Runtime& runtime);
+                                const WriteContext& context);
 
 }  // namespace headrace

@@ -60,18 +60,18 @@ class Repacker {
   explicit Repacker(const Progress& progress) : copier_(progress) {}
 
   Repacked pack(const fs::path& source, const fs::path& destination, Codec codec) {
-    for (const Errand& errand : errands_for(source, destination, Form::packed, copier_.runtime))
+    for (const Errand& errand : errands_for(source, destination, Form::packed, copier_.context))
       errand.is_shard ? pack(errand, codec) : copy(errand);
     return result();
   }
 
   Repacked unpack(const fs::path& source, const fs::path& destination) {
-    const auto errands = errands_for(source, destination, Form::plain, copier_.runtime);
+    const auto errands = errands_for(source, destination, Form::plain, copier_.context);
     const auto is_packed = [&](const Errand& errand) {
       return errand.is_shard && looks_packed(read_start(*open(errand)));
     };
     if (std::ranges::none_of(errands, is_packed))
-      fail(ErrorKind::format, "{}: is not packed, so there is nothing to unpack", shown(source));
+      fail(ErrorKind::format, "{}: is not packed, or is unpacked there already", shown(source));
     for (const Errand& errand : errands) errand.is_shard ? unpack(errand) : copy(errand);
     return result();
   }

@@ -25,7 +25,7 @@ constexpr std::string_view draft_subject = "steps";
 std::string name_on_drive(const fs::path& shard) {
   const std::string step = real_path(shard.parent_path()).string();
   return fmt::format("{:08x}-{}.shard", crc32c(std::as_bytes(std::span(step))),
-                     shard.stem().string());
+                     fs::path(plain_name(shard.native())).stem().string());
 }
 
 void remove_shard(const fs::path& shard, const Runtime& runtime) {

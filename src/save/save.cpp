@@ -131,8 +131,11 @@ std::vector<Outgoing> to_write(const std::map<std::string, Tensor>& tensors, con
 // Loaders that are given a folder do not agree on which of these comes first.
 void mention_rivals(const fs::path& saved, const WriteContext& context) {
   const std::string name = file_name_of(saved);
-  if (plain_name(name) != usual_model_name && name != usual_index_name) return;
-  for (const std::string_view rival : {usual_model_name, usual_index_name, manifest_name}) {
+  const std::string original = original_name(name);
+  std::vector<std::string_view> rivals{original};
+  if (original == usual_model_name || name == usual_index_name)
+    rivals = {usual_model_name, usual_index_name, manifest_name};
+  for (const std::string_view rival : rivals) {
     const fs::path path = inside(parent_of(saved), rival);
     if (name == rival || !(is_url(path) ? is_object(path, context.runtime) : is_taken(path)))
       continue;

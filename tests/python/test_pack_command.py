@@ -36,6 +36,7 @@ def report_of(done):
 def test_a_folder_comes_back_whole(folder, run, tmp_path):
     wanted = contents(folder)
     (folder / ".git/large.safetensors").write_text("no part of the model")
+    (folder / ".git/link").symlink_to(tmp_path)
     packed = report_of(run("pack", "--json", folder, tmp_path / "packed"))
     shards = list(tmp_path.glob("packed/*.hrpack"))
     assert packed["packed_bytes"] == sum(each.stat().st_size for each in shards)
@@ -97,6 +98,63 @@ def test_a_file_may_replace_itself(path, run):
     assert run("unpack", path, path).returncode == 0
     is_same = path.read_bytes() == original
     assert is_same
+
+
+def test_a_folder_may_change_its_codec_in_place(run, tmp_path):
+    headrace.save(mixed(), tmp_path / "m.hrpack", codec="zstd")
+    size = (tmp_path / "m.hrpack").stat().st_size
+    report_of(run("pack", "--json", "--codec", "lz4", tmp_path, tmp_path))
+    assert [each.stat().st_size > size for each in tmp_path.iterdir()] == [True]
+    assert_same(headrace.load(tmp_path, "cpu"), mixed())
+
+
+def test_no_file_is_written_over_another(run, tmp_path):
+    both, nested = tmp_path / "both", tmp_path / "a"
+    (nested / "a").mkdir(parents=True)
+    both.mkdir()
+    files = [both / "m.hrpack", both / "m.safetensors.hrpack"]
+    for number, file in enumerate([*files, nested / "m.hrpack", nested / "a/m.hrpack"]):
+        headrace.save({f"t{number}": torch.ones(3)}, file, codec="zstd")
+    before = [file.read_bytes() for file in sorted(tmp_path.rglob("*.hrpack"))]
+    for arguments, message in [
+        (["unpack", both, tmp_path / "out"], "would both be written to"),
+        (["pack", both, both], "would be loaded along with"),
+        (["pack", nested, tmp_path], "would be replaced by"),
+    ]:
+        done = run(*arguments)
+        assert (done.returncode in (1, 2), message in done.stderr) == (True, True), done.stderr
+    assert [file.read_bytes() for file in sorted(tmp_path.rglob("*.hrpack"))] == before
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("shard", "codec"), [("a.bin", None), ("a.hrpack", "lz4")])
+def test_shards_keep_the_names_that_an_index_gives(shard, codec, run, tmp_path):
+    source, packed, back = (tmp_path / name for name in ("source", "packed", "back"))
+    source.mkdir()
+    headrace.save(mixed(), source / shard, codec=codec)
+    index = {"weight_map": dict.fromkeys(mixed(), shard)}
+    (source / "model.safetensors.index.json").write_text(json.dumps(index))
+    report_of(run("pack", "--json", source, packed))
+    report_of(run("unpack", "--json", packed, back))
+    assert contents(back).keys() == contents(source).keys()
+    for each in (packed, back):
+        assert_same(headrace.load(each, "cpu"), mixed())
+
+
+def test_a_packed_file_that_is_left_out_is_named(run, tmp_path):
+    headrace.save(mixed(), tmp_path / "m.hrpack", codec="zstd")
+    headrace.save({"plain": torch.ones(1)}, tmp_path / "m.safetensors")
+    done = run("pack", tmp_path, tmp_path / "out")
+    assert "'m.hrpack'" in done.stdout + done.stderr
+    assert list(headrace.load(tmp_path / "out", "cpu")) == ["plain"]
+
+
+@pytest.mark.parametrize("action", ["pack", "cp"])
+def test_a_destination_within_the_source_is_not_taken_again(action, folder, run):
+    for _ in range(2):
+        report_of(run(action, "--json", folder, f"{folder}/out/"))
+    assert_same(headrace.load(folder / "out", "cpu"), mixed())
+    assert not (folder / "out/out").exists()
 
 
 def test_damage_is_not_packed_in(path, run, tmp_path):

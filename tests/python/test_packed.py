@@ -1,6 +1,7 @@
 """Saving and loading packed files."""
 
 import re
+import struct
 
 import packed_format
 import pytest
@@ -137,7 +138,7 @@ def test_any_flipped_bit_or_cut_is_an_error(path, run, tmp_path):
     [
         (8, 2, "upgrade"),
         (12, 9, "codec number 9"),
-        (20, 2**28, "truncated"),
+        (20, 2**28, "stray"),
         (24, 2**26, "truncated"),
     ],
 )
@@ -147,8 +148,41 @@ def test_a_preamble_with_a_right_checksum_is_not_believed(path, at, value, messa
     file[at : at + 4] = value.to_bytes(4, "little")
     file[36:40] = packed_format.crc32c(file[:36]).to_bytes(4, "little")
     path.write_bytes(file)
-    with pytest.raises(headrace.Error, match=f"{message}|stray"):
+    with pytest.raises(headrace.Error, match=message):
         headrace.load(path, "cpu")
+
+
+def test_a_header_with_a_right_checksum_cannot_ask_for_a_huge_index(path):
+    size = 2**60
+    header = framed({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}})
+    crc = packed_format.crc32c
+    preamble = struct.pack("<8sIIQIII", b"\x89HRPACK\n", 1, 0, size, len(header), crc(header), 0)
+    path.write_bytes(preamble + struct.pack("<I", crc(preamble)) + header + bytes(64))
+    with pytest.raises(headrace.Error, match="truncated"):
+        headrace.load(path, "cpu")
+
+
+def test_a_selection_passes_over_short_frames(path, device):
+    tensors = {f"t{number:02}": weights(5000 if number % 2 else 20_000) for number in range(40)}
+    whole = headrace.save(tensors, path, codec="zstd").storage_bytes
+    wanted = {name: each for name, each in tensors.items() if len(each) == 5000}
+    loaded = headrace.load(path, device, names=list(wanted), require="cached")
+    assert_same(loaded, wanted)
+    assert loaded.report.storage_bytes < 0.25 * whole
+
+
+@pytest.mark.parametrize("name", ["model.hrpack", "m.hrpack", "m.safetensors.hrpack"])
+def test_a_save_beside_its_original_warns(name, tmp_path):
+    headrace.save({"old": torch.ones(1)}, tmp_path / f"{name.split('.')[0]}.safetensors")
+    with pytest.warns(match="in place of this save"):
+        headrace.save(mixed(), tmp_path / name, codec="zstd")
+    assert list(headrace.load(tmp_path, "cpu")) == ["old"]
+
+
+def test_a_subfolder_of_its_name_does_not_hide_it(tmp_path):
+    (tmp_path / "model").mkdir()
+    headrace.save(mixed(), tmp_path / "model.hrpack", codec="zstd")
+    assert_same(headrace.load(tmp_path, "cpu"), mixed())
 
 
 def test_a_sharded_save_replaces_one_of_the_other_form(tmp_path):
@@ -171,7 +205,7 @@ def test_checkpoints(tmp_path, device, drives, run):
         steps.save(step, {"tensors": mixed(device), "step": step}).result()
     shards = sorted(tmp_path.glob("run/*/*.hrpack"))
     assert len(shards) == 2 * max(1, len(drives))
-    assert len(list(tmp_path.glob("?/*.shard"))) == 2 * len(drives)
+    assert len(list(tmp_path.glob("?/*[0-9].shard"))) == 2 * len(drives)
     assert run("verify", tmp_path / "run").returncode == 0
     shards[-1].write_bytes(shards[-1].read_bytes()[:-64] + b"\x55" * 64)
     state = {}
