@@ -50,6 +50,7 @@ std::span<const Model::Place> Model::places(std::size_t tensor) const {
 
 void Model::open_all() const {
   std::vector<ListedShard*> all;
+  all.reserve(listed_.size());
   for (ListedShard& shard : listed_) all.push_back(&shard);
   open_listed(all);
 }

@@ -140,7 +140,7 @@ void CurlTransfer::set_callbacks() {
   set(
       CURLOPT_SEEKFUNCTION, +[](CurlTransfer* self, curl_off_t offset, int /*origin*/) {
         self->sent_ = static_cast<std::uint64_t>(offset);
-        return int{CURL_SEEKFUNC_OK};
+        return CURL_SEEKFUNC_OK;
       });
 }
 

@@ -167,7 +167,9 @@ std::string Hub::pin(const std::string& url) {
   try {
     if (!is_commit(commit)) commit = describe(address).id;
   } catch (const Error& error) {
-    if (error.kind() != ErrorKind::not_found || !is_commit(commit = commit_by_file(address))) throw;
+    if (error.kind() != ErrorKind::not_found) throw;
+    commit = commit_by_file(address);
+    if (!is_commit(commit)) throw;
   }
   return fmt::format("hf://{}{}@{}/{}", address.kind, address.repository, commit, address.path);
 }

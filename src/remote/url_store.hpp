@@ -22,6 +22,7 @@ class UrlStore : public Store, public RemoteStore {
   bool is_cached(Extent /*extent*/) override { return false; }
   std::optional<Reason> uncached_refusal() override { return absence(); }
   void read(std::uint64_t /*offset*/, std::span<std::byte> /*out*/) override { refuse(); }
+  using RemoteStore::start;
   void start(const Access& /*access*/, Completion /*done*/) override { refuse(); }
   void perform(const Access& /*access*/) override { refuse(); }
   Mapping map(Extent /*extent*/) final { refuse(); }

@@ -87,13 +87,13 @@ void Copier::write(const fs::path& destination, std::uint64_t size,
   size_ = size;
   make_folders(parent_of(destination));
   const auto draft = begin_draft(parent_of(destination), file_name_of(destination), context);
-  const fs::path part = draft->new_file(destination);
+  const fs::path written = draft->new_file(destination);
   {
-    const auto written = runtime.open(part, Opening::draft);
-    fill(*written);
-    written->sync();
+    const auto store = runtime.open(written, Opening::draft);
+    fill(*store);
+    store->sync();
   }
-  draft->place(part, destination);
+  draft->place(written, destination);
   sync_folder(parent_of(destination));
   mention_rivals(destination, context);
   ++files_;
