@@ -337,14 +337,16 @@ def test_a_signals_handler_cannot_wait_for_its_own_thread(python, path):
     script = """
 def handle(*_):
     if drafts():
-        signal.setitimer(signal.ITIMER_REAL, 0)
         headrace.save({}, path + ".other")
         headrace.save({}, path)
+    else:  # a repeating timer would enter this handler again in the middle of `glob`
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
 headrace.save(tensors, path)
 signal.signal(signal.SIGALRM, handle)
-signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+signal.setitimer(signal.ITIMER_REAL, 0.001)
 try:
-    headrace.save(tensors, path)
+    for _ in range(100):  # on a fast drive a save may end between two looks at the signals
+        headrace.save(tensors, path)
 except headrace.ArgumentError as error:
     print(error)
 """
