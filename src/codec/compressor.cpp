@@ -1,6 +1,7 @@
 #include "compressor.hpp"
 
 #include <lz4.h>
+#define ZSTD_STATIC_LINKING_ONLY  // for the name of one parameter
 #include <zstd.h>
 
 #include <array>
@@ -25,6 +26,12 @@ class Zstandard final : public Compressor {
     ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_compressionLevel, 1);
     ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_minMatch, 7);
     ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_hashLog, 6);
+    // Looking for them only at every so many bytes saves a third of the time. That would switch the
+    // Huffman code off, unless the library takes this experimental parameter.
+    constexpr int always = 1;
+    if (ZSTD_isError(
+            ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_literalCompressionMode, always)) == 0)
+      ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_targetLength, 32);
   }
 
   std::size_t compress(std::span<const std::byte> block, std::span<std::byte> out) override {
