@@ -19,6 +19,9 @@ export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING
 STRICT := -DHEADRACE_TESTS=ON -DHEADRACE_WERROR=ON
+# The C++ tests do not lie among Python's packages, so they are told where nvCOMP is.
+WITH_NVCOMP := TESTS_NEED_NVCOMP=1 LD_LIBRARY_PATH="$$(realpath \
+  .venv/lib/python3*/site-packages/nvidia/libnvcomp/lib64):$$LD_LIBRARY_PATH"
 
 .PHONY: build demo test test-gpu sanitize lint format bench packages test-packages test-build package \
   servers
@@ -33,11 +36,11 @@ demo: build
 
 test: test-build package servers
 	scripts/fetch-program $(BIN) promtool promtool prometheus
-	ctest --test-dir build/release --output-on-failure --verbose
+	$(WITH_NVCOMP) ctest --test-dir build/release --output-on-failure --verbose
 	$(BIN)/python -m pytest
 
 test-gpu: test-build package servers
-	scripts/test-gpu build/release/tests/headrace_tests $(BIN)/python
+	$(WITH_NVCOMP) scripts/test-gpu build/release/tests/headrace_tests $(BIN)/python
 
 # These two also show that the library builds and works with no CUDA toolkit.
 sanitize: test-packages

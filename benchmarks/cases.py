@@ -43,4 +43,9 @@ CASES = {
     "budget": Case(
         "budgets of 16 MiB", "link", None, "Headrace:pinned_budget=16MiB,scratch_budget=16MiB"
     ),
+    "packed-cold": Case("packed, cold", "disk", 1.35, model="packed", cold=True),
+    "packed-first": Case("packed, page cache, first load", "link", 0.6, model="packed"),
+    "packed-later": Case(
+        "packed, page cache, later loads", "link", 0.6, model="packed", earlier_loads=1
+    ),
 }

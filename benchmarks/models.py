@@ -1,4 +1,4 @@
-"""Models of random F16, with a checksum of every tensor."""
+"""Models of random F16 or of normal BF16, with a checksum of every tensor."""
 
 import dataclasses
 import json
@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy
 import torch
+
+import headrace
 
 Shapes = dict[str, tuple[int, ...]]
 # Clears the low bits of each value, so that it is exact in BF16, and its top exponent bit, so
@@ -97,6 +99,20 @@ def write_model(stem: Path, shapes: Shapes, shards: int) -> Model:
     return Model(list(map(str, files)), size, {k: v for part in written for k, v in part.items()})
 
 
+def write_weights(path: Path, layers: int, codec: str | None = None) -> Model:
+    """BF16 from N(0, 0.02), which packs as trained weights do."""
+
+    def draw(shape: tuple[int, ...]) -> torch.Tensor:
+        values = numpy.random.default_rng().standard_normal(shape, numpy.float32)
+        return torch.from_numpy(values).mul_(0.02).bfloat16()
+
+    shapes = decoder(layers)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        tensors = dict(zip(shapes, threads.map(draw, shapes.values()), strict=True))
+        checksums = dict(zip(shapes, threads.map(checksum, tensors.values()), strict=True))
+    return Model([str(path)], headrace.save(tensors, path, codec=codec).bytes, checksums)
+
+
 class Models:
     """Writes each model when it is first asked for, and "new tmpfs" every time."""
 
@@ -119,6 +135,8 @@ class Models:
             with ThreadPoolExecutor() as threads:
                 copies = threads.map(lambda path: shutil.copy(path, self._in_memory), large.files)
             return dataclasses.replace(large, files=list(map(str, copies)))
+        if kind == "packed":
+            return write_weights(stem, self._layers, "zstd")
         if kind == "small":
             return write_model(stem, {f"experts.{i}.weight": (128, 256) for i in range(50_000)}, 1)
         shapes = decoder(self._layers)

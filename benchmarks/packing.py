@@ -1,6 +1,7 @@
 """Measures the packed size of bf16 weights, and the rates of packing and loading them.
 
-It loads to the GPU where there is one, and else into host memory. It prints Markdown tables.
+It loads into host memory, and prints Markdown tables. Loads to the GPU are among the cases of
+`python -m benchmarks`.
 """
 
 import argparse
@@ -19,12 +20,11 @@ import torch
 import headrace
 
 from . import ceilings, page_cache
-from .models import Model, checksum, decoder
+from .models import Model, write_weights
 from .servers.process import find_program
 from .tables import table
 from .trial import take_turns
 
-DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 CODECS = ("zstd", "lz4", "gdeflate")
 
 
@@ -34,15 +34,6 @@ def command(*arguments: object, cores: int | None = None) -> Any:
         allowed = sorted(os.sched_getaffinity(0))[:cores]
         line = ["taskset", "--cpu-list", ",".join(map(str, allowed)), *line]
     return json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)
-
-
-def write_weights(path: Path, layers: int) -> Model:
-    tensors = {
-        name: torch.empty(shape).normal_(0, 0.02).bfloat16()
-        for name, shape in decoder(layers).items()
-    }
-    size = headrace.save(tensors, path).bytes
-    return Model([str(path)], size, {name: checksum(each) for name, each in tensors.items()})
 
 
 def sizes(files: dict[str, Path], out: Path) -> str:
@@ -73,7 +64,7 @@ def by_cores(plain: Path, packed: Path, in_memory: Path, repeats: int) -> str:
 
 
 def loads(model: Model, packed: Path, repeats: int) -> str:
-    targets = headrace.load(model.files, DEVICE)
+    targets = headrace.load(model.files, "cpu")
     costs: dict[str, list[float]] = {}
 
     def load(name: str, file: str, is_warm: bool) -> float:
@@ -83,7 +74,7 @@ def loads(model: Model, packed: Path, repeats: int) -> str:
         start = time.perf_counter()
         report = headrace.load_into(targets, file)
         seconds = time.perf_counter() - start
-        model.check(targets, DEVICE)
+        model.check(targets, "cpu")
         costs.setdefault(name, []).append(report.cpu_seconds / model.bytes * 1e9)
         return model.bytes / seconds / 1e9
 
@@ -106,7 +97,7 @@ def loads(model: Model, packed: Path, repeats: int) -> str:
         ]
         for name, each in rates.items()
     ]
-    return table([f"load to {DEVICE}", "GB/s (range)", "of disk", "CPU s/GB"], rows)
+    return table(["load into host memory", "GB/s (range)", "of disk", "CPU s/GB"], rows)
 
 
 def spread(figures: list[float]) -> str:

@@ -42,7 +42,7 @@ def costs(results: Results) -> str:
         rows.append(
             [
                 CASES[name].title,
-                ", ".join(run[-1].routes),
+                ", ".join([*run[-1].routes, *(f"{place} decoder" for place in run[-1].decoded)]),
                 f"{_median(run, 'cpu_per_gb'):.3f}",
                 f"{_median(run, 'host_bytes') / 2**20:.0f}",
                 f"{_median(run, 'gpu_bytes') / 2**20:.0f}",

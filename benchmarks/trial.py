@@ -31,6 +31,7 @@ class Outcome:
     host_bytes: int = 0  #: The growth of anonymous memory, which holds the pinned slots.
     gpu_bytes: int = 0  #: The growth of GPU memory that is not PyTorch's.
     routes: dict[str, int] = dataclasses.field(default_factory=dict)
+    decoded: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 def fresh_process() -> ProcessPoolExecutor:
@@ -84,6 +85,7 @@ def run_trial(case: Case, loader: str, model: Model) -> Outcome:
         host_bytes=host_after - host_before,
         gpu_bytes=gpu_after - gpu_before,
         routes=tensors.report.routes if hasattr(tensors, "report") else {},
+        decoded=tensors.report.decoded if hasattr(tensors, "report") else {},
     )
 
 
@@ -105,6 +107,7 @@ def describe_node() -> str:
         "instanttensor",
         "runai-model-streamer",
         "nvidia-cufile",
+        "nvidia-libnvcomp-cu13",
         "kvikio-cu13",
     ):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

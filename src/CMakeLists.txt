@@ -13,8 +13,8 @@ function(headrace_layer name)
 endfunction()
 
 if(HEADRACE_HAS_CUDA)
-  set(gpu_sources cuda_checksums.cu cuda_context.cpp cuda_device.cpp cuda_fence.cpp cuda_kernels.cu
-                  cuda_moves.cpp cuda_pin.cpp cuda_stopwatch.cpp)
+  set(gpu_sources cuda_checksums.cu cuda_context.cpp cuda_decode_lane.cpp cuda_device.cpp
+                  cuda_fence.cpp cuda_kernels.cu cuda_moves.cpp cuda_pin.cpp cuda_stopwatch.cpp)
   set(gpu_libraries CUDA::cudart_static)
 else()
   set(gpu_sources no_cuda.cpp)
@@ -39,9 +39,9 @@ headrace_layer(telemetry
   SOURCES counters.cpp diagnose.cpp nvtx.cpp prometheus.cpp stats_json.cpp trace.cpp
   USES headrace_base)
 headrace_layer(core
-  SOURCES backlog.cpp block_sums.cpp chunk.cpp cutter.cpp decoding.cpp job.cpp ledger.cpp meter.cpp
-          piece.cpp pipeline.cpp plan.cpp router.cpp sizing.cpp slab_pool.cpp slot_pool.cpp
-          staging_memory.cpp transfer.cpp
+  SOURCES backlog.cpp block_sums.cpp chunk.cpp cutter.cpp decode_batch.cpp decode_queue.cpp
+          decoding.cpp job.cpp ledger.cpp meter.cpp piece.cpp pipeline.cpp plan.cpp router.cpp
+          sizing.cpp slab_pool.cpp slot_pool.cpp staging_memory.cpp transfer.cpp
   USES headrace_codec headrace_telemetry)
 headrace_layer(store
   SOURCES access.cpp cufile_engine.cpp cufile_store.cpp file_store.cpp io_queue.cpp residency.cpp
@@ -54,7 +54,7 @@ headrace_layer(remote
           s3.cpp s3_listing.cpp target.cpp upload_store.cpp url_store.cpp
   USES headrace_core)
 headrace_layer(device
-  SOURCES host_device.cpp ${gpu_sources}
+  SOURCES host_device.cpp nvcomp.cpp ${gpu_sources}
   USES headrace_core ${gpu_libraries})
 headrace_layer(ops
   SOURCES check.cpp file.cpp fill.cpp folder.cpp listed_shard.cpp load.cpp load_into.cpp

@@ -7,6 +7,7 @@ add_executable(headrace_tests
   cpp/bench_test.cpp
   cpp/checksum_test.cpp
   cpp/device_conformance_test.cpp
+  cpp/device_decode_test.cpp
   cpp/direct_test.cpp
   cpp/fault_test.cpp
   cpp/file_test.cpp

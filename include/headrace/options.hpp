@@ -24,8 +24,10 @@ struct Options {
   std::optional<std::uint64_t> threads;
   /// The most bytes of host memory pinned at once, for each device.
   std::optional<std::uint64_t> pinned_budget;
-  /// The most bytes of device memory held beyond the tensors that the caller has.
+  /// The most bytes of device memory held to move tensors, beyond those that the caller has.
   std::optional<std::uint64_t> scratch_budget;
+  /// The most bytes on each GPU held to decode packed files. With 0, the CPU decodes them.
+  std::optional<std::uint64_t> decode_gpu_budget;
   /// The bytes in one read. Small budgets lower it.
   std::optional<std::uint64_t> chunk_size;
   /// The reads in flight on each drive.

@@ -48,7 +48,7 @@ struct Report {
   std::vector<std::string> unexpected;  ///< load_into: tensors that have no target.
   /// save_async: the bytes by where they waited, which is "gpu", "pinned", "host" or "streamed".
   std::map<std::string, std::uint64_t> snapshot;
-  /// The bytes that came from packed files, by where they were decoded, which is "cpu".
+  /// The bytes that came from packed files, by where they were decoded: "cpu" or "gpu".
   std::map<std::string, std::uint64_t> decoded;
 
   /// One JSON object, in ASCII, with the members' names as keys.

@@ -87,4 +87,17 @@ Paths library_candidates(Names names, Names package_folders) {
   return files;
 }
 
+std::optional<std::string> bind_library(std::span<const fs::path> candidates,
+                                        const std::function<bool(void*)>& bind) {
+  std::string causes;
+  for (const fs::path& path : candidates) {
+    void* library = dlopen(fs::absolute(path).c_str(), RTLD_LAZY | RTLD_LOCAL);
+    if (library != nullptr && bind(library)) return std::nullopt;
+    causes += " (";
+    causes += library == nullptr ? dlerror() : path.string() + " is of another version";
+    causes += ')';
+  }
+  return causes;
+}
+
 }  // namespace headrace

@@ -1,7 +1,12 @@
 #pragma once
 
+#include <dlfcn.h>
+
 #include <filesystem>
+#include <functional>
+#include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -14,5 +19,17 @@ namespace headrace {
 /// package "nvidia".
 std::vector<std::filesystem::path> library_candidates(
     std::span<const std::string_view> names, std::span<const std::string_view> package_folders);
+
+/// Opens the candidates, for good, until `bind` accepts one. If it accepts none, this gives the
+/// causes, each in brackets after a space.
+std::optional<std::string> bind_library(std::span<const std::filesystem::path> candidates,
+                                        const std::function<bool(void* library)>& bind);
+
+/// Whether the library has it.
+template <class Function>
+bool find_function(void* library, const std::string& name, Function*& function) {
+  function = reinterpret_cast<Function*>(dlsym(library, name.c_str()));
+  return function != nullptr;
+}
 
 }  // namespace headrace

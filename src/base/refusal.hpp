@@ -35,7 +35,12 @@ inline Route common_route(std::optional<Route> so_far, Route next) {
 }
 
 inline Reason packed_reason() {
-  return {"packed", "The frames of a packed file are coded by the CPU, in host memory.", ""};
+  return {"packed", "The frames of a packed file are checked or coded by the CPU, in host memory.",
+          ""};
+}
+
+inline Reason rejected_frames(const std::string& cause) {
+  return {"gpu_decode_failed", cause + " for a batch of frames, so the CPU decodes those.", ""};
 }
 
 /// Why bytes that went through cuFile count as `compat` or `unconfirmed`.

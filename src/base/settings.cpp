@@ -38,6 +38,8 @@ constexpr std::array numbers{
     Number{"threads", &Options::threads, &Settings::threads, 1, 1024},
     Number{"pinned_budget", &Options::pinned_budget, &Settings::pinned_budget, MiB, MiB * MiB},
     Number{"scratch_budget", &Options::scratch_budget, &Settings::scratch_budget, MiB, MiB * MiB},
+    Number{"decode_gpu_budget", &Options::decode_gpu_budget, &Settings::decode_gpu_budget, 0,
+           MiB * MiB},
     Number{"chunk_size", &Options::chunk_size, &Settings::chunk_size, 128 * KiB, 256 * MiB},
     Number{"queue_depth", &Options::queue_depth, &Settings::queue_depth, 1, 1024},
     Number{"snapshot_gpu_budget", &Options::snapshot_gpu_budget, &Settings::snapshot_gpu_budget, 0,

@@ -59,12 +59,16 @@ bool looks_random(Bytes plane) {
 
 }  // namespace
 
+Extent FrameEntry::stored_plane(unsigned number, std::uint64_t plain) const {
+  const std::uint64_t whole = plain / stored_planes();
+  Extent plane;
+  for (const std::uint64_t size : std::span(sizes).first(number + 1))
+    plane = {align_up(plane.end(), frame_alignment), size == 0 ? whole : size};
+  return plane;
+}
+
 std::uint64_t FrameEntry::stored_size(std::uint64_t plain) const {
-  if (is_raw()) return most_stored_size(plain);
-  std::uint64_t total = 0;
-  for (const std::uint64_t size : std::span(sizes).first(planes))
-    total += align_up(size == 0 ? plain / planes : size, frame_alignment);
-  return total;
+  return align_up(stored_plane(stored_planes() - 1, plain).end(), frame_alignment);
 }
 
 FrameEntry encode_frame(Codec codec, unsigned planes, Bytes plain, std::byte* out) {
@@ -96,12 +100,10 @@ FrameEntry encode_frame(Codec codec, unsigned planes, Bytes plain, std::byte* ou
   return entry;
 }
 
-FrameFault decode_frame(Codec codec, const FrameEntry& entry, Bytes stored,
-                        std::span<std::byte> plain) {
-  if (crc32c(stored) != entry.crc) return FrameFault::checksum;
+bool decode_frame(Codec codec, const FrameEntry& entry, Bytes stored, std::span<std::byte> plain) {
   if (entry.is_raw()) {
     std::memmove(plain.data(), stored.data(), plain.size());
-    return FrameFault::none;
+    return true;
   }
   Workbench& bench = Workbench::of_thread();
   if (overlap(stored, plain)) {
@@ -112,15 +114,15 @@ FrameFault decode_frame(Codec codec, const FrameEntry& entry, Bytes stored,
   const std::size_t size = plain.size() / entry.planes;
   PlaneStarts starts{};
   for (unsigned k = 0; k < entry.planes; ++k) {
-    const std::size_t compressed = entry.sizes.at(k);
+    const Extent place = entry.stored_plane(k, plain.size());
+    const Bytes kept = stored.subspan(place.offset, place.size);
+    const bool is_compressed = entry.sizes.at(k) > 0;
     const auto plane = split.subspan(k * size, size);
-    if (compressed > 0 && !bench.compressor(codec).decompress(stored.first(compressed), plane))
-      return FrameFault::undecodable;
-    starts.at(k) = compressed > 0 ? plane.data() : stored.data();
-    stored = stored.subspan(align_up(compressed > 0 ? compressed : size, frame_alignment));
+    if (is_compressed && !bench.compressor(codec).decompress(kept, plane)) return false;
+    starts.at(k) = is_compressed ? plane.data() : kept.data();
   }
   if (entry.planes > 1) merge_planes(starts, entry.planes, plain);
-  return FrameFault::none;
+  return true;
 }
 
 }  // namespace headrace

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "arithmetic.hpp"
+#include "extent.hpp"
 #include "headrace/codec.hpp"
 #include "planes.hpp"
 
@@ -25,7 +26,10 @@ struct FrameEntry {
   std::array<std::uint16_t, most_planes> sizes{};
 
   bool is_raw() const { return sizes == decltype(sizes){}; }
-  /// With its padding. `plain` is the size of what the frame holds.
+  unsigned stored_planes() const { return is_raw() ? 1 : planes; }
+  /// Within the frame, without its padding. `plain` is the size of what the frame holds.
+  Extent stored_plane(unsigned number, std::uint64_t plain) const;
+  /// With its padding.
   std::uint64_t stored_size(std::uint64_t plain) const;
 };
 
@@ -38,11 +42,9 @@ constexpr std::uint64_t most_stored_size(std::uint64_t plain) {
 FrameEntry encode_frame(Codec codec, unsigned planes, std::span<const std::byte> plain,
                         std::byte* out);
 
-enum class FrameFault : std::uint8_t { none, checksum, undecodable };
-
-/// No decoder sees bytes that do not match the checksum. `stored` has the entry's size, which is at
-/// most the most, and may overlap `plain`.
-FrameFault decode_frame(Codec codec, const FrameEntry& entry, std::span<const std::byte> stored,
-                        std::span<std::byte> plain);
+/// Whether it could be decoded. `stored` has the entry's size, which is at most the most, and may
+/// overlap `plain`. Its checksum is the caller's to check first.
+bool decode_frame(Codec codec, const FrameEntry& entry, std::span<const std::byte> stored,
+                  std::span<std::byte> plain);
 
 }  // namespace headrace

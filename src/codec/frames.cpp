@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compressor.hpp"
+#include "crc32c.hpp"
 #include "fail.hpp"
 
 namespace headrace {
@@ -46,16 +47,23 @@ Extent Frames::stored(std::size_t first, std::size_t last) const {
   return {bounds_[first], bounds_[last + 1] - bounds_[first]};
 }
 
+FrameEntry Frames::check(std::size_t frame, std::span<const std::byte> stored) const {
+  const FrameEntry entry = Framing::read_entry(index_, framing_.cut(frame));
+  if (crc32c(stored) != entry.crc)
+    fail_damaged(ErrorKind::checksum, frame, "do not match their checksum");
+  return entry;
+}
+
 void Frames::decode(std::size_t frame, std::span<const std::byte> stored,
                     std::span<std::byte> plain) const {
-  const FrameEntry entry = Framing::read_entry(index_, framing_.cut(frame));
-  const FrameFault fault = decode_frame(codec_, entry, stored, plain);
-  if (fault == FrameFault::none) return;
-  const bool mismatches = fault == FrameFault::checksum;
-  fail(mismatches ? ErrorKind::checksum : ErrorKind::format,
-       "{}: {} is damaged: the {} bytes at offset {} {}; restore the file from a copy", file_,
-       framing_.name_tensors(frame), stored.size(), bounds_[frame],
-       mismatches ? "do not match their checksum" : "cannot be decoded");
+  if (!decode_frame(codec_, check(frame, stored), stored, plain))
+    fail_damaged(ErrorKind::format, frame, "cannot be decoded");
+}
+
+void Frames::fail_damaged(ErrorKind kind, std::size_t frame, std::string_view how) const {
+  const Extent place = stored(frame, frame);
+  fail(kind, "{}: {} is damaged: the {} bytes at offset {} {}; restore the file from a copy", file_,
+       framing_.name_tensors(frame), place.size, place.offset, how);
 }
 
 }  // namespace headrace

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "framing.hpp"
+#include "headrace/error.hpp"
 
 namespace headrace {
 
@@ -14,6 +15,7 @@ class Frames {
   Frames(std::string file, Codec codec, Framing framing, std::string index, Extent stored);
 
   const Framing& framing() const { return framing_; }
+  Codec codec() const { return codec_; }
   /// Throws unless this node can decode them.
   void require_decoder() const;
 
@@ -21,11 +23,15 @@ class Frames {
   Extent plain(std::size_t first, std::size_t last) const;
   Extent stored(std::size_t first, std::size_t last) const;
 
+  /// Throws unless its stored bytes match their checksum. No decoder may see them before.
+  FrameEntry check(std::size_t frame, std::span<const std::byte> stored) const;
   /// Checks and decodes one, or throws. The two may overlap.
   void decode(std::size_t frame, std::span<const std::byte> stored,
               std::span<std::byte> plain) const;
 
  private:
+  [[noreturn]] void fail_damaged(ErrorKind kind, std::size_t frame, std::string_view how) const;
+
   std::string file_;
   Codec codec_;
   Framing framing_;

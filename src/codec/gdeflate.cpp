@@ -1,7 +1,5 @@
 #include "gdeflate.hpp"
 
-#include <dlfcn.h>
-
 #include <array>
 #include <cerrno>
 #include <cstring>
@@ -26,34 +24,19 @@ struct Calls {
                    void* const* out, Size* out_sizes, int level) = nullptr;
   void (*decompress)(const void* const* in, const Size* in_sizes, Size count, void* const* out,
                      Size* room, Size* out_sizes) = nullptr;
-  std::string failures;
-
-  bool are_found() const {
-    return bound != nullptr && compress != nullptr && decompress != nullptr;
-  }
+  std::optional<std::string> failure;
 };
-
-template <class Call>
-void find(void* library, const char* name, Call& call) {
-  call = reinterpret_cast<Call>(dlsym(library, name));
-}
 
 Calls load() {
   constexpr std::array<std::string_view, 2> names{"libnvcomp_cpu.so.6", "libnvcomp_cpu.so.5"};
   constexpr std::array<std::string_view, 1> folders{"libnvcomp/lib64"};
   Calls calls;
-  for (const auto& path : library_candidates(names, folders)) {
-    void* library = dlopen(std::filesystem::absolute(path).c_str(), RTLD_LAZY | RTLD_LOCAL);
-    if (library == nullptr) {
-      calls.failures += fmt::format(" ({})", dlerror());
-      continue;
-    }
-    find(library, "_ZN6nvcomp8gdeflate32compressCPUGetMaxOutputChunkSizeEmPm", calls.bound);
-    find(library, "_ZN6nvcomp8gdeflate11compressCPUEPKPKvPKmmmPKPvPmi", calls.compress);
-    find(library, "_ZN6nvcomp8gdeflate13decompressCPUEPKPKvPKmmPKPvPmSA_", calls.decompress);
-    if (calls.are_found()) break;
-    calls.failures += fmt::format(" ({} has other functions)", path.string());
-  }
+  calls.failure = bind_library(library_candidates(names, folders), [&](void* library) {
+    const std::string prefix = "_ZN6nvcomp8gdeflate";
+    return find_function(library, prefix + "32compressCPUGetMaxOutputChunkSizeEmPm", calls.bound) &&
+           find_function(library, prefix + "11compressCPUEPKPKvPKmmmPKPvPmi", calls.compress) &&
+           find_function(library, prefix + "13decompressCPUEPKPKvPKmmPKPvPmSA_", calls.decompress);
+  });
   return calls;
 }
 
@@ -102,11 +85,11 @@ class Gdeflate final : public Compressor {
 }  // namespace
 
 void require_gdeflate(std::string_view subject) {
-  if (calls().are_found()) return;
+  if (!calls().failure) return;
   throw Error(ErrorKind::format,
               fmt::format("{}: the codec gdeflate needs NVIDIA's nvCOMP, and libnvcomp_cpu cannot "
                           "be loaded{}; run 'pip install nvidia-libnvcomp-cu13'",
-                          subject, calls().failures),
+                          subject, *calls().failure),
               ENOTSUP);
 }
 

@@ -22,10 +22,7 @@ void split(const std::byte* __restrict floats, std::size_t size, std::byte* __re
 template <class Word>
 void merge(PlaneStarts planes, std::size_t size, std::byte* __restrict floats) {
   for (std::size_t i = 0; i < size; ++i) {
-    Word word = 0;
-    for (std::size_t k = 0; k < sizeof word; ++k)
-      word |= static_cast<Word>(static_cast<Word>(planes[k][i]) << 8 * k);
-    word = std::rotr(word, 1);
+    const auto word = merge_word<Word>(planes.data(), i);
     std::memcpy(floats + i * sizeof word, &word, sizeof word);
   }
 }

@@ -63,6 +63,8 @@ struct DeviceTraits {
   std::optional<NumaNode> numa;
 };
 
+class DecodeLane;
+
 /// Where tensors live. Any thread may call it.
 class Device {
  public:
@@ -101,6 +103,9 @@ class Device {
   /// Collects as the next work on a caller's stream, so that later work there may change the
   /// targets. The fence marks that place in the stream, even where there is nothing to collect.
   virtual std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* stream) = 0;
+
+  /// Throws a Refusal where the device cannot decode frames itself. It outlives the lane.
+  virtual std::unique_ptr<DecodeLane> open_decode_lane() = 0;
 };
 
 }  // namespace headrace

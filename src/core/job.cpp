@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "decode_queue.hpp"
 #include "decoding.hpp"
 #include "fail.hpp"
 #include "text.hpp"
@@ -111,14 +112,29 @@ void Job::copy(Device& device, Hurry hurry) {
     if (!segments.empty()) fence = device.sum({chunk.pieces, segments});
     return;
   }
+  const std::vector<Piece> pieces = chunk.pieces_in_slot();
+  if (!segments.empty()) decoder = nullptr;
+  if (decoder != nullptr) {
+    pin_once(*slot, device, ledger->tally());
+    try {
+      fence = decoder->start(*chunk.frames, landing_of(*this), pieces);
+      return;
+    } catch (const Refusal& refusal) {
+      decode_on_cpu(refusal.reason());
+    }
+  }
   const auto decoded = chunk.frames ? decode_chunk(chunk, slot->bytes, device.traits().id.is_host())
                                     : landing_of(*this);
   if (!decoded) return;
   const Landing& landing = *decoded;
   if (slot != nullptr && !landing.on_device) pin_once(*slot, device, ledger->tally());
-  const std::vector<Piece> pieces = chunk.pieces_in_slot();
   fence = direction() == Direction::read ? device.deliver(landing, {pieces, segments}, hurry)
                                          : device.collect(landing, {pieces, segments}, hurry);
+}
+
+void Job::decode_on_cpu(const Reason& why) {
+  ledger->tally().fallback(why);
+  decoder = nullptr;
 }
 
 Moved Job::account() const {
@@ -130,7 +146,7 @@ Moved Job::account() const {
                     ledger->terms().only_checks ? filler_bytes(chunk) : chunk.bytes(),
                     storage_bytes(chunk, *store)};
   ledger->tally().count(moved.route, moved.bytes, moved.storage_bytes);
-  if (chunk.frames) ledger->tally().decoded("cpu", moved.bytes);
+  if (chunk.frames) ledger->tally().decoded(decoder != nullptr ? "gpu" : "cpu", moved.bytes);
   return moved;
 }
 

@@ -12,6 +12,8 @@
 
 namespace headrace {
 
+class DecodeQueue;
+
 enum class Step : std::uint8_t { storage, device };
 
 /// What a Meter notes of a job.
@@ -44,7 +46,8 @@ struct Job {
   std::vector<Segment> segments;
   std::unique_ptr<Fence> fence;
 
-  bool gives_way = false;  ///< A window that is to be copied through slots instead.
+  bool gives_way = false;          ///< A window that is to be copied through slots instead.
+  DecodeQueue* decoder = nullptr;  ///< Of its frames, unless the CPU decodes or sums them.
   unsigned steps_begun = 0;
   std::size_t open_accesses = 0;
   std::optional<Route> route_taken;  ///< Where the store has said.
@@ -70,6 +73,8 @@ struct Job {
   void check_route();
   /// Starts the device step. It has ended unless it leaves a fence.
   void copy(Device& device, Hurry hurry);
+  /// After the device has refused its frames: makes the next `copy` decode them on the CPU.
+  void decode_on_cpu(const Reason& why);
   /// After both steps: hands on the sums, which may throw, and counts the bytes.
   Moved account() const;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "decode_queue.hpp"
 #include "threads.hpp"
 
 namespace headrace {
@@ -20,6 +21,9 @@ Pipeline::Pipeline(std::unique_ptr<Device> device, Sizing sizing, Meter meter)
     : device_(std::move(device)),
       sizing_(std::move(sizing)),
       meter_(meter),
+      decoder_(device_->traits().id.is_host() || sizing_.decode_lanes == 0
+                   ? nullptr
+                   : std::make_unique<DecodeQueue>(*device_, sizing_)),
       backlog_(sizing_, device_->traits().numa) {
   doorbell_->pipeline = this;
   if (meter_.traces()) device_->time_phases();
@@ -67,6 +71,7 @@ Jobs Pipeline::open(Plan plan, Store& store, Ledger& ledger) {
     jobs[i]->chunk = std::move(plan[i]);
     jobs[i]->ledger = &ledger;
     jobs[i]->store = &store;
+    if (jobs[i]->chunk.frames) jobs[i]->decoder = decoder_.get();
   }
   return jobs;
 }
@@ -271,10 +276,7 @@ void Pipeline::retire() {
     fenced_.pop_front();
     lock.unlock();
     try {
-      const auto fence = std::exchange(job->fence, nullptr);
-      fence->wait();
-      Meter::end_step(*job);
-      job->timing.phases = fence->phases();
+      wait_for_fence(*job);
     } catch (...) {
       job->ledger->fail(std::current_exception());
       finish(std::move(job), false);
@@ -288,6 +290,21 @@ void Pipeline::retire() {
     backlog_.push(std::move(job));
     runnable_.notify_one();
   }
+}
+
+// Frames that the device rejects take the step again. The CPU then decodes them, or names the
+// fault.
+void Pipeline::wait_for_fence(Job& job) {
+  const auto fence = std::exchange(job.fence, nullptr);
+  try {
+    fence->wait();
+  } catch (const Refusal& refusal) {
+    if (job.decoder == nullptr) throw;
+    job.decode_on_cpu(refusal.reason());
+    --job.steps_begun;
+  }
+  Meter::end_step(job);
+  job.timing.phases = fence->phases();
 }
 
 void Pipeline::finish(std::unique_ptr<Job> job, bool delivered) {

@@ -69,6 +69,7 @@ class Pipeline {
   void work();
   void sleep(std::unique_lock<std::mutex>& lock);
   void retire();
+  static void wait_for_fence(Job& job);
   Jobs open(Plan plan, Store& store, Ledger& ledger);
   void queue_after_stream(Jobs jobs, Ledger& ledger);
   void run(std::unique_ptr<Job> job, Runner runner);
@@ -83,6 +84,7 @@ class Pipeline {
   const std::unique_ptr<Device> device_;
   const Sizing sizing_;
   const Meter meter_;
+  const std::unique_ptr<DecodeQueue> decoder_;  // null where only the CPU decodes
   const std::shared_ptr<Doorbell> doorbell_ = std::make_shared<Doorbell>();
   std::atomic<std::size_t> open_jobs_ = 0;
   std::atomic<unsigned> callers_ = 0;

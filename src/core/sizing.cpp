@@ -16,6 +16,10 @@ constexpr unsigned most_threads_for_mapped = 3;
 // Each window has a fixed cost, which smaller ones do not earn back.
 constexpr std::uint64_t least_window_for_mapped = 32 * MiB;
 constexpr unsigned least_slots = 8;
+// One batch is gathered while one is copied and two are decoded.
+constexpr std::uint64_t most_decode_lanes = 4;
+// A chunk as it is stored, as planes and merged; and Zstandard works in over three times its size.
+constexpr std::uint64_t slots_to_decode_one = 7;
 
 void place_threads(Sizing& sizing, const CpuAllowance& cores, const NumaNode& numa) {
   std::ranges::set_intersection(cores.cpus, numa.cpus, std::back_inserter(sizing.cpus));
@@ -29,6 +33,13 @@ void place_threads(Sizing& sizing, const CpuAllowance& cores, const NumaNode& nu
        fmt::format("Too few usable cores are on the GPU's NUMA node {}, so threads run on others.",
                    numa.id),
        fmt::format("Give this process cores on node {}.", numa.id)});
+}
+
+void size_decode_lanes(Sizing& sizing, std::uint64_t budget) {
+  if (budget == 0) return;
+  sizing.decode_lanes = static_cast<unsigned>(std::clamp<std::uint64_t>(
+      budget / (slots_to_decode_one * sizing.slot_size), 1, most_decode_lanes));
+  sizing.decode_lane_size = budget / sizing.decode_lanes;
 }
 
 }  // namespace
@@ -59,6 +70,7 @@ Sizing size_pipeline(const Settings& settings, const CpuAllowance& cores,
   sizing.queue_depth = static_cast<unsigned>(settings.queue_depth);
   sizing.device_slots = static_cast<unsigned>(
       std::min(settings.queue_depth, settings.scratch_budget / 4 / sizing.slot_size));
+  size_decode_lanes(sizing, settings.decode_gpu_budget);
   sizing.force_direct = settings.force_cufile;
   // Slots get half of the budget; or a quarter, where windows do most of the work.
   const bool few_threads = settings.mapped && sizing.threads <= most_threads_for_mapped;

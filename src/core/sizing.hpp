@@ -27,6 +27,8 @@ struct Sizing {
   unsigned queue_depth = 0;
   unsigned device_slots = 0;    ///< For the direct route, from the scratch budget.
   bool has_spare_core = false;  ///< For a caller to copy on while it waits.
+  unsigned decode_lanes = 0;    ///< Batches of frames that a GPU may hold at once.
+  std::uint64_t decode_lane_size = 0;
   bool prefer_mapped = false;
   bool force_direct = false;
   std::vector<Reason> fallbacks;

@@ -41,6 +41,14 @@ struct Layout {
 /// In bytes. Plain pieces, the usual kind, are spared the call.
 inline std::uint64_t width_of(DType dtype) { return dtype == DType::u8 ? 1 : bit_width(dtype) / 8; }
 
+/// What becomes of one element, in the form that kernels take.
+struct Element {
+  DType from = DType::u8;
+  DType to = DType::u8;
+  std::uint8_t from_width = 1;
+  std::uint8_t to_width = 1;
+};
+
 struct Transform {
   DType from = DType::u8;  ///< Both have a whole number of bytes.
   DType to = DType::u8;
@@ -50,6 +58,10 @@ struct Transform {
   bool is_plain() const { return from == to && !layout; }
   std::uint64_t source_width() const { return width_of(from); }
   std::uint64_t target_width() const { return width_of(to); }
+  Element element() const {
+    return {from, to, static_cast<std::uint8_t>(source_width()),
+            static_cast<std::uint8_t>(target_width())};
+  }
 
   Position locate(std::uint64_t element) const {
     if (layout) return layout->locate(element);

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "cuda_context.hpp"
+#include "cuda_decode_lane.hpp"
 #include "cuda_fence.hpp"
 #include "cuda_moves.hpp"
 #include "cuda_pin.hpp"
@@ -21,20 +22,6 @@ std::span<Segment> segments_in(const Cargo& cargo, const Group& group) {
     return std::ranges::lower_bound(cargo.segments, index, {}, &Segment::piece);
   };
   return {first_of(group.pieces.data()), first_of(group.pieces.data() + group.pieces.size())};
-}
-
-void sum_targets(CudaFence& fence, const Cargo& cargo) {
-  fence.sum(cargo.segments, [&](std::size_t piece) { return cargo.pieces[piece].first_target(); });
-}
-
-template <class Queue>
-void queue_or_drain(cudaStream_t stream, Queue queue) {
-  try {
-    queue();
-  } catch (...) {
-    cudaStreamSynchronize(stream);
-    throw;
-  }
 }
 
 class CudaDevice final : public Device {
@@ -79,10 +66,7 @@ class CudaDevice final : public Device {
 
   void as_current(const std::function<void()>& call) override { with_device(traits_.id, call); }
 
-  void time_phases() override {
-    const OnGpu on_gpu(ordinal_);
-    timing_stream_ = make_stream();
-  }
+  void time_phases() override { fences_.time_phases(); }
 
   std::unique_ptr<Fence> deliver(const Landing& source, const Cargo& cargo, Hurry hurry) override {
     return move(Direction::read, source, cargo, hurry);
@@ -93,12 +77,13 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<Fence> sum(const Cargo& cargo) override {
-    return timed(next_lane().stream.get(), [&](CudaFence& fence) { sum_targets(fence, cargo); });
+    return fences_.timed(next_lane().stream.get(),
+                         [&](CudaFence& fence) { fence.sum_targets(cargo); });
   }
 
   std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* its_stream) override {
     auto* stream = static_cast<cudaStream_t>(its_stream);
-    return fenced(stream, [&](CudaFence&) {
+    return fences_.fenced(stream, [&](CudaFence&) {
       for (const auto& [landing, pieces] : captures) {
         for (const Group& group : group_pieces(pieces, landing.bytes.size())) {
           group.by_kernel ? queue_kernels(Direction::write, landing, group.pieces, stream)
@@ -108,6 +93,10 @@ class CudaDevice final : public Device {
     });
   }
 
+  std::unique_ptr<DecodeLane> open_decode_lane() override {
+    return open_nvcomp_lane(ordinal_, fences_, copy_stream(Direction::read));
+  }
+
  private:
   struct Lane {
     CudaStream stream;
@@ -115,25 +104,9 @@ class CudaDevice final : public Device {
     Region scratch;
   };
 
-  template <class Queue>
-  std::unique_ptr<Fence> fenced(cudaStream_t stream, Queue queue) {
-    const OnGpu on_gpu(ordinal_);
-    auto fence = std::make_unique<CudaFence>(ordinal_, stream, supplies_);
-    queue_or_drain(stream, [&] {
-      queue(*fence);
-      fence->record();
-    });
-    return fence;
-  }
-
-  template <class Queue>
-  std::unique_ptr<Fence> timed(cudaStream_t stream, Queue queue) {
-    if (!timing_stream_) return fenced(stream, queue);
-    const std::lock_guard lock(timing_mutex_);
-    return fenced(stream, [&](CudaFence& fence) {
-      fence.start_timing(timing_stream_.get());
-      queue(fence);
-    });
+  // Copies are fastest on one stream for each way.
+  cudaStream_t copy_stream(Direction direction) const {
+    return lanes_.at(direction == Direction::read ? 0 : 1).stream.get();
   }
 
   // Kernels alternate between the lanes, so that each overlaps the next copy.
@@ -149,7 +122,7 @@ class CudaDevice final : public Device {
       return copy_each(direction, landing, pieces, hurry);
     }
     Lane& lane = next_lane();
-    return timed(lane.stream.get(), [&](CudaFence& fence) {
+    return fences_.timed(lane.stream.get(), [&](CudaFence& fence) {
       for (const Group& group : groups) {
         const Cargo own{pieces, segments_in(cargo, group)};
         if (group.by_kernel) {
@@ -157,7 +130,7 @@ class CudaDevice final : public Device {
         } else {
           queue_copies(direction, landing, group.pieces, lane.stream.get());
           fence.end_phase("copy");
-          sum_targets(fence, own);
+          fence.sum_targets(own);
         }
       }
     });
@@ -166,9 +139,8 @@ class CudaDevice final : public Device {
   std::unique_ptr<Fence> copy_each(Direction direction, const Landing& landing,
                                    std::span<const Piece> pieces, Hurry hurry) {
     if (hurry == Hurry::no) {
-      // Copies are fastest on one stream for each way.
-      cudaStream_t stream = lanes_.at(direction == Direction::read ? 0 : 1).stream.get();
-      return timed(stream, [&](CudaFence& fence) {
+      cudaStream_t stream = copy_stream(direction);
+      return fences_.timed(stream, [&](CudaFence& fence) {
         queue_copies(direction, landing, pieces, stream);
         fence.end_phase("copy");
       });
@@ -200,9 +172,7 @@ class CudaDevice final : public Device {
     }
     queue_kernels(direction, near, group.pieces, stream);
     fence.end_phase(direction == Direction::read ? "scatter kernel" : "gather kernel");
-    fence.sum(cargo.segments, [&](std::size_t piece) {
-      return near.bytes.data() + (cargo.pieces[piece].begin() - begin);
-    });
+    fence.sum_landing(near, cargo);
     if (!landing.on_device && direction == Direction::write) copy(near.bytes, bytes.data());
   }
 
@@ -219,12 +189,10 @@ class CudaDevice final : public Device {
   const int ordinal_;
   const std::uint64_t scratch_size_;
   const DeviceTraits traits_;
-  CudaFence::Supplies supplies_;
+  CudaFences fences_{ordinal_};
   Spares<CudaStream> spare_streams_{make_stream};
   std::array<Lane, 2> lanes_;
   std::atomic<std::size_t> turn_ = 0;
-  CudaStream timing_stream_;
-  std::mutex timing_mutex_;  // keeps other threads' work out of a phase
 };
 
 }  // namespace

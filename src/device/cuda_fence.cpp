@@ -18,13 +18,19 @@ CudaFence::~CudaFence() {
   for (Sums& sums : sums_) supplies_.remainders.give_back(std::move(sums.remainders));
 }
 
-void CudaFence::sum(std::span<Segment> segments,
-                    const std::function<const std::byte*(std::size_t)>& start_of) {
-  while (!segments.empty()) {
+void CudaFence::sum_targets(const Cargo& cargo) { sum(cargo, &Piece::first_target); }
+
+void CudaFence::sum_landing(const Landing& landing, const Cargo& cargo) {
+  sum(cargo, [&](const Piece& piece) { return &landing.bytes[piece.begin() - landing.offset]; });
+}
+
+void CudaFence::sum(const Cargo& cargo,
+                    const std::function<const std::byte*(const Piece&)>& start_of) {
+  for (auto segments = cargo.segments; !segments.empty();) {
     SumBatch batch{};
     const auto some = segments.first(std::min<std::size_t>(segments.size(), SumBatch::capacity));
     for (const Segment& segment : some) {
-      batch.starts[batch.count] = start_of(segment.piece) + segment.skip;
+      batch.starts[batch.count] = start_of(cargo.pieces[segment.piece]) + segment.skip;
       batch.sizes[batch.count++] = segment.size;
     }
     sums_.push_back({some, supplies_.remainders.take()});
@@ -46,6 +52,10 @@ std::vector<Span> CudaFence::phases() {
 
 void CudaFence::record() {
   check_cuda(cudaEventRecord(event_.get(), stream_), "record an event on the stream");
+}
+
+void CudaFence::hold_back(cudaStream_t other) const {
+  check_cuda(cudaStreamWaitEvent(other, event_.get(), 0), "order two streams");
 }
 
 void CudaFence::wait() {

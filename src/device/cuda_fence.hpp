@@ -51,15 +51,17 @@ class CudaFence final : public Fence {
   CudaFence& operator=(const CudaFence&) = delete;
   ~CudaFence() override;
 
-  /// Queues the sums of segments, which `wait` fills in. `start_of` says where on the GPU the span
-  /// of a piece starts.
-  void sum(std::span<Segment> segments,
-           const std::function<const std::byte*(std::size_t piece)>& start_of);
+  /// These two queue the sums of the cargo's segments, which `wait` fills in. The bytes are in the
+  /// pieces' targets, or in a landing on the GPU.
+  void sum_targets(const Cargo& cargo);
+  void sum_landing(const Landing& landing, const Cargo& cargo);
   /// Times the work that follows. `idle` is a stream that has none.
   void start_timing(cudaStream_t idle) { stopwatch_.emplace(stream_, idle); }
   /// Names the work since the last phase, where it is timed.
   void end_phase(const char* name);
   void record();
+  /// After `record`: makes later work on another stream wait for it.
+  void hold_back(cudaStream_t other) const;
   void wait() override;
   std::vector<Span> phases() override;
 
@@ -69,12 +71,66 @@ class CudaFence final : public Fence {
     PinnedWords remainders;
   };
 
+  void sum(const Cargo& cargo, const std::function<const std::byte*(const Piece&)>& start_of);
+
   int ordinal_;
   cudaStream_t stream_;
   Supplies& supplies_;
   CudaEvent event_;
   std::vector<Sums> sums_;
   std::optional<CudaStopwatch> stopwatch_;
+};
+
+/// Leaves nothing in flight on the stream if `queue` throws.
+template <class Queue>
+void queue_or_drain(cudaStream_t stream, Queue queue) {
+  try {
+    queue();
+  } catch (...) {
+    cudaStreamSynchronize(stream);
+    throw;
+  }
+}
+
+/// Makes the fences of one GPU, and outlives them. Thread-safe.
+class CudaFences {
+ public:
+  explicit CudaFences(int ordinal) : ordinal_(ordinal) {}
+
+  /// Comes before any work.
+  void time_phases() {
+    const OnGpu on_gpu(ordinal_);
+    timing_stream_ = make_stream();
+  }
+
+  /// Calls `queue` with a fence and the GPU current, and sets the fence after what it has queued.
+  template <class Queue>
+  std::unique_ptr<CudaFence> fenced(cudaStream_t stream, Queue queue) {
+    const OnGpu on_gpu(ordinal_);
+    auto fence = std::make_unique<CudaFence>(ordinal_, stream, supplies_);
+    queue_or_drain(stream, [&] {
+      queue(*fence);
+      fence->record();
+    });
+    return fence;
+  }
+
+  /// The same, with its phases timed if that was asked for.
+  template <class Queue>
+  std::unique_ptr<CudaFence> timed(cudaStream_t stream, Queue queue) {
+    if (!timing_stream_) return fenced(stream, queue);
+    const std::lock_guard lock(timing_mutex_);
+    return fenced(stream, [&](CudaFence& fence) {
+      fence.start_timing(timing_stream_.get());
+      queue(fence);
+    });
+  }
+
+ private:
+  const int ordinal_;
+  CudaFence::Supplies supplies_;
+  CudaStream timing_stream_;
+  std::mutex timing_mutex_;  // keeps other threads' work out of a phase
 };
 
 }  // namespace headrace

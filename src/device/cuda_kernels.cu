@@ -8,13 +8,6 @@ namespace {
 constexpr unsigned block_threads = 256;
 constexpr unsigned most_blocks = 1024;
 
-struct Element {
-  DType from;
-  DType to;
-  std::uint8_t from_width;
-  std::uint8_t to_width;
-};
-
 // Elements that are dense on both sides. A slot bounds their count.
 struct DenseRun {
   const std::byte* source;
@@ -58,14 +51,19 @@ __device__ void store(std::byte* at, T value) {
   for (unsigned i = 0; i < sizeof(T); ++i) bytes[i] = copy[i];
 }
 
+// `fetch` gives the source, in the type of its argument.
+template <class Fetch>
+__device__ void cast_element(Fetch fetch, std::byte* target, Element element) {
+  float value = 0;
+  visit_cast_source(element.from, element.to, [&](auto format) {
+    value = format.decode(fetch(typename decltype(format)::Bits{}));
+  });
+  visit_cast_target(element.to, [&](auto format) { store(target, format.encode(value)); });
+}
+
 __device__ void move_element(const std::byte* source, std::byte* target, Element element) {
   if (element.from != element.to) {
-    float value = 0;
-    visit_cast_source(element.from, element.to, [&](auto format) {
-      value = format.decode(load<typename decltype(format)::Bits>(source));
-    });
-    visit_cast_target(element.to, [&](auto format) { store(target, format.encode(value)); });
-    return;
+    return cast_element([&](auto bits) { return load<decltype(bits)>(source); }, target, element);
   }
   switch (element.from_width) {
     case 1:
@@ -82,9 +80,7 @@ __device__ void move_element(const std::byte* source, std::byte* target, Element
 __device__ unsigned thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 __device__ unsigned thread_count() { return gridDim.x * blockDim.x; }
 
-// A row of blocks for each run.
-__global__ void scatter(const __grid_constant__ DenseBatch batch) {
-  const DenseRun run = batch.runs[blockIdx.y];
+__device__ void move_run(const DenseRun run) {
   std::uint64_t done = 0;
   if (run.element.from == run.element.to) {  // bytes, which go eight at a time
     done = run.count / 8 * 8;
@@ -95,6 +91,50 @@ __global__ void scatter(const __grid_constant__ DenseBatch batch) {
   for (std::uint64_t i = done + thread_index(); i < run.count; i += thread_count()) {
     move_element(run.source + i * run.element.from_width, run.target + i * run.element.to_width,
                  run.element);
+  }
+}
+
+// A row of blocks for each run.
+__global__ void scatter(const __grid_constant__ DenseBatch batch) {
+  move_run(batch.runs[blockIdx.y]);
+}
+
+template <class Word>
+__device__ void merge_run(const MergeRun& run) {
+  // In registers, since any store of bytes could be to the run, for all that the compiler knows.
+  const std::byte* planes[sizeof(Word)];
+  for (unsigned k = 0; k < sizeof(Word); ++k) planes[k] = run.planes[k];
+  std::byte* const target = run.target;
+  const std::uint32_t count = run.count;
+  const Element element = run.element;
+  for (std::uint32_t i = thread_index(); i < count; i += thread_count()) {
+    const Word word = merge_word<Word>(planes, i);
+    if (element.from == element.to) {
+      store(target + i * sizeof word, word);
+    } else {
+      cast_element(
+          [&](auto bits) {
+            const std::uint64_t wide = word;
+            memcpy(&bits, &wide, sizeof bits);
+            return bits;
+          },
+          target + i * element.to_width, element);
+    }
+  }
+}
+
+// A row of blocks for each run.
+__global__ void merge(const MergeRun* runs) {
+  const MergeRun& run = runs[blockIdx.y];
+  switch (run.plane_count) {
+    case 1:
+      return move_run({run.planes[0], run.target, run.count, run.element});
+    case 2:
+      return merge_run<std::uint16_t>(run);
+    case 4:
+      return merge_run<std::uint32_t>(run);
+    default:
+      return merge_run<std::uint64_t>(run);
   }
 }
 
@@ -133,9 +173,7 @@ cudaError_t launch_transforms(Direction direction, std::byte* stored, std::uint6
   for (const Piece& piece : pieces) {
     if (piece.is_filler()) continue;
     const Transform& transform = piece.transform;
-    const Element element{transform.from, transform.to,
-                          static_cast<std::uint8_t>(transform.source_width()),
-                          static_cast<std::uint8_t>(transform.target_width())};
+    const Element element = transform.element();
     std::byte* start = stored + (piece.begin() - offset);
     if (transform.layout) {
       gather<<<blocks_for(piece.count, most_blocks), block_threads, 0, stream>>>(
@@ -149,11 +187,23 @@ cudaError_t launch_transforms(Direction direction, std::byte* stored, std::uint6
     const bool reads = direction == Direction::read;
     batch.runs[runs++] = {reads ? start : piece.first_target(),
                           reads ? piece.first_target() : start, count,
-                          copies ? Element{DType::u8, DType::u8, 1, 1} : element};
+                          copies ? Element() : element};
     longest = std::max<std::uint64_t>(longest, count);
     if (runs == DenseBatch::capacity) flush();
   }
   flush();
+  return cudaGetLastError();
+}
+
+cudaError_t launch_merges(std::span<const MergeRun> runs, cudaStream_t stream) {
+  constexpr std::size_t most_rows = 65535;
+  constexpr unsigned blocks_for_a_frame = 8;
+  cudaGetLastError();  // an earlier call's failure is not this one's
+  for (std::size_t done = 0; done < runs.size(); done += most_rows) {
+    const dim3 grid(blocks_for_a_frame,
+                    static_cast<unsigned>(std::min(runs.size() - done, most_rows)));
+    merge<<<grid, block_threads, 0, stream>>>(runs.data() + done);
+  }
   return cudaGetLastError();
 }
 

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "direction.hpp"
+#include "merge_run.hpp"
 #include "piece.hpp"
 
 namespace headrace {
@@ -14,5 +15,8 @@ namespace headrace {
 /// memory in the GPU's reach that holds the file from `offset` on. Neither side need be aligned.
 cudaError_t launch_transforms(Direction direction, std::byte* stored, std::uint64_t offset,
                               std::span<const Piece> pieces, cudaStream_t stream);
+
+/// The runs are on the GPU.
+cudaError_t launch_merges(std::span<const MergeRun> runs, cudaStream_t stream);
 
 }  // namespace headrace

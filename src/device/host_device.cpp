@@ -12,6 +12,7 @@
 
 #include "arithmetic.hpp"
 #include "crc32c.hpp"
+#include "decode_batch.hpp"
 #include "direction.hpp"
 #include "fail.hpp"
 #include "gpu.hpp"
@@ -202,6 +203,8 @@ class HostDevice final : public Device {
     });
     return nullptr;
   }
+
+  std::unique_ptr<DecodeLane> open_decode_lane() override { throw Refusal(packed_reason()); }
 
  private:
   const DeviceTraits traits_{};

@@ -3,6 +3,7 @@
 
 #include "clock.hpp"
 #include "compressor.hpp"
+#include "crc32c.hpp"
 #include "fail.hpp"
 #include "headrace/detail/packing.hpp"
 #include "model.hpp"
@@ -79,7 +80,9 @@ void code_samples(std::vector<Sample>& samples, Codec codec, Estimate& estimate)
                  entry = encode_frame(codec, sample.cut.planes, sample.bytes, stored.data());
                });
     const auto frame = std::span(stored).first(entry.stored_size(plain));
-    decoding += copies * seconds_for([&] { decode_frame(codec, entry, frame, sample.bytes); });
+    decoding += copies * seconds_for([&] {
+                  if (crc32c(frame) == entry.crc) decode_frame(codec, entry, frame, sample.bytes);
+                });
     size += copies * static_cast<double>(frame.size());
     weight += static_cast<double>(sample.weight);
     estimate.sampled_bytes += plain;

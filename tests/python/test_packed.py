@@ -6,7 +6,7 @@ import struct
 import packed_format
 import pytest
 import torch
-from files import BITS, assert_same, framed
+from files import BITS, WHOLE_BYTE_DTYPES, assert_same, framed
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from servers import MiB, engine
@@ -18,6 +18,10 @@ CODECS = ["zstd", "lz4", "gdeflate"]
 
 def weights(*shape, seed=0):
     return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * 0.02).bfloat16()
+
+
+def decoder(device):
+    return "cpu" if device == "cpu" else "gpu"
 
 
 def mixed(device="cpu"):
@@ -72,7 +76,29 @@ def test_every_pattern_of_16_bits(codec, dtype, path, device):
     tensors = {"each": every.view(dtype), "runs": every.repeat_interleave(8).view(dtype)}
     report = headrace.save({k: v.to(device) for k, v in tensors.items()}, path, codec=codec)
     assert report.storage_bytes < report.bytes * 0.8
-    assert_same(headrace.load(path, device), tensors)
+    loaded = headrace.load(path, device)
+    assert_same(loaded, tensors)
+    assert list(loaded.report.decoded) == [decoder(device)]
+
+
+@settings(max_examples=40)
+@given(original=original_files(), codec=st.sampled_from(CODECS))
+def test_any_file_loads_as_its_original_does(original, codec, run, path, tmp_path, device):
+    path.write_bytes(original)
+    assert run("pack", "--codec", codec, path, tmp_path / "packed").returncode == 0
+    with headrace.safe_open(path, "pt") as file:
+        dtypes = {name: file.get_slice(name).get_dtype() for name in file.offset_keys()}
+    wanted = {name for name, dtype in dtypes.items() if dtype in WHOLE_BYTE_DTYPES}.__contains__
+    loaded = headrace.load(tmp_path / "packed", device, names=wanted)
+    assert_same(loaded, headrace.load(path, "cpu", names=wanted))
+    assert loaded.report.decoded.get(decoder(device), 0) == loaded.report.bytes
+
+
+def test_no_budget_keeps_frames_from_the_gpu(path, device):
+    headrace.save(mixed(), path, codec="zstd")
+    loaded = headrace.load(path, device, engine=engine(decode_gpu_budget=0))
+    assert_same(loaded, mixed())
+    assert list(loaded.report.decoded) == ["cpu"]
 
 
 def test_it_holds_the_file_that_a_plain_save_writes(path, tmp_path, device):
@@ -86,7 +112,8 @@ def test_every_reader_takes_it(path, device):
     headrace.save(mixed(), path, metadata={"a": "b"}, codec="zstd")
     loaded = headrace.load(path, device, verify=True)
     assert_same(loaded, mixed())
-    assert (loaded.metadata, loaded.report.decoded) == ({"a": "b"}, {"cpu": loaded.report.bytes})
+    assert loaded.metadata == {"a": "b"}
+    assert loaded.report.decoded == {decoder(device): loaded.report.bytes}
     targets = {name: torch.zeros(each.shape, device=device) for name, each in mixed().items()}
     targets["steps"] = targets["steps"].long()
     headrace.load_into(targets, path)
@@ -211,7 +238,7 @@ def test_checkpoints(tmp_path, device, drives, run):
     state = {}
     with pytest.warns(match="damaged"):
         restored = headrace.Checkpoints(tmp_path / "run").restore(state)
-    assert (restored.step, state["step"], set(restored.report.decoded)) == (2, 2, {"cpu"})
+    assert (restored.step, state["step"], set(restored.report.decoded)) == (2, 2, {decoder(device)})
     assert_same(state["tensors"], mixed())
 
 

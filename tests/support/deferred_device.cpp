@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "arithmetic.hpp"
+#include "compressor.hpp"
 #include "host_device.hpp"
 #include "store.hpp"
 
@@ -22,6 +23,11 @@ bool within(const std::map<const std::byte*, std::uint64_t>& ranges, const std::
   if (after == ranges.begin()) return false;
   --after;
   return address < after->first + after->second;
+}
+
+// About what nvCOMP asks for Zstandard.
+std::uint64_t work_size_for(const DecodeDemand& demand) {
+  return 3 * demand.plane_bytes + 7 * KiB * demand.planes + sizeof(MergeRun) * demand.runs;
 }
 
 class FutureFence final : public Fence {
@@ -45,6 +51,21 @@ class CallbackPin final : public Pin {
 };
 
 }  // namespace
+
+class DeferredGpu::Lane final : public DecodeLane {
+ public:
+  explicit Lane(DeferredGpu& gpu) : gpu_(gpu) {}
+
+  std::uint64_t work_size(Codec /*codec*/, const DecodeDemand& demand) const override {
+    return work_size_for(demand);
+  }
+  std::unique_ptr<Fence> launch(const DecodeBatch& batch) override {
+    return gpu_.queue(Step::decode, {}, {}, Hurry::no, &batch);
+  }
+
+ private:
+  DeferredGpu& gpu_;
+};
 
 class DeferredGpu::Front final : public Device {
  public:
@@ -84,6 +105,11 @@ class DeferredGpu::Front final : public Device {
           if (earlier.valid()) earlier.wait();
           for (const auto& [landing, pieces] : all) collect(landing, {pieces}, Hurry::yes);
         }));
+  }
+  std::unique_ptr<DecodeLane> open_decode_lane() override {
+    const std::lock_guard lock(gpu_.mutex_);
+    if (gpu_.faults_.has_no_decoder) throw Refusal({"no_nvcomp", "A test says so.", ""});
+    return std::make_unique<Lane>(gpu_);
   }
 
  private:
@@ -163,13 +189,14 @@ std::unique_ptr<Pin> DeferredGpu::pin(const Landing& memory) {
 }
 
 std::unique_ptr<Fence> DeferredGpu::queue(Step step, const Landing& source, const Cargo& cargo,
-                                          Hurry hurry) {
+                                          Hurry hurry, const DecodeBatch* batch) {
   std::unique_lock lock(mutex_);
   waiting_.push_back({step,
                       source,
                       {cargo.pieces.begin(), cargo.pieces.end()},
                       cargo.segments,
                       faults_.failing_delivery-- == 0,
+                      batch,
                       {}});
   ++usage_.unfinished;
   queued_.notify_one();
@@ -191,7 +218,9 @@ void DeferredGpu::run() {
     std::swap(waiting_[random_() % waiting_.size()], waiting_.back());
     Delivery delivery = std::move(waiting_.back());
     waiting_.pop_back();
+    const auto batch_time = faults_.batch_time;
     lock.unlock();
+    if (delivery.step == Step::decode) std::this_thread::sleep_for(batch_time);
     try {
       perform(delivery);
       delivery.done.set_value();
@@ -205,6 +234,10 @@ void DeferredGpu::perform(Delivery& delivery) {
   const std::lock_guard lock(mutex_);
   --usage_.unfinished;
   if (delivery.fails) throw Error(ErrorKind::device, "the pretended GPU failed");
+  delivery.step == Step::decode ? decode(*delivery.batch) : move(delivery);
+}
+
+void DeferredGpu::move(Delivery& delivery) {
   auto& source = delivery.source.bytes;
   if (delivery.source.on_device) {
     EXPECT_TRUE(within(allocations_, source.data())) << "a slot was freed too early";
@@ -226,6 +259,62 @@ void DeferredGpu::perform(Delivery& delivery) {
     host_->deliver(delivery.source, cargo, Hurry::no);
     if (!delivery.source.is_mapping) std::memset(source.data(), 0xa5, source.size());
   }
+}
+
+std::span<std::byte> DeferredGpu::reveal(const std::byte* address, std::size_t size) const {
+  EXPECT_TRUE(size == 0 ||
+              (within(allocations_, address) && within(allocations_, address + size - 1)));
+  return {reveal(const_cast<std::byte*>(address)), size};
+}
+
+void DeferredGpu::decode(const DecodeBatch& batch) {
+  const auto poison = [&](const std::byte* address, std::size_t size) {
+    std::ranges::fill(reveal(address, size), std::byte{0xa5});
+  };
+  ++usage_.batches;
+  usage_.largest_batch = std::max(usage_.largest_batch, batch.copies.size());
+  EXPECT_EQ(batch.demand.planes, batch.planes.size());
+  EXPECT_EQ(batch.demand.runs, batch.runs.size());
+  ASSERT_LE(work_size_for(batch.demand), batch.spare.size());
+  poison(batch.spare.data() - batch.demand.memory,
+         batch.demand.memory + work_size_for(batch.demand));
+  for (const auto& [from, to] : batch.copies) {
+    EXPECT_TRUE(faults_.refuse_slots || within(pins_, from.data())) << "a slot is not pinned";
+    std::ranges::copy(from, reveal(to, from.size()).begin());
+  }
+  bool is_sound = !faults_.rejects_batches;
+  const auto compressor = make_compressor(batch.codec);
+  for (const auto& [stored, plain] : batch.planes) {
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(stored.data()) % frame_alignment, 0U);
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(plain.data()) % frame_alignment, 0U);
+    is_sound = is_sound && compressor->decompress(reveal(stored.data(), stored.size()),
+                                                  reveal(plain.data(), plain.size()));
+  }
+  for (const MergeRun& run : batch.runs) merge(run);
+  for (const auto& [plain, pieces] : batch.deliveries) {
+    ++usage_.unfused_chunks;
+    Delivery rest{Step::deliver, plain, pieces};
+    move(rest);
+  }
+  if (!is_sound) throw Refusal(rejected_frames("The pretended GPU gave an error"));
+}
+
+void DeferredGpu::merge(const MergeRun& run) {
+  const auto [from, to, from_width, to_width] = run.element;
+  std::vector<std::byte> merged(std::size_t{run.count} * from_width);
+  PlaneStarts starts{};
+  for (unsigned k = 0; k < run.plane_count; ++k)
+    starts.at(k) = reveal(run.planes[k], merged.size() / run.plane_count).data();
+  if (run.plane_count == 1) {
+    std::memcpy(merged.data(), starts[0], merged.size());
+  } else {
+    EXPECT_EQ(run.plane_count, from_width);
+    merge_planes(starts, run.plane_count, merged);
+  }
+  const Piece piece{.target = reveal(run.target, std::size_t{run.count} * to_width).data(),
+                    .transform = {from, to},
+                    .count = from == to ? merged.size() : run.count};
+  host_->deliver({merged}, {{&piece, 1}}, Hurry::no);
 }
 
 }  // namespace headrace::test

@@ -2,7 +2,8 @@
 //
 // Its memory faults when the host touches it. It runs deliveries late, in seeded order, and
 // afterwards poisons their source. It fails the test if a source is unpinned, or a target is
-// freed, while a delivery still needs it.
+// freed, while a delivery still needs it. It decodes batches of frames as late, in poisoned
+// scratch.
 #pragma once
 
 #include <condition_variable>
@@ -12,7 +13,7 @@
 #include <random>
 #include <thread>
 
-#include "device.hpp"
+#include "decode_batch.hpp"
 #include "handles.hpp"
 
 namespace headrace::test {
@@ -29,6 +30,9 @@ class DeferredGpu {
     std::uint64_t most_allocated = 0;
     std::uint64_t most_pinned = 0;
     std::size_t unfinished = 0;  ///< Deliveries.
+    std::size_t batches = 0;
+    std::size_t largest_batch = 0;  ///< In chunks.
+    std::size_t unfused_chunks = 0;
   };
 
   struct Faults {
@@ -37,6 +41,9 @@ class DeferredGpu {
     int failing_delivery = -1;  ///< Counted from 0.
     std::uint64_t capacity = arena_size;
     std::shared_future<void> hold_mappings;  ///< No mapping is pinned until it is ready.
+    bool has_no_decoder = false;
+    bool rejects_batches = false;  ///< After it has scribbled on their targets.
+    std::chrono::milliseconds batch_time{0};
   };
 
   explicit DeferredGpu(std::uint64_t seed);
@@ -56,21 +63,29 @@ class DeferredGpu {
  private:
   static constexpr std::uint64_t arena_size = std::uint64_t{4} << 30U;
   class Front;
-  enum class Step : std::uint8_t { deliver, collect, sum };
+  class Lane;
+  enum class Step : std::uint8_t { deliver, collect, sum, decode };
   struct Delivery {
     Step step = Step::deliver;
     Landing source;
     std::vector<Piece> pieces;
     std::span<Segment> segments;
     bool fails = false;
+    const DecodeBatch* batch = nullptr;
     std::promise<void> done;
   };
 
   Region allocate(std::uint64_t bytes, DeviceId id);
   std::unique_ptr<Pin> pin(const Landing& memory);
-  std::unique_ptr<Fence> queue(Step step, const Landing& source, const Cargo& cargo, Hurry hurry);
+  std::unique_ptr<Fence> queue(Step step, const Landing& source, const Cargo& cargo, Hurry hurry,
+                               const DecodeBatch* batch = nullptr);
   void run();
   void perform(Delivery& delivery);
+  void move(Delivery& delivery);
+  void decode(const DecodeBatch& batch);
+  void merge(const MergeRun& run);
+  /// Fails the test unless all of it is allocated.
+  std::span<std::byte> reveal(const std::byte* address, std::size_t size) const;
 
   const Descriptor memory_;
   const Mapping addresses_;  // no access

@@ -1,0 +1,117 @@
+#include "decode_batch.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace headrace {
+namespace {
+
+std::uint64_t room_for(std::uint64_t bytes) { return align_up(bytes, DecodeBatch::alignment); }
+
+// The pieces that have bytes in this part of the original.
+std::span<const Piece> pieces_in(std::span<const Piece> pieces, Extent plain) {
+  return {std::ranges::upper_bound(pieces, plain.offset, {}, &Piece::end),
+          std::ranges::lower_bound(pieces, plain.end(), {}, &Piece::begin)};
+}
+
+Extent part_in(const Piece& piece, Extent plain) {
+  const std::uint64_t begin = std::max(piece.begin(), plain.offset);
+  return {begin, std::min(piece.end(), plain.end()) - begin};
+}
+
+// A copy's elements are whatever words the planes hold.
+Element element_of(const Piece& piece, unsigned planes) {
+  const auto width = static_cast<std::uint8_t>(planes);
+  return piece.is_copy() ? Element{.from_width = width, .to_width = width}
+                         : piece.transform.element();
+}
+
+bool can_fuse(const Piece& piece, Extent plain, unsigned planes) {
+  if (piece.transform.layout) return false;
+  const unsigned width = element_of(piece, planes).from_width;
+  const Extent part = part_in(piece, plain);
+  return (planes == 1 || planes == width) && (part.offset - plain.offset) % width == 0 &&
+         part.size % width == 0;
+}
+
+MergeRun run_for(const Piece& piece, Extent plain, MergeRun run) {
+  const Extent part = part_in(piece, plain);
+  run.element = element_of(piece, run.plane_count);
+  for (const std::byte*& start : std::span(run.planes).first(run.plane_count))
+    start += (part.offset - plain.offset) / run.plane_count;
+  const std::uint64_t before = part.offset - piece.begin();
+  run.target = piece.first_target() + before * run.element.to_width / run.element.from_width;
+  run.count = static_cast<std::uint32_t>(part.size / run.element.from_width);
+  return run;
+}
+
+}  // namespace
+
+DecodeOrder::DecodeOrder(const FrameRun& its_run, const Landing& read,
+                         std::span<const Piece> its_pieces)
+    : run(its_run),
+      pieces(its_pieces),
+      stored(read.between(run.stored().offset, run.stored().end())),
+      demand{room_for(stored.size())} {
+  for (std::size_t frame = run.first; frame <= run.last; ++frame) {
+    const Extent place = run.frames->stored(frame, frame);
+    const Extent plain = run.frames->plain(frame, frame);
+    const FrameEntry& entry =
+        entries.emplace_back(run.frames->check(frame, read.between(place.offset, place.end())));
+    const std::uint64_t plane = plain.size / entry.planes;
+    for (const std::uint16_t compressed : entry.sizes) {
+      if (compressed > 0) demand = demand + DecodeDemand{room_for(plane), 1, plane};
+    }
+    for (const Piece& piece : pieces_in(pieces, plain)) {
+      is_fused = is_fused && can_fuse(piece, plain, entry.stored_planes());
+      ++demand.runs;
+    }
+  }
+  if (is_fused) return;
+  demand.memory += room_for(run.plain().size);
+  demand.runs = entries.size();
+}
+
+std::span<std::byte> DecodeBatch::take(std::uint64_t bytes) {
+  return std::exchange(spare, spare.subspan(room_for(bytes))).first(bytes);
+}
+
+// Gives a run that says only where the frame's planes will be.
+MergeRun DecodeBatch::add_planes(const FrameEntry& entry, std::uint64_t plain,
+                                 const std::byte* stored) {
+  MergeRun run{.plane_count = entry.stored_planes()};
+  for (unsigned k = 0; k < run.plane_count; ++k) {
+    const Extent place = entry.stored_plane(k, plain);
+    run.planes[k] = stored + place.offset;
+    if (entry.sizes.at(k) == 0) continue;
+    planes.push_back({{run.planes[k], place.size}, take(plain / entry.planes)});
+    run.planes[k] = planes.back().plain.data();
+  }
+  return run;
+}
+
+void DecodeBatch::add(const DecodeOrder& order) {
+  const auto& [frames, first, last] = order.run;
+  const Extent all = order.run.plain();
+  const std::byte* stored =
+      copies.emplace_back(Copy{order.stored, take(order.stored.size()).data()}).to;
+  demand = demand + order.demand;
+
+  auto pieces = order.pieces;
+  Piece whole{.origin = all.offset, .count = all.size};
+  if (!order.is_fused) {
+    const Landing plain{take(all.size), all.offset, false, true};
+    deliveries.push_back({plain, {pieces.begin(), pieces.end()}});
+    whole.target = plain.bytes.data();
+    pieces = {&whole, 1};
+  }
+  for (std::size_t frame = first; frame <= last; ++frame) {
+    const Extent plain = frames->plain(frame, frame);
+    const MergeRun split = add_planes(order.entries[frame - first], plain.size, stored);
+    for (const Piece& piece : pieces_in(pieces, plain))
+      runs.push_back(run_for(piece, plain, split));
+    stored += frames->stored(frame, frame).size;
+  }
+}
+
+}  // namespace headrace

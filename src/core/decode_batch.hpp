@@ -1,0 +1,93 @@
+// Laying out chunks of packed files for a device to decode. No device is called here.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "chunk.hpp"
+#include "device.hpp"
+#include "merge_run.hpp"
+
+namespace headrace {
+
+/// What decoding some chunks takes.
+struct DecodeDemand {
+  std::uint64_t memory = 0;  ///< For their bytes, at each stage.
+  std::size_t planes = 0;    ///< That are compressed.
+  std::uint64_t plane_bytes = 0;
+  std::size_t runs = 0;
+
+  DecodeDemand operator+(const DecodeDemand& other) const {
+    return {memory + other.memory, planes + other.planes, plane_bytes + other.plane_bytes,
+            runs + other.runs};
+  }
+};
+
+/// One chunk's frames, which match their checksums, and where their bytes go.
+struct DecodeOrder {
+  /// Throws for a damaged frame. `read` is in host memory. It and the pieces, which have no sums,
+  /// must outlast the order.
+  DecodeOrder(const FrameRun& its_run, const Landing& read, std::span<const Piece> its_pieces);
+
+  FrameRun run;
+  std::span<const Piece> pieces;
+  std::span<const std::byte> stored;
+  std::vector<FrameEntry> entries;
+  /// Whether the elements can go from their planes straight to their targets: none is gathered.
+  bool is_fused = true;
+  DecodeDemand demand;
+};
+
+/// Chunks of one codec that are decoded at once. A device takes its four lists in order.
+class DecodeBatch {
+ public:
+  /// Of the scratch, and of every part that it is cut into.
+  static constexpr std::uint64_t alignment = 256;
+
+  /// Of one chunk's frames, from its slot.
+  struct Copy {
+    std::span<const std::byte> from;
+    std::byte* to = nullptr;
+  };
+
+  struct Plane {
+    std::span<const std::byte> stored;  ///< On a multiple of `frame_alignment`.
+    std::span<std::byte> plain;
+  };
+
+  /// Of a chunk that is not fused, whose runs leave the original's bytes in the scratch.
+  struct Delivery {
+    Landing plain;
+    std::vector<Piece> pieces;
+  };
+
+  DecodeBatch(Codec its_codec, std::span<std::byte> scratch) : codec(its_codec), spare(scratch) {}
+
+  /// The spare scratch must hold the order's memory.
+  void add(const DecodeOrder& order);
+
+  Codec codec;
+  std::vector<Copy> copies;
+  std::vector<Plane> planes;
+  std::vector<MergeRun> runs;
+  std::vector<Delivery> deliveries;
+  DecodeDemand demand;
+  std::span<std::byte> spare;  ///< For the device to work in.
+
+ private:
+  std::span<std::byte> take(std::uint64_t bytes);
+  MergeRun add_planes(const FrameEntry& entry, std::uint64_t plain, const std::byte* stored);
+};
+
+/// Decodes one batch at a time on a device, beside its other lanes.
+class DecodeLane {
+ public:
+  virtual ~DecodeLane() = default;
+  /// The spare scratch that such a batch needs. Any thread may ask at any time.
+  virtual std::uint64_t work_size(Codec codec, const DecodeDemand& demand) const = 0;
+  /// The batch lasts until the fence has been waited for. This and the fence throw a Refusal if the
+  /// decoder rejects it, and leave nothing in flight whatever they throw.
+  virtual std::unique_ptr<Fence> launch(const DecodeBatch& batch) = 0;
+};
+
+}  // namespace headrace
