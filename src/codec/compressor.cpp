@@ -31,10 +31,15 @@ class Zstandard final : public Compressor {
     constexpr int always = 1;
     if (ZSTD_isError(
             ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_literalCompressionMode, always)) == 0)
-      ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_targetLength, 32);
+      stride_in_floats_ = 32;
   }
 
-  std::size_t compress(std::span<const std::byte> block, std::span<std::byte> out) override {
+  std::size_t compress(std::span<const std::byte> block, Content content,
+                       std::span<std::byte> out) override {
+    // A block that did not fit leaves its frame open, in which parameters may be refused.
+    ZSTD_CCtx_reset(encoder_.get(), ZSTD_reset_session_only);
+    ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_targetLength,
+                           content == Content::floats ? stride_in_floats_ : 0);
     const std::size_t size =
         ZSTD_compress2(encoder_.get(), out.data(), out.size(), block.data(), block.size());
     return ZSTD_isError(size) != 0 ? 0 : size;
@@ -50,11 +55,13 @@ class Zstandard final : public Compressor {
                                                                       ZSTD_freeCCtx};
   const std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> decoder_{ZSTD_createDCtx(),
                                                                       ZSTD_freeDCtx};
+  int stride_in_floats_ = 0;  // the level's own
 };
 
 class Lz4 final : public Compressor {
  public:
-  std::size_t compress(std::span<const std::byte> block, std::span<std::byte> out) override {
+  std::size_t compress(std::span<const std::byte> block, Content /*content*/,
+                       std::span<std::byte> out) override {
     return static_cast<std::size_t>(call(LZ4_compress_default, block, out));
   }
 

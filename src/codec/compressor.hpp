@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -12,13 +13,17 @@ namespace headrace {
 
 inline constexpr unsigned codec_count = 3;
 
+/// Repeats among exponents are mostly chance; in other data they are worth a search.
+enum class Content : std::uint8_t { floats, other };
+
 /// One thread's state of one codec, for blocks of at most 64 KiB.
 class Compressor {
  public:
   virtual ~Compressor() = default;
 
   /// The size of what it put in `out`, or 0 if that does not fit.
-  virtual std::size_t compress(std::span<const std::byte> block, std::span<std::byte> out) = 0;
+  virtual std::size_t compress(std::span<const std::byte> block, Content content,
+                               std::span<std::byte> out) = 0;
   /// Whether the block is valid, and fills `out` exactly.
   virtual bool decompress(std::span<const std::byte> block, std::span<std::byte> out) = 0;
 };

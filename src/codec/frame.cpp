@@ -76,6 +76,7 @@ FrameEntry encode_frame(Codec codec, unsigned planes, Bytes plain, std::byte* ou
   if (planes > 1) split_planes(plain, planes, bench.planes.data());
   const Bytes split = planes > 1 ? bench.planes : plain;
   const std::size_t size = plain.size() / planes;
+  const Content content = planes > 1 ? Content::floats : Content::other;
   FrameEntry entry{planes};
   std::array<Bytes, most_planes> kept;
   for (unsigned k = 0; k < planes; ++k) {
@@ -83,7 +84,8 @@ FrameEntry encode_frame(Codec codec, unsigned planes, Bytes plain, std::byte* ou
     const auto room = std::span(bench.stored).subspan(k * size, size);
     // Mantissas are nearly always noise. LZ4 looks only for repeats, and gives up soon by itself.
     const bool is_noise = planes > 1 && codec != Codec::lz4 && looks_random(plane);
-    const std::size_t compressed = is_noise ? 0 : bench.compressor(codec).compress(plane, room);
+    const std::size_t compressed =
+        is_noise ? 0 : bench.compressor(codec).compress(plane, content, room);
     // A smaller gain is not worth the time that decoding takes.
     const bool gains = compressed > 0 && compressed < size - size / 32;
     if (gains) entry.sizes.at(k) = static_cast<std::uint16_t>(compressed);

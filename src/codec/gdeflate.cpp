@@ -53,7 +53,8 @@ class Gdeflate final : public Compressor {
     compressed_.resize(bound);
   }
 
-  Size compress(std::span<const std::byte> block, std::span<std::byte> out) override {
+  Size compress(std::span<const std::byte> block, Content /*content*/,
+                std::span<std::byte> out) override {
     const void* const in = block.data();
     const Size in_size = block.size();
     void* const to = compressed_.data();

@@ -130,6 +130,11 @@ def test_normal_weights_shrink_to_seven_tenths(path):
     assert path.stat().st_size <= 0.70 * report.bytes
 
 
+def test_integers_are_searched_for_short_repeats(path):
+    report = headrace.save({"w": weights(64, 2048), "ids": torch.arange(MiB)}, path, codec="zstd")
+    assert path.stat().st_size <= 0.2 * report.bytes
+
+
 @pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize(("size", "count"), [(4 * MiB, 1), (8200, 300), (8184, 300), (8, 3000)])
 def test_noise_hardly_grows(codec, size, count, path, tmp_path):
