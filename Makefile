@@ -21,7 +21,7 @@ CONFIGURE := cmake -S . -G Ninja --log-level=WARNING
 STRICT := -DHEADRACE_TESTS=ON -DHEADRACE_WERROR=ON
 # The C++ tests do not lie among Python's packages, so they are told where nvCOMP is.
 WITH_NVCOMP := TESTS_NEED_NVCOMP=1 LD_LIBRARY_PATH="$$(realpath \
-  .venv/lib/python3*/site-packages/nvidia/libnvcomp/lib64):$$LD_LIBRARY_PATH"
+  .venv/lib/python3*/site-packages/nvidia/libnvcomp/lib64)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 
 .PHONY: build demo test test-gpu sanitize lint format bench packages test-packages test-build package \
   servers

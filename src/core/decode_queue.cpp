@@ -144,7 +144,7 @@ DecodeQueue::Lane* DecodeQueue::take_lane() {
   try {
     if (idle_.empty() && lanes_.size() < most_lanes_) add_lane();
   } catch (const std::bad_alloc&) {
-    most_lanes_ = lanes_.size();
+    return nullptr;  // The lanes that there are will do, until the device has room again.
   }
   if (idle_.empty()) return nullptr;
   Lane* lane = idle_.back();

@@ -13,8 +13,9 @@ namespace headrace {
 
 /// Gathers chunks of packed files into batches for a device. Thread-safe.
 ///
-/// A GPU takes about as long for one plane as for thousands. So a batch starts only when it is
-/// full, or when the fence of a member is waited for: those that came meanwhile go with it.
+/// A GPU decodes a batch's planes side by side, and one chunk has too few to keep it busy. So a
+/// batch starts only when it is full, or when the fence of a member is waited for: those that came
+/// meanwhile go with it.
 class DecodeQueue {
  public:
   /// It takes nothing from the device until a chunk comes, and keeps what it takes.
@@ -42,10 +43,10 @@ class DecodeQueue {
 
   Device& device_;
   const std::uint64_t lane_size_;
+  const std::size_t most_lanes_;
 
   std::mutex mutex_;  // guards what follows
   std::condition_variable has_room_;
-  std::size_t most_lanes_;
   std::deque<Lane> lanes_;
   std::vector<Lane*> idle_;
   std::shared_ptr<Flight> open_;  // takes new members

@@ -44,6 +44,10 @@ class Pipeline {
 
   Device& device() const { return *device_; }
   const Sizing& sizing() const { return sizing_; }
+  /// The most of the device's memory that decoding frames takes.
+  std::uint64_t decoder_bytes() const {
+    return decoder_ ? sizing_.decode_lanes * sizing_.decode_lane_size : 0;
+  }
   /// Roughly how many workers have nothing to do. At least one.
   unsigned spare_threads() const;
   /// Whether so many callers wait that they would do their own work faster than the workers.

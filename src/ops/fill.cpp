@@ -34,6 +34,7 @@ Fill::Fill(const FillContext& context, Pipeline& pipeline, Selection selection, 
   for (const Model::Place* place : needed) {
     const Shard& shard = place->shard();
     if (admitted.insert(&shard).second) transfer_.admit(*shard.store, shard.frames.get());
+    if (shard.frames) decoder_bytes_ = pipeline.decoder_bytes();
   }
 }
 
@@ -44,9 +45,12 @@ void Fill::wait(const Poll& poll, std::optional<std::size_t> part) {
   }
 }
 
-void Fill::check_room() const {
+void Fill::check_room() {
   const std::uint64_t needed = selection_.bytes();
   std::uint64_t free = device_.free_bytes();
+  // The decoder can do without its memory, so it must not take that of later tensors. The half is
+  // for an allocator's rounding.
+  allocates_first_ = decoder_bytes_ > 0 && needed + needed / 2 + decoder_bytes_ > free;
   if (needed > free && context_.options.allocator)
     free += context_.options.allocator->reusable_bytes();
   if (needed > free) fail_no_room(free);
@@ -63,6 +67,7 @@ void Fill::fail_no_room(std::uint64_t free) const {
 void Fill::start(const Poll& poll) {
   if (context_.options.allocator) context_.options.allocator->admit(selection_.results);
   targets_.reserve(selection_.parts.size());
+  if (allocates_first_) allocate_until(selection_.parts.size());
   start_batches(poll);
 }
 

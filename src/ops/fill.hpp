@@ -39,7 +39,7 @@ class Fill {
   const Selection& selection() const { return selection_; }
 
   /// Throws, before anything is allocated, if the device has no room for new tensors.
-  void check_room() const;
+  void check_room();
 
  private:
   void start_batches(const Poll& poll);
@@ -54,6 +54,8 @@ class Fill {
   std::vector<Tensor> targets_;
   std::vector<std::forward_list<Check>> checks_;  // by part
   std::uint64_t started_bytes_ = 0;
+  std::uint64_t decoder_bytes_ = 0;  // the most that decoding may take on the device
+  bool allocates_first_ = false;
   Transfer transfer_;  // last, so that it drains before the targets are freed
 };
 

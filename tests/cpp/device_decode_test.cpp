@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <future>
+#include <thread>
 
 #include "nvcomp.hpp"
 #include "packed_rig.hpp"
@@ -12,6 +13,8 @@ namespace {
 using testing::ElementsAre;
 using testing::IsEmpty;
 using testing::Pair;
+
+bool needs_nvcomp() { return std::getenv("TESTS_NEED_NVCOMP") != nullptr; }
 
 // Every other byte is noise, so that planes of both kinds meet in each frame.
 Stored half_noise(Random& random, TensorInfo info) {
@@ -41,7 +44,8 @@ TEST_P(DeviceDecode, EveryWidthIsMergedAndConvertedAsOnTheCpu) {
       tensors.push_back(half_noise(random, {fmt::format("t{}", tensors.size()), dtype, {size}}));
   }
   settings.chunk_size = 256 * KiB;
-  for (const Codec codec : {Codec::zstd, Codec::lz4}) {
+  for (const Codec codec : {Codec::zstd, Codec::lz4, Codec::gdeflate}) {
+    if (codec == Codec::gdeflate && !needs_nvcomp()) continue;
     pack(tensors, codec);
     LoadOptions wanted = options(Route::cached);
     for (const auto dtype : {std::optional<DType>(), {DType::bf16}, {DType::f64}}) {
@@ -135,6 +139,36 @@ TEST_P(DecodeLanes, AGpuWithRoomForOneLaneUsesThat) {
   EXPECT_THAT(loaded.report.decoded, ElementsAre(Pair("gpu", loaded.report.bytes)));
 }
 
+TEST_P(DecodeLanes, LanesLeaveRoomForTensorsThatComeLater) {
+  TestModel tensors;
+  // So many that the last is not allocated with the first.
+  while (tensors.size() < 2100)
+    tensors.push_back(half_noise(random, {fmt::format("a{}", tensors.size()), DType::bf16, {64}}));
+  tensors.push_back(long_model()[0]);
+  const std::uint64_t bytes = pack(tensors).bytes;
+  settings.decode_gpu_budget = 4 * MiB;
+  deferred.set({.capacity = bytes + MiB / 2});
+  LoadOptions slow = options(Route::cached);
+  slow.progress = [](auto, auto) { std::this_thread::sleep_for(std::chrono::milliseconds(50)); };
+  const Loaded loaded = load(path, slow);
+  expect_model(loaded, tensors);
+  EXPECT_THAT(codes(loaded.report.fallbacks), ElementsAre("no_gpu_scratch"));
+}
+
+TEST_P(DecodeLanes, MoreAreTakenOnceThereIsRoomAgain) {
+  const TestModel tensors = long_model();
+  const std::uint64_t bytes = pack(tensors).bytes;
+  settings.decode_gpu_budget = 4 * MiB;
+  const LoadOptions same = options(Route::cached);
+  const std::chrono::milliseconds slow(5);
+  deferred.set({.capacity = bytes + MiB, .batch_time = slow});
+  load(path, same);
+  EXPECT_EQ(deferred.usage().allocated, MiB);
+  deferred.set({.batch_time = slow});
+  load(path, same);
+  EXPECT_GT(deferred.usage().allocated, MiB);
+}
+
 TEST_P(DecodeLanes, ADamagedFrameNeverReachesTheDevice) {
   pack({half_noise(random, {"w", DType::bf16, {20'000}})});
   Bytes damaged = read_file(path);
@@ -164,7 +198,7 @@ TEST(Nvcomp, SizesItsTemporaryMemory) {
   try {
     nvcomp::require();
   } catch (const Refusal& refusal) {
-    ASSERT_EQ(std::getenv("TESTS_NEED_NVCOMP"), nullptr) << refusal.what();
+    ASSERT_FALSE(needs_nvcomp()) << refusal.what();
     GTEST_SKIP() << refusal.what();
   }
   const std::size_t size = nvcomp::temporary_size(Codec::zstd, 64, 2 * MiB, nullptr);
