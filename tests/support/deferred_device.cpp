@@ -32,11 +32,13 @@ std::uint64_t work_size_for(const DecodeDemand& demand) {
 
 class FutureFence final : public Fence {
  public:
-  explicit FutureFence(std::future<void> done) : done_(std::move(done)) {}
-  void wait() override { done_.get(); }
+  explicit FutureFence(std::future<std::exception_ptr> done) : done_(std::move(done)) {}
+  void wait() override {
+    if (const std::exception_ptr error = done_.get()) std::rethrow_exception(error);
+  }
 
  private:
-  std::future<void> done_;
+  std::future<std::exception_ptr> done_;
 };
 
 class CallbackPin final : public Pin {
@@ -104,6 +106,7 @@ class DeferredGpu::Front final : public Device {
         std::launch::async, [this, earlier, all = std::vector(captures.begin(), captures.end())] {
           if (earlier.valid()) earlier.wait();
           for (const auto& [landing, pieces] : all) collect(landing, {pieces}, Hurry::yes);
+          return std::exception_ptr();
         }));
   }
   std::unique_ptr<DecodeLane> open_decode_lane() override {
@@ -221,12 +224,14 @@ void DeferredGpu::run() {
     const auto batch_time = faults_.batch_time;
     lock.unlock();
     if (delivery.step == Step::decode) std::this_thread::sleep_for(batch_time);
+    std::exception_ptr error;
     try {
       perform(delivery);
-      delivery.done.set_value();
     } catch (...) {
-      delivery.done.set_exception(std::current_exception());
+      error = std::current_exception();
     }
+    // As a value, so that this thread keeps no share: TSan cannot see an exception's use count.
+    delivery.done.set_value(std::move(error));
   }
 }
 

@@ -72,7 +72,7 @@ class DeferredGpu {
     std::span<Segment> segments;
     bool fails = false;
     const DecodeBatch* batch = nullptr;
-    std::promise<void> done;
+    std::promise<std::exception_ptr> done;
   };
 
   Region allocate(std::uint64_t bytes, DeviceId id);
