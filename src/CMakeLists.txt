@@ -39,9 +39,9 @@ headrace_layer(telemetry
   SOURCES counters.cpp diagnose.cpp nvtx.cpp prometheus.cpp stats_json.cpp trace.cpp
   USES headrace_base)
 headrace_layer(core
-  SOURCES backlog.cpp block_sums.cpp chunk.cpp cutter.cpp decode_batch.cpp decode_queue.cpp
-          decoding.cpp job.cpp ledger.cpp meter.cpp piece.cpp pipeline.cpp plan.cpp router.cpp
-          sizing.cpp slab_pool.cpp slot_pool.cpp staging_memory.cpp transfer.cpp
+  SOURCES backlog.cpp block_sums.cpp chunk.cpp cutter.cpp decode_batch.cpp decode_flight.cpp
+          decode_queue.cpp decoding.cpp job.cpp ledger.cpp meter.cpp piece.cpp pipeline.cpp plan.cpp
+          router.cpp sizing.cpp slab_pool.cpp slot_pool.cpp staging_memory.cpp transfer.cpp
   USES headrace_codec headrace_telemetry)
 headrace_layer(store
   SOURCES access.cpp cufile_engine.cpp cufile_store.cpp file_store.cpp io_queue.cpp residency.cpp

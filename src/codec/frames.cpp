@@ -47,16 +47,19 @@ Extent Frames::stored(std::size_t first, std::size_t last) const {
   return {bounds_[first], bounds_[last + 1] - bounds_[first]};
 }
 
-FrameEntry Frames::check(std::size_t frame, std::span<const std::byte> stored) const {
-  const FrameEntry entry = Framing::read_entry(index_, framing_.cut(frame));
-  if (crc32c(stored) != entry.crc)
+FrameEntry Frames::entry(std::size_t frame) const {
+  return Framing::read_entry(index_, framing_.cut(frame));
+}
+
+void Frames::check(std::size_t frame, std::uint32_t crc) const {
+  if (crc != entry(frame).crc)
     fail_damaged(ErrorKind::checksum, frame, "do not match their checksum");
-  return entry;
 }
 
 void Frames::decode(std::size_t frame, std::span<const std::byte> stored,
                     std::span<std::byte> plain) const {
-  if (!decode_frame(codec_, check(frame, stored), stored, plain))
+  check(frame, crc32c(stored));
+  if (!decode_frame(codec_, entry(frame), stored, plain))
     fail_damaged(ErrorKind::format, frame, "cannot be decoded");
 }
 

@@ -23,8 +23,9 @@ class Frames {
   Extent plain(std::size_t first, std::size_t last) const;
   Extent stored(std::size_t first, std::size_t last) const;
 
-  /// Throws unless its stored bytes match their checksum. No decoder may see them before.
-  FrameEntry check(std::size_t frame, std::span<const std::byte> stored) const;
+  FrameEntry entry(std::size_t frame) const;
+  /// Throws unless that is the CRC32C of its stored bytes. No decoder may see them before.
+  void check(std::size_t frame, std::uint32_t crc) const;
   /// Checks and decodes one, or throws. The two may overlap.
   void decode(std::size_t frame, std::span<const std::byte> stored,
               std::span<std::byte> plain) const;

@@ -45,19 +45,31 @@ MergeRun run_for(const Piece& piece, Extent plain, MergeRun run) {
   return run;
 }
 
+std::span<std::byte> take(std::span<std::byte>& room, std::uint64_t bytes) {
+  return std::exchange(room, room.subspan(room_for(bytes))).first(bytes);
+}
+
+// Gives a run that says only where the frame's planes will be.
+MergeRun add_planes(std::vector<DecodeBatch::Plane>& planes, std::span<std::byte>& room,
+                    const FrameEntry& entry, std::uint64_t plain, const std::byte* stored) {
+  MergeRun run{.plane_count = entry.stored_planes()};
+  for (unsigned k = 0; k < run.plane_count; ++k) {
+    const Extent place = entry.stored_plane(k, plain);
+    run.planes[k] = stored + place.offset;
+    if (entry.sizes.at(k) == 0) continue;
+    planes.push_back({{run.planes[k], place.size}, take(room, plain / entry.planes)});
+    run.planes[k] = planes.back().plain.data();
+  }
+  return run;
+}
+
 }  // namespace
 
-DecodeOrder::DecodeOrder(const FrameRun& its_run, const Landing& read,
-                         std::span<const Piece> its_pieces)
-    : run(its_run),
-      pieces(its_pieces),
-      stored(read.between(run.stored().offset, run.stored().end())),
-      demand{room_for(stored.size())} {
+DecodeOrder::DecodeOrder(const FrameRun& its_run, std::vector<Piece> its_pieces)
+    : run(its_run), pieces(std::move(its_pieces)), demand{room_for(run.stored().size)} {
   for (std::size_t frame = run.first; frame <= run.last; ++frame) {
-    const Extent place = run.frames->stored(frame, frame);
     const Extent plain = run.frames->plain(frame, frame);
-    const FrameEntry& entry =
-        entries.emplace_back(run.frames->check(frame, read.between(place.offset, place.end())));
+    const FrameEntry& entry = entries.emplace_back(run.frames->entry(frame));
     const std::uint64_t plane = plain.size / entry.planes;
     for (const std::uint16_t compressed : entry.sizes) {
       if (compressed > 0) demand = demand + DecodeDemand{room_for(plane), 1, plane};
@@ -72,42 +84,25 @@ DecodeOrder::DecodeOrder(const FrameRun& its_run, const Landing& read,
   demand.runs = entries.size();
 }
 
-std::span<std::byte> DecodeBatch::take(std::uint64_t bytes) {
-  return std::exchange(spare, spare.subspan(room_for(bytes))).first(bytes);
-}
-
-// Gives a run that says only where the frame's planes will be.
-MergeRun DecodeBatch::add_planes(const FrameEntry& entry, std::uint64_t plain,
-                                 const std::byte* stored) {
-  MergeRun run{.plane_count = entry.stored_planes()};
-  for (unsigned k = 0; k < run.plane_count; ++k) {
-    const Extent place = entry.stored_plane(k, plain);
-    run.planes[k] = stored + place.offset;
-    if (entry.sizes.at(k) == 0) continue;
-    planes.push_back({{run.planes[k], place.size}, take(plain / entry.planes)});
-    run.planes[k] = planes.back().plain.data();
-  }
-  return run;
-}
-
-void DecodeBatch::add(const DecodeOrder& order) {
+void DecodeBatch::add(const DecodeOrder& order, std::span<std::byte> room) {
   const auto& [frames, first, last] = order.run;
   const Extent all = order.run.plain();
-  const std::byte* stored =
-      copies.emplace_back(Copy{order.stored, take(order.stored.size()).data()}).to;
+  const std::byte* stored = take(room, order.run.stored().size).data();
+  ++chunks;
   demand = demand + order.demand;
 
-  auto pieces = order.pieces;
+  std::span<const Piece> pieces = order.pieces;
   Piece whole{.origin = all.offset, .count = all.size};
   if (!order.is_fused) {
-    const Landing plain{take(all.size), all.offset, false, true};
+    const Landing plain{take(room, all.size), all.offset, false, true};
     deliveries.push_back({plain, {pieces.begin(), pieces.end()}});
     whole.target = plain.bytes.data();
     pieces = {&whole, 1};
   }
   for (std::size_t frame = first; frame <= last; ++frame) {
     const Extent plain = frames->plain(frame, frame);
-    const MergeRun split = add_planes(order.entries[frame - first], plain.size, stored);
+    const MergeRun split =
+        add_planes(planes, room, order.entries[frame - first], plain.size, stored);
     for (const Piece& piece : pieces_in(pieces, plain))
       runs.push_back(run_for(piece, plain, split));
     stored += frames->stored(frame, frame).size;

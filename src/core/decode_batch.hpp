@@ -23,32 +23,23 @@ struct DecodeDemand {
   }
 };
 
-/// One chunk's frames, which match their checksums, and where their bytes go.
+/// One chunk's frames, and where their bytes go.
 struct DecodeOrder {
-  /// Throws for a damaged frame. `read` is in host memory. It and the pieces, which have no sums,
-  /// must outlast the order.
-  DecodeOrder(const FrameRun& its_run, const Landing& read, std::span<const Piece> its_pieces);
+  /// The pieces have no sums.
+  DecodeOrder(const FrameRun& its_run, std::vector<Piece> its_pieces);
 
   FrameRun run;
-  std::span<const Piece> pieces;
-  std::span<const std::byte> stored;
+  std::vector<Piece> pieces;
   std::vector<FrameEntry> entries;
   /// Whether the elements can go from their planes straight to their targets: none is gathered.
   bool is_fused = true;
   DecodeDemand demand;
 };
 
-/// Chunks of one codec that are decoded at once. A device takes its four lists in order.
-class DecodeBatch {
- public:
+/// Chunks of one codec that are decoded at once. A device takes its three lists in order.
+struct DecodeBatch {
   /// Of the scratch, and of every part that it is cut into.
   static constexpr std::uint64_t alignment = 256;
-
-  /// Of one chunk's frames, from its slot.
-  struct Copy {
-    std::span<const std::byte> from;
-    std::byte* to = nullptr;
-  };
 
   struct Plane {
     std::span<const std::byte> stored;  ///< On a multiple of `frame_alignment`.
@@ -61,22 +52,17 @@ class DecodeBatch {
     std::vector<Piece> pieces;
   };
 
-  DecodeBatch(Codec its_codec, std::span<std::byte> scratch) : codec(its_codec), spare(scratch) {}
+  /// `room` is the order's memory on the device. It begins with the frames, which match their
+  /// checksums.
+  void add(const DecodeOrder& order, std::span<std::byte> room);
 
-  /// The spare scratch must hold the order's memory.
-  void add(const DecodeOrder& order);
-
-  Codec codec;
-  std::vector<Copy> copies;
+  Codec codec = Codec::zstd;
+  std::size_t chunks = 0;
   std::vector<Plane> planes;
   std::vector<MergeRun> runs;
   std::vector<Delivery> deliveries;
   DecodeDemand demand;
   std::span<std::byte> spare;  ///< For the device to work in.
-
- private:
-  std::span<std::byte> take(std::uint64_t bytes);
-  MergeRun add_planes(const FrameEntry& entry, std::uint64_t plain, const std::byte* stored);
 };
 
 /// Decodes one batch at a time on a device, beside its other lanes.
@@ -85,6 +71,9 @@ class DecodeLane {
   virtual ~DecodeLane() = default;
   /// The spare scratch that such a batch needs. Any thread may ask at any time.
   virtual std::uint64_t work_size(Codec codec, const DecodeDemand& demand) const = 0;
+  std::uint64_t size_for(Codec codec, const DecodeDemand& demand) const {
+    return demand.memory + work_size(codec, demand);
+  }
   /// The batch lasts until the fence has been waited for. This and the fence throw a Refusal if the
   /// decoder rejects it, and leave nothing in flight whatever they throw.
   virtual std::unique_ptr<Fence> launch(const DecodeBatch& batch) = 0;

@@ -2,123 +2,115 @@
 
 #include <utility>
 
+#include "crc32c.hpp"
 #include "fail.hpp"
 #include "refusal.hpp"
 #include "text.hpp"
 
 namespace headrace {
 
-// A batch on its lane. Until the queue has closed it, only the holder of the queue's lock uses it.
-class DecodeQueue::Flight {
+namespace {
+
+// One chunk's part in a flight.
+class Member {
  public:
-  Flight(DecodeQueue& queue, Lane& lane, Codec codec)
-      : batch(codec, {lane.scratch.data, lane.scratch.size}), queue_(queue), lane_(lane) {}
-
-  void launch() {
-    const std::lock_guard lock(mutex_);
-    if (std::exchange(is_launched_, true)) return;
-    keep_error([&] { fence_ = lane_.hardware->launch(batch); });
-  }
-
-  // Waits for its end, and frees its lane.
-  std::exception_ptr land() {
-    queue_.close(*this);
-    launch();
-    const std::lock_guard lock(mutex_);
-    if (std::exchange(has_landed_, true)) return error_;
-    if (const auto fence = std::exchange(fence_, nullptr)) {
-      keep_error([&] {
-        fence->wait();
-        phases_ = fence->phases();
-      });
+  explicit Member(DecodeOrder order) : order_(std::move(order)) {}
+  Member(const Member&) = delete;
+  Member& operator=(const Member&) = delete;
+  // A batch must not outlive a member's targets.
+  ~Member() {
+    if (has_boarded_) {
+      flight_->land();
+    } else if (flight_) {
+      flight_->cancel();
     }
-    queue_.give_back(lane_);
-    return error_;
   }
 
-  // The first member to ask gets them.
-  std::vector<Span> take_phases() {
-    const std::lock_guard lock(mutex_);
-    return std::exchange(phases_, {});
+  const DecodeOrder& order() const { return order_; }
+  DecodeFlight& flight() const { return *flight_; }
+
+  bool book(std::shared_ptr<DecodeFlight> flight) {
+    if (flight) room_ = flight->book(order_);
+    if (!room_.empty()) flight_ = std::move(flight);
+    return flight_ != nullptr;
   }
 
-  DecodeBatch batch;
+  // The device works out the checksums on the way, so that the CPU touches no byte.
+  std::unique_ptr<Fence> copy(Device& device, const Landing& read) {
+    const auto& [frames, first, last] = order_.run;
+    const Extent all = order_.run.stored();
+    for (std::size_t frame = first; frame <= last; ++frame) {
+      const Extent place = frames->stored(frame, frame);
+      sums_.push_back({0, static_cast<std::uint32_t>(place.size), place.offset - all.offset});
+    }
+    const Piece piece{.origin = all.offset, .target = room_.data(), .count = all.size};
+    return device.deliver(read, {{&piece, 1}, sums_}, Hurry::no);
+  }
+
+  void board() {
+    std::size_t frame = order_.run.first;
+    for (const Segment& sum : sums_)
+      order_.run.frames->check(frame++, crc_finish(sum.remainder, sum.size));
+    flight_->board(order_, room_);
+    has_boarded_ = true;
+  }
 
  private:
-  void keep_error(const auto& step) {
-    try {
-      step();
-    } catch (...) {
-      error_ = std::current_exception();
-    }
-  }
-
-  DecodeQueue& queue_;
-  Lane& lane_;
-  std::mutex mutex_;  // is taken before the queue's
-  bool is_launched_ = false;
-  bool has_landed_ = false;
-  std::unique_ptr<Fence> fence_;
-  std::exception_ptr error_;
-  std::vector<Span> phases_;
+  const DecodeOrder order_;
+  std::shared_ptr<DecodeFlight> flight_;
+  std::span<std::byte> room_;
+  std::vector<Segment> sums_;
+  bool has_boarded_ = false;
 };
 
-class DecodeQueue::Ticket final : public Fence {
- public:
-  Ticket() = default;
-  Ticket(const Ticket&) = delete;
-  Ticket& operator=(const Ticket&) = delete;
-  // A batch must not outlive a member's slot and targets.
-  ~Ticket() override {
-    if (flight) flight->land();
-  }
-
+struct Copied final : Fence {
   void wait() override {
-    if (const auto error = flight->land()) std::rethrow_exception(error);
+    if (copy) copy->wait();
+    member->board();
   }
-  std::vector<Span> phases() override { return flight->take_phases(); }
+  std::vector<Span> phases() override { return copy ? copy->phases() : std::vector<Span>(); }
 
-  std::shared_ptr<Flight> flight;
+  std::shared_ptr<Member> member;
+  std::unique_ptr<Fence> copy;
 };
+
+struct Decoded final : Fence {
+  void wait() override {
+    if (const auto error = member->flight().land()) std::rethrow_exception(error);
+  }
+  std::vector<Span> phases() override { return member->flight().take_phases(); }
+
+  std::shared_ptr<Member> member;
+};
+
+}  // namespace
 
 DecodeQueue::DecodeQueue(Device& device, const Sizing& sizing)
     : device_(device), lane_size_(sizing.decode_lane_size), most_lanes_(sizing.decode_lanes) {
   idle_.reserve(most_lanes_);
 }
 
-std::unique_ptr<Fence> DecodeQueue::start(const FrameRun& run, const Landing& read,
-                                          std::span<const Piece> pieces) {
+DecodeQueue::Fences DecodeQueue::start(const FrameRun& run, const Landing& read,
+                                       std::vector<Piece> pieces) {
   const DecodeLane& judge = *first_lane().hardware;
   const Codec codec = run.frames->codec();
-  const auto size_for = [&](const DecodeDemand& demand) {
-    return demand.memory + judge.work_size(codec, demand);
-  };
-  const DecodeOrder order(run, read, pieces);
-  if (size_for(order.demand) > lane_size_) {
+  const auto member = std::make_shared<Member>(DecodeOrder(run, std::move(pieces)));
+  if (judge.size_for(codec, member->order().demand) > lane_size_) {
     throw Refusal({"decode_budget_low",
                    fmt::format("Some frames need more than {} on the GPU, so the CPU decodes them.",
                                format_bytes(lane_size_)),
                    "Raise the option decode_gpu_budget, or lower chunk_size."});
   }
 
-  auto ticket = std::make_unique<Ticket>();
-  std::unique_lock lock(mutex_);
-  while (!open_ || open_->batch.codec != codec ||
-         size_for(open_->batch.demand + order.demand) > lane_size_) {
-    if (const auto full = std::exchange(open_, nullptr)) {
-      lock.unlock();
-      full->launch();
-      lock.lock();
-    } else if (Lane* lane = take_lane()) {
-      open_ = std::make_shared<Flight>(*this, *lane, codec);
-      break;
-    } else {
-      has_room_.wait(lock);
-    }
+  {
+    const std::lock_guard lock(booking_);
+    if (!member->book(open_.lock())) member->book(open_flight(codec));
   }
-  ticket->flight = open_;
-  open_->batch.add(order);
-  return ticket;
+  auto copied = std::make_unique<Copied>();
+  auto decoded = std::make_unique<Decoded>();
+  copied->member = decoded->member = member;
+  copied->copy = member->copy(device_, read);
+  return {std::move(copied), std::move(decoded)};
 }
 
 const DecodeQueue::Lane& DecodeQueue::first_lane() {
@@ -140,27 +132,25 @@ void DecodeQueue::add_lane() {
   idle_.push_back(&lanes_.back());
 }
 
-DecodeQueue::Lane* DecodeQueue::take_lane() {
+std::shared_ptr<DecodeFlight> DecodeQueue::open_flight(Codec codec) {
+  std::unique_lock lock(mutex_);
   try {
     if (idle_.empty() && lanes_.size() < most_lanes_) add_lane();
-  } catch (const std::bad_alloc&) {
-    return nullptr;  // The lanes that there are will do, until the device has room again.
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+    // The lanes that there are will do, until the device has room again.
   }
-  if (idle_.empty()) return nullptr;
-  Lane* lane = idle_.back();
+  has_room_.wait(lock, [&] { return !idle_.empty(); });
+  Lane* const lane = idle_.back();
+  const auto give_back = [this, lane] {
+    const std::lock_guard giving(mutex_);
+    idle_.push_back(lane);
+    has_room_.notify_one();
+  };
+  auto flight = std::make_shared<DecodeFlight>(
+      codec, *lane->hardware, std::span(lane->scratch.data, lane->scratch.size), give_back);
   idle_.pop_back();
-  return lane;
-}
-
-void DecodeQueue::close(const Flight& flight) {
-  const std::lock_guard lock(mutex_);
-  if (open_.get() == &flight) open_ = nullptr;
-}
-
-void DecodeQueue::give_back(Lane& lane) {
-  const std::lock_guard lock(mutex_);
-  idle_.push_back(&lane);
-  has_room_.notify_all();
+  open_ = flight;
+  return flight;
 }
 
 }  // namespace headrace

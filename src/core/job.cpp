@@ -117,24 +117,22 @@ void Job::copy(Device& device, Hurry hurry) {
   if (decoder != nullptr) {
     pin_once(*slot, device, ledger->tally());
     try {
-      fence = decoder->start(*chunk.frames, landing_of(*this), pieces);
+      auto fences = decoder->start(*chunk.frames, landing_of(*this), pieces);
+      fence = std::move(fences.copied);
+      decoded = std::move(fences.decoded);
       return;
     } catch (const Refusal& refusal) {
-      decode_on_cpu(refusal.reason());
+      ledger->tally().fallback(refusal.reason());
+      decoder = nullptr;
     }
   }
-  const auto decoded = chunk.frames ? decode_chunk(chunk, slot->bytes, device.traits().id.is_host())
-                                    : landing_of(*this);
-  if (!decoded) return;
-  const Landing& landing = *decoded;
+  const auto plain = chunk.frames ? decode_chunk(chunk, slot->bytes, device.traits().id.is_host())
+                                  : landing_of(*this);
+  if (!plain) return;
+  const Landing& landing = *plain;
   if (slot != nullptr && !landing.on_device) pin_once(*slot, device, ledger->tally());
   fence = direction() == Direction::read ? device.deliver(landing, {pieces, segments}, hurry)
                                          : device.collect(landing, {pieces, segments}, hurry);
-}
-
-void Job::decode_on_cpu(const Reason& why) {
-  ledger->tally().fallback(why);
-  decoder = nullptr;
 }
 
 Moved Job::account() const {

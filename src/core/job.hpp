@@ -45,9 +45,11 @@ struct Job {
   std::unique_ptr<Pin> window_pin;
   std::vector<Segment> segments;
   std::unique_ptr<Fence> fence;
+  std::unique_ptr<Fence> decoded;  ///< Follows that one, where the device decodes.
 
   bool gives_way = false;          ///< A window that is to be copied through slots instead.
   DecodeQueue* decoder = nullptr;  ///< Of its frames, unless the CPU decodes or sums them.
+  bool is_released = false;        ///< By the Backlog.
   unsigned steps_begun = 0;
   std::size_t open_accesses = 0;
   std::optional<Route> route_taken;  ///< Where the store has said.
@@ -73,8 +75,6 @@ struct Job {
   void check_route();
   /// Starts the device step. It has ended unless it leaves a fence.
   void copy(Device& device, Hurry hurry);
-  /// After the device has refused its frames: makes the next `copy` decode them on the CPU.
-  void decode_on_cpu(const Reason& why);
   /// After both steps: hands on the sums, which may throw, and counts the bytes.
   Moved account() const;
 };

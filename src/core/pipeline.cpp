@@ -32,8 +32,12 @@ Pipeline::Pipeline(std::unique_ptr<Device> device, Sizing sizing, Meter meter)
       const std::lock_guard lock(mutex_);
       return backlog_.pool_use(device_->traits().id);
     });
-    threads_.reserve(sizing_.threads + 1);
-    threads_.push_back(start_thread("headrace-fence", sizing_.cpus, [this] { retire(); }));
+    threads_.reserve(sizing_.threads + 2);
+    threads_.push_back(start_thread("headrace-fence", sizing_.cpus, [this] { retire(copying_); }));
+    if (decoder_) {
+      threads_.push_back(
+          start_thread("headrace-decode", sizing_.cpus, [this] { retire(decoding_); }));
+    }
     for (unsigned i = 0; i < sizing_.threads; ++i) {
       threads_.push_back(start_thread("headrace-copy", sizing_.cpus, [this] { work(); }));
     }
@@ -53,7 +57,8 @@ void Pipeline::stop() {
     stopping_ = true;
   }
   runnable_.notify_all();
-  fence_queued_.notify_all();
+  copying_.queued.notify_all();
+  decoding_.queued.notify_all();
   for (std::thread& thread : threads_) thread.join();
 }
 
@@ -62,7 +67,7 @@ unsigned Pipeline::spare_threads() const {
          static_cast<unsigned>(std::min<std::size_t>(open_jobs_, sizing_.threads - 1));
 }
 
-Jobs Pipeline::open(Plan plan, Store& store, Ledger& ledger) {
+Jobs Pipeline::open(Plan plan, Store& store, Ledger& ledger, DecodeQueue* decoder) {
   Jobs jobs(plan.size());
   std::ranges::generate(jobs, [] { return std::make_unique<Job>(); });
   ledger.open(plan);
@@ -71,7 +76,7 @@ Jobs Pipeline::open(Plan plan, Store& store, Ledger& ledger) {
     jobs[i]->chunk = std::move(plan[i]);
     jobs[i]->ledger = &ledger;
     jobs[i]->store = &store;
-    if (jobs[i]->chunk.frames) jobs[i]->decoder = decoder_.get();
+    if (jobs[i]->chunk.frames) jobs[i]->decoder = decoder;
   }
   return jobs;
 }
@@ -79,7 +84,7 @@ Jobs Pipeline::open(Plan plan, Store& store, Ledger& ledger) {
 void Pipeline::submit(Plan plan, Store& store, Ledger& ledger, bool start_here) {
   const auto stream = ledger.terms().stream;
   const bool must_wait = stream && !device_->is_idle(*stream);
-  Jobs jobs = open(std::move(plan), store, ledger);
+  Jobs jobs = open(std::move(plan), store, ledger, decoder_.get());
   if (must_wait) return queue_after_stream(std::move(jobs), ledger);
   std::unique_lock lock(mutex_);
   const bool leaves_to_watch =
@@ -230,8 +235,8 @@ void Pipeline::take_device_step(std::unique_ptr<Job>& job, Runner runner) {
   if (!job->fence) return;
   const std::lock_guard lock(mutex_);
   backlog_.delivered(*job);
-  fenced_.push_back(std::move(job));
-  fence_queued_.notify_one();
+  copying_.jobs.push_back(std::move(job));
+  copying_.queued.notify_one();
 }
 
 void Pipeline::reroute(const Job& job, Choice choice) {
@@ -239,7 +244,7 @@ void Pipeline::reroute(const Job& job, Choice choice) {
   if (job.chunk.frames) limits.frames = job.chunk.frames->frames;
   Jobs jobs =
       open(make_plan(job.direction(), job.chunk.pieces, limits, [&](Extent) { return choice; }),
-           *job.store, *job.ledger);
+           *job.store, *job.ledger, job.decoder);
   const std::lock_guard lock(mutex_);
   for (auto& each : jobs) backlog_.push(std::move(each));
   runnable_.notify_one();
@@ -267,55 +272,67 @@ void Pipeline::recover(const Job& job, const std::exception_ptr& error) {
   }
 }
 
-void Pipeline::retire() {
+void Pipeline::retire(Fenced& fenced) {
   for (;;) {
     std::unique_lock lock(mutex_);
-    fence_queued_.wait(lock, [&] { return stopping_ || !fenced_.empty(); });
-    if (fenced_.empty()) return;
-    auto job = std::move(fenced_.front());
-    fenced_.pop_front();
+    fenced.queued.wait(lock, [&] { return stopping_ || !fenced.jobs.empty(); });
+    if (fenced.jobs.empty()) return;
+    auto job = std::move(fenced.jobs.front());
+    fenced.jobs.pop_front();
     lock.unlock();
+    bool goes_on = false;
     try {
-      wait_for_fence(*job);
+      goes_on = wait_for_fence(*job);
     } catch (...) {
       job->ledger->fail(std::current_exception());
-      finish(std::move(job), false);
-      continue;
     }
-    if (job->steps_begun == 2) {
-      finish(std::move(job), true);
-      continue;
-    }
-    lock.lock();
-    backlog_.push(std::move(job));
-    runnable_.notify_one();
+    goes_on ? pass_on(std::move(job)) : finish(std::move(job), false);
   }
 }
 
-// Frames that the device rejects take the step again. The CPU then decodes them, or names the
-// fault.
-void Pipeline::wait_for_fence(Job& job) {
+// Frames that the device rejects are read again. The CPU then decodes them, or names the fault.
+bool Pipeline::wait_for_fence(Job& job) {
   const auto fence = std::exchange(job.fence, nullptr);
   try {
     fence->wait();
   } catch (const Refusal& refusal) {
-    if (job.decoder == nullptr) throw;
-    job.decode_on_cpu(refusal.reason());
-    --job.steps_begun;
+    if (std::exchange(job.decoder, nullptr) == nullptr) throw;
+    job.ledger->tally().fallback(refusal.reason());
+    reroute(job, {job.chunk.route, job.chunk.not_direct});
+    return false;
   }
-  Meter::end_step(job);
-  job.timing.phases = fence->phases();
+  if (!job.decoded) Meter::end_step(job);
+  std::ranges::copy(fence->phases(), std::back_inserter(job.timing.phases));
+  return true;
+}
+
+void Pipeline::pass_on(std::unique_ptr<Job> job) {
+  if (job->decoded) {
+    release(*job);
+    job->fence = std::move(job->decoded);
+    const std::lock_guard lock(mutex_);
+    decoding_.jobs.push_back(std::move(job));
+    return decoding_.queued.notify_one();
+  }
+  if (job->steps_begun == 2) return finish(std::move(job), true);
+  const std::lock_guard lock(mutex_);
+  backlog_.push(std::move(job));
+  runnable_.notify_one();
+}
+
+void Pipeline::release(Job& job) {
+  if (std::exchange(job.is_released, true)) return;
+  job.window_pin.reset();
+  job.window = {};
+  const std::lock_guard lock(mutex_);
+  backlog_.release(job);
+  if (backlog_.has_runnable()) runnable_.notify_one();
 }
 
 void Pipeline::finish(std::unique_ptr<Job> job, bool delivered) {
   Meter::end_step(*job);
-  job->window_pin.reset();
-  job->window = {};
-  {
-    const std::lock_guard lock(mutex_);
-    backlog_.release(*job);
-    if (backlog_.has_runnable()) runnable_.notify_one();
-  }
+  job->decoded.reset();
+  release(*job);
   --open_jobs_;
   try {
     if (delivered) meter_.record(*job, job->account());

@@ -19,7 +19,8 @@ namespace headrace {
 ///   to write:  lease -> device step -> wait for the fence -> storage step -> release
 ///
 /// Workers take the steps, and one more thread sleeps on the fences, in order. For a brief transfer
-/// those hand-overs would cost more than the work, so its caller may take the steps itself.
+/// those hand-overs would cost more than the work, so its caller may take the steps itself. Frames
+/// that a GPU decodes have a second fence, after the release, and that has a thread of its own.
 class Pipeline {
  public:
   /// Counts a thread that waits for a transfer, or works on it.
@@ -68,13 +69,18 @@ class Pipeline {
     std::mutex mutex;
     Pipeline* pipeline = nullptr;
   };
+  struct Fenced {
+    std::deque<std::unique_ptr<Job>> jobs;
+    std::condition_variable queued;
+  };
 
   void stop();
   void work();
   void sleep(std::unique_lock<std::mutex>& lock);
-  void retire();
-  static void wait_for_fence(Job& job);
-  Jobs open(Plan plan, Store& store, Ledger& ledger);
+  void retire(Fenced& fenced);
+  bool wait_for_fence(Job& job);
+  void pass_on(std::unique_ptr<Job> job);
+  Jobs open(Plan plan, Store& store, Ledger& ledger, DecodeQueue* decoder);
   void queue_after_stream(Jobs jobs, Ledger& ledger);
   void run(std::unique_ptr<Job> job, Runner runner);
   void advance(std::unique_ptr<Job>& job, Runner runner);
@@ -83,6 +89,7 @@ class Pipeline {
   void start_accesses(std::unique_ptr<Job> job, const std::vector<Access>& accesses);
   void reroute(const Job& job, Choice choice);
   void recover(const Job& job, const std::exception_ptr& error);
+  void release(Job& job);
   void finish(std::unique_ptr<Job> job, bool delivered);
 
   const std::unique_ptr<Device> device_;
@@ -95,12 +102,12 @@ class Pipeline {
 
   std::mutex mutex_;  // guards what follows; never held during I/O or a device call
   Backlog backlog_;
-  std::deque<std::unique_ptr<Job>> fenced_;
+  Fenced copying_;
+  Fenced decoding_;
   bool stopping_ = false;
   bool callers_help_ = false;  // since the last watch began
   bool is_watched_ = false;
   std::condition_variable runnable_;
-  std::condition_variable fence_queued_;
 
   std::vector<std::thread> threads_;
 };

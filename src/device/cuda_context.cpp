@@ -181,7 +181,7 @@ CudaEvent make_event() {
 PinnedWords make_pinned_words(std::size_t count) {
   void* words = nullptr;
   check_cuda(cudaHostAlloc(&words, count * sizeof(std::uint32_t), cudaHostAllocMapped),
-             "pin memory for checksums");
+             "pin host memory");
   return PinnedWords(static_cast<std::uint32_t*>(words));
 }
 

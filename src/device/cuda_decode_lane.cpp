@@ -1,6 +1,7 @@
 #include "cuda_decode_lane.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "cuda_kernels.hpp"
@@ -49,8 +50,8 @@ T get(std::span<const std::byte> image, std::size_t array, std::size_t index) {
 }
 
 // The sizes made start as zeros, so that a plane that nvCOMP passes over does not count as done.
-std::vector<std::byte> image_of(const DecodeBatch& batch, const Tables& at) {
-  std::vector<std::byte> image(at.end);
+void draw_image(const DecodeBatch& batch, const Tables& at, std::span<std::byte> image) {
+  std::ranges::fill(image.subspan(at.sizes_made), std::byte{0});
   for (std::size_t i = 0; i < batch.runs.size(); ++i) put(image, 0, i, batch.runs[i]);
   for (std::size_t i = 0; i < batch.planes.size(); ++i) {
     const Plane& plane = batch.planes[i];
@@ -59,7 +60,6 @@ std::vector<std::byte> image_of(const DecodeBatch& batch, const Tables& at) {
     put(image, at.outputs, i, plane.plain.data());
     put(image, at.output_sizes, i, plane.plain.size());
   }
-  return image;
 }
 
 void queue_decompression(const DecodeBatch& batch, const Tables& at, cudaStream_t stream) {
@@ -79,23 +79,16 @@ void queue_decompression(const DecodeBatch& batch, const Tables& at, cudaStream_
 // A batch on its way. The GPU works on it until `wait` returns or throws.
 class Decoding final : public Fence {
  public:
-  Decoding(int ordinal, const DecodeBatch& batch, CudaFences& fences, cudaStream_t copies,
+  // `image` is pinned, and holds the tables.
+  Decoding(const DecodeBatch& batch, std::span<std::byte> image, CudaFences& fences,
            cudaStream_t stream)
-      : ordinal_(ordinal), stream_(stream), batch_(batch) {
-    const OnGpu on_gpu(ordinal_);
-    queue_or_drain(copies, [&] {
-      copied_ = fences.timed(copies, [&](CudaFence& fence) { queue_frames(fence, copies); });
-      decoded_ = fences.timed(stream_, [&](CudaFence& fence) { queue_work(fence); });
-    });
+      : stream_(stream), batch_(batch), image_(image) {
+    draw_image(batch_, at_, image_);
+    decoded_ = fences.timed(stream_, [&](CudaFence& fence) { queue_work(fence); });
   }
 
   void wait() override {
     decoded_->wait();
-    if (batch_.planes.empty()) return;
-    const OnGpu on_gpu(ordinal_);
-    queue_copy(batch_.spare.first(at_.end).subspan(at_.sizes_made), &image_[at_.sizes_made],
-               stream_);
-    check_cuda(cudaStreamSynchronize(stream_), "finish a copy");
     for (std::size_t i = 0; i < batch_.planes.size(); ++i) {
       nvcomp::check(get<int>(image_, at_.statuses, i));
       if (get<std::size_t>(image_, at_.sizes_made, i) != batch_.planes[i].plain.size())
@@ -103,25 +96,15 @@ class Decoding final : public Fence {
     }
   }
 
-  std::vector<Span> phases() override {
-    std::vector<Span> all = copied_->phases();
-    std::ranges::copy(decoded_->phases(), std::back_inserter(all));
-    return all;
-  }
+  std::vector<Span> phases() override { return decoded_->phases(); }
 
  private:
-  void queue_frames(CudaFence& fence, cudaStream_t copies) const {
-    for (const auto& [from, to] : batch_.copies) queue_copy(from, to, copies);
-    fence.end_phase("copy");
-  }
-
   void queue_work(CudaFence& fence) const {
-    // A copy from pageable memory may wait for its stream, so it goes while that is idle.
     queue_copy(image_, batch_.spare.data(), stream_);
-    copied_->hold_back(stream_);
-    fence.end_phase("wait for the copy");
     if (!batch_.planes.empty()) {
       queue_decompression(batch_, at_, stream_);
+      queue_copy(batch_.spare.first(at_.end).subspan(at_.sizes_made), &image_[at_.sizes_made],
+                 stream_);
       fence.end_phase("nvCOMP");
     }
     const std::span runs(reinterpret_cast<const MergeRun*>(batch_.spare.data()),
@@ -134,19 +117,16 @@ class Decoding final : public Fence {
     }
   }
 
-  const int ordinal_;
   cudaStream_t stream_;
   const DecodeBatch& batch_;
   const Tables at_{batch_.demand};
-  std::vector<std::byte> image_ = image_of(batch_, at_);
-  std::unique_ptr<CudaFence> copied_;
+  const std::span<std::byte> image_;
   std::unique_ptr<CudaFence> decoded_;
 };
 
 class NvcompLane final : public DecodeLane {
  public:
-  NvcompLane(int ordinal, CudaFences& fences, cudaStream_t copies)
-      : ordinal_(ordinal), fences_(fences), copies_(copies) {}
+  NvcompLane(int ordinal, CudaFences& fences) : ordinal_(ordinal), fences_(fences) {}
 
   std::uint64_t work_size(Codec codec, const DecodeDemand& demand) const override {
     const std::uint64_t tables = Tables(demand).temporary;
@@ -156,22 +136,32 @@ class NvcompLane final : public DecodeLane {
   }
 
   std::unique_ptr<Fence> launch(const DecodeBatch& batch) override {
-    return std::make_unique<Decoding>(ordinal_, batch, fences_, copies_, stream_.get());
+    const OnGpu on_gpu(ordinal_);
+    const std::size_t size = Tables(batch.demand).end;
+    if (size > image_size_) {
+      // Freeing pinned memory waits for the GPU, so it should seldom have to grow.
+      const std::size_t room = std::bit_ceil(std::max(size, 256 * KiB));
+      image_ = make_pinned_words(room / sizeof(std::uint32_t));
+      image_size_ = room;
+    }
+    const std::span image(reinterpret_cast<std::byte*>(image_.get()), size);
+    return std::make_unique<Decoding>(batch, image, fences_, stream_.get());
   }
 
  private:
   const int ordinal_;
   CudaFences& fences_;
-  cudaStream_t copies_;
+  PinnedWords image_;
+  std::size_t image_size_ = 0;
   const CudaStream stream_ = make_stream();
 };
 
 }  // namespace
 
-std::unique_ptr<DecodeLane> open_nvcomp_lane(int ordinal, CudaFences& fences, cudaStream_t copies) {
+std::unique_ptr<DecodeLane> open_nvcomp_lane(int ordinal, CudaFences& fences) {
   nvcomp::require();
   const OnGpu on_gpu(ordinal);
-  return std::make_unique<NvcompLane>(ordinal, fences, copies);
+  return std::make_unique<NvcompLane>(ordinal, fences);
 }
 
 }  // namespace headrace

@@ -94,7 +94,7 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<DecodeLane> open_decode_lane() override {
-    return open_nvcomp_lane(ordinal_, fences_, copy_stream(Direction::read));
+    return open_nvcomp_lane(ordinal_, fences_);
   }
 
  private:

@@ -54,10 +54,6 @@ void CudaFence::record() {
   check_cuda(cudaEventRecord(event_.get(), stream_), "record an event on the stream");
 }
 
-void CudaFence::hold_back(cudaStream_t other) const {
-  check_cuda(cudaStreamWaitEvent(other, event_.get(), 0), "order two streams");
-}
-
 void CudaFence::wait() {
   const OnGpu on_gpu(ordinal_);
   check_cuda(cudaEventSynchronize(event_.get()), "finish a copy");

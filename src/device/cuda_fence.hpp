@@ -60,8 +60,6 @@ class CudaFence final : public Fence {
   /// Names the work since the last phase, where it is timed.
   void end_phase(const char* name);
   void record();
-  /// After `record`: makes later work on another stream wait for it.
-  void hold_back(cudaStream_t other) const;
   void wait() override;
   std::vector<Span> phases() override;
 

@@ -169,7 +169,7 @@ TEST_P(DecodeLanes, MoreAreTakenOnceThereIsRoomAgain) {
   EXPECT_GT(deferred.usage().allocated, MiB);
 }
 
-TEST_P(DecodeLanes, ADamagedFrameNeverReachesTheDevice) {
+TEST_P(DecodeLanes, ADamagedFrameNeverReachesTheDecoder) {
   pack({half_noise(random, {"w", DType::bf16, {20'000}})});
   Bytes damaged = read_file(path);
   damaged[damaged.size() - 20] ^= 1;

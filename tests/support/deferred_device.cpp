@@ -277,16 +277,12 @@ void DeferredGpu::decode(const DecodeBatch& batch) {
     std::ranges::fill(reveal(address, size), std::byte{0xa5});
   };
   ++usage_.batches;
-  usage_.largest_batch = std::max(usage_.largest_batch, batch.copies.size());
+  usage_.largest_batch = std::max(usage_.largest_batch, batch.chunks);
   EXPECT_EQ(batch.demand.planes, batch.planes.size());
   EXPECT_EQ(batch.demand.runs, batch.runs.size());
   ASSERT_LE(work_size_for(batch.demand), batch.spare.size());
-  poison(batch.spare.data() - batch.demand.memory,
-         batch.demand.memory + work_size_for(batch.demand));
-  for (const auto& [from, to] : batch.copies) {
-    EXPECT_TRUE(faults_.refuse_slots || within(pins_, from.data())) << "a slot is not pinned";
-    std::ranges::copy(from, reveal(to, from.size()).begin());
-  }
+  poison(batch.spare.data(), work_size_for(batch.demand));
+  for (const auto& [stored, plain] : batch.planes) poison(plain.data(), plain.size());
   bool is_sound = !faults_.rejects_batches;
   const auto compressor = make_compressor(batch.codec);
   for (const auto& [stored, plain] : batch.planes) {
