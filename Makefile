@@ -75,6 +75,7 @@ bench: test-build package servers
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.remote
 	$(BIN)/python -m benchmarks.packing
+	$(BIN)/python -m benchmarks.feeding
 	@scripts/install-packages fio
 	$(BIN)/python -m benchmarks.tools
 

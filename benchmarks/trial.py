@@ -63,7 +63,7 @@ def run_trial(case: Case, loader: str, model: Model) -> Outcome:
         os.environ[f"HEADRACE_{key.upper()}"] = value
     load = LOADERS[name]()
     torch.zeros(1, device=GPU)
-    host_before, gpu_before = _memory_in_use()
+    host_before, gpu_before = memory_in_use()
     for _ in range(case.earlier_loads):
         load(model.files)
         if not case.reuse:
@@ -75,7 +75,7 @@ def run_trial(case: Case, loader: str, model: Model) -> Outcome:
     torch.cuda.synchronize()
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
 
-    host_after, gpu_after = _memory_in_use()
+    host_after, gpu_after = memory_in_use()
     cached_share = page_cache.cached_share(model.files)
     model.check(tensors)
     return Outcome(
@@ -89,7 +89,7 @@ def run_trial(case: Case, loader: str, model: Model) -> Outcome:
     )
 
 
-def _memory_in_use() -> tuple[int, int]:
+def memory_in_use() -> tuple[int, int]:
     status = Path("/proc/self/status").read_text()
     free, total = torch.cuda.mem_get_info()
     host = int(status.partition("RssAnon:")[2].split()[0]) * 1024

@@ -14,7 +14,8 @@ endfunction()
 
 if(HEADRACE_HAS_CUDA)
   set(gpu_sources cuda_checksums.cu cuda_context.cpp cuda_decode_lane.cpp cuda_device.cpp
-                  cuda_fence.cpp cuda_kernels.cu cuda_moves.cpp cuda_pin.cpp cuda_stopwatch.cpp)
+                  cuda_fence.cpp cuda_gather.cu cuda_kernels.cu cuda_moves.cpp cuda_pin.cpp
+                  cuda_stopwatch.cpp)
   set(gpu_libraries CUDA::cudart_static)
 else()
   set(gpu_sources no_cuda.cpp)
@@ -30,7 +31,7 @@ headrace_layer(codec
   USES headrace_base)
 headrace_layer(format
   SOURCES box.cpp checksums.cpp front.cpp header_json.cpp index.cpp manifest.cpp names.cpp
-          new_header.cpp packed.cpp safetensors.cpp seal.cpp sniff.cpp
+          new_header.cpp npy.cpp packed.cpp safetensors.cpp seal.cpp sniff.cpp
   USES headrace_codec)
 headrace_layer(cufile
   SOURCES checks.cpp config.cpp library.cpp session.cpp witness.cpp
@@ -54,18 +55,22 @@ headrace_layer(remote
           s3.cpp s3_listing.cpp target.cpp upload_store.cpp url_store.cpp
   USES headrace_core)
 headrace_layer(device
-  SOURCES host_device.cpp nvcomp.cpp ${gpu_sources}
+  SOURCES host_device.cpp host_gather.cpp nvcomp.cpp ${gpu_sources}
   USES headrace_core ${gpu_libraries})
 headrace_layer(ops
-  SOURCES check.cpp file.cpp fill.cpp folder.cpp listed_shard.cpp load.cpp load_into.cpp
-          model.cpp objects.cpp overlap.cpp ranges.cpp read_ahead.cpp reader.cpp relay.cpp
-          runtime.cpp selection.cpp shard.cpp strides.cpp verify.cpp
+  SOURCES allocation.cpp check.cpp file.cpp fill.cpp folder.cpp listed_shard.cpp load.cpp
+          load_into.cpp model.cpp objects.cpp overlap.cpp ranges.cpp read_ahead.cpp reader.cpp
+          relay.cpp runtime.cpp selection.cpp shard.cpp strides.cpp verify.cpp
   USES headrace_core headrace_format)
 headrace_layer(save
   SOURCES bucket_draft.cpp checkpoints.cpp copier.cpp copy.cpp draft.cpp durable.cpp errands.cpp
           estimate.cpp folder_draft.cpp launch.cpp open_step.cpp outgoing.cpp packer.cpp ranks.cpp
           repack.cpp run_folder.cpp save.cpp save_queue.cpp shelf.cpp snapshot.cpp staged.cpp
           writer.cpp
+  USES headrace_ops)
+headrace_layer(dataset
+  SOURCES catalog.cpp course.cpp dataset.cpp feeder.cpp field.cpp open_shards.cpp order.cpp pass.cpp
+          record_file.cpp ring.cpp shard_list.cpp
   USES headrace_ops)
 headrace_layer(factory
   SOURCES backends.cpp cache.cpp

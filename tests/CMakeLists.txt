@@ -6,6 +6,7 @@ add_executable(headrace_tests
   support/web_server.cpp
   cpp/bench_test.cpp
   cpp/checksum_test.cpp
+  cpp/dataset_test.cpp
   cpp/device_conformance_test.cpp
   cpp/device_decode_test.cpp
   cpp/direct_test.cpp
@@ -26,7 +27,7 @@ add_executable(headrace_tests
   cpp/sizing_test.cpp
   cpp/stats_test.cpp
   cpp/store_conformance_test.cpp)
-target_include_directories(headrace_tests PRIVATE support
+target_include_directories(headrace_tests PRIVATE support ${PROJECT_SOURCE_DIR}/src/dataset
                            $<TARGET_PROPERTY:headrace_doctor,INCLUDE_DIRECTORIES>)
 target_link_libraries(headrace_tests PRIVATE headrace fmt::fmt GTest::gmock GTest::gtest_main)
 # Checking a test's logic needs no speed, and optimising these takes minutes.

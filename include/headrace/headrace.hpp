@@ -3,6 +3,7 @@
 
 #include "headrace/checkpoints.hpp"
 #include "headrace/codec.hpp"
+#include "headrace/dataset.hpp"
 #include "headrace/doctor.hpp"
 #include "headrace/dtype.hpp"
 #include "headrace/engine.hpp"

@@ -11,6 +11,7 @@
 
 #include "allocator.hpp"
 #include "credentials.hpp"
+#include "dataset.hpp"
 #include "file.hpp"
 #include "headrace/detail/objects.hpp"
 #include "headrace/headrace.hpp"
@@ -159,6 +160,7 @@ void bind(nb::module_& module) {
   bind_request(module);
   bind_jobs(module);
   bind_reader(module);
+  bind_dataset(module);
   bind_file(module);
   bind_save(module);
 }

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from . import _native
 from ._checkpoints import Checkpoints
+from ._dataset import Dataset
 from ._doctor import Verdict, doctor
 from ._engine import Engine, Options
 from ._errors import (
@@ -37,6 +38,7 @@ __all__ = [
     "ArgumentError",
     "Checkpoints",
     "ChecksumError",
+    "Dataset",
     "DeviceError",
     "Engine",
     "Error",

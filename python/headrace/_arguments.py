@@ -45,6 +45,14 @@ def count_of(value: Any, what: str) -> int:
     raise ArgumentError(f"{what} must be an integer, and not negative; it is {value!r}")
 
 
+def size_of(value: object, what: str) -> int:
+    """Bytes, or text such as "5GB"."""
+    size = _native.parse_bytes(text_of(value, what)) if isinstance(value, str) else value
+    if size is None:
+        raise ArgumentError(f"{what} {value!r} is not a size such as '5GB'")
+    return count_of(size, what)
+
+
 def text_of(value: object, what: str) -> str:
     try:
         if isinstance(value, str):

@@ -2,7 +2,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _native
-from ._arguments import Path, count_of, native_engine, path_of, text_of
+from ._arguments import Path, native_engine, path_of, size_of, text_of
 from ._engine import Engine
 from ._errors import ArgumentError
 from ._pending import Save
@@ -80,13 +80,8 @@ def make_save_request(
             text_of(key, "a key of the metadata"): text_of(value, f"the metadata {key!r}")
             for key, value in metadata.items()
         }
-    if isinstance(max_shard_size, str):
-        size = _native.parse_bytes(text_of(max_shard_size, "max_shard_size"))
-        if size is None:
-            raise ArgumentError(f"max_shard_size {max_shard_size!r} is not a size such as '5GB'")
-        request.max_shard_size = size
-    elif max_shard_size is not None:
-        request.max_shard_size = count_of(max_shard_size, "max_shard_size")
+    if max_shard_size is not None:
+        request.max_shard_size = size_of(max_shard_size, "max_shard_size")
     if codec is not None:
         request.pack(text_of(codec, "codec"))
     if require is not None:

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "fail.hpp"
+#include "headrace/dataset.hpp"
 #include "json_output.hpp"
 
 namespace headrace {
@@ -11,6 +12,23 @@ namespace {
 // In the order of the enumeration.
 constexpr std::array<std::string_view, 7> route_names{"direct", "staged",      "cached", "mapped",
                                                       "compat", "unconfirmed", "remote"};
+
+Json json_of(const Report& report) {
+  return {{"bytes", report.bytes},
+          {"storage_bytes", report.storage_bytes},
+          {"seconds", report.seconds},
+          {"cpu_seconds", report.cpu_seconds},
+          {"device", report.device},
+          {"threads", report.threads},
+          {"routes", by_route(report.routes)},
+          {"verified", report.verified},
+          {"not_direct", report.not_direct},
+          {"fallbacks", report.fallbacks},
+          {"missing", report.missing},
+          {"unexpected", report.unexpected},
+          {"snapshot", report.snapshot},
+          {"decoded", report.decoded}};
+}
 
 }  // namespace
 
@@ -24,21 +42,19 @@ Route parse_route(std::string_view name) {
        quote(name));
 }
 
-std::string Report::to_json() const {
-  const Json json{{"bytes", bytes},
-                  {"storage_bytes", storage_bytes},
-                  {"seconds", seconds},
-                  {"cpu_seconds", cpu_seconds},
-                  {"device", device},
-                  {"threads", threads},
-                  {"routes", by_route(routes)},
-                  {"verified", verified},
-                  {"not_direct", not_direct},
-                  {"fallbacks", fallbacks},
-                  {"missing", missing},
-                  {"unexpected", unexpected},
-                  {"snapshot", snapshot},
-                  {"decoded", decoded}};
+std::string Report::to_json() const { return ascii_text(json_of(*this)); }
+
+std::string DatasetReport::to_json() const {
+  Json json = json_of(*this);
+  json.update({{"batches", batches},
+               {"records", records},
+               {"wait_seconds", wait_seconds},
+               {"compute_seconds", compute_seconds},
+               {"io_seconds", io_seconds},
+               {"overlap", overlap},
+               {"limit", limit},
+               {"prefetch_bytes", prefetch_bytes},
+               {"read_bytes", read_bytes}});
   return ascii_text(json);
 }
 

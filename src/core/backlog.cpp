@@ -21,7 +21,7 @@ Backlog::Backlog(const Sizing& sizing, const std::optional<NumaNode>& numa)
 
 Backlog::Queue& Backlog::queue_of(const Job& job) {
   if (job.chunk.route == Route::remote) return servers_[job.store->remote()->server()];
-  if (job.is_uncached()) return drives_[job.store->traits().drive];
+  if (job.is_uncached()) return drives_[{job.store->traits().drive, job.direction()}];
   if (job.direction() == Direction::write) return cached_writes_[job.store];
   return job.chunk.route == Route::mapped ? mapped_ : cached_;
 }

@@ -72,7 +72,8 @@ class Backlog {
   Queue cached_;
   Queue mapped_;
   std::map<const Store*, Queue> cached_writes_;
-  std::map<std::uint64_t, Queue> drives_;
+  // Reads do not queue behind a checkpoint's writes, nor those behind a dataset's reads.
+  std::map<std::pair<std::uint64_t, Direction>, Queue> drives_;
   std::map<std::uint64_t, Queue> servers_;
   std::map<std::uint64_t, Jobs> held_;
   std::uint64_t holds_ = 0;

@@ -64,6 +64,7 @@ struct DeviceTraits {
 };
 
 class DecodeLane;
+struct Gather;
 
 /// Where tensors live. Any thread may call it.
 class Device {
@@ -103,6 +104,8 @@ class Device {
   /// Collects as the next work on a caller's stream, so that later work there may change the
   /// targets. The fence marks that place in the stream, even where there is nothing to collect.
   virtual std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* stream) = 0;
+  /// Gathers records as the next work on a caller's stream. The spans need not outlast the call.
+  virtual std::unique_ptr<Fence> gather(std::span<const Gather> gathers, void* stream) = 0;
 
   /// Throws a Refusal where the device cannot decode frames itself. It outlives the lane.
   virtual std::unique_ptr<DecodeLane> open_decode_lane() = 0;

@@ -26,6 +26,10 @@ struct Terms {
   bool only_checks = false;
   /// False for a hop within the process, which the counters leave out.
   bool reaches_storage = true;
+  /// The thread that waits for it holds up no caller.
+  bool is_prefetch = false;
+  /// What it reads is to stay in the page cache.
+  bool fills_cache = false;
 };
 
 /// One transfer's open chunks and its first error, shared with the pipeline's threads.

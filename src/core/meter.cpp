@@ -58,7 +58,9 @@ void Meter::record(const Job& job, const Moved& moved) const {
 }
 
 std::optional<Clock::time_point> Meter::begin_wait(const Ledger& ledger) const {
-  const bool counts = counts_ && ledger.terms().direction == Direction::read && !ledger.is_idle();
+  const Terms& terms = ledger.terms();
+  const bool counts =
+      counts_ && terms.direction == Direction::read && !terms.is_prefetch && !ledger.is_idle();
   return counts ? std::optional(Clock::now()) : std::nullopt;
 }
 

@@ -75,7 +75,7 @@ Choice Router::choose(Store& store, Extent extent) {
   // The page cache takes a small write far sooner than a drive does.
   const bool is_cached =
       (terms_.direction == Direction::write && extent.size < sizing_.least_large_range()) ||
-      store.is_cached(extent);
+      terms_.fills_cache || store.is_cached(extent);
   const std::string_view why = why_not_direct(store, extent, is_cached);
   if (why.empty()) return Route::direct;
   if (is_cached) return {through_cache(store, extent), why};

@@ -31,6 +31,7 @@ struct StoreTraits {
   std::uint64_t drive = 0;         ///< Stores that share it share a queue.
   std::uint64_t alignment = 4096;  ///< Of the offset and length of an Access.
   bool in_memory = false;          ///< There is no drive behind its cache.
+  std::string version;             ///< Differs once the object has changed, where that can be told.
 };
 
 /// An aligned read or write that goes past the page cache, to a drive or to a server.

@@ -6,6 +6,7 @@
 #include "cuda_context.hpp"
 #include "cuda_decode_lane.hpp"
 #include "cuda_fence.hpp"
+#include "cuda_gather.hpp"
 #include "cuda_moves.hpp"
 #include "cuda_pin.hpp"
 #include "direction.hpp"
@@ -90,6 +91,13 @@ class CudaDevice final : public Device {
                           : queue_copies(Direction::write, landing, group.pieces, stream);
         }
       }
+    });
+  }
+
+  std::unique_ptr<Fence> gather(std::span<const Gather> gathers, void* its_stream) override {
+    auto* stream = static_cast<cudaStream_t>(its_stream);
+    return fences_.fenced(stream, [&](CudaFence&) {
+      for (const Gather& each : gathers) check_cuda(launch_gather(each, stream), "launch a kernel");
     });
   }
 

@@ -16,6 +16,7 @@
 #include "direction.hpp"
 #include "fail.hpp"
 #include "gpu.hpp"
+#include "host_gather.hpp"
 #include "refusal.hpp"
 #include "threads.hpp"
 
@@ -201,6 +202,11 @@ class HostDevice final : public Device {
     in_parallel("headrace-copy", captures.size(), [&](std::size_t i) {
       move(Direction::write, captures[i].landing, {captures[i].pieces});
     });
+    return nullptr;
+  }
+
+  std::unique_ptr<Fence> gather(std::span<const Gather> gathers, void* /*stream*/) override {
+    std::ranges::for_each(gathers, gather_on_host);
     return nullptr;
   }
 

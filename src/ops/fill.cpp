@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "allocation.hpp"
 #include "fail.hpp"
 #include "overlap.hpp"
 #include "text.hpp"
@@ -103,23 +104,11 @@ std::size_t Fill::end_of_batch(std::size_t first) const {
 
 void Fill::allocate_until(std::size_t end) {
   const auto batch = std::span(selection_.results).subspan(targets_.size(), end - targets_.size());
-  std::vector<Region> regions;
   try {
-    if (context_.options.allocator) regions = context_.options.allocator->allocate(batch);
-    if (regions.empty()) {
-      for (const TensorInfo& tensor : batch) regions.push_back(device_.allocate(tensor.bytes()));
-    }
+    Allocated made = allocate_tensors(batch, context_.options.allocator.get(), device_);
+    std::ranges::move(made.tensors, std::back_inserter(targets_));
   } catch (const std::bad_alloc&) {
     fail_no_room(started_bytes_ + device_.free_bytes());
-  }
-  for (std::size_t i = 0; i < batch.size(); ++i) {
-    if (i >= regions.size() || regions[i].size < batch[i].bytes() ||
-        (regions[i].data == nullptr && batch[i].bytes() > 0) ||
-        regions[i].device != device_.traits().id) {
-      fail(ErrorKind::argument, "the allocator gave tensor {} no region of {} bytes on {}",
-           quote(batch[i].name), batch[i].bytes(), to_string(device_.traits().id));
-    }
-    targets_.push_back({batch[i].dtype, batch[i].shape, std::move(regions[i]), {}, 0});
   }
 }
 
@@ -136,8 +125,7 @@ void Fill::append_pieces(PiecesByShard& all, std::size_t part) {
     append_overlap(pieces, stored, wanted, place, targets_[part]);
     for (Piece& piece : pieces) piece.item = part;
     const Shard& shard = place.shard();
-    // A frame's own checksum does for its bytes.
-    if (shard.checksums && !shard.frames) {
+    if (shard.needs_checks()) {
       checks_[part].emplace_front(shard, place.entry, stored.name).append(all.of(shard), pieces);
     } else {
       std::ranges::move(pieces, std::back_inserter(all.of(shard)));

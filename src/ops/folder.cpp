@@ -18,12 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 
-Names ending_in(Names names, std::string_view ending) {
-  std::erase_if(names,
-                [&](const std::string& name) { return !lower_case(name).ends_with(ending); });
-  return names;
-}
-
 fs::path cached_snapshot(const fs::path& repository) {
   const fs::path snapshots = repository / "snapshots";
   const Names revisions = names_in(snapshots);
@@ -70,17 +64,6 @@ bool is_uncommitted(const fs::path& folder, std::string_view name) {
          (is_rank_shard_name(plain_name(name)) && fs::exists(folder / ranks_folder_name, ignored));
 }
 
-// A packed file that lies beside its original does not count.
-Names shards_among(const Names& names) {
-  Names shards;
-  for (const std::string& name : names) {
-    const std::string original = original_name(name);
-    if (original == name ? is_safetensors_name(name) : !std::ranges::binary_search(names, original))
-      shards.push_back(name);
-  }
-  return shards;
-}
-
 [[noreturn]] void fail_no_model(const fs::path& folder, const Names& names) {
   std::string hint;
   for (const auto* ending : {".bin", ".pt", ".pth", ".ckpt", ".gguf"}) {
@@ -101,6 +84,22 @@ Names shards_among(const Names& names) {
 }
 
 }  // namespace
+
+Names ending_in(Names names, std::string_view ending) {
+  std::erase_if(names,
+                [&](const std::string& name) { return !lower_case(name).ends_with(ending); });
+  return names;
+}
+
+Names shards_among(const Names& names) {
+  Names shards;
+  for (const std::string& name : names) {
+    const std::string original = original_name(name);
+    if (original == name ? is_safetensors_name(name) : !std::ranges::binary_search(names, original))
+      shards.push_back(name);
+  }
+  return shards;
+}
 
 Names names_in(const fs::path& folder) {
   Names names;

@@ -8,6 +8,11 @@
 
 namespace headrace {
 
+/// In either case. The ending is in lower case.
+std::vector<std::string> ending_in(std::vector<std::string> names, std::string_view ending);
+/// The safetensors and packed files among sorted names, but no packed one beside its original.
+std::vector<std::string> shards_among(const std::vector<std::string>& names);
+
 /// Sorted. Hidden files are left out: macOS saves a "._name" beside each file that it copies.
 std::vector<std::string> names_in(const std::filesystem::path& folder);
 /// The same, but none where the folder does not exist.

@@ -28,6 +28,8 @@ struct Shard {
   const std::string& name() const { return store->traits().name; }
   /// Whether a read of it is checked, by its frames' checksums or else by its own.
   bool is_checked() const { return checksums || (frames && !is_stale); }
+  /// Whether its reads need a Check. A frame's own checksum does for its bytes.
+  bool needs_checks() const { return checksums && !frames; }
   /// What a report says of one that is stale.
   Reason staleness() const;
   /// How it is cut into frames, or would be.

@@ -11,6 +11,7 @@ class ObjectStore : public UrlStore {
   explicit ObjectStore(std::unique_ptr<HttpObject> object)
       : UrlStore(object->link()), object_(std::move(object)) {
     traits_.size = object_->size();
+    traits_.version = object_->version();
   }
 
   using UrlStore::start;

@@ -109,6 +109,28 @@ class DeferredGpu::Front final : public Device {
           return std::exception_ptr();
         }));
   }
+  std::unique_ptr<Fence> gather(std::span<const Gather> gathers, void* stream) override {
+    const Stream earlier = stream == nullptr ? Stream() : *static_cast<Stream*>(stream);
+    std::vector<std::function<void()>> calls;
+    for (const auto& [records, normals, lasts] : gathers) {
+      calls.emplace_back([this, how = records,
+                          own_normals = std::vector(normals.begin(), normals.end()),
+                          own_lasts = std::vector(lasts.begin(), lasts.end())] {
+        gpu_.gather({how, own_normals, own_lasts});
+      });
+    }
+    const auto queue = [this, calls] {
+      return gpu_.queue(Step::call, {}, {}, Hurry::no, nullptr, [calls] {
+        for (const auto& call : calls) call();
+      });
+    };
+    if (!earlier.valid()) return queue();
+    return std::make_unique<FutureFence>(std::async(std::launch::async, [earlier, queue] {
+      earlier.wait();
+      queue()->wait();
+      return std::exception_ptr();
+    }));
+  }
   std::unique_ptr<DecodeLane> open_decode_lane() override {
     const std::lock_guard lock(gpu_.mutex_);
     if (gpu_.faults_.has_no_decoder) throw Refusal({"no_nvcomp", "A test says so.", ""});
@@ -192,7 +214,8 @@ std::unique_ptr<Pin> DeferredGpu::pin(const Landing& memory) {
 }
 
 std::unique_ptr<Fence> DeferredGpu::queue(Step step, const Landing& source, const Cargo& cargo,
-                                          Hurry hurry, const DecodeBatch* batch) {
+                                          Hurry hurry, const DecodeBatch* batch,
+                                          std::function<void()> call) {
   std::unique_lock lock(mutex_);
   waiting_.push_back({step,
                       source,
@@ -200,6 +223,7 @@ std::unique_ptr<Fence> DeferredGpu::queue(Step step, const Landing& source, cons
                       cargo.segments,
                       faults_.failing_delivery-- == 0,
                       batch,
+                      std::move(call),
                       {}});
   ++usage_.unfinished;
   queued_.notify_one();
@@ -239,6 +263,7 @@ void DeferredGpu::perform(Delivery& delivery) {
   const std::lock_guard lock(mutex_);
   --usage_.unfinished;
   if (delivery.fails) throw Error(ErrorKind::device, "the pretended GPU failed");
+  if (delivery.step == Step::call) return delivery.call();
   delivery.step == Step::decode ? decode(*delivery.batch) : move(delivery);
 }
 
@@ -316,6 +341,13 @@ void DeferredGpu::merge(const MergeRun& run) {
                     .transform = {from, to},
                     .count = from == to ? merged.size() : run.count};
   host_->deliver({merged}, {{&piece, 1}}, Hurry::no);
+}
+
+void DeferredGpu::gather(Gather gather) {
+  RecordGather& how = gather.records;
+  how.ring = reveal(how.ring, how.capacity * how.elements * how.element.from_width).data();
+  how.target = reveal(how.target, how.count * how.elements * how.element.to_width).data();
+  host_->gather({&gather, 1}, nullptr);
 }
 
 }  // namespace headrace::test

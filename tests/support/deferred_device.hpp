@@ -15,6 +15,7 @@
 
 #include "decode_batch.hpp"
 #include "handles.hpp"
+#include "record_gather.hpp"
 
 namespace headrace::test {
 
@@ -64,7 +65,7 @@ class DeferredGpu {
   static constexpr std::uint64_t arena_size = std::uint64_t{4} << 30U;
   class Front;
   class Lane;
-  enum class Step : std::uint8_t { deliver, collect, sum, decode };
+  enum class Step : std::uint8_t { deliver, collect, sum, decode, call };
   struct Delivery {
     Step step = Step::deliver;
     Landing source;
@@ -72,18 +73,20 @@ class DeferredGpu {
     std::span<Segment> segments;
     bool fails = false;
     const DecodeBatch* batch = nullptr;
+    std::function<void()> call;
     std::promise<std::exception_ptr> done;
   };
 
   Region allocate(std::uint64_t bytes, DeviceId id);
   std::unique_ptr<Pin> pin(const Landing& memory);
   std::unique_ptr<Fence> queue(Step step, const Landing& source, const Cargo& cargo, Hurry hurry,
-                               const DecodeBatch* batch = nullptr);
+                               const DecodeBatch* batch = nullptr, std::function<void()> call = {});
   void run();
   void perform(Delivery& delivery);
   void move(Delivery& delivery);
   void decode(const DecodeBatch& batch);
   void merge(const MergeRun& run);
+  void gather(Gather gather);
   /// Fails the test unless all of it is allocated.
   std::span<std::byte> reveal(const std::byte* address, std::size_t size) const;
 

@@ -1,0 +1,1 @@
+"""Feeds a GPU from shards, beside PyTorch's DataLoader."""

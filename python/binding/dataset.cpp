@@ -1,0 +1,95 @@
+#include "dataset.hpp"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "allocator.hpp"
+#include "headrace/dataset.hpp"
+#include "interpreter.hpp"
+#include "values.hpp"
+
+namespace headrace::python {
+namespace {
+
+using Name = std::optional<std::string>;
+
+std::optional<DType> dtype_if_any(const Name& name) {
+  return name ? std::optional(dtype_from(*name)) : std::nullopt;
+}
+
+void bind_options(nb::module_& module) {
+  nb::class_<DatasetOptions>(module, "DatasetOptions")
+      .def(nb::init<>())
+      .def_rw("shuffle", &DatasetOptions::shuffle)
+      .def_rw("seed", &DatasetOptions::seed)
+      .def_rw("rank", &DatasetOptions::rank)
+      .def_rw("world_size", &DatasetOptions::world_size)
+      .def_rw("drop_last", &DatasetOptions::drop_last)
+      .def_rw("largest_batch", &DatasetOptions::largest_batch)
+      .def_rw("block_size", &DatasetOptions::block_size)
+      .def_rw("window_size", &DatasetOptions::window_size)
+      .def_rw("memory_budget", &DatasetOptions::memory_budget)
+      .def(
+          "cut",
+          [](DatasetOptions& self, const Shape& shape, const Name& dtype, std::uint64_t header,
+             std::uint64_t overlap, bool drop_partial) {
+            self.cut = {shape, dtype_if_any(dtype), header, overlap, drop_partial};
+          },
+          nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def(
+          "convert",
+          [](DatasetOptions& self, const Name& field, const Name& dtype,
+             const std::vector<float>& mean, const std::vector<float>& deviation,
+             std::optional<std::int64_t> axis) {
+            (field ? self.conversions[*field] : self.conversion) = {dtype_if_any(dtype), mean,
+                                                                    deviation, axis};
+          },
+          nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none());
+}
+
+void open(Dataset* self, const std::vector<nb::bytes>& paths, std::uint64_t batch,
+          DatasetOptions options, const LoadOptions& request) {
+  const Source shards = source_from(paths);
+  options.device = request.device;
+  options.verify = request.verify;
+  options.require = request.require;
+  options.engine = request.engine;
+  options.allocator = request.allocator;
+  options.poll = check_interrupts;
+  new (self) Dataset(without_gil([&] { return Dataset(shards, batch, options); }));
+}
+
+}  // namespace
+
+void bind_dataset(nb::module_& module) {
+  bind_options(module);
+  nb::class_<Dataset>(module, "Dataset")
+      .def("__init__", open)
+      .def("names",
+           [](const Dataset& self) {
+             nb::list names;
+             for (const TensorInfo& field : self.fields()) names.append(field.name);
+             return names;
+           })
+      .def("batches", &Dataset::batches)
+      .def("next",
+           [](Dataset& self, std::uintptr_t stream) {
+             nb::list batch;
+             for (const Tensor& tensor :
+                  without_gil([&] { return self.next(from_address<void>(stream)); })) {
+               batch.append(to_python(tensor));
+             }
+             return batch;
+           })
+      .def("stop", [](Dataset& self) { without_gil([&] { self.stop(); }); })
+      .def("set_epoch",
+           [](Dataset& self, std::uint64_t epoch) { without_gil([&] { self.set_epoch(epoch); }); })
+      .def("restore", [](Dataset& self,
+                         const DatasetState& state) { without_gil([&] { self.restore(state); }); })
+      .def("state", &Dataset::state)
+      .def("report", [](const Dataset& self) { return self.report().to_json(); });
+}
+
+}  // namespace headrace::python

@@ -1,0 +1,160 @@
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from . import _frameworks, _native
+from ._arguments import Source, Verify, count_of, make_request, paths_of, size_of
+from ._dataset_arguments import batch_range, place_in_world, set_conversions, set_cut, state_of
+from ._engine import Engine
+from ._errors import ArgumentError
+from ._report import Report, warn_about
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DatasetReport(Report):
+    """What one pass over an epoch did. docs/datasets.md describes each field."""
+
+    batches: int
+    records: int
+    wait_seconds: float
+    compute_seconds: float
+    io_seconds: float
+    overlap: float
+    limit: str
+    prefetch_bytes: int
+    read_bytes: int
+
+
+class Dataset:
+    """Batches of records from shards, which are read ahead while the consumer computes.
+
+    Each `for` loop is one pass over the current epoch. A batch is a tensor, or for safetensors
+    shards a dict of tensors. It is filled by the next work on the stream.
+
+    Args:
+        shards: A file, a folder, a glob, or a list of those; each may be a URL.
+        batch_size: Or (least, most), for batches of as many records as are ready.
+        device: As for `load`, and so are `framework`, `verify`, `require` and `engine`.
+        shuffle: Mixes blocks across the shards, and then records within a window.
+        seed: With the epoch, it decides that order. Every rank must give the same.
+        rank: This and `world_size` default to torch.distributed's.
+        drop_last: Leaves out a last batch that would be short.
+        dtype: Of the batches. This and the next three may be dicts, by a field's name.
+        mean: Is subtracted in float32. It is a number, or one for each channel.
+        std: Then divides.
+        channel_axis: Of a record. None means the only one that has so many channels.
+        record_shape: Cuts raw files, and .npy files of one dimension, into records.
+        stored_dtype: What raw files hold. None means `dtype`.
+        header: The bytes to skip in each raw file.
+        overlap: How much of its first dimension a record shares with the next.
+        drop_partial: Leaves out what follows a file's last whole record.
+        block_size: The most bytes of neighbouring records that a shuffle keeps together.
+        window_size: The bytes of such blocks whose records it then mixes.
+        memory_budget: The most bytes on the device for records that are read ahead.
+        stream: The consumer's. None means the one that is current as each batch is taken.
+    """
+
+    def __init__(
+        self,
+        shards: Source,
+        batch_size: int | tuple[int, int],
+        *,
+        device: object = None,
+        framework: str = "pt",
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        drop_last: bool = False,
+        dtype: object = None,
+        mean: object = None,
+        std: object = None,
+        channel_axis: int | Mapping[str, int] | None = None,
+        record_shape: int | Iterable[int] | None = None,
+        stored_dtype: object = None,
+        header: int = 0,
+        overlap: int = 0,
+        drop_partial: bool = False,
+        block_size: int | str = "1MiB",
+        window_size: int | str = "128MiB",
+        memory_budget: int | str | None = None,
+        verify: Verify = "auto",
+        require: str | None = None,
+        stream: object = None,
+        engine: Engine | None = None,
+    ) -> None:
+        options = _native.DatasetOptions()
+        least, options.largest_batch = batch_range(batch_size)
+        options.shuffle, options.drop_last = bool(shuffle), bool(drop_last)
+        options.seed = count_of(seed, "seed")
+        options.rank, options.world_size = place_in_world(rank, world_size)
+        options.block_size = size_of(block_size, "block_size")
+        options.window_size = size_of(window_size, "window_size")
+        if memory_budget is not None:
+            options.memory_budget = size_of(memory_budget, "memory_budget")
+        set_cut(options, record_shape, stored_dtype, header, overlap, drop_partial)
+        set_conversions(options, dtype, mean, std, channel_axis)
+        request = make_request(verify=verify, require=require, engine=engine)
+        self._adapter = _frameworks.named(framework)(device)
+        self._adapter.prepare(request, None)
+        self._native = _native.Dataset(paths_of(shards), least, options, request)
+        self._names = self._native.names()
+        self._stream = stream
+        self._has_length = options.largest_batch == least
+        self._pass: object = None
+        warn_about(self.report)
+
+    def __len__(self) -> int:
+        """The batches in an epoch, which every rank has."""
+        if not self._has_length:
+            raise TypeError("with a range of batch sizes, the number of batches is not known")
+        return self._native.batches()
+
+    def __bool__(self) -> bool:
+        return self._native.batches() > 0
+
+    def __iter__(self) -> Iterator[Any]:
+        """Ends any other pass. It starts where a state was just loaded, or else at the start."""
+        self._native.stop()
+        self._pass = object()
+        return self._batches(self._pass)
+
+    def _batches(self, own: object) -> Iterator[Any]:
+        adapter, is_array = self._adapter, self._names == [""]
+        try:
+            while self._pass is own:
+                with adapter.on_stream(self._stream) as handle:
+                    batch = self._native.next(handle)
+                if not batch:
+                    return
+                if not adapter.allocates:
+                    batch = list(map(adapter.adopt, batch))
+                yield batch[0] if is_array else dict(zip(self._names, batch, strict=True))
+        finally:
+            if self._pass is own:
+                self._native.stop()
+        raise ArgumentError("this pass was ended by another, by set_epoch or by load_state_dict")
+
+    @property
+    def epoch(self) -> int:
+        return self._native.state()["epoch"]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Setting the epoch of a state that was just loaded keeps the place in it."""
+        self._native.set_epoch(count_of(epoch, "epoch"))
+        self._pass = None
+
+    def state_dict(self) -> dict[str, int]:
+        """The place after the last batch that was taken. Every rank has the same."""
+        return self._native.state()
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Makes the next pass go on from there. Raises if the order would differ."""
+        self._native.restore(state_of(state))
+        self._pass = None
+
+    @property
+    def report(self) -> DatasetReport:
+        """Of the pass that is running, or else of the latest."""
+        return DatasetReport(**json.loads(self._native.report()))

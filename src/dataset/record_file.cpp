@@ -1,0 +1,138 @@
+#include "record_file.hpp"
+
+#include <algorithm>
+
+#include "fail.hpp"
+#include "npy.hpp"
+#include "packed.hpp"
+#include "sniff.hpp"
+#include "text.hpp"
+#include "transform.hpp"
+
+namespace headrace {
+namespace {
+
+using namespace std::string_view_literals;
+
+bool may_hold_tensors(std::string_view start) {
+  return looks_packed(start) || (start.size() > 8 && start.substr(4, 5) == "\0\0\0\0{"sv);
+}
+
+// Raw integers can begin as a header does, so only a whole one counts.
+bool holds_tensors(Store& store, std::string_view start) {
+  if (!may_hold_tensors(start)) return false;
+  try {
+    read_front(store, PollScope::poll);
+    return true;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::format || looks_packed(start)) throw;
+    return false;
+  }
+}
+
+}  // namespace
+
+RecordFile::RecordFile(std::unique_ptr<Store> opened, const DatasetOptions& options)
+    : store_(std::move(opened)), name_(store_->traits().name) {
+  const std::string start = read_start(*store_);
+  if (looks_like_npy(start)) {
+    take_array(start, options.cut);
+  } else if (options.cut) {
+    take_raw(start, options);
+  } else if (may_hold_tensors(start)) {
+    take_tensors(options.verify);
+  } else if (const auto what = foreign_format(start)) {
+    fail(ErrorKind::format, "{}: is no .npy or safetensors file, but {}", name_, *what);
+  } else {
+    fail(ErrorKind::format,
+         "{}: is no .npy or safetensors file; for raw records, give dtype and record_shape", name_);
+  }
+  if (options.verify == Verify::always && !tensors_)
+    fail(ErrorKind::format, "{}: has no checksums, so it cannot be verified", name_);
+}
+
+void RecordFile::take_tensors(Verify verify) {
+  const Shard& shard = tensors_.emplace(std::move(store_), verify, PollScope::poll);
+  for (const Shard::Entry& entry : shard.entries) take_rows(entry.info, entry.extent.offset);
+  std::ranges::sort(columns_, {}, [](const Column& column) { return column.record.name; });
+}
+
+void RecordFile::take_array(std::string_view start, const std::optional<RecordCut>& cut) {
+  const auto read = [&](Extent extent) { return read_text(*store_, extent.offset, extent.size); };
+  const auto [array, data_start] = parse_npy(start, read, store_->traits().size, name_);
+  if (cut && cut->dtype && *cut->dtype != array.dtype && array.bytes() > 0) {
+    fail(ErrorKind::format, "{}: holds {}, not {}", name_, to_string(array.dtype),
+         to_string(*cut->dtype));
+  }
+  if (cut && array.shape.size() == 1) return cut_up(*cut, array.dtype, {data_start, array.bytes()});
+  take_rows(array, data_start);
+  if (cut && (columns_[0].record.shape != cut->shape || cut->overlap > 0)) {
+    fail(ErrorKind::format,
+         "{}: has shape {}, and only an array of one dimension is cut into records of shape {}{}",
+         name_, format_shape(array.shape), format_shape(cut->shape),
+         cut->overlap > 0 ? " that overlap" : "");
+  }
+}
+
+void RecordFile::take_raw(std::string_view start, const DatasetOptions& options) {
+  const RecordCut& cut = *options.cut;
+  if (holds_tensors(*store_, start)) {
+    fail(ErrorKind::argument, "{}: holds tensors, which have their shapes; give no record_shape",
+         name_);
+  }
+  const auto dtype = cut.dtype ? cut.dtype : options.conversion.dtype;
+  if (!dtype) fail(ErrorKind::argument, "{}: is a raw file, so give its dtype", name_);
+  const std::uint64_t size = store_->traits().size;
+  if (size > 0 && size < cut.header) {
+    fail(ErrorKind::format, "{}: has {} bytes, fewer than its header of {}", name_, size,
+         cut.header);
+  }
+  cut_up(cut, *dtype, {cut.header, size - std::min(size, cut.header)});
+}
+
+void RecordFile::take_rows(TensorInfo whole, std::uint64_t offset) {
+  const std::string what = tensors_ ? "tensor " + quote(whole.name) : "its array";
+  if (whole.shape.empty())
+    fail(ErrorKind::format, "{}: {} is a scalar, so it has no records", name_, what);
+  if (!columns_.empty() && whole.shape[0] != records_) {
+    fail(ErrorKind::format, "{}: {} has {} records, but tensor {} has {}", name_, what,
+         whole.shape[0], quote(columns_[0].record.name), records_);
+  }
+  records_ = whole.shape[0];
+  whole.shape.erase(whole.shape.begin());
+  columns_.push_back({std::move(whole), offset, columns_.size()});
+}
+
+void RecordFile::cut_up(const RecordCut& cut, DType dtype, Extent data) {
+  if (bit_width(dtype) < 8)
+    fail(ErrorKind::argument, "{} is packed, and a dataset needs whole bytes", to_string(dtype));
+  columns_.push_back({{"", dtype, cut.shape}, data.offset});
+  const std::uint64_t record = columns_[0].record.bytes();
+  const std::uint64_t shared = shared_elements(cut) * width_of(dtype);
+  records_ = data.size < record ? 0 : (data.size - shared) / (record - shared);
+  const std::uint64_t rest = data.size - (records_ > 0 ? records_ * (record - shared) + shared : 0);
+  if (rest == 0 || (cut.drop_partial && rest % width_of(dtype) == 0)) return;
+  fail(ErrorKind::format,
+       "{}: its {} bytes are no whole number of records of {} {}: {} are left over; check the "
+       "dtype, record_shape and header{}",
+       name_, data.size, to_string(dtype), format_shape(cut.shape), rest,
+       cut.drop_partial ? "" : ", or pass drop_partial");
+}
+
+std::uint64_t shared_elements(const std::optional<RecordCut>& cut) {
+  if (!cut || cut->overlap == 0) return 0;
+  return checked_product(std::span(cut->shape).subspan(1), cut->overlap).value_or(0);
+}
+
+void check_cut(const RecordCut& cut) {
+  constexpr std::uint64_t widest = 8;
+  if (checked_product(cut.shape, widest).value_or(0) == 0) {
+    fail(ErrorKind::argument, "record_shape {} is empty or too large", format_shape(cut.shape));
+  }
+  if (cut.overlap >= (cut.shape.empty() ? 1 : cut.shape[0])) {
+    fail(ErrorKind::argument, "the overlap, {}, must be less than the first dimension of {}",
+         cut.overlap, format_shape(cut.shape));
+  }
+}
+
+}  // namespace headrace

@@ -1,0 +1,137 @@
+#include "shard_list.hpp"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <set>
+
+#include "fail.hpp"
+#include "folder.hpp"
+#include "objects.hpp"
+#include "text.hpp"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::vector<std::string>;
+using Parts = std::span<const std::string_view>;
+
+[[noreturn]] void fail_none(const fs::path& location, std::string_view cause) {
+  throw Error(ErrorKind::not_found, fmt::format("{}: {}", shown(location), cause), ENOENT);
+}
+
+// The files below a folder, at most `depth` names down, but for hidden ones.
+Names files_below(const fs::path& folder, std::size_t depth, const Runtime& runtime) {
+  Names files;
+  if (is_url(folder)) {
+    for (ListedObject& object : objects_in(folder, ObjectSpace::Reach::all, runtime)) {
+      if (split(object.name, '/').size() <= depth &&
+          ('/' + object.name).find("/.") == std::string::npos)
+        files.push_back(std::move(object.name));
+    }
+    return files;
+  }
+  for (const std::string& name : names_if_any(folder.empty() ? "." : folder)) {
+    if (!is_folder(folder / name, runtime)) {
+      files.push_back(name);
+    } else if (depth > 1) {
+      for (const std::string& deeper : files_below(folder / name, depth - 1, runtime))
+        files.push_back(fmt::format("{}/{}", name, deeper));
+    }
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
+bool matches(Parts pattern, Parts name) {
+  if (pattern.empty() || name.empty()) return pattern.empty() && name.empty();
+  if (pattern[0] == "**") {
+    return pattern.size() == 1 || matches(pattern.subspan(1), name) ||
+           matches(pattern, name.subspan(1));
+  }
+  return ::fnmatch(std::string(pattern[0]).c_str(), std::string(name[0]).c_str(), FNM_NOESCAPE) ==
+             0 &&
+         matches(pattern.subspan(1), name.subspan(1));
+}
+
+// Where the part of a location begins that is a pattern. A name that exists stands for itself.
+std::size_t start_of_pattern(const fs::path& location) {
+  const std::string& text = location.native();
+  if (is_url(location) && Url(text).is_http()) return std::string::npos;
+  const std::size_t host = is_url(location) ? text.find("://") + 3 : 0;
+  std::size_t wild = text.find_first_of("*?[", is_url(location) ? text.find('/', host) : 0);
+  while (wild != std::string::npos) {
+    const std::size_t end = text.find('/', wild);
+    if (std::error_code ignored; is_url(location) || !fs::exists(text.substr(0, end), ignored))
+      return text.rfind('/', wild) + 1;
+    wild = text.find_first_of("*?[", end);
+  }
+  return wild;
+}
+
+Names matching(const fs::path& folder, std::string_view glob, const Runtime& runtime) {
+  // Links may lead in a circle.
+  constexpr std::size_t deepest = 16;
+  const auto pattern = split(glob, '/');
+  const bool is_deep = std::ranges::count(pattern, "**") > 0;
+  Names files = files_below(folder, is_deep ? deepest : pattern.size(), runtime);
+  std::erase_if(files,
+                [&](const std::string& file) { return !matches(pattern, split(file, '/')); });
+  return files;
+}
+
+Names shards_in(const fs::path& folder, bool takes_raw, const Runtime& runtime) {
+  const Names files = files_below(folder, 1, runtime);
+  Names shards = takes_raw ? ending_in(files, ".bin") : shards_among(files);
+  std::ranges::copy(ending_in(files, ".npy"), std::back_inserter(shards));
+  std::ranges::sort(shards);
+  if (!shards.empty()) return shards;
+
+  std::set<fs::path> endings;
+  for (const std::string& file : files) endings.insert(fs::path(file).extension());
+  if (takes_raw && endings.size() == 1) return files;
+  if (files.empty()) fail_none(folder, "holds no file; name those of its folders with a glob");
+  fail_none(folder, fmt::format("holds no {} file, but {}; name the shards with a glob{}",
+                                takes_raw ? ".bin or .npy" : ".npy, .safetensors or .hrpack",
+                                format_names(files),
+                                takes_raw ? "" : ", and give dtype and record_shape for raw ones"));
+}
+
+std::vector<fs::path> expand(const fs::path& given, bool takes_raw, const Runtime& runtime) {
+  fs::path folder = pinned(given, runtime);
+  Names names;
+  if (const std::size_t start = start_of_pattern(folder); start != std::string::npos) {
+    const std::string glob = folder.native().substr(start);
+    if (is_url(folder) && glob.find('*') == std::string::npos && is_object(folder, runtime))
+      return {folder};
+    folder = folder.native().substr(0, start);
+    names = matching(folder, glob, runtime);
+    if (names.empty()) fail_none(given, "the glob matches no file");
+  } else if (is_url(folder) ? file_name_of(folder).empty() ||
+                                  (!is_object(folder, runtime) && is_folder(folder, runtime))
+                            : is_folder(folder, runtime)) {
+    names = shards_in(folder, takes_raw, runtime);
+  } else {
+    return {folder};
+  }
+  std::vector<fs::path> files;
+  files.reserve(names.size());
+  for (const std::string& name : names) files.push_back(inside(folder, name));
+  return files;
+}
+
+}  // namespace
+
+std::vector<fs::path> list_shards(const Source& source, bool takes_raw, const Runtime& runtime) {
+  const auto& paths = source.paths();
+  if (paths.empty()) fail(ErrorKind::argument, "the shards are an empty list of files");
+  std::vector<std::vector<fs::path>> found(paths.size());
+  for_each_file(is_url(paths[0]), paths.size(),
+                [&](std::size_t i) { found[i] = expand(paths[i], takes_raw, runtime); });
+  std::vector<fs::path> all;
+  for (auto& files : found) std::ranges::move(files, std::back_inserter(all));
+  return all;
+}
+
+}  // namespace headrace

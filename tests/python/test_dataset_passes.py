@@ -1,0 +1,215 @@
+"""A pass's life: streams, frameworks, leaving early, the page cache, limits and the report."""
+
+import os
+import pathlib
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy
+import pytest
+import torch
+from servers import engine
+
+import headrace
+from benchmarks import page_cache
+
+ROWS = numpy.random.default_rng(0).integers(0, 2**31, (4000, 1024), numpy.int32)
+
+
+@pytest.fixture
+def shard(tmp_path):
+    with (tmp_path / "rows.npy").open("wb") as file:
+        numpy.save(file, ROWS)
+        os.fsync(file.fileno())
+    return tmp_path / "rows.npy"
+
+
+@pytest.fixture
+def served(web):
+    numpy.save(web.folder / "rows.npy", ROWS)
+    return f"{web.url}/rows.npy"
+
+
+def held():
+    names = [each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")]
+    threads = [name for name in names if name.startswith(("headrace-feed", "headrace-land"))]
+    files = [
+        each for each in pathlib.Path("/proc/self/fd").iterdir() if "rows" in str(each.resolve())
+    ]
+    return len(threads), len(files), torch.cuda.memory_allocated()
+
+
+def test_leaving_early_frees_everything(shard, device):
+    before, data = held(), headrace.Dataset(shard, 10, device=device, shuffle=True)
+    assert held() == before
+    for _ in data:
+        assert held()[0] == before[0] + 2
+        break
+    del _
+    time.sleep(0.05)  # a thread stays in /proc for a moment after it was joined
+    assert held() == before
+    assert (data.state_dict()["position"], data.report.records) == (10, 10)
+    assert sum(map(len, data)) == len(ROWS)
+
+
+def test_a_new_pass_ends_the_old_one(shard):
+    data = headrace.Dataset(shard, 10, framework="np")
+    old = iter(data)
+    next(old)
+    new = iter(data)
+    assert (next(new) == ROWS[:10]).all()
+    with pytest.raises(headrace.ArgumentError, match="ended by another"):
+        next(old)
+    assert (next(new) == ROWS[10:20]).all()
+
+
+@pytest.mark.parametrize("framework", ["jax", pytest.param("cupy", marks=pytest.mark.gpu)])
+def test_other_frameworks_own_their_batches(shard, device, framework):
+    module = pytest.importorskip(framework)
+    device = "cuda:0" if framework == "cupy" else device
+    batches = list(headrace.Dataset(shard, 900, device=device, framework=framework))
+    assert isinstance(batches[0], module.ndarray if framework == "cupy" else module.Array)
+    to_host = module.asnumpy if framework == "cupy" else numpy.asarray
+    assert (numpy.concatenate([to_host(batch) for batch in batches]) == ROWS).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_consumer_may_run_far_ahead_of_its_stream(shard, is_named):
+    stream, seen = torch.cuda.Stream(), []
+    data = headrace.Dataset(shard, 50, memory_budget="1MiB", stream=stream if is_named else None)
+    batches = iter(data)
+    for _ in range(len(data)):
+        if is_named:
+            batch = next(batches)
+        with torch.cuda.stream(stream):
+            batch = batch if is_named else next(batches)
+            torch.cuda._sleep(10_000_000)
+            seen.append(batch.clone())
+            batch.fill_(-1)  # in a block that a later batch gets
+    assert next(batches, None) is None
+    stream.synchronize()
+    assert (torch.cat(seen).cpu().numpy() == ROWS).all()
+    assert data.report.limit == "compute"
+
+
+def test_the_report_says_what_the_limit_is(served, web, device):
+    def run(latency, compute):
+        web.latency = latency
+        data = headrace.Dataset(served, 200, device=device, engine=engine(connections=1))
+        first = data.report.prefetch_bytes
+        for _ in data:
+            first = first or data.report.prefetch_bytes
+            time.sleep(compute)
+        report = data.report
+        assert (report.batches, report.records, report.bytes) == (20, 4000, ROWS.nbytes)
+        assert report.routes == {"remote": ROWS.nbytes}
+        assert report.seconds == pytest.approx(report.compute_seconds + report.wait_seconds)
+        hidden = report.compute_seconds + report.io_seconds - report.seconds
+        shorter = min(report.compute_seconds, report.io_seconds)
+        assert report.to_dict()["overlap"] == pytest.approx(numpy.clip(hidden / shorter, 0, 1))
+        return report.limit, report.prefetch_bytes > first
+
+    assert run(0.1, 0) == ("storage", True)
+    assert run(0, 0.1)[0] == "compute"
+
+
+def test_a_range_of_sizes_takes_what_is_ready(shard):
+    data = headrace.Dataset(shard, (3, 500), framework="np")
+    batches = []
+    for batch in data:
+        batches.append(batch)
+        while data.report.bytes < min(len(ROWS), sum(map(len, batches)) + 500) * 4096:
+            time.sleep(0.01)
+    assert all(3 <= len(batch) <= 500 for batch in batches[:-1])
+    assert max(map(len, batches)) == 500
+    assert (numpy.concatenate(batches) == ROWS).all()
+    with pytest.raises(TypeError, match="not known"):
+        len(data)
+
+
+def test_only_a_dataset_that_storage_held_up_stays_in_the_page_cache(shard):
+    try:
+        page_cache.drop([str(shard)])
+    except OSError:
+        pytest.skip("this file system keeps its pages")
+    data = headrace.Dataset(shard, 2000, framework="np", dtype="int32", shuffle=True)
+    for _ in data:
+        time.sleep(0.5 + data.report.io_seconds)
+    assert (data.report.limit, list(data.report.routes)) == ("compute", ["staged"])
+    while data.report.limit == "compute":
+        list(data)
+        assert page_cache.cached_share([str(shard)]) < 0.05
+    list(data)
+    assert page_cache.cached_share([str(shard)]) > 0.95
+
+
+def test_a_shard_that_shrinks_in_mid_epoch_is_an_error(shard, device):
+    batches = iter(headrace.Dataset(shard, 10, device=device, memory_budget="1MiB"))
+    next(batches)
+    os.truncate(shard, 8 << 20)
+    with pytest.raises(headrace.StorageError, match=r"rows\.npy"):
+        list(batches)
+
+
+def test_a_signal_handler_can_save_the_state_and_end_the_wait(served, web):
+    data, states = headrace.Dataset(served, 10, framework="np", engine=engine()), []
+    release = threading.Event()
+
+    def stall(handler):
+        if not handler.headers["Range"].startswith("bytes=0-"):
+            os.kill(os.getpid(), signal.SIGUSR1)
+            release.wait(20)
+
+    def handle(*_):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        states.append(data.state_dict())
+        raise KeyboardInterrupt
+
+    web.script = stall
+    signal.signal(signal.SIGUSR1, handle)
+    with pytest.raises(KeyboardInterrupt):
+        list(data)
+    release.set()
+    assert states == [data.state_dict()]
+
+
+def test_many_shards_few_descriptors_a_fork_and_an_exit_in_mid_epoch(tmp_path, python):
+    for number in range(1000):
+        numpy.save(tmp_path / f"{number}.npy", numpy.arange(5 * number, 5 * number + 5))
+    script = """
+import os, resource, sys, numpy, headrace
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+data = headrace.Dataset(sys.argv[1], 64, framework="np", shuffle=True)
+def is_whole():
+    return sorted(numpy.concatenate(list(data))) == list(range(5000))
+assert is_whole()
+batches = iter(data)
+next(batches)
+if os.fork() == 0:
+    os._exit(0 if is_whole() else 1)
+print(os.wait()[1], len(next(batches)))
+"""
+    assert python(script, tmp_path) == "0 64"
+
+
+def test_the_example_resumes_bit_for_bit_after_a_kill(tmp_path, device):
+    example = pathlib.Path(__file__).parents[2] / "examples/train_from_shards.py"
+
+    def command(folder):
+        return [sys.executable, example, tmp_path / folder, "--device", device]
+
+    unbroken = subprocess.run(command("unbroken"), capture_output=True, text=True, check=True)
+    with subprocess.Popen(command("killed"), stdout=subprocess.DEVNULL) as victim:
+        while not headrace.Checkpoints(tmp_path / "killed/run").steps() and victim.poll() is None:
+            time.sleep(0.005)
+        victim.kill()
+    assert victim.returncode == -signal.SIGKILL
+    resumed = subprocess.run(command("killed"), capture_output=True, text=True, check=True)
+    assert "resuming after step" in resumed.stdout
+    assert resumed.stdout.splitlines()[-1] == unbroken.stdout.splitlines()[-1]
+    first, last = map(float, unbroken.stdout.split()[-3::2])
+    assert last < first / 2
