@@ -57,9 +57,9 @@ struct DatasetOptions {
   std::map<std::string, Conversion> conversions;
 
   /// The most bytes of neighbouring records that stay together when they are shuffled.
-  std::uint64_t block_size = std::uint64_t{1} << 20U;
+  std::uint64_t block_size = 4'000'000;
   /// The bytes of such blocks whose records are then mixed.
-  std::uint64_t window_size = std::uint64_t{128} << 20U;
+  std::uint64_t window_size = 128'000'000;
   /// The most bytes on the device for records that are read ahead. Unset means 512 MiB, or more
   /// where batches or windows are large.
   std::optional<std::uint64_t> memory_budget;

@@ -69,6 +69,8 @@ struct DecodeBatch {
 class DecodeLane {
  public:
   virtual ~DecodeLane() = default;
+  /// Comes before any frame is copied to the lane's scratch.
+  virtual void prepare(std::span<std::byte> /*scratch*/) {}
   /// The spare scratch that such a batch needs. Any thread may ask at any time.
   virtual std::uint64_t work_size(Codec codec, const DecodeDemand& demand) const = 0;
   std::uint64_t size_for(Codec codec, const DecodeDemand& demand) const {

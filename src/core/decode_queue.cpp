@@ -128,7 +128,9 @@ const DecodeQueue::Lane& DecodeQueue::first_lane() {
 
 void DecodeQueue::add_lane() {
   auto hardware = device_.open_decode_lane();
-  lanes_.push_back({device_.allocate(lane_size_), std::move(hardware)});
+  const Region scratch = device_.allocate(lane_size_);
+  hardware->prepare({scratch.data, scratch.size});
+  lanes_.push_back({scratch, std::move(hardware)});
   idle_.push_back(&lanes_.back());
 }
 

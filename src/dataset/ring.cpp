@@ -39,14 +39,15 @@ bool RingReader::is_wanted(std::uint64_t position) const {
 }
 
 // Its records are neighbours in one shard and in the ring, and all are wanted or none is.
-RingReader::Run RingReader::run_at(std::uint64_t position, std::uint64_t end) const {
+RingReader::Run RingReader::run_at(std::uint64_t position) const {
   const auto [record, neighbours] = order_.read_at(position);
   Catalog::Place place = catalog_.locate(record);
-  place.count = std::min(
-      {place.count, neighbours, end - position, ring_.capacity - position % ring_.capacity});
+  place.count = std::min({place.count, neighbours, order_.size() - position,
+                          ring_.capacity - position % ring_.capacity});
   if (position - first_window_ < is_wanted_.size()) {
+    const std::uint64_t most = std::min(place.count, first_window_ + is_wanted_.size() - position);
     std::uint64_t alike = 1;
-    while (alike < place.count && is_wanted(position + alike) == is_wanted(position)) ++alike;
+    while (alike < most && is_wanted(position + alike) == is_wanted(position)) ++alike;
     place.count = alike;
   }
   return {position, place};
@@ -58,7 +59,10 @@ std::unique_ptr<RingRead> RingReader::start(std::uint64_t begin, std::uint64_t e
   std::vector<Run> runs;
   std::vector<std::size_t> shards;
   for (read->begin = read->end = begin; read->end < end;) {
-    Run run = run_at(read->end, end);
+    Run run = run_at(read->end);
+    // A run that is cut in two takes two requests.
+    if (run.place.count > end - read->end && !runs.empty()) break;
+    run.place.count = std::min(run.place.count, end - read->end);
     if (is_wanted(run.position)) {
       run.file =
           static_cast<std::size_t>(std::ranges::find(shards, run.place.shard) - shards.begin());

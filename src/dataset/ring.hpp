@@ -39,7 +39,7 @@ class RingReader {
 
   /// Whether another read may start while those in flight hold this many files.
   bool has_files_to_spare(std::size_t held) const;
-  /// It ends sooner where it would need too many files.
+  /// It ends sooner where it would cut a block, or need too many files.
   std::unique_ptr<RingRead> start(std::uint64_t begin, std::uint64_t end, Pipeline& pipeline,
                                   Tally& tally, const Terms& terms);
 
@@ -52,7 +52,7 @@ class RingReader {
 
   std::size_t most_files_of_a_read() const { return shards_.capacity() / 4; }
   bool is_wanted(std::uint64_t position) const;
-  Run run_at(std::uint64_t position, std::uint64_t end) const;
+  Run run_at(std::uint64_t position) const;
   void add(RingRead& read, const Run& run) const;
 
   const Catalog& catalog_;

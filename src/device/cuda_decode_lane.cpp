@@ -128,6 +128,13 @@ class NvcompLane final : public DecodeLane {
  public:
   NvcompLane(int ordinal, CudaFences& fences) : ordinal_(ordinal), fences_(fences) {}
 
+  // nvCOMP reads a little past what it is given, and should not find bytes that were never written.
+  void prepare(std::span<std::byte> scratch) override {
+    const OnGpu on_gpu(ordinal_);
+    check_cuda(cudaMemsetAsync(scratch.data(), 0, scratch.size(), stream_.get()), "clear memory");
+    check_cuda(cudaStreamSynchronize(stream_.get()), "clear memory");
+  }
+
   std::uint64_t work_size(Codec codec, const DecodeDemand& demand) const override {
     const std::uint64_t tables = Tables(demand).temporary;
     if (demand.planes == 0) return tables;
