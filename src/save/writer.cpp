@@ -1,6 +1,7 @@
 #include "writer.hpp"
 
 #include <algorithm>
+#include <climits>
 #include <deque>
 
 #include "cutter.hpp"
@@ -37,6 +38,8 @@ NewHeader arrange(NewShard& shard) {
   std::ranges::stable_sort(
       shard.tensors, {}, [is_upload = is_url(shard.path)](const Outgoing* tensor) {
         const int width = static_cast<int>(std::max(8U, bit_width(tensor->info.dtype)));
+        // A snapshot leaves an empty tensor on its device, and that must not change the file.
+        if (tensor->pieces.empty()) return std::tuple(-width, INT_MIN, false);
         return std::tuple(-width, tensor->device.ordinal(), is_upload && tensor->is_source);
       });
   std::vector<TensorInfo> infos;

@@ -111,6 +111,16 @@ TEST_P(Packed, ADamagedFrameNamesItsTensor) {
                     "bad: tensor 'wide' is damaged"));
 }
 
+TEST_P(Packed, ASaveInTheBackgroundWritesTheSameFile) {
+  const auto tensors = on_device({random_tensor(random, {"a", DType::f32, {0, 3}}),
+                                  random_tensor(random, {"b", DType::f32, {7}}),
+                                  random_tensor(random, {"c", DType::f32, {0}})});
+  const SaveOptions wanted{.engine = options().engine, .codec = Codec::zstd};
+  save(tensors, path, wanted);
+  save_async(tensors, folder.path() / "later", wanted).result();
+  EXPECT_TRUE(same_values(read_file(folder.path() / "later"), read_file(path)));
+}
+
 // A writer who means harm can make every checksum right.
 TEST_P(Packed, CraftedFramesStayWithinTheirMemory) {
   const auto put_crc = [](Bytes& file, std::size_t at, std::size_t begin, std::size_t end) {
