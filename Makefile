@@ -3,6 +3,7 @@
 #   make demo       build the command, and load a generated model
 #   make test       the C++ and Python tests; those that need a GPU skip where there is none
 #   make test-gpu   the hardware suites, also under compute-sanitizer; fails without a GPU
+#   make test-vllm  the plug-in against vLLM, which takes an environment of 10 GB
 #   make sanitize   the C++ tests under ASan with UBSan, and under TSan
 #   make lint       clang-format, clang-tidy, ruff and mypy
 #   make format     rewrite the sources as the formatters want them
@@ -23,8 +24,8 @@ STRICT := -DHEADRACE_TESTS=ON -DHEADRACE_WERROR=ON
 WITH_NVCOMP := TESTS_NEED_NVCOMP=1 LD_LIBRARY_PATH="$$(realpath \
   .venv/lib/python3*/site-packages/nvidia/libnvcomp/lib64)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 
-.PHONY: build demo test test-gpu sanitize lint format bench packages test-packages test-build package \
-  servers
+.PHONY: build demo test test-gpu test-vllm sanitize lint format bench packages test-packages \
+  test-build package servers
 .NOTPARALLEL:
 
 build: packages
@@ -41,6 +42,13 @@ test: test-build package servers
 
 test-gpu: test-build package servers
 	$(WITH_NVCOMP) scripts/test-gpu build/release/tests/headrace_tests $(BIN)/python
+
+# vLLM pins its own PyTorch.
+test-vllm: test-packages
+	test -x build/vllm/bin/python || $(PYTHON) -m venv build/vllm
+	build/vllm/bin/python -m pip install --quiet 'pip>=25.1'
+	build/vllm/bin/python -m pip install --quiet --group vllm .
+	build/vllm/bin/python -m pytest -c /dev/null --rootdir tests/vllm tests/vllm
 
 # These two also show that the library builds and works with no CUDA toolkit.
 sanitize: test-packages

@@ -35,7 +35,9 @@ def measure(
     outcomes: dict[str, list[Outcome]] = {loader: [] for loader in loaders}
     for repeat in range(repeats):
         for loader in (loader for loader in loaders if len(outcomes[loader]) == repeat):
-            model = models.get("large" if loader == "link" else case.model)
+            model = models.get(
+                "large" if loader == "link" and "tmpfs" in case.model else case.model
+            )
             (page_cache.drop if case.cold else page_cache.fill)(model.files)
             try:
                 with fresh_process() as process:
@@ -53,7 +55,8 @@ def measure(
 
 def main() -> None:
     arguments = parse_arguments()
-    with fresh_process() as process:
+    needs_llama = any(CASES[name].model == "llama" for name in arguments.cases)
+    with fresh_process(*["transformers.models.llama.modeling_llama"] * needs_llama) as process:
         node = process.submit(describe_node).result()
     results: tables.Results = {}
     with (

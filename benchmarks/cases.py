@@ -6,6 +6,7 @@ import dataclasses
 PEERS = ("safetensors", "fastsafetensors", "InstantTensor", "Run:ai streamer")
 COLD_PEERS = (*PEERS, "fastsafetensors, 64 MiB blocks", "InstantTensor, depth 16")
 TUNED_FOR_CACHE = ("fastsafetensors, buffered", "InstantTensor, mmap", "Run:ai streamer, buffered")
+PRETRAINED = "Headrace, from_pretrained"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,10 @@ CASES = {
     "convert": Case("converted to BF16", "link", None, "Headrace, to BF16"),
     "budget": Case(
         "budgets of 16 MiB", "link", None, "Headrace:pinned_budget=16MiB,scratch_budget=16MiB"
+    ),
+    "pretrained": Case("`from_pretrained`, warm", "transformers", 3, PRETRAINED, "llama"),
+    "pretrained-cold": Case(
+        "`from_pretrained`, cold", "disk", 0.85, PRETRAINED, "llama", cold=True
     ),
     "packed-cold": Case("packed, cold", "disk", 1.35, model="packed", cold=True),
     "packed-first": Case("packed, page cache, first load", "link", 0.6, model="packed"),

@@ -35,6 +35,26 @@ def headrace_loop() -> Load:
     return load
 
 
+def pretrained(with_headrace: bool) -> Load:
+    import transformers
+
+    import headrace.transformers
+
+    auto = transformers.AutoModelForCausalLM
+    transformers.logging.disable_progress_bar()
+    auto._model_mapping[transformers.LlamaConfig]  # imports the model's code
+
+    def load(files: list[str]) -> Tensors:
+        folder = os.path.dirname(files[0])
+        if with_headrace:
+            model = headrace.transformers.from_pretrained(auto, folder, device=GPU)
+        else:
+            model = auto.from_pretrained(folder, device_map=GPU)
+        return {name: each.detach() for name, each in model.named_parameters()}
+
+    return load
+
+
 def each_file(load_file: Callable[[str], Tensors]) -> Load:
     return lambda files: {name: value for path in files for name, value in load_file(path).items()}
 
@@ -94,6 +114,8 @@ LOADERS: dict[str, Callable[[], Load]] = {
     "Headrace, NumPy": functools.partial(headrace_load, framework="np"),
     "Headrace, to BF16": functools.partial(headrace_load, dtype=torch.bfloat16),
     "Headrace, safe_open": headrace_loop,
+    "Headrace, from_pretrained": functools.partial(pretrained, True),
+    "transformers": functools.partial(pretrained, False),
     "safetensors": safetensors_torch,
     "safetensors, NumPy": safetensors_numpy,
     "fastsafetensors": fastsafetensors,

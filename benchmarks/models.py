@@ -113,6 +113,32 @@ def write_weights(path: Path, layers: int, codec: str | None = None) -> Model:
     return Model([str(path)], headrace.save(tensors, path, codec=codec).bytes, checksums)
 
 
+def write_llama(folder: Path, layers: int) -> Model:
+    """As transformers would save it, with tied embeddings."""
+    shapes = decoder(layers) | {"model.norm.weight": (4096,)}
+    folder.mkdir()
+    model = write_model(folder / "model", shapes, 2)
+    places = {}
+    for file in model.files:
+        with headrace.safe_open(file, "np") as opened:
+            places |= dict.fromkeys(opened.keys(), Path(file).name)
+    config = {
+        "model_type": "llama",
+        "dtype": "float16",
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": shapes["model.embed_tokens.weight"][0],
+        "tie_word_embeddings": True,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    index = {"metadata": {"total_size": model.bytes}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return model
+
+
 class Models:
     """Writes each model when it is first asked for, and "new tmpfs" every time."""
 
@@ -137,6 +163,8 @@ class Models:
             return dataclasses.replace(large, files=list(map(str, copies)))
         if kind == "packed":
             return write_weights(stem, self._layers, "zstd")
+        if kind == "llama":
+            return write_llama(stem, self._layers)
         if kind == "small":
             return write_model(stem, {f"experts.{i}.weight": (128, 256) for i in range(50_000)}, 1)
         shapes = decoder(self._layers)

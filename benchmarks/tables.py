@@ -46,10 +46,22 @@ def costs(results: Results) -> str:
                 f"{_median(run, 'cpu_per_gb'):.3f}",
                 f"{_median(run, 'host_bytes') / 2**20:.0f}",
                 f"{_median(run, 'gpu_bytes') / 2**20:.0f}",
+                f"{_median(run, 'peak_bytes') / 2**20:.0f}",
                 f"{_median(run, 'cached_share'):.2%}",
             ]
         )
-    return table(["case", "routes", "CPU s/GB", "host MiB", "GPU MiB", "cached afterwards"], rows)
+    return table(
+        [
+            "case",
+            "routes",
+            "CPU s/GB",
+            "host MiB",
+            "GPU MiB",
+            "PyTorch's peak MiB",
+            "cached afterwards",
+        ],
+        rows,
+    )
 
 
 def _median(outcomes: list[Outcome], field: str) -> float:

@@ -30,14 +30,16 @@ class Outcome:
     cached_share: float = 0  #: Of the files, afterwards.
     host_bytes: int = 0  #: The growth of anonymous memory, which holds the pinned slots.
     gpu_bytes: int = 0  #: The growth of GPU memory that is not PyTorch's.
+    peak_bytes: int = 0  #: By which PyTorch's GPU memory passed the model's size, at most.
     routes: dict[str, int] = dataclasses.field(default_factory=dict)
     decoded: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
-def fresh_process() -> ProcessPoolExecutor:
+def fresh_process(*preloaded: str) -> ProcessPoolExecutor:
     # Forked from a server that has imported PyTorch, but has not started CUDA or any loader.
+    # The first call starts it, and may name more modules that are slow to import.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "benchmarks.trial"])
+    context.set_forkserver_preload(["torch", "benchmarks.trial", *preloaded])
     return ProcessPoolExecutor(1, context)
 
 
@@ -77,6 +79,7 @@ def run_trial(case: Case, loader: str, model: Model) -> Outcome:
 
     host_after, gpu_after = memory_in_use()
     cached_share = page_cache.cached_share(model.files)
+    peak = torch.cuda.max_memory_reserved()
     model.check(tensors)
     return Outcome(
         rate=model.bytes / seconds / 1e9,
@@ -84,6 +87,7 @@ def run_trial(case: Case, loader: str, model: Model) -> Outcome:
         cached_share=cached_share,
         host_bytes=host_after - host_before,
         gpu_bytes=gpu_after - gpu_before,
+        peak_bytes=max(0, peak - model.bytes),
         routes=tensors.report.routes if hasattr(tensors, "report") else {},
         decoded=tensors.report.decoded if hasattr(tensors, "report") else {},
     )
@@ -103,6 +107,7 @@ def describe_node() -> str:
     for package in (
         "torch",
         "safetensors",
+        "transformers",
         "fastsafetensors",
         "instanttensor",
         "runai-model-streamer",

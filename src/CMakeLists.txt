@@ -59,8 +59,9 @@ headrace_layer(device
   USES headrace_core ${gpu_libraries})
 headrace_layer(ops
   SOURCES allocation.cpp check.cpp file.cpp fill.cpp folder.cpp listed_shard.cpp load.cpp
-          load_into.cpp model.cpp objects.cpp overlap.cpp ranges.cpp read_ahead.cpp reader.cpp
-          relay.cpp runtime.cpp selection.cpp shard.cpp strides.cpp verify.cpp
+          load_into.cpp matching.cpp model.cpp objects.cpp open_source.cpp overlap.cpp ranges.cpp
+          read_ahead.cpp reader.cpp relay.cpp runtime.cpp selection.cpp shard.cpp strides.cpp
+          verify.cpp
   USES headrace_core headrace_format)
 headrace_layer(save
   SOURCES bucket_draft.cpp checkpoints.cpp copier.cpp copy.cpp draft.cpp durable.cpp errands.cpp

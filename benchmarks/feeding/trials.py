@@ -34,7 +34,7 @@ def epoch(shards: Shards, batch: int, step: Callable[[], object] = tuple) -> Fig
     return {
         "GB/s": shards.bytes / seconds / 1e9,
         "CPU s/GB": cpu_seconds / shards.bytes * 1e9,
-        "overlap, as reported": data.report.overlap,
+        "overlap, as reported": data.report.overlap_factor,
     }
 
 

@@ -57,9 +57,9 @@ struct DatasetOptions {
   std::map<std::string, Conversion> conversions;
 
   /// The most bytes of neighbouring records that stay together when they are shuffled.
-  std::uint64_t block_size = 4'000'000;
+  std::uint64_t shuffle_block_bytes = 4'000'000;
   /// The bytes of such blocks whose records are then mixed.
-  std::uint64_t window_size = 128'000'000;
+  std::uint64_t shuffle_window_bytes = 128'000'000;
   /// The most bytes on the device for records that are read ahead. Unset means 512 MiB, or more
   /// where batches or windows are large.
   std::optional<std::uint64_t> memory_budget;
@@ -80,7 +80,7 @@ struct DatasetReport : Report {
   double wait_seconds = 0;           ///< In which the consumer waited, and its stream had no work.
   double compute_seconds = 0;        ///< The rest of `seconds`.
   double io_seconds = 0;             ///< In which something was being read.
-  double overlap = 0;                ///< (compute + I/O - wall) / min(compute, I/O), from 0 to 1.
+  double overlap_factor = 0;         ///< (compute + I/O - wall) / min(compute, I/O), from 0 to 1.
   std::string limit;                 ///< "storage" or "compute", whichever took longer.
   std::uint64_t prefetch_bytes = 0;  ///< How far ahead it reads by now,
   std::uint64_t read_bytes = 0;      ///< and how much at a time.
@@ -91,7 +91,7 @@ struct DatasetReport : Report {
 /// Where a dataset is in its epoch, and what its order depends on. Every rank has the same.
 using DatasetState = std::map<std::string, std::uint64_t>;
 
-/// One thread at a time takes batches. Any may call the other members meanwhile.
+/// One thread at a time takes batches, sets the epoch or restores. Any may call the rest meanwhile.
 class Dataset {
  public:
   /// Checks every shard. Each path is a file, a folder or a glob, and may be a URL.

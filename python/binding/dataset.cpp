@@ -28,8 +28,8 @@ void bind_options(nb::module_& module) {
       .def_rw("world_size", &DatasetOptions::world_size)
       .def_rw("drop_last", &DatasetOptions::drop_last)
       .def_rw("largest_batch", &DatasetOptions::largest_batch)
-      .def_rw("block_size", &DatasetOptions::block_size)
-      .def_rw("window_size", &DatasetOptions::window_size)
+      .def_rw("shuffle_block_bytes", &DatasetOptions::shuffle_block_bytes)
+      .def_rw("shuffle_window_bytes", &DatasetOptions::shuffle_window_bytes)
       .def_rw("memory_budget", &DatasetOptions::memory_budget)
       .def(
           "cut",

@@ -16,6 +16,7 @@
 #include "headrace/detail/objects.hpp"
 #include "headrace/headrace.hpp"
 #include "interpreter.hpp"
+#include "parts.hpp"
 #include "save.hpp"
 #include "values.hpp"
 
@@ -160,6 +161,7 @@ void bind(nb::module_& module) {
   bind_request(module);
   bind_jobs(module);
   bind_reader(module);
+  bind_parts(module);
   bind_dataset(module);
   bind_file(module);
   bind_save(module);

@@ -147,11 +147,6 @@ void bind_ranks(nb::module_& module) {
       tensors.push_back({name, dtype_from(dtype), shape});
     without_gil([&] { detail::commit_ranks(folder, files, tensors, request); });
   });
-  module.def("contents_of", [](const nb::bytes& bytes, const LoadOptions& request) {
-    const auto path = path_from(bytes);
-    const auto contents = without_gil([&] { return detail::contents_of(path, request); });
-    return nb::make_tuple(info_tuples(contents.tensors), contents.metadata);
-  });
 }
 
 }  // namespace

@@ -47,6 +47,8 @@ std::uint8_t dlpack_code(DType dtype) {
   }
 }
 
+}  // namespace
+
 Tensor tensor_from(const ViewTuple& view) {
   const auto& [address, name, shape, strides, ordinal] = view;
   const DType dtype = dtype_from(name);
@@ -64,8 +66,6 @@ Tensor tensor_from(const ViewTuple& view) {
                       nullptr};
   return {dtype, shape, memory, strides, below};
 }
-
-}  // namespace
 
 DType dtype_from(const std::string& name) {
   if (const auto dtype = parse_dtype(name)) return *dtype;

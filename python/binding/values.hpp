@@ -32,7 +32,8 @@ std::vector<Slice> slices_from(const std::vector<SliceTuple>& slices);
 /// Paths come as bytes, since a file's name need not be UTF-8.
 std::filesystem::path path_from(const nb::bytes& path);
 Source source_from(const std::vector<nb::bytes>& paths);
-/// The caller keeps the memory alive. This one needs no GIL.
+/// The caller keeps the memory alive. These two need no GIL.
+Tensor tensor_from(const ViewTuple& view);
 std::map<std::string, Tensor> tensors_from(const Views& views);
 
 nb::str dtype_name(DType dtype);

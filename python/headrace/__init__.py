@@ -26,6 +26,7 @@ from ._errors import (
     StorageError,
 )
 from ._file import File, Transfer, open
+from ._iterate import iter_tensors
 from ._load import Tensors, load
 from ._load_into import load_into
 from ._pending import Save
@@ -58,6 +59,7 @@ __all__ = [
     "Transfer",
     "Verdict",
     "doctor",
+    "iter_tensors",
     "load",
     "load_into",
     "open",
@@ -73,9 +75,10 @@ if TYPE_CHECKING:
     from . import dcp as dcp
     from . import numpy as numpy
     from . import torch as torch
+    from . import transformers as transformers
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        if name in ("dcp", "numpy", "torch"):
+        if name in ("dcp", "numpy", "torch", "transformers"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -20,7 +20,7 @@ class DatasetReport(Report):
     wait_seconds: float
     compute_seconds: float
     io_seconds: float
-    overlap: float
+    overlap_factor: float
     limit: str
     prefetch_bytes: int
     read_bytes: int
@@ -30,7 +30,8 @@ class Dataset:
     """Batches of records from shards, which are read ahead while the consumer computes.
 
     Each `for` loop is one pass over the current epoch. A batch is a tensor, or for safetensors
-    shards a dict of tensors. It is filled by the next work on the stream.
+    shards a dict of tensors. It is filled by the next work on the stream. Other threads may ask
+    for the state or the report meanwhile.
 
     Args:
         shards: A file, a folder, a glob, or a list of those; each may be a URL.
@@ -49,8 +50,8 @@ class Dataset:
         header: The bytes to skip in each raw file.
         overlap: How much of its first dimension a record shares with the next.
         drop_partial: Leaves out what follows a file's last whole record.
-        block_size: The most bytes of neighbouring records that a shuffle keeps together.
-        window_size: The bytes of such blocks whose records it then mixes.
+        shuffle_block_bytes: The most bytes of neighbouring records that a shuffle keeps together.
+        shuffle_window_bytes: The bytes of such blocks whose records it then mixes.
         memory_budget: The most bytes on the device for records that are read ahead.
         stream: The consumer's. None means the one that is current as each batch is taken.
     """
@@ -76,8 +77,8 @@ class Dataset:
         header: int = 0,
         overlap: int = 0,
         drop_partial: bool = False,
-        block_size: int | str = "4MB",
-        window_size: int | str = "128MB",
+        shuffle_block_bytes: int | str = "4MB",
+        shuffle_window_bytes: int | str = "128MB",
         memory_budget: int | str | None = None,
         verify: Verify = "auto",
         require: str | None = None,
@@ -89,8 +90,8 @@ class Dataset:
         options.shuffle, options.drop_last = bool(shuffle), bool(drop_last)
         options.seed = count_of(seed, "seed")
         options.rank, options.world_size = place_in_world(rank, world_size)
-        options.block_size = size_of(block_size, "block_size")
-        options.window_size = size_of(window_size, "window_size")
+        options.shuffle_block_bytes = size_of(shuffle_block_bytes, "shuffle_block_bytes")
+        options.shuffle_window_bytes = size_of(shuffle_window_bytes, "shuffle_window_bytes")
         if memory_budget is not None:
             options.memory_budget = size_of(memory_budget, "memory_budget")
         set_cut(options, record_shape, stored_dtype, header, overlap, drop_partial)
@@ -116,7 +117,7 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Any]:
         """Ends any other pass. It starts where a state was just loaded, or else at the start."""
-        self._native.stop()
+        self._native.set_epoch(self.epoch)
         self._pass = object()
         return self._batches(self._pass)
 

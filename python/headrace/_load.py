@@ -1,5 +1,6 @@
 import collections
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from . import _frameworks, _native
@@ -38,13 +39,14 @@ def load(
     require: str | None = None,
     stream: object = None,
     engine: Engine | None = None,
+    group: Any = None,
 ) -> Tensors:
     """Loads tensors into new memory, and returns when every byte has landed.
 
     Args:
         source: A safetensors file, an index, a folder, a checkpoint, or a list of those.
         device: "cpu", "cuda", "cuda:N", N, or the framework's device. None means the current
-            GPU, or the host for NumPy.
+            GPU, or the host for NumPy. A dict gives devices by a tensor's name, a module's or a glob.
         framework: "pt", "np", "cupy" or "jax".
         dtype: Converts floating-point tensors to it, rounding as PyTorch does.
         names: Names or globs, each of which must match; or a predicate on names.
@@ -53,7 +55,18 @@ def load(
         require: Sends every byte by this route, or fails.
         stream: No byte lands before its queued work ends. None means the current one.
         engine: None means the shared one.
+        group: A torch.distributed group, all of whose ranks call this. Each byte is then read once.
     """
+    if group is not None or isinstance(device, Mapping):
+        from ._group import jobs
+
+        asked = {"names": names, "slices": slices, "verify": verify, "require": require}
+        filled, metadata, whole_report = jobs.load(
+            source, device, framework, dtype, group, stream, engine=engine, **asked
+        )
+        tensors = Tensors(filled)
+        tensors.metadata, tensors.report = metadata, warn_about(whole_report)
+        return tensors
     paths = paths_of(source)
     request = make_request(
         verify=verify, require=require, engine=engine, names=names, slices=slices

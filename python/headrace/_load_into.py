@@ -5,9 +5,12 @@ from . import _frameworks, _native
 from ._arguments import Names, Slices, Source, Verify, make_request, paths_of, text_of
 from ._engine import Engine
 from ._errors import ArgumentError, ChecksumError, NotFoundError
+from ._frameworks import is_dtensor
 from ._frameworks.base import Framework, View
 from ._report import Report, parse_report, warn_about
 from ._streams import order_after_streams
+
+Groups = dict[tuple[type[Framework], int], list[Any]]
 
 
 def load_into(
@@ -21,19 +24,27 @@ def load_into(
     require: str | None = None,
     stream: object = None,
     engine: Engine | None = None,
+    group: Any = None,
 ) -> Report:
     """Fills a torch module, or a dict of PyTorch, NumPy or CuPy tensors, in place.
 
-    Targets may be strided, tied, and on any devices. Floating-point tensors are converted to their
-    target's dtype. With `strict`, a missing or unexpected name is an error; without, the report
+    Targets may be strided, tied, DTensors, and on any devices. Floating-point tensors are converted
+    to their target's dtype. With `strict`, a missing or unexpected name is an error; without, the report
     lists them. Names, shapes and dtypes are checked before any target is written, and checksums
     afterwards. The other arguments are those of `load`.
     """
+    targets = None if group is not None else targets_of(module_or_dict)
+    if targets is None or any(map(is_dtensor, targets.values())):
+        from ._group import jobs
+
+        asked = {"names": names, "slices": slices, "verify": verify, "require": require}
+        return warn_about(
+            jobs.load_into(module_or_dict, source, strict, group, stream, engine=engine, **asked)
+        )
     paths = paths_of(source)
     request = make_request(
         verify=verify, require=require, engine=engine, names=names, slices=slices
     )
-    targets = _targets_of(module_or_dict)
     return warn_about(
         fill(
             targets,
@@ -51,17 +62,7 @@ def fill(
     job: Callable[[dict[str, View]], str],
 ) -> Report:
     """Runs a job that fills these, in their streams' order."""
-    views: dict[str, View] = {}
-    groups: dict[tuple[type[Framework], int], list[Any]] = {}
-    for name, target in targets.items():
-        try:
-            framework = _frameworks.owning(target)
-            view = framework.view(target)
-        except ArgumentError as error:
-            raise ArgumentError(f"the target {name!r} cannot be filled: {error}") from None
-        views[text_of(name, "a target's name")] = view
-        groups.setdefault((framework, view.ordinal), []).append(target)
-
+    views, groups = views_of(targets)
     order_after_streams(request, groups, stream)
     try:
         return parse_report(job(views))
@@ -74,7 +75,22 @@ def fill(
             framework.mark_changed(changed)
 
 
-def _targets_of(module_or_dict: Any) -> Mapping[str, Any]:
+def views_of(targets: Mapping[str, Any]) -> tuple[dict[str, View], Groups]:
+    """Where they lie, and the targets by their framework and device."""
+    views: dict[str, View] = {}
+    groups: Groups = {}
+    for name, target in targets.items():
+        try:
+            framework = _frameworks.owning(target)
+            view = framework.view(target)
+        except ArgumentError as error:
+            raise ArgumentError(f"the target {name!r} cannot be filled: {error}") from None
+        views[text_of(name, "a target's name")] = view
+        groups.setdefault((framework, view.ordinal), []).append(target)
+    return views, groups
+
+
+def targets_of(module_or_dict: Any) -> Mapping[str, Any]:
     if isinstance(module_or_dict, Mapping):
         return module_or_dict
     if not hasattr(module_or_dict, "named_parameters"):

@@ -51,7 +51,7 @@ std::string DatasetReport::to_json() const {
                {"wait_seconds", wait_seconds},
                {"compute_seconds", compute_seconds},
                {"io_seconds", io_seconds},
-               {"overlap", overlap},
+               {"overlap_factor", overlap_factor},
                {"limit", limit},
                {"prefetch_bytes", prefetch_bytes},
                {"read_bytes", read_bytes}});

@@ -65,11 +65,16 @@ class Member {
 
 struct Copied final : Fence {
   void wait() override {
-    if (copy) copy->wait();
+    if (copy) {
+      copy->wait();
+      copy_phases = copy->phases();
+    }
+    // Last, since this thread must not wait for a batch, as it would to undo it.
     member->board();
   }
-  std::vector<Span> phases() override { return copy ? copy->phases() : std::vector<Span>(); }
+  std::vector<Span> phases() override { return std::move(copy_phases); }
 
+  std::vector<Span> copy_phases;
   std::shared_ptr<Member> member;
   std::unique_ptr<Fence> copy;
 };

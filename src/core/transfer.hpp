@@ -33,6 +33,10 @@ class Transfer {
 
   /// Returns once the item, or else every item, has moved, and no snapshot has changed.
   void wait(const Poll& poll, std::optional<std::size_t> item = std::nullopt);
+  /// Whether it has ended or failed by then.
+  bool ends_within(std::chrono::milliseconds patience) {
+    return ledger_.wait_for(std::nullopt, patience);
+  }
   bool is_idle() const { return ledger_.is_idle(); }
   void drain() { ledger_.drain(); }
   void cancel();

@@ -19,6 +19,7 @@ struct Seen {
   StoreTraits file;
   Records stored;
   std::uint64_t records = 0;
+  std::uint64_t least_read = 0;
   bool is_checked = false;
   std::optional<Reason> staleness;
 };
@@ -29,9 +30,20 @@ Records records_of(const RecordFile& file) {
   return records;
 }
 
+std::uint64_t least_read_of(const RecordFile& file) {
+  const auto& tensors = file.tensors();
+  if (file.store().remote() != nullptr) return MiB;
+  if (tensors && tensors->frames) return frame_size;
+  return tensors && tensors->checksums ? tensors->checksums->block_size : 4 * KiB;
+}
+
 Seen look_at(const RecordFile& file) {
   const auto& tensors = file.tensors();
-  return {file.store().traits(), records_of(file), file.records(), tensors && tensors->is_checked(),
+  return {file.store().traits(),
+          records_of(file),
+          file.records(),
+          least_read_of(file),
+          tensors && tensors->is_checked(),
           tensors && tensors->is_stale ? std::optional(tensors->staleness()) : std::nullopt};
 }
 
@@ -78,6 +90,7 @@ Catalog::Catalog(const Source& source, const DatasetOptions& options, const Runt
                        shard.file.size});
     bounds_.push_back(records() + shard.records);
     file_bytes_ += shard.file.size;
+    least_read_ = std::max(least_read_, shard.least_read);
     is_checked_ = is_checked_ && shard.is_checked;
     if (!staleness_) staleness_ = shard.staleness;
   }

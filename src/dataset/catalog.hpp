@@ -29,6 +29,8 @@ class Catalog {
   /// As stored, and never 0.
   std::uint64_t record_bytes() const { return record_bytes_; }
   std::uint64_t file_bytes() const { return file_bytes_; }
+  /// Reading fewer bytes than this costs as much, for a checksum's block, a frame or a request.
+  std::uint64_t least_read() const { return least_read_; }
   std::size_t shards() const { return shards_.size(); }
   bool is_remote() const { return is_url(shards_[0].location); }
   /// A checksum of how many records each shard has.
@@ -56,6 +58,7 @@ class Catalog {
   std::vector<Field> fields_;
   std::uint64_t record_bytes_ = 0;
   std::uint64_t file_bytes_ = 0;
+  std::uint64_t least_read_ = 0;
   bool is_checked_ = true;
   std::optional<Reason> staleness_;
 };

@@ -41,7 +41,7 @@ std::uint64_t capacity_for(const Course& course) {
   if (affordable < least) {
     fail(ErrorKind::argument,
          "memory_budget must be at least {} bytes for such batches{}; it is {}", least * bytes,
-         window > 1 ? ", unless window_size is lowered" : "", budget.value_or(0));
+         window > 1 ? ", unless shuffle_window_bytes is lowered" : "", budget.value_or(0));
   }
   return align_down(affordable, window);
 }

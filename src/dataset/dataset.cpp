@@ -74,12 +74,13 @@ std::shared_ptr<Pass> Dataset::State::pass_on(Stream stream) {
 void Dataset::State::stop() {
   Running& now = running.get();
   std::unique_lock lock(now.mutex);
-  const auto pass = std::exchange(now.pass, nullptr);
+  auto pass = std::exchange(now.pass, nullptr);
   if (!pass) return;
   position = pass->position();
   lock.unlock();
   pass->stop();
   DatasetReport report = pass->report();
+  pass.reset();  // freeing the allocator's memory may take a lock that others hold as they ask
   // Filling the page cache is slower than going past it. So it takes a whole epoch that storage
   // has held up, and room to spare.
   const bool would_gain = report.limit == "storage" &&

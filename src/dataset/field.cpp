@@ -23,10 +23,6 @@ template <class... Args>
        fmt::format(format, std::forward<Args>(args)...));
 }
 
-bool normalizes(const Conversion& conversion) {
-  return !conversion.mean.empty() || !conversion.deviation.empty();
-}
-
 bool holds_every_value(DType to, DType from) {
   if (!is_integer(to) || !is_integer(from) || to == DType::boolean) return false;
   const auto is_signed = [](DType dtype) { return to_string(dtype).starts_with('I'); };

@@ -21,11 +21,11 @@ Order::Order(std::uint64_t records, std::uint64_t record_bytes, const DatasetOpt
   if (!shuffles_) return;
   const std::uint64_t key = draw(draw(options.seed, 0), epoch);
   block_ = std::max<std::uint64_t>(
-      1, std::min(options.block_size / record_bytes, records / least_blocks));
+      1, std::min(options.shuffle_block_bytes / record_bytes, records / least_blocks));
   blocks_key_ = draw(key, 0);
   turn_ = draw(key, 1) % records;
   windows_.window =
-      std::max<std::uint64_t>(1, std::min(options.window_size / record_bytes, size()));
+      std::max<std::uint64_t>(1, std::min(options.shuffle_window_bytes / record_bytes, size()));
   windows_.key = draw(key, 2 + options.rank);
 }
 

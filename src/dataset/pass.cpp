@@ -124,7 +124,7 @@ DatasetReport Pass::report() const {
   const double compute = report.compute_seconds = report.seconds - waited;
   report.io_seconds = io;
   const double shorter = std::min(compute, io);
-  report.overlap = shorter > 0 ? std::clamp((io - waited) / shorter, 0.0, 1.0) : 0;
+  report.overlap_factor = shorter > 0 ? std::clamp((io - waited) / shorter, 0.0, 1.0) : 0;
   report.limit = io > compute ? "storage" : "compute";
   report.prefetch_bytes = lookahead.depth() * course_.catalog.record_bytes();
   report.read_bytes = lookahead.read() * course_.catalog.record_bytes();

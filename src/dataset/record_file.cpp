@@ -18,6 +18,13 @@ bool may_hold_tensors(std::string_view start) {
   return looks_packed(start) || (start.size() > 8 && start.substr(4, 5) == "\0\0\0\0{"sv);
 }
 
+bool is_npy_name(std::string_view name) { return lower_case(name).ends_with(".npy"); }
+
+// A download that failed must not pass for records.
+bool may_be_raw(std::string_view name, std::string_view start) {
+  return !is_npy_name(name) && !is_lfs_pointer(start);
+}
+
 // Raw integers can begin as a header does, so only a whole one counts.
 bool holds_tensors(Store& store, std::string_view start) {
   if (!may_hold_tensors(start)) return false;
@@ -37,12 +44,14 @@ RecordFile::RecordFile(std::unique_ptr<Store> opened, const DatasetOptions& opti
   const std::string start = read_start(*store_);
   if (looks_like_npy(start)) {
     take_array(start, options.cut);
-  } else if (options.cut) {
+  } else if (options.cut && may_be_raw(name_, start)) {
     take_raw(start, options);
   } else if (may_hold_tensors(start)) {
     take_tensors(options.verify);
   } else if (const auto what = foreign_format(start)) {
     fail(ErrorKind::format, "{}: is no .npy or safetensors file, but {}", name_, *what);
+  } else if (is_npy_name(name_)) {
+    fail(ErrorKind::format, "{}: does not begin as a .npy file must; download it again", name_);
   } else {
     fail(ErrorKind::format,
          "{}: is no .npy or safetensors file; for raw records, give dtype and record_shape", name_);
@@ -80,7 +89,12 @@ void RecordFile::take_raw(std::string_view start, const DatasetOptions& options)
     fail(ErrorKind::argument, "{}: holds tensors, which have their shapes; give no record_shape",
          name_);
   }
-  const auto dtype = cut.dtype ? cut.dtype : options.conversion.dtype;
+  const Conversion& conversion = options.conversion;
+  if (!cut.dtype && normalizes(conversion)) {
+    fail(ErrorKind::argument, "{}: is a raw file, so with mean or std give its stored_dtype",
+         name_);
+  }
+  const auto dtype = cut.dtype ? cut.dtype : conversion.dtype;
   if (!dtype) fail(ErrorKind::argument, "{}: is a raw file, so give its dtype", name_);
   const std::uint64_t size = store_->traits().size;
   if (size > 0 && size < cut.header) {

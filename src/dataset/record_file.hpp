@@ -42,6 +42,9 @@ class RecordFile {
   std::uint64_t records_ = 0;
 };
 
+inline bool normalizes(const Conversion& conversion) {
+  return !conversion.mean.empty() || !conversion.deviation.empty();
+}
 /// The elements that neighbouring records share. The cut must have been checked.
 std::uint64_t shared_elements(const std::optional<RecordCut>& cut);
 /// Throws unless it can cut a file.

@@ -3,12 +3,6 @@
 #include <algorithm>
 
 namespace headrace {
-namespace {
-
-// Among smaller records, reading only some takes longer than reading all.
-constexpr std::uint64_t least_record_to_skip = KiB;
-
-}  // namespace
 
 void RingRead::wait() {
   transfer->wait(nullptr);
@@ -22,7 +16,8 @@ RingReader::RingReader(const Catalog& catalog, const Order& order, const Ring& r
       ring_(ring),
       shards_(catalog),
       first_window_(order.window_begin(first)) {
-  if (catalog.record_bytes() < least_record_to_skip) return;
+  // Among smaller records, reading only some takes more than reading all.
+  if (catalog.record_bytes() < catalog.least_read()) return;
   const std::uint64_t end = order.window_end(first);
   is_wanted_.resize(end - first_window_);
   for (std::uint64_t position = first; position < end; ++position)

@@ -22,7 +22,8 @@ using Parts = std::span<const std::string_view>;
 }
 
 // The files below a folder, at most `depth` names down, but for hidden ones.
-Names files_below(const fs::path& folder, std::size_t depth, const Runtime& runtime) {
+Names files_below(const fs::path& folder, std::size_t depth, const Runtime& runtime,
+                  std::set<fs::path> above = {}) {
   Names files;
   if (is_url(folder)) {
     for (ListedObject& object : objects_in(folder, ObjectSpace::Reach::all, runtime)) {
@@ -32,11 +33,14 @@ Names files_below(const fs::path& folder, std::size_t depth, const Runtime& runt
     }
     return files;
   }
-  for (const std::string& name : names_if_any(folder.empty() ? "." : folder)) {
+  const fs::path here = folder.empty() ? "." : folder;
+  // A link may lead back up.
+  if (std::error_code ignored; !above.insert(fs::canonical(here, ignored)).second) return files;
+  for (const std::string& name : names_if_any(here)) {
     if (!is_folder(folder / name, runtime)) {
       files.push_back(name);
     } else if (depth > 1) {
-      for (const std::string& deeper : files_below(folder / name, depth - 1, runtime))
+      for (const std::string& deeper : files_below(folder / name, depth - 1, runtime, above))
         files.push_back(fmt::format("{}/{}", name, deeper));
     }
   }
@@ -71,11 +75,9 @@ std::size_t start_of_pattern(const fs::path& location) {
 }
 
 Names matching(const fs::path& folder, std::string_view glob, const Runtime& runtime) {
-  // Links may lead in a circle.
-  constexpr std::size_t deepest = 16;
   const auto pattern = split(glob, '/');
   const bool is_deep = std::ranges::count(pattern, "**") > 0;
-  Names files = files_below(folder, is_deep ? deepest : pattern.size(), runtime);
+  Names files = files_below(folder, is_deep ? SIZE_MAX : pattern.size(), runtime);
   std::erase_if(files,
                 [&](const std::string& file) { return !matches(pattern, split(file, '/')); });
   return files;

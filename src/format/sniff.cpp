@@ -17,13 +17,17 @@ bool looks_like_json(std::string_view start) {
   return trim(start).starts_with('{') && start.find('\0') == std::string_view::npos;
 }
 
+bool is_lfs_pointer(std::string_view start) {
+  return lower_case(trim(start)).starts_with("version https://git-lfs");
+}
+
 std::optional<std::string_view> foreign_format(std::string_view start) {
   if (start.empty()) return "an empty file, like a download that never began; download it again";
   if (start.size() >= 8 && start.find_first_not_of('\0') == std::string_view::npos) {
     return "a run of zeros, like a half-finished download; download it again";
   }
   const std::string text = lower_case(trim(start));
-  if (text.starts_with("version https://git-lfs")) {
+  if (is_lfs_pointer(start)) {
     return "a Git LFS pointer; run 'git lfs pull' to fetch the file itself";
   }
   for (const auto tag : {"<!doctype"sv, "<html"sv, "<head"sv, "<body"sv, "<?xml"sv, "<!--"sv}) {

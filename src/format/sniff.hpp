@@ -13,6 +13,8 @@ inline constexpr std::size_t sniff_size = 512;
 /// Whether this is the text of a JSON object, as an index is.
 bool looks_like_json(std::string_view start);
 
+bool is_lfs_pointer(std::string_view start);
+
 /// What a file that people mistake for a model really is, and what to do about it.
 std::optional<std::string_view> foreign_format(std::string_view start);
 

@@ -34,6 +34,8 @@ class Fill {
 
   /// Returns when that part, or else every part, is filled.
   void wait(const Poll& poll, std::optional<std::size_t> part = std::nullopt);
+  bool ends_within(std::chrono::milliseconds patience) { return transfer_.ends_within(patience); }
+  void cancel() { transfer_.cancel(); }
   /// A filled part's tensor. Each may be taken once, by any thread.
   Tensor take(std::size_t part) { return std::move(targets_[part]); }
   const Selection& selection() const { return selection_; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "crc32c.hpp"
 #include "fail.hpp"
 #include "folder.hpp"
 #include "index.hpp"
@@ -28,6 +29,7 @@ Model::Model(const Source& source, const Runtime& runtime, const LoadOptions& op
   for_each_file(is_url(paths[0]), paths.size(),
                 [&](std::size_t i) { found[i] = open_files_of(paths[i]); });
   name_ = shown(paths[0]) + (paths.size() > 1 ? fmt::format(" and {} more", paths.size() - 1) : "");
+  folder_ = parent_of(found[0][0].path);
   for (auto& files : found) {
     for (OpenedFile& file : files) add_file(std::move(file));
   }
@@ -83,6 +85,24 @@ void Model::describe(Tally& tally) const {
   tally.verified(verify_ != Verify::never && std::ranges::all_of(shards_, &Shard::is_checked));
   const auto stale = std::ranges::find(shards_, true, &Shard::is_stale);
   if (stale != shards_.end()) tally.fallback(stale->staleness());
+}
+
+std::uint32_t Model::fingerprint() const {
+  std::vector<std::string> samples(shards_.size());
+  for_each_file(is_url(folder_), shards_.size(), [&](std::size_t i) {
+    Store& store = *shards_[i].store;
+    const std::uint64_t size = store.traits().size;
+    const std::uint64_t each = std::min(size, 4 * KiB);
+    // The first holds the digest of a file that has checksums.
+    for (const std::uint64_t offset : {std::uint64_t{0}, (size - each) / 2, size - each})
+      samples[i] += read_text(store, offset, each);
+  });
+  std::string all;
+  for (const std::string& sample : samples) all += sample;
+  for (const Manifest& manifest : manifests_) {
+    for (const Manifest::File& file : manifest.files) all += file.digest;
+  }
+  return crc32c(std::as_bytes(std::span(all)));
 }
 
 std::optional<std::size_t> Model::find(std::string_view name) const {

@@ -36,6 +36,8 @@ class Model {
 
   /// The source, as messages name it.
   const std::string& name() const { return name_; }
+  /// Of its first file, and pinned if it is a URL.
+  const std::filesystem::path& folder() const { return folder_; }
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
   std::span<const Place> places(std::size_t tensor) const;
   const std::optional<Metadata>& metadata() const { return metadata_; }
@@ -48,6 +50,8 @@ class Model {
   std::vector<const Shard*> shards() const;
   /// Tells a job's report whether what it reads is verified, and why not.
   void describe(Tally& tally) const;
+  /// A checksum of the manifests, and of samples of the other files.
+  std::uint32_t fingerprint() const;
   /// Tells the options' `progress` that no byte has moved yet.
   const Poll& poll() const { return poll_; }
 
@@ -73,6 +77,7 @@ class Model {
   const Verify verify_;
   const Poll poll_;
   std::string name_;
+  std::filesystem::path folder_;
   std::vector<File> files_;
   std::deque<Shard> shards_;
   std::deque<Manifest> manifests_;

@@ -62,7 +62,7 @@ std::vector<std::string> discover_names(const fs::path& folder, const Runtime& r
 }
 
 bool is_object(const fs::path& url, const Runtime& runtime) {
-  return !file_name_of(url).empty() && unless_absent([&] { return runtime.open(url) != nullptr; });
+  return !file_name_of(url).empty() && open_if_any(url, runtime) != nullptr;
 }
 
 bool is_folder(const fs::path& location, const Runtime& runtime) {
@@ -98,16 +98,23 @@ std::unique_ptr<Store> open_unless_folder(const fs::path& location, const Runtim
   }
 }
 
+std::unique_ptr<Store> open_if_any(const fs::path& location, const Runtime& runtime) {
+  try {
+    return runtime.open(location);
+  } catch (const Error& error) {
+    if (is_url(location) ? !may_be_absent(error) : error.kind() != ErrorKind::not_found) throw;
+    return nullptr;
+  }
+}
+
 std::unique_ptr<Store> open_listed_file(const fs::path& location, const Runtime& runtime) {
   try {
     return runtime.open(location);
   } catch (const Error& error) {
-    std::unique_ptr<Store> packed;
-    const fs::path other = inside(parent_of(location), packed_name(file_name_of(location)));
-    if (!may_be_absent(error) ||
-        !unless_absent([&] { return (packed = runtime.open(other)) != nullptr; })) {
-      throw;
-    }
+    if (!may_be_absent(error)) throw;
+    auto packed =
+        open_if_any(inside(parent_of(location), packed_name(file_name_of(location))), runtime);
+    if (!packed) throw;
     return packed;
   }
 }

@@ -30,6 +30,8 @@ void refuse_object(const std::filesystem::path& folder, const Runtime& runtime);
 /// Null if the location is a folder. A URL must be pinned.
 std::unique_ptr<Store> open_unless_folder(const std::filesystem::path& location,
                                           const Runtime& runtime);
+/// Null if it is absent, or a server will not say.
+std::unique_ptr<Store> open_if_any(const std::filesystem::path& location, const Runtime& runtime);
 /// Opens a file that an index or a manifest names; or else its packed form.
 std::unique_ptr<Store> open_listed_file(const std::filesystem::path& location,
                                         const Runtime& runtime);

@@ -7,10 +7,12 @@
 #include "folder.hpp"
 #include "headrace/detail/saving.hpp"
 #include "launch.hpp"
-#include "model.hpp"
+#include "manifest.hpp"
 #include "names.hpp"
 #include "new_header.hpp"
+#include "objects.hpp"
 #include "run_folder.hpp"
+#include "shard.hpp"
 
 namespace headrace::detail {
 namespace {
@@ -160,11 +162,6 @@ void commit_ranks(const fs::path& given, const RankFiles& files,
     if (fs::exists(folder / manifest_name, ignored)) fs::remove(waiting, ignored);
     throw;
   }
-}
-
-Contents contents_of(const Source& source, const LoadOptions& options) {
-  const Model model(source, engine_or_shared(options.engine).runtime(), options);
-  return {model.tensors(), model.metadata().value_or(Metadata())};
 }
 
 }  // namespace headrace::detail

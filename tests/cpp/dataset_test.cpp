@@ -103,7 +103,7 @@ TEST_P(Datasets, ASmallRingDeliversWhatTheHostDoesWithALargeOne) {
     const std::uint64_t window = pick(random, 1, 20);
     DatasetOptions small = wanted(record, overlap);
     small.shuffle = round % 4 != 0;
-    small.window_size = window * record;
+    small.shuffle_window_bytes = window * record;
     DatasetOptions large = small;
     large.device = DeviceId();
     large.allocator = nullptr;
@@ -126,7 +126,7 @@ TEST_P(Datasets, OverlappingRecordsComeFromManyRunsAtOnce) {
   const Records all = write({3000, 2500}, 9, 1);
   DatasetOptions options = wanted(9, 1);
   options.shuffle = true;
-  options.block_size = 9 * 5UL;
+  options.shuffle_block_bytes = 9 * 5UL;
   Dataset data(paths, 700, options);
   EXPECT_TRUE(sorted(take(data)) == sorted(all));
 }

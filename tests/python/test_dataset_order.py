@@ -45,8 +45,8 @@ arguments = st.fixed_dictionaries(
         "shuffle": st.booleans(),
         "seed": st.integers(0, 2**63 - 1),
         "drop_last": st.booleans(),
-        "block_size": st.integers(1, 200),
-        "window_size": st.integers(1, 20_000),
+        "shuffle_block_bytes": st.integers(1, 200),
+        "shuffle_window_bytes": st.integers(1, 20_000),
         "world_size": st.integers(1, 5),
     }
 )
@@ -75,7 +75,7 @@ def test_each_record_comes_once_an_epoch(tmp_path, device, counts, arguments, ep
 
 
 @settings(max_examples=60)
-@given(counts, arguments, st.sampled_from([WIDTH, 256]), st.data())
+@given(counts, arguments, st.sampled_from([WIDTH, 1024]), st.data())
 def test_a_state_goes_on_exactly(tmp_path, device, counts, arguments, width, choices):
     folder = write(tmp_path / "data", counts, width)
     rank = choices.draw(st.integers(0, arguments["world_size"] - 1))
@@ -97,7 +97,7 @@ def test_the_order_is_the_same_for_any_batch_budget_route_and_device(tmp_path, d
     folder = write(tmp_path / "data", [5000, 0, 7001])
 
     def order(size=64, device="cpu", epoch=0, **changed):
-        given = {"shuffle": True, "seed": 1, "window_size": 9000} | changed
+        given = {"shuffle": True, "seed": 1, "shuffle_window_bytes": 9000} | changed
         data = headrace.Dataset(folder, size, device=device, **given)
         data.set_epoch(epoch)
         return flat(data)
@@ -105,11 +105,18 @@ def test_the_order_is_the_same_for_any_batch_budget_route_and_device(tmp_path, d
     usual = order()
     assert order(1000, device) == order((5, 900), device) == usual
     assert order(device=device, memory_budget=20_000, require="cached") == usual
-    others = [order(seed=2), order(epoch=1), order(block_size=32), order(window_size=900)]
+    others = [
+        order(seed=2),
+        order(epoch=1),
+        order(shuffle_block_bytes=32),
+        order(shuffle_window_bytes=900),
+    ]
     assert len({tuple(each) for each in [usual, *others]}) == 5
 
 
-def specified_order(records, record_bytes, seed, epoch, rank, world, block_size, window_size):
+def specified_order(
+    records, record_bytes, seed, epoch, rank, world, shuffle_block_bytes, shuffle_window_bytes
+):
     """From docs/formats.md, which saved states rely on."""
 
     def draw(key, number):
@@ -129,8 +136,8 @@ def specified_order(records, record_bytes, seed, epoch, rank, world, block_size,
         return index
 
     key, part = draw(draw(seed, 0), epoch), records // world
-    block = max(1, min(block_size // record_bytes, records // 1024))
-    window = max(1, min(window_size // record_bytes, part))
+    block = max(1, min(shuffle_block_bytes // record_bytes, records // 1024))
+    window = max(1, min(shuffle_window_bytes // record_bytes, part))
     for position in range(part):
         number, within = divmod(position, window)
         size = min(window, part - number * window)
@@ -143,7 +150,13 @@ def specified_order(records, record_bytes, seed, epoch, rank, world, block_size,
 
 def test_a_state_of_version_1_keeps_its_order(tmp_path, device):
     folder = write(tmp_path / "data", [5000, 2003])
-    given = {"seed": 7, "rank": 1, "world_size": 2, "block_size": 80, "window_size": 9000}
+    given = {
+        "seed": 7,
+        "rank": 1,
+        "world_size": 2,
+        "shuffle_block_bytes": 80,
+        "shuffle_window_bytes": 9000,
+    }
     data = headrace.Dataset(folder, 100, device=device, shuffle=True, **given)
     data.load_state_dict(
         {
@@ -168,7 +181,7 @@ def test_a_shuffle_mixes_shards_and_favours_no_order(tmp_path):
         512,
         device="cpu",
         shuffle=True,
-        window_size=400_000,
+        shuffle_window_bytes=400_000,
     )
     batches = numbers(data)
     assert min(len({number // 20_000 for number in batch}) for batch in batches[:-1]) >= 9
@@ -191,6 +204,16 @@ def test_going_on_reads_only_what_is_left(tmp_path, shuffle):
     second.load_state_dict(first.state_dict())
     assert len(flat(second)) == 100
     assert second.report.bytes == 100 * 8192
+
+
+def test_going_on_among_checksums_reads_no_more_than_an_epoch(path):
+    headrace.save({"rows": torch.rand(5000, 1024)}, path)
+    data = headrace.Dataset(path, 100, device="cpu", shuffle=True)
+    list(data)
+    epoch = data.report.storage_bytes
+    data.load_state_dict(data.state_dict() | {"position": 2500})
+    assert len(list(data)) == 25
+    assert data.report.storage_bytes <= 1.05 * epoch
 
 
 def test_a_state_goes_into_checkpoints(tmp_path):

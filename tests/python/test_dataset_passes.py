@@ -60,6 +60,7 @@ def test_a_new_pass_ends_the_old_one(shard):
     old = iter(data)
     next(old)
     new = iter(data)
+    assert data.state_dict()["position"] == 0
     assert (next(new) == ROWS[:10]).all()
     with pytest.raises(headrace.ArgumentError, match="ended by another"):
         next(old)
@@ -110,7 +111,9 @@ def test_the_report_says_what_the_limit_is(served, web, device):
         assert report.seconds == pytest.approx(report.compute_seconds + report.wait_seconds)
         hidden = report.compute_seconds + report.io_seconds - report.seconds
         shorter = min(report.compute_seconds, report.io_seconds)
-        assert report.to_dict()["overlap"] == pytest.approx(numpy.clip(hidden / shorter, 0, 1))
+        assert report.to_dict()["overlap_factor"] == pytest.approx(
+            numpy.clip(hidden / shorter, 0, 1)
+        )
         return report.limit, report.prefetch_bytes > first
 
     assert run(0.1, 0) == ("storage", True)
@@ -175,6 +178,21 @@ def test_a_signal_handler_can_save_the_state_and_end_the_wait(served, web):
         list(data)
     release.set()
     assert states == [data.state_dict()]
+
+
+def test_another_thread_may_ask_for_the_report_as_passes_end(tmp_path, python):
+    numpy.save(tmp_path / "a.npy", numpy.arange(20))
+    script = """
+import sys, threading, headrace
+data = headrace.Dataset(sys.argv[1], 10, framework="np")
+def watch():
+    while data.report and data.state_dict():
+        pass
+sys.setswitchinterval(1e-5)
+threading.Thread(target=watch, daemon=True).start()
+print(sum(len(batch) for _ in range(500) for batch in data))
+"""
+    assert python(script, tmp_path) == "10000"
 
 
 def test_many_shards_few_descriptors_a_fork_and_an_exit_in_mid_epoch(tmp_path, python):

@@ -176,6 +176,7 @@ def test_lists_folders_and_globs(tmp_path, monkeypatch):
     for number, name in enumerate(names):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(saved(numpy.array([number])))
+    (tmp_path / "a [1]/é/up").symlink_to("..")
     monkeypatch.chdir(tmp_path)
     for shards, wanted in [
         ("a [1]", [0, 1]),
@@ -236,7 +237,7 @@ GOOD = numpy.zeros((4, 3), "u2")
         (saved(GOOD).replace(b"\x01\x00", b"\x04\x00", 1), "is .npy of version 4"),
         (b"", "is no .npy or safetensors file, but an empty file"),
         (b"PK\x03\x04" + bytes(30), "is no .npy or safetensors file, but a zip"),
-        (bytes(range(99)), "is no .npy .* give dtype and record_shape"),
+        (bytes(range(99)), "does not begin as a .npy file must"),
         (safetensors.torch.save({"x": torch.ones(4, 3)}), "has records 'x' of F32"),
         (
             safetensors.torch.save({"x": torch.ones(4), "y": torch.ones(5)}),
@@ -250,6 +251,20 @@ def test_a_bad_shard_is_named_before_the_first_batch(tmp_path, content, cause):
     (tmp_path / "b.npy").write_bytes(content)
     with pytest.raises(headrace.FormatError, match=f"b.npy: {cause}"):
         headrace.Dataset(tmp_path, 2, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("b.npy", bytes(64)),
+        ("b.npy", b""),
+        ("b.bin", b"version https://git-lfs.github.com/spec/v1"),
+    ],
+)
+def test_a_failed_download_is_not_taken_for_raw_records(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(headrace.FormatError, match="download|git lfs pull"):
+        whole(tmp_path, record_shape=1, dtype="uint8")
 
 
 def test_every_cut_and_changed_byte_of_a_header_is_an_error_or_is_read_as_numpy_does(tmp_path):
@@ -275,6 +290,11 @@ def test_every_cut_and_changed_byte_of_a_header_is_an_error_or_is_read_as_numpy_
         ({"shards": []}, "an empty list"),
         ({"shards": "other"}, "holds no .npy, .safetensors or .hrpack file, but 'a.txt'"),
         ({"shards": "other/b.dat", "record_shape": 2}, "give its dtype"),
+        ({"shards": "other/b.dat"}, "for raw records, give dtype and record_shape"),
+        (
+            {"shards": "other/b.dat", "record_shape": 1, "dtype": "float16", "std": 2},
+            "stored_dtype",
+        ),
         ({"shards": "other", "record_shape": 2, "dtype": "uint8"}, "name the shards with a glob"),
         ({"shards": "m.safetensors", "record_shape": 1, "dtype": "uint8"}, "give no record_shape"),
         ({"shards": "m.safetensors", "mean": 1}, "give mean and std by name"),
@@ -297,7 +317,7 @@ def test_every_cut_and_changed_byte_of_a_header_is_an_error_or_is_read_as_numpy_
         ({"mean": "1"}, "mean must be a number"),
         ({"mean": 1, "dtype": "int64"}, "cannot be normalized into I64"),
         ({"memory_budget": 10}, "must be at least 18 bytes"),
-        ({"window_size": "wide"}, "is not a size"),
+        ({"shuffle_window_bytes": "wide"}, "is not a size"),
         ({"verify": True}, "has no checksums"),
     ],
 )

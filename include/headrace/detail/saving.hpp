@@ -65,12 +65,4 @@ using RankFiles = std::vector<std::pair<std::string, std::map<std::string, Shape
 void commit_ranks(const std::filesystem::path& given, const RankFiles& files,
                   const std::vector<TensorInfo>& tensors, const SaveOptions& options);
 
-struct Contents {
-  std::vector<TensorInfo> tensors;
-  Metadata metadata;
-};
-
-/// What a source holds. Of a checkpoint, only the manifest is read.
-Contents contents_of(const Source& source, const LoadOptions& options);
-
 }  // namespace headrace::detail

@@ -30,6 +30,10 @@ def is_tensor(value: object) -> bool:
     return _module_of(value) is not None
 
 
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
 def owning(tensor: object) -> type[Framework]:
     if module := _module_of(tensor):
         return _adapter(module)

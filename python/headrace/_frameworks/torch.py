@@ -15,7 +15,7 @@ _F4_PAIR = getattr(torch, COMMON_NAMES["F4"], None)
 class Torch(Framework):
     def __init__(self, device: object) -> None:
         self.ordinal = ordinal_of(device)
-        self._device = torch.device("cpu" if self.ordinal == HOST else f"cuda:{self.ordinal}")
+        self.device = torch.device("cpu" if self.ordinal == HOST else f"cuda:{self.ordinal}")
         if self.ordinal == HOST:
             return
         try:
@@ -25,7 +25,7 @@ class Torch(Framework):
                 f'PyTorch can use no GPU: {error}; load to the device "cpu"'
             ) from None
         if self.ordinal >= (count := torch.cuda.device_count()):
-            raise DeviceError(f"there is no GPU {self._device}: this process sees {count}")
+            raise DeviceError(f"there is no GPU {self.device}: this process sees {count}")
 
     def native_dtype(self, stored: str) -> Any:
         dtype = getattr(torch, COMMON_NAMES.get(stored, stored), None)
@@ -37,7 +37,7 @@ class Torch(Framework):
         if dtype is _F4_PAIR:
             shape = tuple(native_sizes(shape, dtype))
         try:
-            tensor = torch.empty(shape, dtype=dtype, device=self._device)
+            tensor = torch.empty(shape, dtype=dtype, device=self.device)
         except torch.cuda.OutOfMemoryError:
             raise MemoryError from None
         return tensor, tensor.data_ptr()
@@ -45,29 +45,29 @@ class Torch(Framework):
     def reusable_bytes(self) -> int:
         if self.ordinal == HOST:
             return 0
-        return torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+        return torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
 
     def on_stream(self, stream: object) -> contextlib.AbstractContextManager[int]:
         if self.ordinal == HOST:
             return super().on_stream(stream)
         if stream is None:
-            return contextlib.nullcontext(torch.cuda.current_stream(self._device).cuda_stream)
+            return contextlib.nullcontext(torch.cuda.current_stream(self.device).cuda_stream)
         return self._switch_to(stream)
 
     @contextlib.contextmanager
     def _switch_to(self, stream: Any) -> Iterator[int]:
         handle = stream_handle(stream)
         if handle == 0 and not isinstance(stream, torch.cuda.Stream):
-            stream = torch.cuda.default_stream(self._device)
+            stream = torch.cuda.default_stream(self.device)
         elif not isinstance(stream, torch.cuda.Stream):
-            stream = torch.cuda.ExternalStream(handle, self._device)  # type: ignore[no-untyped-call]
-        if stream.device != self._device:
-            raise ArgumentError(f"the stream is on {stream.device}, not on {self._device}")
+            stream = torch.cuda.ExternalStream(handle, self.device)  # type: ignore[no-untyped-call]
+        if stream.device != self.device:
+            raise ArgumentError(f"the stream is on {stream.device}, not on {self.device}")
         with torch.cuda.stream(stream):
             yield handle
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize(self._device)
+        torch.cuda.synchronize(self.device)
 
     @classmethod
     def view(cls, tensor: Any) -> View:
@@ -75,7 +75,9 @@ class Torch(Framework):
             hint = "; give it memory with to_empty()" if tensor.is_meta else ""
             raise ArgumentError(f"it is on the device {tensor.device}{hint}")
         if not is_plain(tensor):
-            hint = "; a DTensor needs headrace.dcp" if hasattr(tensor, "to_local") else ""
+            hint = (
+                "; a DTensor needs load_into or headrace.dcp" if hasattr(tensor, "to_local") else ""
+            )
             raise ArgumentError(
                 f"it is not a plain tensor, but a sparse, quantized, lazy or wrapped one{hint}"
             )

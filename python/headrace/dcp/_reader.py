@@ -70,7 +70,8 @@ class Reader(StorageReader):
 
     def _describe(self) -> Metadata:
         request = make_request(verify=self._verify, require=None, engine=self._engine)
-        tensors, metadata = _native.contents_of(self._source, request)
+        source = _native.OpenSource([self._source], request)
+        tensors, metadata = source.tensors(), source.metadata()
         self._values = _manifest.values_in(metadata)
         entries: dict[str, Any] = {name: BytesStorageMetadata() for name in self._values}
         host = Torch("cpu")

@@ -1,0 +1,1 @@
+"""Loads that PyTorch spreads over several ranks or devices."""

@@ -1,0 +1,91 @@
+"""Which part of a tensor a rank holds, on which device, and the memory for it."""
+
+import fnmatch
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .._arguments import text_of
+from .._cutouts import Cutout
+from .._errors import ArgumentError, MismatchError, OutOfMemoryError
+from .._frameworks.torch import Torch, stored_sizes
+
+
+def allocate(adapter: Torch, cutout: Cutout) -> Any:
+    try:
+        return adapter.allocate(adapter.native_dtype(cutout.dtype), cutout.shape)[0]
+    except MemoryError:
+        raise OutOfMemoryError(f"tensor {cutout.name!r} does not fit on its device") from None
+    except ArgumentError as error:
+        raise ArgumentError(
+            f"tensor {cutout.name!r} ({cutout.dtype}) cannot be made: {error}"
+        ) from None
+
+
+def local_part(name: str, whole: Any, stored: list[int] | None) -> tuple[torch.Tensor, list[slice]]:
+    """The memory of this rank's part of a DTensor, and where that lies in the stored tensor."""
+    from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+
+    if any(placement.is_partial() for placement in whole.placements):
+        raise ArgumentError(f"the target {name!r} cannot be filled: it is a partial DTensor")
+    if stored is not None and stored != (shape := stored_sizes(whole.shape, whole.dtype)):
+        raise MismatchError(f"tensor {name!r} has shape {stored}, but its target has {shape}")
+    local = whole.detach().to_local()
+    chunks = [
+        item.tensor_data.chunk
+        for item in create_default_local_save_plan({name: whole.detach()}, False).items
+        if item.tensor_data
+    ]
+    if not chunks:  # this rank is not in its mesh
+        shape = [0, *whole.shape[1:]] if whole.ndim else []
+        return local.new_empty(shape), [slice(0, 0)] if shape else []
+    if len(chunks) > 1 or chunks[0].sizes != local.shape or _is_interleaved(whole):
+        raise ArgumentError(
+            f"the target {name!r} cannot be filled: its part, by {whole.placements}, is not one box"
+        )
+    starts, sizes = (stored_sizes(each, whole.dtype) for each in (chunks[0].offsets, local.shape))
+    return local, [slice(at, at + size) for at, size in zip(starts, sizes, strict=True)]
+
+
+def _is_interleaved(whole: Any) -> bool:
+    """A strided shard is one box only where later placements take its strides apart, as FSDP2's
+    are by tensor parallelism."""
+    for at, placement in enumerate(whole.placements):
+        left = getattr(placement, "split_factor", 1)
+        for size, later in zip(
+            whole.device_mesh.shape[at + 1 :], whole.placements[at + 1 :], strict=True
+        ):
+            if left > 1 and getattr(later, "dim", None) == placement.dim:
+                left /= size
+        if left != 1:
+            return True
+    return False
+
+
+class DeviceMap:
+    """A key is a tensor's name, a module's, a glob, or "" for all. The longest that fits counts."""
+
+    def __init__(self, devices: Any) -> None:
+        by_key = devices if isinstance(devices, Mapping) else {"": devices}
+        self._adapters = {
+            text_of(key, "a key of the map of devices"): Torch(device)
+            for key, device in by_key.items()
+        }
+        self._globs = [key for key in self._adapters if set(key) & set("*?[")]
+
+    def __getitem__(self, name: str) -> Torch:
+        if name in self._adapters:
+            return self._adapters[name]
+        modules = ["", *(name[:at] for at, letter in enumerate(name) if letter == ".")]
+        keys = [key for key in modules if key in self._adapters]
+        keys += [key for key in self._globs if fnmatch.fnmatchcase(name, key)]
+        if not keys:
+            raise ArgumentError(
+                f'the map gives tensor {name!r} no device; the key "" takes the rest'
+            )
+        return self._adapters[max(keys, key=len)]
+
+    def first_gpu(self) -> torch.device | None:
+        ordinals = [each.ordinal for each in self._adapters.values() if each.ordinal >= 0]
+        return torch.device("cuda", ordinals[0]) if ordinals else None

@@ -1,0 +1,226 @@
+"""`from_pretrained` of transformers 5, with Headrace reading the weights."""
+
+import collections
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from . import _hub, _native
+from ._ahead import Form, ReadAhead
+from ._arguments import Verify, make_request, path_of
+from ._cutouts import Cutout, from_native
+from ._engine import Engine
+from ._errors import ArgumentError, NotFoundError
+from ._frameworks.dtypes import can_fill, stored_name
+from ._frameworks.torch import Torch
+from ._report import parse_report, warn_about
+
+__all__ = ["from_pretrained"]
+
+_READ_AHEAD = 256 << 20
+_HUB_ARGUMENTS = (
+    "revision",
+    "token",
+    "cache_dir",
+    "local_files_only",
+    "force_download",
+    "subfolder",
+)
+_UNSUPPORTED = (
+    *("quantization_config", "gguf_file", "variant", "state_dict", "adapter_kwargs", "proxies"),
+    *("tp_plan", "tp_size", "device_mesh", "distributed_config", "offload_folder"),
+    "trust_remote_code",
+)
+
+
+def from_pretrained(
+    model_class: Any,
+    source: str | os.PathLike[str],
+    *,
+    device: object = None,
+    dtype: Any = "auto",
+    verify: Verify = "auto",
+    require: str | None = None,
+    engine: Engine | None = None,
+    **arguments: Any,
+) -> Any:
+    """Gives what `model_class.from_pretrained` would, with the report as `headrace_report`.
+
+    Args:
+        model_class: A model's class, or one such as AutoModelForCausalLM.
+        source: A folder, a URL, a file of weights beside its config.json, or a name on the hub.
+        device: None means the current GPU. `device_map` may be given instead.
+        dtype: As in transformers.
+        arguments: Go to transformers, but for `verify`, `require` and `engine`, as in `load`.
+    """
+    _refuse_unsupported(arguments)
+    if device is not None and arguments.get("device_map") is not None:
+        raise ArgumentError("give device or device_map, not both")
+    device_map = arguments.pop("device_map", None)
+    if device_map is None:
+        device_map = {"": Torch(device).device}
+    if isinstance(device_map, Mapping) and "disk" in device_map.values():
+        _refuse("offloading to disk")
+    hub = {key: arguments.pop(key) for key in _HUB_ARGUMENTS if key in arguments}
+    name = os.fsdecode(path_of(source))
+    location = _hub.locate(name, **hub)
+    if "://" in name and hub.get("revision"):
+        raise ArgumentError("a URL holds its revision, as in hf://org/repo@revision")
+    request = make_request(verify=verify, require=require, engine=engine)
+    opened = _native.OpenSource([path_of(_hub.weights_in(location, hub.get("subfolder")))], request)
+    shown = os.fsdecode(_native.shown(path_of(name)))
+
+    with _configs_of(opened, shown, "config" in arguments) as folder:
+        model_class, config, arguments = _resolve(model_class, folder, arguments)
+        weights = _Weights(opened, from_native(opened.select(request)))
+        if arguments.get("generation_config") is None and model_class.can_generate():
+            arguments["generation_config"] = _generation_config(folder)
+        with contextlib.closing(weights.ahead):
+            result = model_class.from_pretrained(
+                None,
+                config=config,
+                state_dict=weights.state_dict(),
+                dtype=arguments.pop("torch_dtype", dtype),
+                device_map=device_map,
+                **arguments,
+            )
+    model = result[0] if isinstance(result, tuple) else result
+    model.name_or_path = model.config.name_or_path = shown
+    model.headrace_report = warn_about(parse_report(opened.report()))
+    return result
+
+
+def _refuse(what: str) -> None:
+    raise ArgumentError(f"{what} is not supported; use transformers' own from_pretrained")
+
+
+def _refuse_unsupported(arguments: dict[str, Any]) -> None:
+    if int(transformers.__version__.split(".")[0]) < 5:
+        _refuse(f"transformers {transformers.__version__}, which is older than 5,")
+    for key in _UNSUPPORTED:
+        if arguments.pop(key, None):
+            _refuse(key)
+    if arguments.pop("use_safetensors", None) is False:
+        _refuse("use_safetensors=False")
+
+
+@contextlib.contextmanager
+def _configs_of(opened: _native.OpenSource, name: str, has_config: bool) -> Iterator[Path]:
+    """A local folder with the configs, which are of the same revision as the weights."""
+    if opened.read_beside("adapter_config.json") is not None:
+        _refuse(f"{name} holds a PEFT adapter, which")
+    with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
+        for file in ("config.json", "generation_config.json"):
+            if (text := opened.read_beside(file)) is not None:
+                Path(folder, file).write_bytes(text.removeprefix(b"\xef\xbb\xbf"))
+            elif file == "config.json" and not has_config:
+                raise NotFoundError(f"{name}: has no config.json; put one there, or pass config=")
+        yield Path(folder)
+
+
+def _resolve(model_class: Any, folder: Path, arguments: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """The class that an Auto class stands for, its config, and the arguments that are left."""
+    mapping = getattr(model_class, "_model_mapping", None)
+    if mapping is None and not hasattr(model_class, "config_class"):
+        raise ArgumentError(f"the first argument must be a class of transformers: {model_class!r}")
+    config = arguments.pop("config", None)
+    if not isinstance(config, transformers.PreTrainedConfig):
+        reader = model_class.config_class if mapping is None else transformers.AutoConfig
+        refusal = {} if mapping is None else {"trust_remote_code": False}
+        config, arguments = reader.from_pretrained(
+            config or folder, return_unused_kwargs=True, **refusal, **arguments
+        )
+        arguments.pop("name_or_path", None)
+    for key in ("quantization_config", "transformers_weights", "extra_files"):
+        if getattr(config, key, None):
+            _refuse(f"a model whose config has {key}")
+    if mapping is None:
+        return model_class, config, arguments
+    if type(config) not in mapping:
+        raise ArgumentError(f"{model_class.__name__} has no model for a {type(config).__name__}")
+    found = mapping[type(config)]
+    choices = found if isinstance(found, list | tuple) else [found]
+    named = [each for each in choices if each.__name__ in (config.architectures or ())]
+    chosen = (named or choices)[0]
+    takes_text_part = chosen.config_class is config.sub_configs.get("text_config")
+    return chosen, config.get_text_config() if takes_text_part else config, arguments
+
+
+def _generation_config(folder: Path) -> Any:
+    read: Any = transformers.GenerationConfig.from_pretrained
+    if (folder / "generation_config.json").exists():
+        return read(folder)
+    if (folder / "config.json").exists():
+        return read(folder, config_file_name="config.json", _from_model_config=True)
+    return None
+
+
+class _Weights:
+    """transformers reserves the model's memory, and then asks for each tensor that it needs with a
+    device and a dtype. So nothing is read before that, and what is read ahead takes after the
+    answers so far."""
+
+    def __init__(self, opened: _native.OpenSource, cutouts: list[Cutout]) -> None:
+        def in_its_order(cutout: Cutout) -> list[tuple[str, int]]:
+            parts = cutout.name.split(".")
+            return [
+                ("", int(part)) if re.fullmatch("[0-9]+", part) else (part, 0) for part in parts
+            ]
+
+        self.cutouts = sorted(cutouts, key=in_its_order)
+        self.ahead = ReadAhead(opened, self.cutouts, self._guess, _READ_AHEAD, None)
+        self._adapters: dict[object, Torch] = {}
+        self._latest = Torch("cpu")
+        self._asked: dict[str, collections.Counter[str]] = collections.defaultdict(
+            collections.Counter
+        )
+
+    def state_dict(self) -> dict[str, "_Weight"]:
+        weights = {each.name: _Weight(self, place) for place, each in enumerate(self.cutouts)}
+        return dict(sorted(weights.items()))
+
+    def read(self, place: int, device: object, dtype: torch.dtype | None) -> Any:
+        stored = self.cutouts[place].dtype
+        wanted = stored if dtype is None else stored_name(dtype)
+        adapter = self._latest = self._adapters.setdefault(device, Torch(device))
+        form = Form(adapter, wanted if can_fill(wanted, stored) else stored)
+        self._asked[stored][form.dtype] += 1
+        return self.ahead.take(place, form).to(dtype=dtype)
+
+    def _guess(self, cutout: Cutout) -> Form:
+        asked = dict(self._asked[cutout.dtype])
+        return Form(self._latest, max(asked, key=asked.__getitem__, default=cutout.dtype))
+
+
+class _Weight:
+    """Stands for a stored tensor until `to` says what it is to become."""
+
+    def __init__(self, weights: _Weights, place: int) -> None:
+        self._weights, self._place = weights, place
+        self._cutout = weights.cutouts[place]
+
+    @property
+    def dtype(self) -> Any:
+        return Torch("cpu").native_dtype(self._cutout.dtype)
+
+    def is_floating_point(self) -> bool:
+        return bool(self.dtype.is_floating_point)
+
+    def get_dtype(self) -> str:
+        return self._cutout.dtype
+
+    def get_shape(self) -> list[int]:
+        return list(self._cutout.shape)
+
+    def __getitem__(self, index: object) -> Any:
+        return self if index is Ellipsis else self.to()[index]
+
+    def to(self, device: object = None, dtype: torch.dtype | None = None) -> Any:
+        return self._weights.read(self._place, "cpu" if device is None else device, dtype)

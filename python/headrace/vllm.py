@@ -1,0 +1,120 @@
+"""The plug-in behind `vllm serve --load-format headrace`. Nothing here is public."""
+
+import copy
+import dataclasses
+import functools
+import glob
+import logging
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from vllm import distributed
+from vllm.model_executor import model_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
+from vllm.platforms import current_platform
+
+from . import _hub
+from ._engine import Engine, Options
+from ._errors import ArgumentError, NotFoundError
+from ._iterate import iter_tensors
+
+_KEYS = ("source", "device", "read_ahead", "verify", "require", "options")
+_log = logging.getLogger("vllm.headrace")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Primary:
+    """As vLLM describes a model's secondary weights."""
+
+    model_or_path: str
+    revision: str | None
+    allow_patterns_overrides: list[str] | None = None
+    subfolder: str | None = None
+    prefix: str = ""
+
+
+class Loader(DefaultModelLoader):  # type: ignore[misc]
+    """It keeps the default loader's `load_weights`, which checks that no parameter is left out."""
+
+    def __init__(self, load_config: Any) -> None:
+        settings = load_config.model_loader_extra_config
+        if not isinstance(settings, dict) or not set(settings) <= set(_KEYS):
+            raise ArgumentError(
+                f"--model-loader-extra-config takes {', '.join(_KEYS)}; it is {list(settings)}"
+            )
+        plain = copy.copy(load_config)
+        plain.model_loader_extra_config = {}
+        super().__init__(plain)
+        self.load_config = load_config
+        self._settings = dict(settings)
+        self._source = self._settings.pop("source", None)
+        options = self._settings.pop("options", {})
+        self._settings["engine"] = Engine(Options(**options)) if options else None
+
+    def download_model(self, model_config: Any) -> None:
+        self._files_of(_Primary(self._source or model_config.model, model_config.revision))
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
+        if model_config.quantization == "torchao":
+            raise ArgumentError("torchao's checkpoints need vLLM's own loader")
+        self.counter_before_loading_weights = time.perf_counter()
+        primary = _Primary(
+            self._source or model_config.model,
+            model_config.revision,
+            getattr(model, "allow_patterns_overrides", None),
+        )
+        for source in (primary, *getattr(model, "secondary_weights", ())):
+            yield from self._weights_of(source)
+
+    def _files_of(self, source: Any) -> list[str]:
+        patterns, subfolder = source.allow_patterns_overrides, getattr(source, "subfolder", None)
+        folder = _hub.locate(
+            source.model_or_path,
+            patterns,
+            subfolder=subfolder,
+            revision=source.revision,
+            cache_dir=self.load_config.download_dir,
+        )
+        if not patterns or not os.path.isdir(folder):
+            return [_hub.weights_in(folder, subfolder)]
+        for pattern in patterns:
+            if files := glob.glob(
+                os.path.join(glob.escape(os.path.join(folder, subfolder or "")), pattern)
+            ):
+                return sorted(files)
+        raise NotFoundError(f"{folder}: has no file that matches {patterns}")
+
+    def _weights_of(self, source: Any) -> Iterator[tuple[str, Any]]:
+        files = self._files_of(source)
+        settings: dict[str, Any] = {"device": None if current_platform.is_cuda() else "cpu"}
+        # Each rank reads whole tensors. Through the page cache, the drive gives each only once.
+        if _has_peers() and "://" not in files[0]:
+            settings["require"] = "cached"
+        tensors = iter_tensors(
+            files,
+            names=lambda name: not should_skip_weight(name, self.local_expert_ids),
+            **settings | self._settings,
+        )
+        try:
+            for name, tensor in tensors:
+                yield source.prefix + name, tensor
+        finally:
+            tensors.close()
+        report = tensors.report
+        _log.info(
+            "Headrace read %d bytes in %.2f s: %s", report.bytes, report.seconds, report.routes
+        )
+
+
+def _has_peers() -> bool:
+    is_joined = distributed.model_parallel_is_initialized()
+    return bool(is_joined and distributed.get_world_group().world_size > 1)
+
+
+@functools.cache
+def register() -> None:
+    """vLLM calls this in every process, and maybe twice."""
+    model_loader.register_model_loader("headrace")(Loader)

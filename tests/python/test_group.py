@@ -1,0 +1,120 @@
+"""Loads that ranks share, and loads onto several devices."""
+
+import collections
+import itertools
+import os
+import pathlib
+import subprocess
+import sys
+import threading
+
+import pytest
+import safetensors.torch
+import torch
+from files import assert_same, write
+from hypothesis import given
+from hypothesis import strategies as st
+
+import headrace
+from benchmarks.servers.process import free_port
+from headrace._cutouts import Cutout
+from headrace._group import plan
+
+
+def model(seed):
+    random = torch.Generator().manual_seed(seed)
+    shapes = {"embed": (9001, 1024), "scale": (), "nothing": (0, 4)}
+    for layer in range(4):
+        parts = {"up": (3001, 1024), "down": (1024, 3001), "norm": (1024,)}
+        shapes |= {f"layers.{layer}.{part}": shape for part, shape in parts.items()}
+    tensors = {
+        name: torch.randn(shape, generator=random).bfloat16() for name, shape in shapes.items()
+    }
+    return tensors | {"steps": torch.arange(7), "mask": torch.tensor([True, False, True])}
+
+
+@pytest.mark.parametrize(
+    ("world", "where"), [(4, "cpu"), pytest.param(2, "cuda:0", marks=pytest.mark.gpu)]
+)
+def test_ranks_under_torchrun(web, world, where):
+    folder, tensors, metadata = web.folder, model(0), {"format": "pt"}
+    safetensors.torch.save_file(tensors, folder / "plain", metadata)
+    safetensors.torch.save_file(model(1), folder / "other", metadata)
+    headrace.save(tensors, folder / "checked", metadata=metadata)
+    headrace.save(tensors, folder / "packed", metadata=metadata, codec="zstd")
+    damaged = bytearray((folder / "checked").read_bytes())
+    damaged[-5_000_000] ^= 1
+    (folder / "damaged").write_bytes(damaged)
+    for name in ("refuses", "stalls"):
+        (folder / name).symlink_to("plain")
+    over = threading.Event()
+
+    def misbehave(handler):
+        begin, end = map(int, handler.headers["Range"].removeprefix("bytes=").split("-"))
+        if begin > 0 and end - begin > 500_000:
+            handler.answer(403) if handler.path == "/refuses" else over.wait(200)
+            return True
+        return False
+
+    web.script = misbehave
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command += [pathlib.Path(__file__).with_name("group_ranks.py"), folder, where]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TESTS_SERVER": web.url}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=400)
+    over.set()
+    assert done.returncode == 0, done.stderr
+    for rank in range(world):
+        assert len((folder / f"passed-{rank}").read_text().split()) == 8
+
+
+def axes(size):
+    return st.builds(
+        lambda a, b, step: range(min(a, b), max(a, b), step),
+        *[st.integers(0, size)] * 2,
+        st.sampled_from([1, 1, 2, 3]),
+    ) | st.just(range(size))
+
+
+@given(st.lists(st.tuples(axes(12), axes(5)), min_size=1, max_size=6), st.integers(1, 80))
+def test_a_plan_reads_each_element_once_and_gives_each_rank_its_own(boxes, round_bytes):
+    stored = torch.arange(60).view(12, 5)
+    whole, read = (range(12), range(5)), collections.Counter()
+    got = [torch.full(tuple(map(len, box)), -1) for box in boxes]
+    for parcels in plan.rounds([[Cutout("t", "U8", box)] for box in boxes], ["t"], round_bytes):
+        relayed = sum(each.cutout.bytes for each in parcels if not each.is_private)
+        assert len(parcels) == 1 or relayed <= round_bytes
+        for cutout, takers, reader in parcels:
+            staged = stored[plan.index_within(cutout.box, whole)]
+            read.update(staged.flatten().tolist())
+            assert reader in itertools.chain(*takers.values())
+            for box, ranks in takers.items():
+                for rank in ranks:
+                    got[rank][plan.index_within(box, boxes[rank])] = staged[
+                        plan.index_within(box, cutout.box)
+                    ]
+    assert set(read.values()) <= {1}
+    for box, tensor in zip(boxes, got, strict=True):
+        assert tensor.tolist() == [[5 * row + column for column in box[1]] for row in box[0]]
+
+
+def test_a_map_of_devices(path, device):
+    specs = {
+        "a.1.w": ("F32", [9, 9]),
+        "a.10.w": ("F16", [3]),
+        "a.1.b": ("F4", [4]),
+        "z": ("I8", []),
+    }
+    whole = headrace.load(write(path, specs, {"k": "v"}), "cpu")
+    loaded = headrace.load(path, {"": "cpu", "a.1": device, "a.*.b": "cpu", "z": device})
+    places = {"a.1.b": "cpu", "a.1.w": device, "a.10.w": "cpu", "z": device}
+    assert {name: str(each.device) for name, each in loaded.items()} == places
+    assert_same({name: each.cpu() for name, each in loaded.items()}, whole)
+    assert loaded.report.device == ",".join(sorted({"cpu", device}))
+    assert (loaded.metadata, loaded.report.bytes) == ({"k": "v"}, whole.report.bytes)
+    with pytest.raises(headrace.ArgumentError, match="gives tensor 'z' no device"):
+        headrace.load(path, {"a": "cpu"})
+    with pytest.raises(headrace.ArgumentError, match="needs framework='pt'"):
+        headrace.load(path, {"": "cpu"}, framework="np")
+    with pytest.raises(headrace.ArgumentError, match="group must be"):
+        headrace.load(path, "cpu", group=True)

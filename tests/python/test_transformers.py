@@ -1,0 +1,155 @@
+"""headrace.transformers.from_pretrained beside transformers' own."""
+
+import json
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from files import assert_same
+from servers import engine
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+import headrace
+from headrace.transformers import from_pretrained
+
+SIZES = {"hidden_size": 32, "num_hidden_layers": 11, "num_attention_heads": 4, "vocab_size": 99}
+DECODER = SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
+CONFIGS = {
+    "tied": transformers.LlamaConfig(tie_word_embeddings=True, **DECODER),
+    "merged experts": transformers.MixtralConfig(num_local_experts=3, **DECODER),
+    "partly kept in float32": transformers.T5Config(
+        vocab_size=99, d_model=16, d_ff=32, d_kv=4, num_layers=2, decoder_start_token_id=0
+    ),
+}
+
+
+def make(folder, kind="tied", **saving):
+    torch.manual_seed(0)
+    auto = AutoModelForSeq2SeqLM if CONFIGS[kind].is_encoder_decoder else AutoModelForCausalLM
+    model = auto.from_config(CONFIGS[kind])
+    model.generation_config.update(do_sample=True, temperature=0.5, max_new_tokens=3)
+    model.save_pretrained(folder, **saving)
+    return auto
+
+
+def described(model):
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    tensors = parameters | dict(model.named_buffers(remove_duplicate=False))
+    first_names = {each.data_ptr(): name for name, each in reversed(parameters.items())}
+    facts = {
+        "class": type(model),
+        "training": model.training,
+        "config": model.config.to_dict() | {"_name_or_path": None},
+        "generation": model.can_generate() and model.generation_config.to_dict(),
+        "ties": [first_names[each.data_ptr()] for each in parameters.values()],
+        "tensors": [(name, each.device, each.requires_grad) for name, each in tensors.items()],
+    }
+    return facts, {name: each.cpu() for name, each in tensors.items()}
+
+
+def assert_alike(ours, stock):
+    (facts, tensors), (wanted_facts, wanted) = described(ours), described(stock)
+    assert facts == wanted_facts
+    assert_same(tensors, wanted)
+    tokens = torch.tensor([[5, 9, 2, 40, 7]], device=stock.device)
+    inputs = {"decoder_input_ids": tokens} if stock.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        assert torch.equal(ours(tokens, **inputs)[0], stock(tokens, **inputs)[0])
+
+
+@pytest.mark.parametrize("dtype", ["auto", torch.float16])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_model_comes_out_as_it_does_from_transformers(tmp_path, device, kind, dtype):
+    auto = make(tmp_path, kind, max_shard_size="100KB")
+    ours = from_pretrained(auto, tmp_path, device=device, dtype=dtype)
+    assert_alike(ours, auto.from_pretrained(tmp_path, device_map=device, dtype=dtype))
+    assert ours.generation_config.temperature == 0.5
+    assert ours.name_or_path == str(tmp_path)
+    assert ours.headrace_report.device == device
+    assert ours.headrace_report.bytes >= sum(each.nbytes for each in ours.parameters())
+
+
+def test_other_classes_arguments_and_missing_configs(tmp_path):
+    make(tmp_path, "merged experts")
+    (tmp_path / "generation_config.json").unlink()
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": None, "max_length": 7}))
+    headrace.save({"stray": torch.ones(1)}, tmp_path / "consolidated.safetensors")
+    for kind, given in [
+        (AutoModel, {}),
+        (transformers.MixtralForCausalLM, {"attn_implementation": "eager", "rms_norm_eps": 0.1}),
+        (AutoModelForCausalLM, {"config": transformers.AutoConfig.from_pretrained(tmp_path)}),
+    ]:
+        ours, info = from_pretrained(
+            kind, tmp_path, device_map="cpu", output_loading_info=True, **given
+        )
+        stock, wanted = kind.from_pretrained(tmp_path, output_loading_info=True, **given)
+        assert_alike(ours, stock)
+        assert ours.config._attn_implementation == stock.config._attn_implementation
+        assert info == wanted
+
+
+def test_packed_and_remote_sources(web, bucket, run, device):
+    make(web.folder / "plain", max_shard_size="100KB")
+    stock = AutoModelForCausalLM.from_pretrained(web.folder / "plain", device_map=device)
+    assert run("pack", web.folder / "plain", web.folder / "packed").returncode == 0
+    assert run("cp", web.folder / "packed", f"{bucket.url}/model").returncode == 0
+    for source in (web.folder / "packed", f"{web.url}/plain/?secret=1", f"{bucket.url}/model"):
+        ours = from_pretrained(AutoModelForCausalLM, source, device=device, engine=engine())
+        assert_alike(ours, stock)
+        assert "secret" not in ours.name_or_path
+        assert ("remote" in ours.headrace_report.routes) == isinstance(source, str)
+
+
+def test_damage_is_an_error_and_not_a_missing_weight(tmp_path):
+    make(tmp_path, "merged experts")
+    path = tmp_path / "model.safetensors"
+    headrace.save(headrace.load(path, "cpu"), path)
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(headrace.ChecksumError, match="is damaged"):
+        from_pretrained(AutoModelForCausalLM, tmp_path, device="cpu")
+
+
+def test_it_says_what_it_does_not_support(tmp_path):
+    make(tmp_path)
+
+    def refused(cause, kind=AutoModelForCausalLM, **given):
+        with pytest.raises(headrace.Error, match=cause):
+            from_pretrained(kind, tmp_path, **{"device": "cpu"} | given)
+
+    refused("trust_remote_code is not supported", trust_remote_code=True)
+    refused("gguf_file is not supported", gguf_file="a.gguf")
+    refused("offloading to disk", device=None, device_map={"": "disk"})
+    refused("not both", device_map="cpu")
+    refused("has no model for a LlamaConfig", AutoModelForSeq2SeqLM)
+    refused("must be a class of transformers", dict)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    refused("config has quantization_config")
+    (tmp_path / "config.json").unlink()
+    refused(r"has no config\.json")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    refused("holds a PEFT adapter")
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("auto", "name", "scheme"),
+    [
+        (AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct", ""),
+        (AutoModelForCausalLM, "distilbert/distilgpt2", ""),
+        (AutoModelForSeq2SeqLM, "google-t5/t5-small", "hf://"),
+        (transformers.AutoModelForMaskedLM, "google-bert/bert-base-uncased", ""),  # renamed keys
+    ],
+)
+def test_published_models_give_equal_logits(auto, name, scheme):
+    try:
+        huggingface_hub.hf_hub_download(name, "model.safetensors")
+    except OSError as error:
+        pytest.skip(str(error))
+    source = name if huggingface_hub.constants.HF_HUB_OFFLINE else scheme + name
+    assert_alike(from_pretrained(auto, source, device="cpu"), auto.from_pretrained(name))

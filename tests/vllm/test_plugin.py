@@ -1,0 +1,112 @@
+"""The plug-in against the real vLLM, with no GPU. `make test-vllm` installs that."""
+
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+import transformers
+from vllm.config import ModelConfig
+from vllm.config.load import LoadConfig
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.plugins import load_general_plugins
+
+import headrace
+
+load_general_plugins()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 99}
+    config = transformers.MixtralConfig(num_attention_heads=2, num_key_value_heads=2, **sizes)
+    transformers.MixtralForCausalLM(config).bfloat16().save_pretrained(
+        folder, max_shard_size="99KB"
+    )
+    headrace.save({"not.in.the.index": torch.ones(3)}, folder / "stray.safetensors")
+    return folder
+
+
+def config_of(model):
+    return ModelConfig(str(model), skip_tokenizer_init=True)
+
+
+def loader_for(load_format="headrace", **extra):
+    return get_model_loader(LoadConfig(load_format=load_format, model_loader_extra_config=extra))
+
+
+def weights(loader, model_config, model=None):
+    pairs = list(loader.get_all_weights(model_config, model))
+    found = {name: (t.dtype, t.shape, t.view(torch.uint8).numpy().tobytes()) for name, t in pairs}
+    assert len(found) == len(pairs) > 0
+    return found
+
+
+def test_it_is_found_by_its_entry_point_and_starts_no_cuda():
+    script = """
+import sys, torch, vllm.plugins
+from vllm.config.load import LoadConfig
+from vllm.model_executor.model_loader import get_model_loader
+assert "headrace" not in sys.modules
+vllm.plugins.load_general_plugins()
+sys.modules["headrace.vllm"].register()
+print(type(get_model_loader(LoadConfig(load_format="headrace"))).__module__, torch.cuda.is_initialized())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.split()[-2:] == ["headrace.vllm", "False"], done.stderr
+    assert "already registered" not in done.stdout + done.stderr
+
+
+def test_it_gives_the_default_loaders_names_and_bytes(folder):
+    config, ours, default = config_of(folder), loader_for(), loader_for("auto")
+    assert weights(ours, config) == weights(default, config)
+    secondary = DefaultModelLoader.Source(
+        str(folder), None, prefix="other.", allow_patterns_overrides=["stray*.safetensors"]
+    )
+    model = types.SimpleNamespace(secondary_weights=[secondary])
+    ours.local_expert_ids = default.local_expert_ids = {1, 2}
+    found = weights(ours, config, model)
+    assert found == weights(default, config, model)
+    assert "other.not.in.the.index" in found
+    assert not any(".experts.0." in name for name in found)
+
+
+def test_a_published_model_by_its_name():
+    config = config_of("HuggingFaceTB/SmolLM2-135M-Instruct")
+    loader_for().download_model(config)
+    assert weights(loader_for(), config) == weights(loader_for("auto"), config)
+
+
+def test_another_source_and_options(folder, tmp_path):
+    headrace.save(headrace.load(folder, "cpu"), tmp_path / "packed", codec="zstd")
+    extra = {"source": str(tmp_path / "packed"), "verify": True, "options": {"threads": 1}}
+    config = config_of(folder)
+    assert weights(loader_for(**extra), config) == weights(loader_for("auto"), config)
+    with pytest.raises(ValueError, match="takes source, device"):
+        loader_for(sorce="x")
+
+
+def test_it_loads_and_reloads_one_of_vllms_models(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 128}
+    config = transformers.LlamaConfig(num_attention_heads=2, **sizes)
+    for name in ("first", "second"):
+        transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path / name)
+    script = pathlib.Path(__file__).with_name("build_model.py")
+    variables = os.environ | {
+        "VLLM_TARGET_DEVICE": "cpu",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_HOST_IP": "127.0.0.1",
+    }
+    done = subprocess.run(
+        [sys.executable, script, tmp_path], env=variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    sums = json.loads((tmp_path / "sums.json").read_text())
+    assert sums["headrace"] == sums["auto"]
+    assert sums["headrace"][0] != sums["headrace"][1]
