@@ -10,10 +10,15 @@ from vllm.config import DeviceConfig, ModelConfig, VllmConfig, set_current_vllm_
 from vllm.config.load import LoadConfig
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
 folder = Path(sys.argv[1])
 load_general_plugins()
+# With no GPU, vLLM has no backend of attention. One is named here, and never run.
+type(current_platform).get_attn_backend_cls = classmethod(
+    lambda *_, **__: "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend"
+)
 first, second = (
     ModelConfig(str(folder / name), skip_tokenizer_init=True, enforce_eager=True)
     for name in ("first", "second")

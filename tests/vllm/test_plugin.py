@@ -99,7 +99,6 @@ def test_it_loads_and_reloads_one_of_vllms_models(tmp_path):
         transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path / name)
     script = pathlib.Path(__file__).with_name("build_model.py")
     variables = os.environ | {
-        "VLLM_TARGET_DEVICE": "cpu",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_HOST_IP": "127.0.0.1",
     }
