@@ -16,8 +16,8 @@ constexpr unsigned most_threads_for_mapped = 3;
 // Each window has a fixed cost, which smaller ones do not earn back.
 constexpr std::uint64_t least_window_for_mapped = 32 * MiB;
 constexpr unsigned least_slots = 8;
-// One batch is gathered while the others are decoded.
-constexpr std::uint64_t most_decode_lanes = 4;
+// One batch is gathered while the others are decoded. More streams would share CUDA's queues.
+constexpr std::uint64_t most_decode_lanes = 8;
 // A chunk as it is stored, as planes and merged; and Zstandard works in over three times its size.
 constexpr std::uint64_t slots_to_decode_one = 7;
 

@@ -34,7 +34,7 @@ def model(seed):
 
 
 @pytest.mark.parametrize(
-    ("world", "where"), [(4, "cpu"), pytest.param(2, "cuda:0", marks=pytest.mark.gpu)]
+    ("world", "where"), [(4, "cpu"), (2, "cpu"), pytest.param(2, "cuda:0", marks=pytest.mark.gpu)]
 )
 def test_ranks_under_torchrun(web, world, where):
     folder, tensors, metadata = web.folder, model(0), {"format": "pt"}

@@ -107,6 +107,10 @@ class Relay:
                 if bundles is None and round_.filling.ends_within(_PATIENCE_MS):
                     round_.filling.wait()
                     bundles = self._pack(round_)
+                # A later round may have failed, while another rank holds this one up.
+                for each in self._started:
+                    if each.filling.ends_within(0):
+                        each.filling.wait()
             if team.are_ready(bundles is not None) and bundles is not None:
                 break
         if all(parcel.is_private for parcel in round_.parcels):
