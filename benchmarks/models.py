@@ -118,7 +118,7 @@ def write_llama(folder: Path, layers: int) -> Model:
     shapes = decoder(layers) | {"model.norm.weight": (4096,)}
     folder.mkdir()
     model = write_model(folder / "model", shapes, 2)
-    places = {}
+    places: dict[str, str] = {}
     for file in model.files:
         with headrace.safe_open(file, "np") as opened:
             places |= dict.fromkeys(opened.keys(), Path(file).name)

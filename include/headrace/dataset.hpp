@@ -85,7 +85,8 @@ struct DatasetReport : Report {
   std::uint64_t prefetch_bytes = 0;  ///< How far ahead it reads by now,
   std::uint64_t read_bytes = 0;      ///< and how much at a time.
 
-  std::string to_json() const;
+  /// With a Report's keys too.
+  std::string to_json() const;  // NOLINT(bugprone-derived-method-shadowing-base-method)
 };
 
 /// Where a dataset is in its epoch, and what its order depends on. Every rank has the same.

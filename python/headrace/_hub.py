@@ -2,11 +2,10 @@
 
 import os
 import re
+import urllib.parse
 from typing import Any
 
 from ._errors import NotFoundError
-
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 
 
 def locate(
@@ -27,9 +26,11 @@ def locate(
         ) from error
 
 
-def weights_in(location: str, subfolder: str | None = None) -> str:
-    """Passes over the other safetensors files that a repository's folder may hold."""
-    if subfolder:
-        location = os.path.join(location, subfolder)
-    paths = (os.path.join(location, name) for name in _WEIGHTS)
-    return next(filter(os.path.isfile, paths), location)
+def inside(folder: str, name: str | None) -> str:
+    """A web address keeps its query, as one signature may serve a whole folder."""
+    if not name:
+        return folder
+    if not re.match("https?://", folder, re.IGNORECASE):
+        return os.path.join(folder, name)
+    address, mark, query = folder.partition("?")
+    return f"{address.rstrip('/')}/{urllib.parse.quote(name)}{mark}{query}"

@@ -46,7 +46,7 @@ def load(
     Args:
         source: A safetensors file, an index, a folder, a checkpoint, or a list of those.
         device: "cpu", "cuda", "cuda:N", N, or the framework's device. None means the current
-            GPU, or the host for NumPy. A dict gives devices by a tensor's name, a module's or a glob.
+            GPU, or the host for NumPy. A dict maps names, modules or globs to devices.
         framework: "pt", "np", "cupy" or "jax".
         dtype: Converts floating-point tensors to it, rounding as PyTorch does.
         names: Names or globs, each of which must match; or a predicate on names.

@@ -29,9 +29,9 @@ def load_into(
     """Fills a torch module, or a dict of PyTorch, NumPy or CuPy tensors, in place.
 
     Targets may be strided, tied, DTensors, and on any devices. Floating-point tensors are converted
-    to their target's dtype. With `strict`, a missing or unexpected name is an error; without, the report
-    lists them. Names, shapes and dtypes are checked before any target is written, and checksums
-    afterwards. The other arguments are those of `load`.
+    to their target's dtype. With `strict`, a missing or unexpected name is an error; without, the
+    report lists them. Names, shapes and dtypes are checked before any target is written, and
+    checksums afterwards. The other arguments are those of `load`.
     """
     targets = None if group is not None else targets_of(module_or_dict)
     if targets is None or any(map(is_dtensor, targets.values())):

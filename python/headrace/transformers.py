@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import re
 import tempfile
@@ -24,6 +25,8 @@ from ._report import parse_report, warn_about
 
 __all__ = ["from_pretrained"]
 
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_PACKED = ("model.safetensors.hrpack", "model.hrpack")
 _READ_AHEAD = 256 << 20
 _HUB_ARGUMENTS = (
     "revision",
@@ -70,24 +73,30 @@ def from_pretrained(
         _refuse("offloading to disk")
     hub = {key: arguments.pop(key) for key in _HUB_ARGUMENTS if key in arguments}
     name = os.fsdecode(path_of(source))
-    location = _hub.locate(name, **hub)
-    if "://" in name and hub.get("revision"):
-        raise ArgumentError("a URL holds its revision, as in hf://org/repo@revision")
-    request = make_request(verify=verify, require=require, engine=engine)
-    opened = _native.OpenSource([path_of(_hub.weights_in(location, hub.get("subfolder")))], request)
     shown = os.fsdecode(_native.shown(path_of(name)))
+    if "://" in name and (unused := [key for key in hub if hub[key] and key != "subfolder"]):
+        raise ArgumentError(
+            f"{unused[0]} is for a name on the hub; a URL holds its revision, as in "
+            "hf://org/repo@revision, and takes HF_TOKEN and HEADRACE_CACHE_DIR"
+        )
+    request = make_request(verify=verify, require=require, engine=engine)
+    opened = _open_weights(_hub.inside(_hub.locate(name, **hub), hub.get("subfolder")), request)
+    dtype = arguments.pop("torch_dtype", None) or dtype
 
     with _configs_of(opened, shown, "config" in arguments) as folder:
+        given, is_auto = dict(arguments), hasattr(model_class, "_model_mapping")
         model_class, config, arguments = _resolve(model_class, folder, arguments)
         weights = _Weights(opened, from_native(opened.select(request)))
         if arguments.get("generation_config") is None and model_class.can_generate():
-            arguments["generation_config"] = _generation_config(folder)
+            arguments["generation_config"] = _generation_config(
+                folder, arguments if is_auto else given
+            )
         with contextlib.closing(weights.ahead):
             result = model_class.from_pretrained(
                 None,
                 config=config,
                 state_dict=weights.state_dict(),
-                dtype=arguments.pop("torch_dtype", dtype),
+                dtype=dtype,
                 device_map=device_map,
                 **arguments,
             )
@@ -109,6 +118,28 @@ def _refuse_unsupported(arguments: dict[str, Any]) -> None:
             _refuse(key)
     if arguments.pop("use_safetensors", None) is False:
         _refuse("use_safetensors=False")
+
+
+def _open_weights(location: str, request: _native.Request) -> _native.OpenSource:
+    """In a folder only the usual names count, since other files may be variants or other heads."""
+    shown = os.fsdecode(_native.shown(path_of(location)))
+    is_file = "://" in shown and shown.endswith((".safetensors", ".hrpack", ".json"))
+    if is_file or not ("://" in shown or os.path.isdir(location)):
+        return _native.OpenSource([path_of(location)], request)
+    causes: list[OSError] = []
+    for name in (*_WEIGHTS, *_PACKED):
+        try:
+            return _native.OpenSource([path_of(_hub.inside(location, name))], request)
+        except (FileNotFoundError, PermissionError) as error:
+            if "a shard is missing" in str(error) or (os.path.exists(_hub.inside(location, name))):
+                raise
+            causes.append(error)
+    if denials := [cause for cause in causes if isinstance(cause, PermissionError)]:
+        raise denials[0]
+    raise NotFoundError(
+        f"{shown}: has no {' or '.join(_WEIGHTS)}, packed or not, and pickle files are not "
+        f"supported; name any other file itself ({causes[0]})"
+    )
 
 
 @contextlib.contextmanager
@@ -153,8 +184,10 @@ def _resolve(model_class: Any, folder: Path, arguments: dict[str, Any]) -> tuple
     return chosen, config.get_text_config() if takes_text_part else config, arguments
 
 
-def _generation_config(folder: Path) -> Any:
-    read: Any = transformers.GenerationConfig.from_pretrained
+def _generation_config(folder: Path, arguments: dict[str, Any]) -> Any:
+    known = transformers.GenerationConfig().to_dict()
+    changes = {key: value for key, value in arguments.items() if key in known}
+    read = functools.partial(transformers.GenerationConfig.from_pretrained, **changes)
     if (folder / "generation_config.json").exists():
         return read(folder)
     if (folder / "config.json").exists():

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm import distributed
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor import model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
@@ -55,19 +56,26 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         self._settings["engine"] = Engine(Options(**options)) if options else None
 
     def download_model(self, model_config: Any) -> None:
-        self._files_of(_Primary(self._source or model_config.model, model_config.revision))
+        self._files_of(_Primary(self._location_of(model_config), model_config.revision))
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
         if model_config.quantization == "torchao":
             raise ArgumentError("torchao's checkpoints need vLLM's own loader")
         self.counter_before_loading_weights = time.perf_counter()
         primary = _Primary(
-            self._source or model_config.model,
+            self._location_of(model_config),
             model_config.revision,
             getattr(model, "allow_patterns_overrides", None),
         )
         for source in (primary, *getattr(model, "secondary_weights", ())):
             yield from self._weights_of(source)
+
+    def _location_of(self, model_config: Any) -> str:
+        """A draft model shares the load config, and maybe not the weights."""
+        speculation = getattr(get_current_vllm_config_or_none(), "speculative_config", None)
+        target = speculation.target_model_config.model if speculation else None
+        is_other = model_config.runner_type == "draft" and model_config.model != target
+        return str(model_config.model if is_other or not self._source else self._source)
 
     def _files_of(self, source: Any) -> list[str]:
         patterns, subfolder = source.allow_patterns_overrides, getattr(source, "subfolder", None)
@@ -79,7 +87,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             cache_dir=self.load_config.download_dir,
         )
         if not patterns or not os.path.isdir(folder):
-            return [_hub.weights_in(folder, subfolder)]
+            return [_hub.inside(folder, subfolder)]
         for pattern in patterns:
             if files := glob.glob(
                 os.path.join(glob.escape(os.path.join(folder, subfolder or "")), pattern)

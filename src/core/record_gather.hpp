@@ -155,6 +155,7 @@ struct Tile {
     });
     visit_cast_source(how.element.from, how.channels > 0 ? DType::f32 : how.element.to,
                       [&](auto format) {
+                        // NOLINTNEXTLINE(readability-redundant-typename): an older nvcc needs it
                         using Bits = typename decltype(format)::Bits;
                         each(how, [&](auto k, auto i) { values[k] = format.decode(in<Bits>(i)); });
                       });

@@ -84,7 +84,7 @@ Names matching(const fs::path& folder, std::string_view glob, const Runtime& run
 }
 
 Names shards_in(const fs::path& folder, bool takes_raw, const Runtime& runtime) {
-  const Names files = files_below(folder, 1, runtime);
+  Names files = files_below(folder, 1, runtime);
   Names shards = takes_raw ? ending_in(files, ".bin") : shards_among(files);
   std::ranges::copy(ending_in(files, ".npy"), std::back_inserter(shards));
   std::ranges::sort(shards);

@@ -96,6 +96,11 @@ std::uint32_t Model::fingerprint() const {
     // The first holds the digest of a file that has checksums.
     for (const std::uint64_t offset : {std::uint64_t{0}, (size - each) / 2, size - each})
       samples[i] += read_text(store, offset, each);
+    if (shards_[i].is_checked()) return;
+    // Samples cannot tell a model from one that differs in a few tensors.
+    std::error_code ignored;
+    samples[i] += store.remote() != nullptr ? store.traits().name + store.traits().version
+                                            : fs::canonical(store.traits().name, ignored).string();
   });
   std::string all;
   for (const std::string& sample : samples) all += sample;

@@ -50,7 +50,8 @@ class Model {
   std::vector<const Shard*> shards() const;
   /// Tells a job's report whether what it reads is verified, and why not.
   void describe(Tally& tally) const;
-  /// A checksum of the manifests, and of samples of the other files.
+  /// A checksum of the manifests, of samples of the other files, and of the locations of those that
+  /// have no checksums.
   std::uint32_t fingerprint() const;
   /// Tells the options' `progress` that no byte has moved yet.
   const Poll& poll() const { return poll_; }

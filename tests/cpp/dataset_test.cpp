@@ -216,6 +216,7 @@ TEST_P(Datasets, AnotherThreadMayLookOnAndStopIt) {
   auto stopper = std::async(std::launch::async, [&] { data.stop(); });
   EXPECT_TRUE(consumer.get());
   released.set_value();
+  stopper.get();
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Datasets, testing::ValuesIn(every_hardware), hardware_name);

@@ -119,12 +119,14 @@ def dtensors_and_strided_targets():
 def a_module_under_fsdp_and_tensor_parallelism():
     def make(seed):
         torch.manual_seed(seed)
-        return torch.nn.Sequential(torch.nn.Linear(7, 12), torch.nn.Linear(12, 5))
+        layers = [torch.nn.Linear(*sizes) for sizes in [(7, 12), (12, 1), (12, 1)]]
+        layers[2].weight = layers[1].weight  # tied, with too few rows for every rank
+        return torch.nn.Sequential(*layers)
 
     if DEVICE != "cpu":  # gloo scatters only host tensors
         return
     if RANK == 0:
-        headrace.save(make(0).state_dict(), FOLDER / "module")
+        headrace.torch.save_model(make(0), FOLDER / "module")
     dist.barrier()
     mesh = init_device_mesh("cpu", (2, WORLD // 2), mesh_dim_names=("dp", "tp"))
     model = parallelize_module(make(1), mesh["tp"], {"0": ColwiseParallel()})

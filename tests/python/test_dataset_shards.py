@@ -263,7 +263,7 @@ def test_a_bad_shard_is_named_before_the_first_batch(tmp_path, content, cause):
 )
 def test_a_failed_download_is_not_taken_for_raw_records(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(headrace.FormatError, match="download|git lfs pull"):
+    with pytest.raises(headrace.FormatError, match=r"download|git lfs pull"):
         whole(tmp_path, record_shape=1, dtype="uint8")
 
 

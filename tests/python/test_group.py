@@ -21,8 +21,8 @@ from headrace._cutouts import Cutout
 from headrace._group import plan
 
 
-def model(seed):
-    random = torch.Generator().manual_seed(seed)
+def generated():
+    random = torch.Generator().manual_seed(0)
     shapes = {"embed": (9001, 1024), "scale": (), "nothing": (0, 4)}
     for layer in range(4):
         parts = {"up": (3001, 1024), "down": (1024, 3001), "norm": (1024,)}
@@ -37,16 +37,17 @@ def model(seed):
     ("world", "where"), [(4, "cpu"), (2, "cpu"), pytest.param(2, "cuda:0", marks=pytest.mark.gpu)]
 )
 def test_ranks_under_torchrun(web, world, where):
-    folder, tensors, metadata = web.folder, model(0), {"format": "pt"}
+    folder, tensors, metadata = web.folder, generated(), {"format": "pt"}
     safetensors.torch.save_file(tensors, folder / "plain", metadata)
-    safetensors.torch.save_file(model(1), folder / "other", metadata)
+    other = tensors | {"layers.1.norm": -tensors["layers.1.norm"]}
+    safetensors.torch.save_file(other, folder / "other", metadata)
     headrace.save(tensors, folder / "checked", metadata=metadata)
     headrace.save(tensors, folder / "packed", metadata=metadata, codec="zstd")
     damaged = bytearray((folder / "checked").read_bytes())
     damaged[-5_000_000] ^= 1
     (folder / "damaged").write_bytes(damaged)
     for name in ("refuses", "stalls"):
-        (folder / name).symlink_to("plain")
+        (folder / name).symlink_to("checked")
     over = threading.Event()
 
     def misbehave(handler):
@@ -82,8 +83,6 @@ def test_a_plan_reads_each_element_once_and_gives_each_rank_its_own(boxes, round
     whole, read = (range(12), range(5)), collections.Counter()
     got = [torch.full(tuple(map(len, box)), -1) for box in boxes]
     for parcels in plan.rounds([[Cutout("t", "U8", box)] for box in boxes], ["t"], round_bytes):
-        relayed = sum(each.cutout.bytes for each in parcels if not each.is_private)
-        assert len(parcels) == 1 or relayed <= round_bytes
         for cutout, takers, reader in parcels:
             staged = stored[plan.index_within(cutout.box, whole)]
             read.update(staged.flatten().tolist())
@@ -96,6 +95,24 @@ def test_a_plan_reads_each_element_once_and_gives_each_rank_its_own(boxes, round
     assert set(read.values()) <= {1}
     for box, tensor in zip(boxes, got, strict=True):
         assert tensor.tolist() == [[5 * row + column for column in box[1]] for row in box[0]]
+
+
+def test_a_plan_keeps_every_rank_reading_and_bounds_what_each_sends():
+    def rows(name, count):
+        return Cutout(name, "U8", (range(count), range(1 << 20)))
+
+    layers = [f"layer {rank}" for rank in range(16)]
+    wants = [
+        [rows(name, 600 + 400 * bool(rank)), rows("head", 500)] for rank, name in enumerate(layers)
+    ]
+    rounds = list(plan.rounds(wants, [*layers, "head"]))
+    assert {each.reader for each in rounds[0]} == set(range(16))
+    for parcels in rounds:
+        read, sent = collections.Counter(), collections.Counter()
+        for each in parcels:
+            read[each.reader] += each.cutout.bytes
+            sent[each.reader] += 15 * each.cutout.bytes * (not each.is_private)
+        assert max(*read.values(), *sent.values()) <= plan.ROUND_BYTES
 
 
 def test_a_map_of_devices(path, device):

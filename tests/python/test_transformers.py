@@ -79,6 +79,8 @@ def test_other_classes_arguments_and_missing_configs(tmp_path):
     for kind, given in [
         (AutoModel, {}),
         (transformers.MixtralForCausalLM, {"attn_implementation": "eager", "rms_norm_eps": 0.1}),
+        (transformers.MixtralForCausalLM, {"eos_token_id": 7, "use_cache": False}),
+        (AutoModelForCausalLM, {"eos_token_id": 7, "torch_dtype": "auto"}),
         (AutoModelForCausalLM, {"config": transformers.AutoConfig.from_pretrained(tmp_path)}),
     ]:
         ours, info = from_pretrained(
@@ -100,6 +102,10 @@ def test_packed_and_remote_sources(web, bucket, run, device):
         assert_alike(ours, stock)
         assert "secret" not in ours.name_or_path
         assert ("remote" in ours.headrace_report.routes) == isinstance(source, str)
+    given = {"device": device, "subfolder": "packed", "engine": engine()}
+    assert_alike(from_pretrained(AutoModelForCausalLM, f"{web.url}/?secret=1", **given), stock)
+    with pytest.raises(headrace.ArgumentError, match="token is for a name on the hub"):
+        from_pretrained(AutoModelForCausalLM, web.url, token="t", **given)
 
 
 def test_damage_is_an_error_and_not_a_missing_weight(tmp_path):
@@ -134,6 +140,8 @@ def test_it_says_what_it_does_not_support(tmp_path):
     refused(r"has no config\.json")
     (tmp_path / "adapter_config.json").write_text("{}")
     refused("holds a PEFT adapter")
+    (tmp_path / "model.safetensors").rename(tmp_path / "value_head.safetensors")
+    refused("pickle files are not supported")
 
 
 @pytest.mark.hub

@@ -1,4 +1,4 @@
-"""Has vLLM build a model on the CPU, load it and reload it, with each loader: build_model.py FOLDER"""
+"""vLLM builds a model on the CPU, then loads and reloads it both ways: build_model.py FOLDER"""
 
 import json
 import sys

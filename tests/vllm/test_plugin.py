@@ -56,7 +56,8 @@ from vllm.model_executor.model_loader import get_model_loader
 assert "headrace" not in sys.modules
 vllm.plugins.load_general_plugins()
 sys.modules["headrace.vllm"].register()
-print(type(get_model_loader(LoadConfig(load_format="headrace"))).__module__, torch.cuda.is_initialized())
+loader = get_model_loader(LoadConfig(load_format="headrace"))
+print(type(loader).__module__, torch.cuda.is_initialized())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split()[-2:] == ["headrace.vllm", "False"], done.stderr
@@ -88,6 +89,8 @@ def test_another_source_and_options(folder, tmp_path):
     extra = {"source": str(tmp_path / "packed"), "verify": True, "options": {"threads": 1}}
     config = config_of(folder)
     assert weights(loader_for(**extra), config) == weights(loader_for("auto"), config)
+    draft = ModelConfig(str(folder), runner="draft", skip_tokenizer_init=True)
+    assert weights(loader_for(source="absent"), draft) == weights(loader_for("auto"), draft)
     with pytest.raises(ValueError, match="takes source, device"):
         loader_for(sorce="x")
 

@@ -51,7 +51,7 @@ class OpenSource {
 
   const std::vector<TensorInfo>& tensors() const;
   Metadata metadata() const;
-  /// Equal for copies of one source, and nearly never for others.
+  /// Equal for one source, and for copies of it if they have checksums.
   std::uint32_t fingerprint() const;
   /// A small file in the source's folder, such as a model's config.
   std::optional<std::string> read_beside(const std::string& name) const;

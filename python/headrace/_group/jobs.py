@@ -75,15 +75,17 @@ def load_into(
         opened = _native.OpenSource(paths_of(source), make_request(**asked))
         slices = dict(asked["slices"] or {})
         shapes = {name: shape for name, _, shape in opened.tensors()}
+        filled = {id(target) for name, target in targets.items() if name in shapes}
+        # A rank's part of a tied DTensor may be empty, and then has no memory to show the tie.
+        targets = {k: v for k, v in targets.items() if k in shapes or id(v) not in filled}
         for name in [name for name, target in targets.items() if _frameworks.is_dtensor(target)]:
             if name in slices:
                 raise ArgumentError(f"the target {name!r} is a DTensor, which has its own slice")
             targets[name], part = local_part(name, targets[name], shapes.get(name))
             slices |= {name: part} if name in shapes else {}
         views, _ = views_of(targets)
-        cutouts, missing, unexpected = opened.match(
-            views, make_request(**asked | {"slices": slices}), bool(strict)
-        )
+        asked["slices"] = slices
+        cutouts, missing, unexpected = opened.match(views, make_request(**asked), bool(strict))
         _switch_stream(streams, {view.ordinal for view in views.values()}, stream)
         return _Share(opened, from_native(cutouts), targets, missing, unexpected)
 
@@ -111,7 +113,7 @@ def _run(
             others = [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]
             raise MismatchError(
                 f"the group's ranks {others} have another source than its rank 0; all must load "
-                "the same files"
+                "the same files, and at the same paths unless those have checksums"
             )
         Torch.mark_changed([share.tensors[cutout.name] for cutout in share.cutouts])
         targets = {

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._cutouts import Box, Cutout
 
-ROUND_BYTES = 128 << 20  #: What a rank reads in one round, and what the group relays in one.
+ROUND_BYTES = 128 << 20  #: The most that a rank reads, sends or receives in one round.
 LEAST_SHARE = 2 << 20
 
 Takers = Mapping[Box, Sequence[int]]
@@ -31,25 +31,46 @@ def rounds(
 ) -> Iterator[list[Parcel]]:
     """`wants` are by rank, and `names` in file order."""
     share = min(round_bytes, max(LEAST_SHARE, round_bytes // len(wants)))
-    parcels: list[Parcel] = []
-    loads, totals = collections.Counter[int](), [0] * len(wants)
-    relayed = run = reader = 0
-    for cutout, takers in _cut(wants, names, share):
+    queues = _assign(_cut(wants, names, share), len(wants), share)
+    while queues := [queue for queue in queues if queue]:
+        parcels: list[Parcel] = []
+        used = collections.Counter[tuple[str, int]]()
+        # The readers take turns, so that all read at once wherever their rows lie in the files.
+        turns = collections.deque(queues)
+        while turns:
+            queue = turns.popleft()
+            needs = _needs(queue[0])
+            if all(not used[key] or used[key] + size <= round_bytes for key, size in needs.items()):
+                used.update(needs)
+                parcels.append(queue.popleft())
+                turns.extend([queue] if queue else [])
+        yield parcels
+
+
+def _assign(
+    cuts: Iterator[tuple[Cutout, Takers]], size: int, share: int
+) -> list[collections.deque[Parcel]]:
+    """Each goes to the one of its takers that has least to read."""
+    queues = [collections.deque[Parcel]() for _ in range(size)]
+    totals, run, reader = [0] * size, 0, 0
+    for cutout, takers in cuts:
         ranks = sorted(itertools.chain(*takers.values()))
         # Small neighbours stay with one rank, which can join their reads.
         if run >= share // 2 or reader not in ranks:
             reader, run = min(ranks, key=totals.__getitem__), 0
-        parcel, size = Parcel(cutout, takers, reader), cutout.bytes
-        shared = 0 if parcel.is_private else size
-        if parcels and max(loads[reader] + size, relayed + shared) > round_bytes:
-            yield parcels
-            parcels, loads, relayed = [], collections.Counter(), 0
-        parcels.append(parcel)
-        loads[reader] += size
-        totals[reader] += size
-        relayed, run = relayed + shared, run + size
-    if parcels:
-        yield parcels
+        queues[reader].append(Parcel(cutout, takers, reader))
+        totals[reader] += cutout.bytes
+        run += cutout.bytes
+    return queues
+
+
+def _needs(parcel: Parcel) -> dict[tuple[str, int], int]:
+    received: dict[tuple[str, int], int] = {}
+    for box, ranks in parcel.takers.items():
+        size = parcel.cutout._replace(box=box).bytes
+        received |= {("receives", rank): size for rank in ranks if rank != parcel.reader}
+    sent = {("sends", parcel.reader): sum(received.values())} if received else {}
+    return {("reads", parcel.reader): parcel.cutout.bytes} | sent | received
 
 
 def index_within(box: Box, outer: Box) -> tuple[slice, ...]:

@@ -1,7 +1,7 @@
 """The collectives of one load, through which any rank's failure becomes every rank's."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ class Team:
         self._group = group
         self.rank = dist.get_rank(group) if is_group else 0
         self.size = dist.get_world_size(group) if is_group else 1
-        self._backend = str(dist.get_backend(group)) if is_group else ""
+        self._backend = str(dist.get_backend_config(group)) if is_group else ""
         self._failure: BaseException | None = None
         #: The GPU of this rank's tensors, if they have one.
         self.gpu: torch.device | None = None
@@ -75,9 +75,9 @@ class Team:
     def exchange(
         self,
         incoming: torch.Tensor,
-        sizes_in: Sequence[int],
+        sizes_in: list[int],
         outgoing: torch.Tensor,
-        sizes_out: Sequence[int],
+        sizes_out: list[int],
     ) -> None:
         with self._collective():
             dist.all_to_all_single(incoming, outgoing, sizes_in, sizes_out, self._group)
