@@ -3,12 +3,14 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import hypothesis
 import pytest
 import torch
 from native import ROOT, build_library
 
+import headrace
 from benchmarks.servers.process import find_program
 
 # A shell starts a background job with Ctrl-C ignored, and children would inherit that.
@@ -50,6 +52,36 @@ def python():
         done = subprocess.run(command, capture_output=True, text=True, timeout=120)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
+
+    return run
+
+
+@pytest.fixture
+def kill_and_resume(tmp_path, device):
+    """Runs an example in the folder "unbroken", and in "killed" with a kill after its first
+    checkpoint. Both must end alike. It gives their last line."""
+
+    def run(example, checkpoints="."):
+        def command(folder):
+            return [
+                sys.executable,
+                ROOT / "examples" / example,
+                tmp_path / folder,
+                "--device",
+                device,
+            ]
+
+        unbroken = subprocess.run(command("unbroken"), capture_output=True, text=True, check=True)
+        saved = headrace.Checkpoints(tmp_path / "killed" / checkpoints)
+        with subprocess.Popen(command("killed"), stdout=subprocess.DEVNULL) as victim:
+            while not saved.steps() and victim.poll() is None:
+                time.sleep(0.005)
+            victim.kill()
+        assert victim.returncode == -signal.SIGKILL
+        resumed = subprocess.run(command("killed"), capture_output=True, text=True, check=True)
+        assert "resuming after step" in resumed.stdout
+        assert resumed.stdout.splitlines()[-1] == unbroken.stdout.splitlines()[-1]
+        return resumed.stdout.splitlines()[-1]
 
     return run
 

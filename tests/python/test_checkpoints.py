@@ -4,10 +4,8 @@ import os
 import pathlib
 import random
 import shutil
-import signal
 import subprocess
 import sys
-import time
 import warnings
 
 import files
@@ -259,21 +257,8 @@ for steps in (range(20), range(20, 120)):
     assert sorted(os.listdir(tmp_path)) == ["step-000000118", "step-000000119"]
 
 
-def test_the_example_resumes_bit_for_bit_after_a_kill(tmp_path, device):
-    example = pathlib.Path(__file__).parents[2] / "examples/train.py"
-
-    def command(folder):
-        return [sys.executable, example, tmp_path / folder, "--device", device]
-
-    unbroken = subprocess.run(command("unbroken"), capture_output=True, text=True, check=True)
-    with subprocess.Popen(command("killed"), stdout=subprocess.DEVNULL) as victim:
-        while not headrace.Checkpoints(tmp_path / "killed").steps() and victim.poll() is None:
-            time.sleep(0.005)
-        victim.kill()
-    assert victim.returncode == -signal.SIGKILL
-    resumed = subprocess.run(command("killed"), capture_output=True, text=True, check=True)
-    assert "resuming after step" in resumed.stdout
-    assert resumed.stdout.splitlines()[-1] == unbroken.stdout.splitlines()[-1]
+def test_the_example_resumes_bit_for_bit_after_a_kill(tmp_path, kill_and_resume):
+    kill_and_resume("train.py")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         ends = [

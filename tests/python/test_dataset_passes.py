@@ -3,8 +3,6 @@
 import os
 import pathlib
 import signal
-import subprocess
-import sys
 import threading
 import time
 
@@ -214,20 +212,6 @@ print(os.wait()[1], len(next(batches)))
     assert python(script, tmp_path) == "0 64"
 
 
-def test_the_example_resumes_bit_for_bit_after_a_kill(tmp_path, device):
-    example = pathlib.Path(__file__).parents[2] / "examples/train_from_shards.py"
-
-    def command(folder):
-        return [sys.executable, example, tmp_path / folder, "--device", device]
-
-    unbroken = subprocess.run(command("unbroken"), capture_output=True, text=True, check=True)
-    with subprocess.Popen(command("killed"), stdout=subprocess.DEVNULL) as victim:
-        while not headrace.Checkpoints(tmp_path / "killed/run").steps() and victim.poll() is None:
-            time.sleep(0.005)
-        victim.kill()
-    assert victim.returncode == -signal.SIGKILL
-    resumed = subprocess.run(command("killed"), capture_output=True, text=True, check=True)
-    assert "resuming after step" in resumed.stdout
-    assert resumed.stdout.splitlines()[-1] == unbroken.stdout.splitlines()[-1]
-    first, last = map(float, unbroken.stdout.split()[-3::2])
+def test_the_example_resumes_bit_for_bit_after_a_kill(kill_and_resume):
+    first, last = map(float, kill_and_resume("train_from_shards.py", "run").split()[-3::2])
     assert last < first / 2
