@@ -140,10 +140,15 @@ def test_only_a_dataset_that_storage_held_up_stays_in_the_page_cache(shard):
     data = headrace.Dataset(shard, 2000, framework="np", dtype="int32", shuffle=True)
     for _ in data:
         time.sleep(0.5 + data.report.io_seconds)
-    assert (data.report.limit, list(data.report.routes)) == ("compute", ["staged"])
-    while data.report.limit == "compute":
+    assert data.report.limit == "compute"
+    assert data.report.routes["staged"] > 0.99 * ROWS.nbytes  # the header's page is cached
+    for _ in range(50):
         list(data)
         assert page_cache.cached_share([str(shard)]) < 0.05
+        if data.report.limit == "storage":
+            break
+    else:
+        pytest.skip("this drive is faster than a consumer that does nothing")
     list(data)
     assert page_cache.cached_share([str(shard)]) > 0.95
 
