@@ -103,8 +103,6 @@ class Dataset {
 
   /// One record's tensors as they are delivered, in name order. That of an array has no name.
   const std::vector<TensorInfo>& fields() const;
-  /// In all the shards.
-  std::uint64_t records() const;
   /// In one epoch of one rank; with `largest_batch`, at most.
   std::uint64_t batches() const;
 

@@ -156,6 +156,10 @@ void bind(nb::module_& module) {
     const std::string name = detail::name_to_show(path_from(location));
     return nb::bytes(name.data(), name.size());
   });
+  module.def("inside", [](const nb::bytes& folder, const nb::bytes& name) {
+    const std::string path = detail::path_inside(path_from(folder), path_from(name).native());
+    return nb::bytes(path.data(), path.size());
+  });
   module.def("parse_device", [](std::string_view name) { return DeviceId::parse(name).ordinal(); });
   bind_engine(module);
   bind_request(module);

@@ -54,14 +54,7 @@ void bind_filling(nb::module_& module) {
 }
 
 void bind_description(nb::class_<OpenSource>& source) {
-  source
-      .def("tensors",
-           [](const OpenSource& self) {
-             nb::list all;
-             for (const TensorInfo& tensor : self.tensors())
-               all.append(nb::make_tuple(tensor.name, dtype_name(tensor.dtype), tensor.shape));
-             return all;
-           })
+  source.def("tensors", [](const OpenSource& self) { return info_tuples(self.tensors()); })
       .def("metadata", &OpenSource::metadata)
       .def("fingerprint",
            [](const OpenSource& self) { return without_gil([&] { return self.fingerprint(); }); })

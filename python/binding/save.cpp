@@ -16,18 +16,8 @@
 namespace headrace::python {
 namespace {
 
-using InfoTuple = std::tuple<std::string, std::string, Shape>;
-
 nb::bytes path_bytes(const std::filesystem::path& path) {
   return nb::bytes(path.c_str(), path.native().size());
-}
-
-std::vector<InfoTuple> info_tuples(const std::vector<TensorInfo>& tensors) {
-  std::vector<InfoTuple> infos;
-  infos.reserve(tensors.size());
-  for (const auto& [name, dtype, shape] : tensors)
-    infos.emplace_back(name, to_string(dtype), shape);
-  return infos;
 }
 
 void bind_request(nb::module_& module) {

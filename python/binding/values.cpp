@@ -97,6 +97,14 @@ std::map<std::string, Tensor> tensors_from(const Views& views) {
   return tensors;
 }
 
+std::vector<InfoTuple> info_tuples(const std::vector<TensorInfo>& tensors) {
+  std::vector<InfoTuple> infos;
+  infos.reserve(tensors.size());
+  for (const auto& [name, dtype, shape] : tensors)
+    infos.emplace_back(name, to_string(dtype), shape);
+  return infos;
+}
+
 nb::str dtype_name(DType dtype) {
   const std::string_view name = to_string(dtype);
   return nb::str(name.data(), name.size());

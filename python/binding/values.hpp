@@ -20,6 +20,7 @@ using SliceTuple =
     std::tuple<std::optional<std::int64_t>, std::optional<std::int64_t>, std::int64_t>;
 /// (address of the first element, dtype, shape, strides in bytes, GPU or -1)
 using ViewTuple = std::tuple<std::uintptr_t, std::string, Shape, std::vector<std::int64_t>, int>;
+using InfoTuple = std::tuple<std::string, std::string, Shape>;
 using Views = std::map<std::string, ViewTuple>;
 
 template <class T>
@@ -36,6 +37,7 @@ Source source_from(const std::vector<nb::bytes>& paths);
 Tensor tensor_from(const ViewTuple& view);
 std::map<std::string, Tensor> tensors_from(const Views& views);
 
+std::vector<InfoTuple> info_tuples(const std::vector<TensorInfo>& tensors);
 nb::str dtype_name(DType dtype);
 nb::object shape_tuple(const Shape& shape);
 /// An object with __dlpack__, which shares the tensor's memory.

@@ -2,9 +2,10 @@
 
 import os
 import re
-import urllib.parse
 from typing import Any
 
+from . import _native
+from ._arguments import path_of
 from ._errors import NotFoundError
 
 
@@ -27,10 +28,4 @@ def locate(
 
 
 def inside(folder: str, name: str | None) -> str:
-    """A web address keeps its query, as one signature may serve a whole folder."""
-    if not name:
-        return folder
-    if not re.match("https?://", folder, re.IGNORECASE):
-        return os.path.join(folder, name)
-    address, mark, query = folder.partition("?")
-    return f"{address.rstrip('/')}/{urllib.parse.quote(name)}{mark}{query}"
+    return os.fsdecode(_native.inside(path_of(folder), path_of(name))) if name else folder

@@ -1,7 +1,6 @@
 """The plug-in behind `vllm serve --load-format headrace`. Nothing here is public."""
 
 import copy
-import dataclasses
 import functools
 import glob
 import logging
@@ -26,17 +25,6 @@ _KEYS = ("source", "device", "read_ahead", "verify", "require", "options")
 _log = logging.getLogger("vllm.headrace")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Primary:
-    """As vLLM describes a model's secondary weights."""
-
-    model_or_path: str
-    revision: str | None
-    allow_patterns_overrides: list[str] | None = None
-    subfolder: str | None = None
-    prefix: str = ""
-
-
 class Loader(DefaultModelLoader):  # type: ignore[misc]
     """It keeps the default loader's `load_weights`, which checks that no parameter is left out."""
 
@@ -56,16 +44,16 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         self._settings["engine"] = Engine(Options(**options)) if options else None
 
     def download_model(self, model_config: Any) -> None:
-        self._files_of(_Primary(self._location_of(model_config), model_config.revision))
+        self._files_of(self.Source(self._location_of(model_config), model_config.revision))
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
         if model_config.quantization == "torchao":
             raise ArgumentError("torchao's checkpoints need vLLM's own loader")
         self.counter_before_loading_weights = time.perf_counter()
-        primary = _Primary(
+        primary = self.Source(
             self._location_of(model_config),
             model_config.revision,
-            getattr(model, "allow_patterns_overrides", None),
+            allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
         )
         for source in (primary, *getattr(model, "secondary_weights", ())):
             yield from self._weights_of(source)
@@ -78,7 +66,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         return str(model_config.model if is_other or not self._source else self._source)
 
     def _files_of(self, source: Any) -> list[str]:
-        patterns, subfolder = source.allow_patterns_overrides, getattr(source, "subfolder", None)
+        patterns, subfolder = source.allow_patterns_overrides, source.subfolder
         folder = _hub.locate(
             source.model_or_path,
             patterns,

@@ -7,7 +7,6 @@ namespace {
 
 // Copying this much takes about as long as waking another thread.
 constexpr std::uint64_t least_share = 256 * KiB;
-constexpr std::chrono::milliseconds poll_interval{50};
 
 bool is_cached(const Chunk& chunk) { return chunk.route == Route::cached; }
 

@@ -108,7 +108,6 @@ Dataset& Dataset::operator=(Dataset&&) noexcept = default;
 Dataset::~Dataset() = default;
 
 const std::vector<TensorInfo>& Dataset::fields() const { return state_->fields; }
-std::uint64_t Dataset::records() const { return state_->course.catalog.records(); }
 
 std::uint64_t Dataset::batches() const {
   const Course& course = state_->course;

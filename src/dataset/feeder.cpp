@@ -140,7 +140,6 @@ std::uint64_t Feeder::ready() const {
 }
 
 void Feeder::wait_for(std::uint64_t position, const Poll& poll) {
-  constexpr std::chrono::milliseconds poll_interval{50};
   Lock lock(mutex_);
   const auto is_filled = [&] { return filled_ >= task_.order.window_end(position); };
   const auto is_lost = [&] { return stopping_ || (error_ && filled_ >= error_position_); };

@@ -8,6 +8,10 @@ namespace headrace::detail {
 namespace fs = std::filesystem;
 
 bool names_url(const fs::path& location) { return is_url(location); }
+std::filesystem::path path_inside(const std::filesystem::path& folder, std::string_view name) {
+  return inside(folder, name);
+}
+
 std::string name_to_show(const fs::path& location) { return shown(location); }
 
 Copied copy(const fs::path& source, const fs::path& destination, const Progress& progress) {

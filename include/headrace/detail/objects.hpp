@@ -15,6 +15,8 @@ namespace headrace::detail {
 using Progress = std::function<void(std::uint64_t done, std::uint64_t total)>;
 
 bool names_url(const std::filesystem::path& location);
+/// A web address keeps its query.
+std::filesystem::path path_inside(const std::filesystem::path& folder, std::string_view name);
 /// With no secret that a URL may hold.
 std::string name_to_show(const std::filesystem::path& location);
 
