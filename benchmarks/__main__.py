@@ -20,7 +20,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--layers", type=int, default=16, help="16 make a model of 8 GB")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
-    parser.add_argument("--no-peers", action="store_true", help="only Headrace and its baselines")
+    parser.add_argument("--peers", nargs="*", help="only these, or none, beside the baselines")
     parser.add_argument(
         "--variants", nargs="+", default=[], metavar="KEY=VALUE,...", help="other options to try"
     )
@@ -64,11 +64,13 @@ def main() -> None:
         tempfile.TemporaryDirectory(dir=arguments.tmpfs, prefix="headrace-bench-") as in_memory,
     ):
         models = Models(Path(on_disk), Path(in_memory), arguments.layers)
-        for name in arguments.cases:
+        for number, name in enumerate(arguments.cases):
             case = CASES[name]
+            models.remove_all_but({CASES[later].model for later in arguments.cases[number:]})
             variants = [f"{case.subject.partition(':')[0]}:{each}" for each in arguments.variants]
             loaders = [case.baseline, case.subject, *variants]
-            loaders += [] if arguments.no_peers else case.peers
+            wanted = case.peers if arguments.peers is None else arguments.peers
+            loaders += [peer for peer in case.peers if peer in wanted]
             results[name] = measure(case, models, loaders, arguments.repeats)
             if arguments.json:
                 arguments.json.write_text(json.dumps(results, default=dataclasses.asdict))

@@ -2,10 +2,24 @@
 
 import dataclasses
 
-# At their defaults, and tuned for the case. All but safetensors bypass the page cache by default.
-PEERS = ("safetensors", "fastsafetensors", "InstantTensor", "Run:ai streamer")
-COLD_PEERS = (*PEERS, "fastsafetensors, 64 MiB blocks", "InstantTensor, depth 16")
-TUNED_FOR_CACHE = ("fastsafetensors, buffered", "InstantTensor, mmap", "Run:ai streamer, buffered")
+# At their defaults, and tuned for the case. The middle three bypass the page cache by default.
+PEERS = ("safetensors", "fastsafetensors", "InstantTensor", "Run:ai streamer", "KvikIO")
+COLD_PEERS = (
+    *PEERS,
+    "safetensors, pread",
+    "fastsafetensors, 64 MiB blocks",
+    "InstantTensor, depth 16",
+    "Run:ai streamer, 32 readers",
+    "KvikIO, 16 threads, O_DIRECT",
+)
+WARM_PEERS = (
+    *PEERS,
+    "safetensors, pread",
+    "fastsafetensors, buffered",
+    "InstantTensor, mmap",
+    "Run:ai streamer, buffered",
+    "KvikIO, 16 threads",
+)
 PRETRAINED = "Headrace, from_pretrained"
 
 
@@ -28,13 +42,13 @@ CASES = {
     "host-cold": Case(
         "into host memory, cold", "safetensors, NumPy", 1, "Headrace, NumPy", cold=True
     ),
-    "first": Case("page cache, first load", "link", 0.75, peers=PEERS + TUNED_FOR_CACHE),
+    "first": Case("page cache, first load", "link", 0.75, peers=WARM_PEERS),
     "later": Case("page cache, later loads", "link", 0.88, earlier_loads=1),
     "reused": Case(
         "later loads, into PyTorch's cached blocks", "link", None, earlier_loads=1, reuse=True
     ),
     "two-cores": Case("page cache, 2 cores", "link", 0.33, cores=2),
-    "tmpfs": Case("tmpfs", "link", 0.60, model="tmpfs", peers=PEERS),
+    "tmpfs": Case("tmpfs", "link", 0.60, model="tmpfs", peers=WARM_PEERS),
     "tmpfs-new": Case("tmpfs, never read before", "link", None, model="new tmpfs"),
     "safe-open": Case("`get_tensor` loop", "Headrace", 0.7, "Headrace, safe_open"),
     "small": Case("50,000 tensors of 64 KiB", "safetensors", 3, model="small"),
@@ -53,4 +67,5 @@ CASES = {
     "packed-later": Case(
         "packed, page cache, later loads", "link", 0.6, model="packed", earlier_loads=1
     ),
+    "huge": Case("page cache, first load of five times the model", "link", 0.9, model="huge"),
 }

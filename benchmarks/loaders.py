@@ -4,6 +4,7 @@ A function here imports what it needs, and returns the call to be timed.
 """
 
 import functools
+import json
 import os
 from collections.abc import Callable
 from typing import Any
@@ -59,10 +60,10 @@ def each_file(load_file: Callable[[str], Tensors]) -> Load:
     return lambda files: {name: value for path in files for name, value in load_file(path).items()}
 
 
-def safetensors_torch() -> Load:
+def safetensors_torch(**arguments: Any) -> Load:
     from safetensors.torch import load_file
 
-    return each_file(lambda path: load_file(path, GPU))
+    return each_file(lambda path: load_file(path, GPU, **arguments))
 
 
 def safetensors_numpy() -> Load:
@@ -104,6 +105,28 @@ def runai() -> Load:
     return load
 
 
+def kvikio() -> Load:
+    """It knows no format, so this reads the headers for it. The models are all of F16."""
+    from kvikio import CuFile
+
+    def load(files: list[str]) -> Tensors:
+        tensors, reads, opened = {}, [], []
+        for path in files:
+            with open(path, "rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                start = file.tell()
+            opened.append(CuFile(path))
+            for name, entry in header.items():
+                tensors[name] = torch.empty(entry["shape"], dtype=torch.float16, device=GPU)
+                offset = start + entry["data_offsets"][0]
+                reads.append(opened[-1].pread(tensors[name], file_offset=offset))
+        for read in reads:
+            read.get()
+        return tensors
+
+    return load
+
+
 def configured(loader: Callable[[], Load], **variables: str) -> Load:
     os.environ.update(variables)
     return loader()
@@ -117,6 +140,7 @@ LOADERS: dict[str, Callable[[], Load]] = {
     "Headrace, from_pretrained": functools.partial(pretrained, True),
     "transformers": functools.partial(pretrained, False),
     "safetensors": safetensors_torch,
+    "safetensors, pread": functools.partial(safetensors_torch, backend="pread"),
     "safetensors, NumPy": safetensors_numpy,
     "fastsafetensors": fastsafetensors,
     "fastsafetensors, 64 MiB blocks": functools.partial(
@@ -131,5 +155,13 @@ LOADERS: dict[str, Callable[[], Load]] = {
     "Run:ai streamer": runai,
     "Run:ai streamer, buffered": functools.partial(
         configured, runai, RUNAI_STREAMER_FS_STRATEGY="sync_buffered"
+    ),
+    "Run:ai streamer, 32 readers": functools.partial(
+        configured, runai, RUNAI_STREAMER_CONCURRENCY="32"
+    ),
+    "KvikIO": kvikio,
+    "KvikIO, 16 threads": functools.partial(configured, kvikio, KVIKIO_NTHREADS="16"),
+    "KvikIO, 16 threads, O_DIRECT": functools.partial(
+        configured, kvikio, KVIKIO_NTHREADS="16", KVIKIO_AUTO_DIRECT_IO_READ="1"
     ),
 }

@@ -154,6 +154,13 @@ class Models:
             self._written[kind] = self._write(kind)
         return self._written[kind]
 
+    def remove_all_but(self, kinds: set[str]) -> None:
+        if any("tmpfs" in kind for kind in kinds):
+            kinds = kinds | {"large", "tmpfs"}
+        for kind in self._written.keys() - kinds:
+            for file in self._written.pop(kind).files:
+                os.remove(file)
+
     def _write(self, kind: str) -> Model:
         stem = self._on_disk / kind
         if kind == "tmpfs":
@@ -167,6 +174,8 @@ class Models:
             return write_llama(stem, self._layers)
         if kind == "small":
             return write_model(stem, {f"experts.{i}.weight": (128, 256) for i in range(50_000)}, 1)
+        if kind == "huge":
+            return write_model(stem, decoder(5 * self._layers), 10)
         shapes = decoder(self._layers)
         if kind == "tenth":
             shapes = {name: (shape[0] // 40 * 4, *shape[1:]) for name, shape in shapes.items()}
