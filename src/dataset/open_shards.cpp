@@ -1,20 +1,15 @@
 #include "open_shards.hpp"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 
 #include "objects.hpp"
+#include "system.hpp"
 
 namespace headrace {
 namespace {
 
 // A shard takes up to three descriptors, and the program needs some too.
-std::size_t most_open() {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  return std::clamp<std::size_t>(limit.rlim_cur / 8, 4, 4096);
-}
+std::size_t most_open() { return std::clamp<std::size_t>(descriptor_limit() / 8, 4, 4096); }
 
 }  // namespace
 

@@ -10,6 +10,7 @@
 #include "fail.hpp"
 #include "json_output.hpp"
 #include "same_file.hpp"
+#include "system.hpp"
 
 namespace headrace {
 namespace {
@@ -42,6 +43,11 @@ Descriptor open_in_use(const fs::path& path, int flags) {
   if (!file && flags == 0 && errno != ENOENT)
     file = Descriptor(::open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_CLOEXEC));
   if (!file) return file;
+  // It would stay open until the load ends, and connections need descriptors more.
+  if (!is_within_share(file.get(), 2)) {
+    errno = EMFILE;
+    return Descriptor();
+  }
   // Where there are no locks, an entry that is removed stays readable through its descriptor.
   const bool is_going = ::flock(file.get(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
   return is_going || !still_names(path, file.get()) ? Descriptor() : std::move(file);

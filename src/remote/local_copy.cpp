@@ -20,7 +20,7 @@ std::atomic<std::uint64_t> copies = 0;
 LocalCopy::LocalCopy(CacheEntry entry, const StoreTraits& object, const OpenFile& open_file)
     : entry_(std::move(entry)),
       object_(object),
-      file_(open_file(entry_.path(), Opening::snapshot)),
+      file_(open_file(entry_.path(), Opening::read)),
       serial_(++copies) {}
 
 void LocalCopy::read(std::uint64_t offset, std::span<std::byte> out) const {

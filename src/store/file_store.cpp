@@ -11,7 +11,9 @@
 #include "access.hpp"
 #include "cufile_store.hpp"
 #include "fail.hpp"
+#include "intermittent_store.hpp"
 #include "residency.hpp"
+#include "system.hpp"
 #include "uncached_file.hpp"
 #include "url.hpp"
 
@@ -31,14 +33,26 @@ fs::path real_folder(const fs::path& path) {
   return fs::canonical(path, ignored).parent_path();
 }
 
+void check_same(const struct stat& opened, const struct stat& now, const StoreTraits& file) {
+  const auto version = [](const struct stat& facts) {
+    return std::tie(facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtim.tv_sec,
+                    facts.st_mtim.tv_nsec);
+  };
+  if (version(now) == version(opened)) return;
+  if (now.st_ino == opened.st_ino && now.st_size < opened.st_size)
+    throw io_failure(file, Direction::read, static_cast<std::uint64_t>(now.st_size), 0);
+  fail(ErrorKind::storage, "{}: was changed while it was being read; load it again", file.name);
+}
+
 class FileStore final : public Store {
  public:
-  FileStore(const fs::path& path, Opening opening, Descriptor file, const struct stat& facts,
-            std::shared_ptr<SharedIoQueue> queue, std::shared_ptr<CuFileEngine> cufile)
+  FileStore(std::string name, const fs::path& path, Opening opening, Descriptor file,
+            const struct stat& facts, std::shared_ptr<SharedIoQueue> queue,
+            std::shared_ptr<CuFileEngine> cufile)
       : opening_(opening),
         file_(std::move(file)),
         opened_(facts),
-        traits_{.name = path.string(),
+        traits_{.name = std::move(name),
                 .size = static_cast<std::uint64_t>(facts.st_size),
                 .drive = facts.st_dev,
                 .in_memory = is_in_memory(file_.get()),
@@ -111,16 +125,7 @@ class FileStore final : public Store {
   }
 
   void check_unchanged() override {
-    if (opening_ != Opening::snapshot) return;
-    const struct stat now = examine();
-    if (now.st_size < opened_.st_size) {
-      throw io_failure(traits_, Direction::read, static_cast<std::uint64_t>(now.st_size), 0);
-    }
-    if (now.st_size != opened_.st_size || now.st_mtim.tv_sec != opened_.st_mtim.tv_sec ||
-        now.st_mtim.tv_nsec != opened_.st_mtim.tv_nsec) {
-      fail(ErrorKind::storage, "{}: was changed while it was being read; load it again",
-           traits_.name);
-    }
+    if (opening_ == Opening::snapshot) check_same(opened_, examine(), traits_);
   }
 
   std::vector<Reason> fallbacks() override {
@@ -170,11 +175,7 @@ int flags_for(Opening opening) {
   return opening == Opening::update ? O_RDWR : O_RDONLY;
 }
 
-}  // namespace
-
-std::unique_ptr<Store> open_file_store(const fs::path& path, Opening opening,
-                                       std::shared_ptr<SharedIoQueue> queue,
-                                       std::shared_ptr<CuFileEngine> cufile) {
+std::pair<Descriptor, struct stat> open_regular(const fs::path& path, Opening opening) {
   // Without O_NONBLOCK, opening a pipe would wait for a writer. Regular files ignore it.
   Descriptor file(::open(path.c_str(), flags_for(opening) | O_CLOEXEC | O_NONBLOCK, 0666));
   struct stat facts{};
@@ -190,8 +191,39 @@ std::unique_ptr<Store> open_file_store(const fs::path& path, Opening opening,
   }
   if (opening == Opening::draft) file.keep_from_children();
   if (!S_ISREG(facts.st_mode)) fail(ErrorKind::storage, "{}: is not a regular file", path.string());
-  return std::make_unique<FileStore>(path, opening, std::move(file), facts, std::move(queue),
-                                     std::move(cufile));
+  return {std::move(file), facts};
+}
+
+WayBack way_back_to(const fs::path& path, const struct stat& opened, const StoreTraits& traits,
+                    const std::shared_ptr<SharedIoQueue>& queue,
+                    const std::shared_ptr<CuFileEngine>& cufile) {
+  return {[=] {
+            auto [file, now] = open_regular(path, Opening::snapshot);
+            check_same(opened, now, traits);
+            return std::make_unique<FileStore>(traits.name, path, Opening::snapshot,
+                                               std::move(file), now, queue, cufile);
+          },
+          [=] {
+            struct stat now{};
+            if (::stat(path.c_str(), &now) != 0)
+              throw system_failure(traits.name, "examine", errno);
+            check_same(opened, now, traits);
+          }};
+}
+
+}  // namespace
+
+std::unique_ptr<Store> open_file_store(const fs::path& path, Opening opening,
+                                       const std::shared_ptr<SharedIoQueue>& queue,
+                                       const std::shared_ptr<CuFileEngine>& cufile) {
+  auto [file, facts] = open_regular(path, opening);
+  // Each that stays open takes a second for O_DIRECT, and the program needs some too.
+  const bool stays_open = opening != Opening::snapshot || is_within_share(file.get(), 4);
+  auto store = std::make_unique<FileStore>(path.string(), path, opening, std::move(file), facts,
+                                           queue, cufile);
+  if (stays_open) return store;
+  WayBack way_back = way_back_to(fs::absolute(path), facts, store->traits(), queue, cufile);
+  return make_intermittent(std::move(store), std::move(way_back));
 }
 
 }  // namespace headrace

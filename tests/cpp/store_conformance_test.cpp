@@ -1,4 +1,6 @@
 // What every Store must do.
+#include <sys/resource.h>
+
 #include <future>
 
 #include "faulty_store.hpp"
@@ -17,6 +19,11 @@ class StoreConformance : public testing::TestWithParam<std::string> {
   StoreConformance() {
     faults_.short_reads = true;
     const auto cufile = std::make_shared<CuFileEngine>(Settings());
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    const auto lowest_free = static_cast<rlim_t>(Descriptor(::dup(1)).get());
+    const rlimit scarce{lowest_free + 1, limit.rlim_max};
+    if (GetParam() == "few_descriptors") setrlimit(RLIMIT_NOFILE, &scarce);
     store =
         GetParam() == "short_reads"
             ? open_faulty_store(path, faults_, Opening::snapshot, cufile)
@@ -24,6 +31,7 @@ class StoreConformance : public testing::TestWithParam<std::string> {
                   path, Opening::snapshot,
                   std::make_shared<SharedIoQueue>(Settings{.io_uring = GetParam() != "threads"}),
                   cufile);
+    setrlimit(RLIMIT_NOFILE, &limit);
   }
 
   Bytes read(std::uint64_t offset, std::uint64_t length) const {
@@ -108,6 +116,10 @@ TEST_P(StoreConformance, NoticesARewrite) {
 TEST_P(StoreConformance, KeepsToTheFileThatItOpened) {
   fs::rename(folder.write("other", Bytes(size, 'x')), path);
   EXPECT_TRUE(same_values(read(0, size), content));
+  if (GetParam() == "few_descriptors") {
+    EXPECT_TRUE(fails([&] { store->check_unchanged(); }, ErrorKind::storage, "changed"));
+    return;
+  }
   store->check_unchanged();
   if (store->uncached_refusal()) return;
   start_read(0, align_up(size, store->traits().alignment)).get();
@@ -115,7 +127,8 @@ TEST_P(StoreConformance, KeepsToTheFileThatItOpened) {
 }
 
 INSTANTIATE_TEST_SUITE_P(For, StoreConformance,
-                         testing::Values("uring", "threads", "tmpfs", "short_reads"),
+                         testing::Values("uring", "threads", "tmpfs", "short_reads",
+                                         "few_descriptors"),
                          [](const auto& kind) { return kind.param; });
 
 // What a store must do that has a RemoteStore, whatever the node holds of it.

@@ -33,10 +33,10 @@ class FaultyQueue final : public SharedIoQueue {
 class FaultyStore final : public Store {
  public:
   FaultyStore(const std::filesystem::path& path, const StoreFaults& faults, Opening opening,
-              std::shared_ptr<CuFileEngine> cufile)
+              const std::shared_ptr<CuFileEngine>& cufile)
       : faults_(faults),
         queue_(std::make_shared<FaultyQueue>(faults)),
-        file_(open_file_store(path, opening, queue_, std::move(cufile))),
+        file_(open_file_store(path, opening, queue_, cufile)),
         traits_(file_->traits()) {
     if (faults.drive) traits_.drive = faults.drive(path);
   }
@@ -110,8 +110,8 @@ class FaultyStore final : public Store {
 
 std::unique_ptr<Store> open_faulty_store(const std::filesystem::path& path,
                                          const StoreFaults& faults, Opening opening,
-                                         std::shared_ptr<CuFileEngine> cufile) {
-  return std::make_unique<FaultyStore>(path, faults, opening, std::move(cufile));
+                                         const std::shared_ptr<CuFileEngine>& cufile) {
+  return std::make_unique<FaultyStore>(path, faults, opening, cufile);
 }
 
 }  // namespace headrace::test

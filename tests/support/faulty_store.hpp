@@ -27,6 +27,6 @@ struct StoreFaults {
 /// The real file store, with faults above and below it. They must outlive it.
 std::unique_ptr<Store> open_faulty_store(const std::filesystem::path& path,
                                          const StoreFaults& faults, Opening opening,
-                                         std::shared_ptr<CuFileEngine> cufile);
+                                         const std::shared_ptr<CuFileEngine>& cufile);
 
 }  // namespace headrace::test
