@@ -52,6 +52,8 @@ if(HEADRACE_HAS_CUDA)
   headrace_warnings(nvtx_tool)
 endif()
 
+add_subdirectory(fuzz)
+
 add_test(NAME cpp COMMAND headrace_tests --gtest_brief=1)
 add_test(NAME installed_package
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed/run ${PROJECT_BINARY_DIR})

@@ -15,6 +15,10 @@ bool nests_too_deep(std::string_view text) {
     if (c == '\\') ++i;
     if (c == '"') quoted = !quoted;
     if (quoted) continue;
+    if (text.substr(i, 2) == "//")
+      i = std::min(text.find_first_of("\r\n", i), text.size());
+    else if (text.substr(i, 2) == "/*")
+      i = std::min(text.find("*/", i + 2), text.size()) + 1;
     if (c == '[' || c == '{') ++depth;
     if (c == ']' || c == '}') --depth;
   }

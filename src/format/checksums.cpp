@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <charconv>
 
 #include "arithmetic.hpp"
 #include "fail.hpp"
 #include "seal.hpp"
+#include "text.hpp"
 
 namespace headrace {
 namespace {
@@ -19,12 +19,6 @@ constexpr const char* sums_key = "headrace.crc32c";
 constexpr std::uint64_t least_block = 64 * KiB;
 constexpr std::uint64_t largest_block = MiB;
 constexpr std::size_t digits = 8;
-
-template <class Number>
-bool parse_number(std::string_view text, Number& number, int base) {
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number, base);
-  return error == std::errc() && end == text.end();
-}
 
 }  // namespace
 
@@ -52,15 +46,14 @@ std::string own_entries_json(const Checksums& checksums) {
 
 Checksums parse_checksums(std::map<std::string, std::string> entries,
                           std::span<const StoredTensor> tensors, std::string_view file) {
-  std::uint64_t version = 0;
-  check_version(parse_number(entries[version_key], version, 10) ? version : 0, file);
+  check_version(parse_number<std::uint64_t>(entries[version_key]).value_or(0), file);
   const auto expect = [&](bool holds) {
     if (!holds) fail(ErrorKind::format, "{}: its checksums do not fit its tensors", file);
   };
   Checksums checksums;
   std::uint64_t& size = checksums.block_size;
-  expect(parse_number(entries[block_size_key], size, 10) && std::has_single_bit(size) &&
-         size >= least_block && size <= largest_block);
+  size = parse_number<std::uint64_t>(entries[block_size_key]).value_or(0);
+  expect(std::has_single_bit(size) && size >= least_block && size <= largest_block);
   std::uint64_t blocks = 0;
   for (const StoredTensor& tensor : tensors)
     blocks += checksums.blocks_in(tensor.end - tensor.begin);
@@ -68,7 +61,9 @@ Checksums parse_checksums(std::map<std::string, std::string> entries,
   expect(text.size() == blocks * digits);
   checksums.sums.resize(blocks);
   for (std::size_t i = 0; i < blocks; ++i) {
-    expect(parse_number(text.substr(i * digits, digits), checksums.sums[i], 16));
+    const auto sum = parse_number<std::uint32_t>(text.substr(i * digits, digits), 16);
+    expect(sum.has_value());
+    checksums.sums[i] = sum.value_or(0);
   }
   return checksums;
 }

@@ -184,7 +184,8 @@ std::optional<std::vector<ListedObject>> Hub::list(const std::string& folder,
     for (const std::string& file : describe(address).files) {
       const std::size_t end =
           reach == ObjectSpace::Reach::all ? std::string::npos : file.find('/', prefix.size());
-      if (file.starts_with(prefix)) names.insert(file.substr(0, end).substr(prefix.size()));
+      if (file.starts_with(prefix) && std::min(end, file.size()) > prefix.size())
+        names.insert(file.substr(0, end).substr(prefix.size()));
     }
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::not_found) throw;

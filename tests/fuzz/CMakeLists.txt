@@ -1,0 +1,16 @@
+# With HEADRACE_FUZZ this is the fuzzer. Otherwise it is a test that replays its inputs.
+add_executable(headrace_fuzz fuzz.cpp models.cpp replies.cpp script.cpp settings.cpp)
+target_include_directories(headrace_fuzz PRIVATE
+                           $<TARGET_PROPERTY:headrace_factory,INCLUDE_DIRECTORIES>)
+target_link_libraries(headrace_fuzz PRIVATE headrace fmt::fmt)
+target_compile_options(headrace_fuzz PRIVATE -O1)
+headrace_warnings(headrace_fuzz)
+if(HEADRACE_FUZZ)
+  target_sources(headrace_fuzz PRIVATE entry.cpp)
+  target_link_options(headrace_fuzz PRIVATE -fsanitize=fuzzer)
+else()
+  target_sources(headrace_fuzz PRIVATE replay.cpp)
+  target_link_libraries(headrace_fuzz PRIVATE GTest::gtest_main)
+  target_compile_definitions(headrace_fuzz PRIVATE FUZZ_INPUTS="${CMAKE_CURRENT_SOURCE_DIR}/inputs")
+  add_test(NAME fuzz_inputs COMMAND headrace_fuzz --gtest_brief=1)
+endif()

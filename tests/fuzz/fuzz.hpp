@@ -1,0 +1,41 @@
+// What the fuzzer calls. A target throws an Error for an input that it refuses; anything else that
+// it throws is a finding.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "front.hpp"
+#include "handles.hpp"
+
+namespace headrace::fuzz {
+
+void safetensors(std::string_view input);
+void packed(std::string_view input);
+void index(std::string_view input);
+void manifest(std::string_view input);
+void npy(std::string_view input);
+void config(std::string_view input);
+void job_file(std::string_view input);
+void http(std::string_view input);
+void s3(std::string_view input);
+
+/// Whether the target of that name accepts the input.
+bool accepts(std::string_view target, std::string_view input);
+
+/// Aborts unless it holds.
+void insist(bool holds, std::string_view claim);
+/// Insists that each extent lies within the input.
+ReadExtent reader_of(std::string_view input);
+
+/// The input, for a parser that takes a path.
+class MemoryFile {
+ public:
+  explicit MemoryFile(std::string_view input);
+  std::string path() const;
+
+ private:
+  Descriptor file_;
+};
+
+}  // namespace headrace::fuzz

@@ -1,0 +1,85 @@
+// What servers answer, from the moment that libcurl hands it over.
+#include <cstdlib>
+
+#include "fuzz.hpp"
+#include "http_object.hpp"
+#include "hub.hpp"
+#include "multipart.hpp"
+#include "s3.hpp"
+#include "script.hpp"
+#include "text.hpp"
+
+namespace headrace::fuzz {
+namespace {
+
+constexpr std::string_view secret = "0secret0";
+
+std::shared_ptr<Network> network() {
+  ::setenv("HF_ENDPOINT", "http://127.0.0.1:9", 1);
+  ::setenv("HF_TOKEN", std::string(secret).c_str(), 1);
+  ::setenv("AWS_CONFIG_FILE", "/dev/null", 1);
+  ::setenv("AWS_SHARED_CREDENTIALS_FILE", "/dev/null", 1);
+  ::setenv("AWS_ACCESS_KEY_ID", "0key0id0", 1);
+  ::setenv("AWS_SECRET_ACCESS_KEY", std::string(secret).c_str(), 1);
+  return std::make_shared<Network>(Settings{.s3_endpoint = "http://127.0.0.1:9"});
+}
+
+// Each byte tells its offset and its object's version.
+std::string bytes_of(const std::string& version, Extent extent) {
+  std::string period(251, '\0');
+  for (std::size_t i = 0; i < period.size(); ++i) {
+    period[i] = static_cast<char>((extent.offset % period.size() + i) % period.size() +
+                                  std::hash<std::string>()(version));
+  }
+  std::string bytes;
+  while (bytes.size() < extent.size) bytes.append(period, 0, extent.size - bytes.size());
+  return bytes;
+}
+
+void upload(const Link& link) {
+  Multipart parts(link, 1);
+  await([&](IsAbandoned is_abandoned, Ending end) {
+    parts.start(0, std::as_bytes(std::span(secret)), std::move(is_abandoned), std::move(end));
+  });
+  parts.complete();
+}
+
+}  // namespace
+
+// The server may say anything, but a body is of the range and the version that its head names. The
+// script gives only its length.
+void http(std::string_view input) {
+  constexpr std::uint64_t longest = 200 * KiB;
+  static const auto shared = network();
+  bool is_open = false;
+  bool has_tags = false;
+  const Script script(input, [&](const Reply& head, std::string_view body) {
+    if (!head.is_success()) return std::string(body);
+    if (!is_open) has_tags = !head.header("etag").empty();
+    const std::string range = head.header("content-range") + "       ";
+    return bytes_of(head.header(has_tags ? "etag" : "last-modified"),
+                    {std::strtoull(&range[std::size("bytes")], nullptr, 10),
+                     std::min(parse_number<std::uint64_t>(trim(body)).value_or(0), longest)});
+  });
+  HttpObject object({shared, std::make_shared<Target>("input", "http://127.0.0.1:9/a?b=0secret0")});
+  is_open = true;
+  std::string bytes(std::min(object.size(), longest), '\0');
+  object.fetch(0, std::as_writable_bytes(std::span(bytes)));
+  insist(bytes == bytes_of(object.version(), {0, bytes.size()}),
+         "all bytes are in place, and of one version");
+}
+
+// The first byte says what is asked: a listing, an upload, or the hub's revision and files.
+void s3(std::string_view input) {
+  static const auto shared = network();
+  const Script script(input.substr(input.empty() ? 0 : 1));
+  if (input.starts_with('u')) return upload(S3(shared).link_to("s3://bucket/key"));
+  Hub hub(shared);
+  const auto reach = ObjectSpace::Reach::children;
+  const auto listed = input.starts_with('h') ? hub.list(hub.pin("hf://org/repo/folder"), reach)
+                                             : S3(shared).list("s3://bucket/folder", reach);
+  for (const ListedObject& each : listed.value_or(std::vector<ListedObject>()))
+    insist(!each.name.empty(), "what is listed has a name");
+}
+
+}  // namespace headrace::fuzz
