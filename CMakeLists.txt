@@ -4,6 +4,7 @@ project(headrace VERSION 0.1.0 LANGUAGES CXX)
 set(HEADRACE_CUDA AUTO CACHE STRING "Use CUDA: ON, OFF, or AUTO where nvcc 12 or later is found")
 set(HEADRACE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 option(HEADRACE_TESTS "Build the tests and the example" OFF)
+option(HEADRACE_FUZZ "Build the tests' fuzzer, with Clang" OFF)
 option(HEADRACE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -24,6 +25,9 @@ if(HEADRACE_SANITIZE)
   add_compile_options(-fsanitize=${HEADRACE_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${HEADRACE_SANITIZE})
+endif()
+if(HEADRACE_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
 function(headrace_warnings target)
@@ -54,7 +58,8 @@ if(SKBUILD OR HEADRACE_PYTHON)
 endif()
 
 if(SKBUILD)
-  install(TARGETS headrace_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  # Within the package, where a repaired wheel's own libraries are always at the same distance.
+  install(TARGETS headrace_cli DESTINATION headrace/bin)
 else()
   include(cmake/Install.cmake)
 endif()

@@ -1,10 +1,12 @@
 # Each target installs what it needs: system packages with apt, and Python packages into .venv.
 #
 #   make demo       build the command, and load a generated model
-#   make test       the C++ and Python tests; those that need a GPU skip where there is none
+#   make test       the C++ and Python tests, and the installs; those that need a GPU may skip
 #   make test-gpu   the hardware suites, also under compute-sanitizer; fails without a GPU
 #   make test-vllm  the plug-in against vLLM, which takes an environment of 10 GB
 #   make sanitize   the C++ tests under ASan with UBSan, and under TSan
+#   make fuzz       every parser under libFuzzer and ASan, for ten minutes each
+#   make wheel      a wheel in dist/ that holds the libraries it needs
 #   make lint       clang-format, clang-tidy, ruff and mypy
 #   make format     rewrite the sources as the formatters want them
 #   make bench      the tables of docs/performance.md
@@ -15,17 +17,22 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 SOURCES = $(shell find benchmarks cli dropin examples include python src tests -name '*.[ch]pp' -o -name '*.cu')
 
+export CXX
 export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
+# Every build lies in build/NAME, so they share what they compile, also with copies of the checkout.
+export CCACHE_BASEDIR := $(CURDIR)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export SKBUILD_CMAKE_DEFINE := HEADRACE_WERROR=ON
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING
 STRICT := -DHEADRACE_TESTS=ON -DHEADRACE_WERROR=ON
+SANITIZED := -DHEADRACE_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1'
 # The C++ tests do not lie among Python's packages, so they are told where nvCOMP is.
 WITH_NVCOMP := TESTS_NEED_NVCOMP=1 LD_LIBRARY_PATH="$$(realpath \
   .venv/lib/python3*/site-packages/nvidia/libnvcomp/lib64)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 
-.PHONY: build demo test test-gpu test-vllm sanitize lint format bench packages test-packages \
-  test-build package servers
+.PHONY: build demo test test-gpu test-vllm sanitize fuzz wheel lint format bench packages test-packages \
+  test-build test-installs package servers
 .NOTPARALLEL:
 
 build: packages
@@ -39,6 +46,13 @@ test: test-build package servers
 	scripts/fetch-program $(BIN) promtool promtool prometheus
 	$(WITH_NVCOMP) ctest --test-dir build/release --output-on-failure --verbose
 	$(BIN)/python -m pytest
+	$(MAKE) test-installs
+
+test-installs: .venv/wheel
+	tests/installed/python $(BIN)/python
+
+wheel: .venv/wheel
+	scripts/build-wheel $(BIN)/python dist
 
 test-gpu: test-build package servers
 	$(WITH_NVCOMP) scripts/test-gpu build/release/tests/headrace_tests $(BIN)/python
@@ -53,12 +67,22 @@ test-vllm: test-packages
 # These two also show that the library builds and works with no CUDA toolkit.
 sanitize: test-packages
 	$(call sanitized,asan,address$(comma)undefined)
+	cmake --build build/asan --target headrace_fuzz
+	build/asan/tests/fuzz/headrace_fuzz --gtest_brief=1
 	$(call sanitized,tsan,thread)
+
+FUZZ_SECONDS ?= 600
+CLANG ?= clang++-19
+fuzz: test-packages
+	@command -v $(CLANG) >/dev/null || scripts/install-packages clang-19 libclang-rt-19-dev
+	$(CONFIGURE) -B build/fuzz -DHEADRACE_TESTS=ON -DHEADRACE_FUZZ=ON -DCMAKE_CXX_COMPILER=$(CLANG) \
+	  -DHEADRACE_SANITIZE=address,undefined $(SANITIZED)
+	cmake --build build/fuzz --target headrace_fuzz
+	ls tests/fuzz/inputs | xargs -P $(JOBS) -n 1 tests/fuzz/run build/fuzz $(FUZZ_SECONDS)
 
 comma := ,
 define sanitized
-$(CONFIGURE) -B build/$(1) $(STRICT) -DHEADRACE_CUDA=OFF -DHEADRACE_SANITIZE=$(2) \
-  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1'
+$(CONFIGURE) -B build/$(1) $(STRICT) -DHEADRACE_SANITIZE=$(2) $(SANITIZED)
 cmake --build build/$(1) --target headrace_tests
 build/$(1)/tests/headrace_tests --gtest_brief=1
 endef
@@ -78,7 +102,8 @@ format: .venv/lint
 
 bench: test-build package servers
 	$(PIP) --group bench
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --json build/loading.json
+	$(BIN)/python -m benchmarks.plot build/loading.json docs/loading.svg
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.remote
@@ -101,7 +126,7 @@ test-build: test-packages
 	cmake --build build/release
 
 package: .venv/test
-	$(PIP) --config-settings=cmake.define.HEADRACE_WERROR=ON .
+	SKBUILD_BUILD_DIR=build/package $(PIP) .
 
 # The tests start and stop them, on loopback.
 servers: .venv/test
@@ -109,7 +134,7 @@ servers: .venv/test
 	scripts/fetch-program $(BIN) minio --conda-forge minio-server
 
 # A stamp for each dependency group of pyproject.toml.
-.venv/test .venv/lint: pyproject.toml | test-packages
+.venv/test .venv/lint .venv/wheel: pyproject.toml | test-packages
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
 	$(PIP) --group $(@F)

@@ -27,9 +27,8 @@ add_dependencies(dropin dropin_core)
 headrace_warnings(dropin)
 headrace_warnings(dropin_core)
 
-# Not under lib, which 'pip install --target' leaves out.
 if(SKBUILD)
-  set(folder ${SKBUILD_DATA_DIR}/libexec/headrace)
+  set(folder headrace/libexec/headrace)
 else()
   set(folder libexec/headrace)
 endif()

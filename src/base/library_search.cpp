@@ -43,14 +43,15 @@ Paths listed_in(const char* variable) {
   return paths;
 }
 
-void add_python_packages(Paths& folders, const Paths& loaded, Names packages) {
-  Paths sites;
-  for (const fs::path& library : loaded) {
-    const std::size_t at = library.native().find("-packages/");
-    if (at != std::string::npos) sites.emplace_back(library.native().substr(0, at) + "-packages");
-  }
+void add_python_packages(Paths& folders, Paths loaded, Names packages) {
   std::error_code ignored;
-  const fs::path prefix = fs::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
+  const fs::path program = loaded.emplace_back(fs::read_symlink("/proc/self/exe", ignored));
+  Paths sites;
+  for (const fs::path& file : loaded) {
+    const std::size_t at = file.native().find("-packages/");
+    if (at != std::string::npos) sites.emplace_back(file.native().substr(0, at) + "-packages");
+  }
+  const fs::path prefix = program.parent_path().parent_path();
   add_matches(sites, prefix / "lib/python3*/*-packages");
   for (const fs::path& site : sites) {
     for (const std::string_view package : packages) folders.push_back(site / "nvidia" / package);

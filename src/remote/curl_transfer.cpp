@@ -1,6 +1,7 @@
 #include "curl_transfer.hpp"
 
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <cstring>
 
@@ -13,6 +14,17 @@ namespace {
 
 // Fewer calls to the kernel than libcurl's 16 KiB take, and still within a core's own cache.
 constexpr long buffer_size = 256 * KiB;
+
+// Null where libcurl's own choice exists. One that came in a wheel knows only its builder's layout.
+const char* system_certificates() {
+  const char* own = curl_version_info(CURLVERSION_NOW)->cainfo;
+  if (own == nullptr || ::access(own, R_OK) == 0) return nullptr;
+  for (const char* file : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
+    if (::access(file, R_OK) == 0) return file;
+  }
+  return nullptr;
+}
 
 Fault fault_of(CURLcode result) {
   switch (result) {
@@ -84,7 +96,8 @@ void CurlTransfer::set_connection(const Request& request) {
   set(CURLOPT_UPLOAD_BUFFERSIZE, buffer_size);
   set(CURLOPT_ERRORBUFFER, detail_.data());
   const Trust& trust = request.trust;
-  if (!trust.file.empty()) set(CURLOPT_CAINFO, trust.file.c_str());
+  if (const char* file = trust.file.empty() ? system_certificates() : trust.file.c_str())
+    set(CURLOPT_CAINFO, file);
   if (!trust.file.empty() || !trust.folder.empty()) {
     set(CURLOPT_CAPATH, trust.folder.empty() ? nullptr : trust.folder.c_str());
   }

@@ -174,7 +174,7 @@ def test_it_changes_nothing_and_needs_no_root(command, data, tmp_path, monkeypat
     assert subprocess.check_output([command, "doctor"]).startswith(b"Direct path: ")
     assert (data.stat().st_mtime_ns, tmp_path.stat().st_mtime_ns) == before
     if os.geteuid() == 0:
-        with open(command, "rb") as program:
+        with open(headrace._command.PROGRAM, "rb") as program:
             unprivileged = [f"/proc/self/fd/{program.fileno()}", "doctor", "/var/tmp", "--json"]
             text = subprocess.check_output(unprivileged, user=65534, pass_fds=[program.fileno()])
         assert json.loads(text)["storage"]["layers"]
