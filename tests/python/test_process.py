@@ -1,7 +1,9 @@
 """Imports, signals, forks and exit, each in an interpreter of its own."""
 
 import pytest
-from files import write, write_sparse
+from files import assert_same, write, write_sparse
+
+import headrace
 
 
 def test_importing_brings_in_no_framework_and_no_driver(python):
@@ -94,3 +96,36 @@ file = headrace.safe_open(sys.argv[1], "pt", "cuda", engine=headrace.Engine())
 print(sum(len(file.get_tensor(name)) for name in file.keys()[:5]))
 """
     assert python(script, write(path, {f"t{i}": ("U8", [10**6]) for i in range(10)})) == "5000000"
+
+
+def test_spawned_children_load_to_the_device_of_a_parent_that_uses_it(python, path, device):
+    script = """
+import multiprocessing, sys, headrace
+path, device = sys.argv[1:]
+wanted = headrace.load(path, device)["w"].cpu()
+with multiprocessing.get_context("spawn").Pool(2) as pool:
+    code = f"__import__('headrace').load({path!r}, {device!r})['w'].tolist()"
+    print(pool.map(eval, [code] * 2) == [wanted.tolist()] * 2)
+"""
+    assert python(script, write(path, {"w": ("U8", [1000])}), device) == "True"
+
+
+def test_exit_with_every_kind_of_job_in_flight_is_clean(python, path, device):
+    script = """
+import sys, threading, torch, headrace
+path, device = sys.argv[1:]
+tensors = headrace.load(path, device)
+buffer, file = torch.empty_like(tensors["w"]), headrace.open(path)
+def repeat(job, begun):
+    while True:
+        job()
+        begun.set()
+for job in (lambda: headrace.load(path, device), lambda: file.read(buffer).result(),
+            lambda: list(headrace.Dataset(path, 4, device=device))):
+    threading.Thread(target=repeat, args=(job, begun := threading.Event()), daemon=True).start()
+    begun.wait()
+headrace.save_async(tensors, path + ".saved")
+"""
+    python(script, write(path, {"w": ("U8", [32, 1 << 20])}), device)
+    saved = headrace.load(f"{path}.saved", "cpu", verify=True)
+    assert_same(saved, headrace.load(path, "cpu"))

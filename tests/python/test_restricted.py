@@ -1,0 +1,97 @@
+"""Few descriptors, no privileges, no io_uring, little memory to lock, and a full GPU."""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+import pytest
+import restricted
+
+
+@pytest.mark.parametrize("restrictions", ["user", "io_uring", "memlock user"])
+def test_every_job_works_under(restrictions, device):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        os.chmod(folder, 0o777)
+        command = [sys.executable, restricted.__file__, folder, device, *restrictions.split()]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert restrictions != "io_uring" or "io_uring_refused" in done.stdout.split()
+
+
+FEW_DESCRIPTORS = """
+import os, resource, subprocess, sys, torch, headrace
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+folder, device, *rest = sys.argv[1:]
+wanted = {f"t{i:04}": torch.full([9000], i) for i in range(1000)}
+def check(tensors):
+    assert tensors.keys() == wanted.keys()
+    assert all(torch.equal(tensors[name].cpu(), wanted[name]) for name in wanted)
+headrace.save(wanted, folder, max_shard_size=1)
+assert len(os.listdir(folder)) == 1001
+"""
+
+
+def test_a_thousand_shards_load_under_256_descriptors(python, tmp_path, device, command):
+    script = """
+for route in ("cached", "mapped", None if "/dev/shm" in folder else "staged"):
+    check(headrace.load(folder, device, require=route, verify=True))
+check(dict(headrace.iter_tensors(folder, device)))
+os.chdir(folder)
+with headrace.safe_open(".", "pt", device) as file:
+    os.chdir("/")
+    check({name: file.get_tensor(name) for name in file.keys()})
+for words in (["verify", folder], ["pack", folder, folder + "/.packed"]):
+    subprocess.run([*rest, *words], check=True, capture_output=True)
+check(headrace.load(folder + "/.packed", device))
+print("loaded")
+"""
+    assert python(FEW_DESCRIPTORS + script, tmp_path / "model", device, command) == "loaded"
+
+
+def test_a_shard_that_is_replaced_while_it_is_closed_is_an_error(python, tmp_path):
+    script = """
+file = headrace.safe_open(folder, "pt", device)
+shard = os.path.join(folder, sorted(os.listdir(folder))[500])
+headrace.save({"t0500": torch.full([9000], -1)}, shard)
+try:
+    file.get_tensor("t0500")
+except headrace.StorageError as error:
+    print(error)
+"""
+    assert "was changed" in python(FEW_DESCRIPTORS + script, tmp_path / "model", "cpu")
+
+
+def test_a_thousand_urls_load_through_the_cache_under_256_descriptors(
+    python, web, nginx, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HEADRACE_CACHE_DIR", str(tmp_path))
+    script = """
+for _ in range(2):
+    check(tensors := headrace.load(rest[0], device))
+print(*{reason["code"] for reason in tensors.report.fallbacks})
+"""
+    printed = python(FEW_DESCRIPTORS + script, web.folder / "many", "cpu", f"{nginx.url}/many/")
+    assert "cache_damaged" not in printed
+
+
+@pytest.mark.gpu
+def test_a_full_gpu_is_an_error_and_the_engine_goes_on(python, path):
+    script = """
+import sys, torch, headrace
+path = sys.argv[1]
+state = {"w": torch.arange(1 << 25, device="cuda")}
+headrace.save({"w": state["w"].cpu()}, path)
+engine = headrace.Engine(headrace.Options(snapshot_gpu_budget="1GB"))
+ballast = torch.empty(torch.cuda.mem_get_info()[0] - (100 << 20), dtype=torch.uint8, device="cuda")
+for job in (lambda: headrace.load(path, engine=engine),
+            lambda: next(iter(headrace.Dataset(path, 1024, engine=engine)))):
+    try:
+        job()
+    except headrace.OutOfMemoryError:
+        print("refused")
+print(headrace.save_async(state, path, engine=engine).result().snapshot.get("gpu", 0) < 1 << 28)
+del ballast
+print(torch.equal(headrace.load(path, engine=engine)["w"], state["w"]))
+"""
+    assert python(script, path).split() == ["refused", "refused", "True", "True"]
