@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bench_output.hpp"
+#include "headrace/detail/sizes.hpp"
 
 namespace headrace::cli {
 namespace {

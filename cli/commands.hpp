@@ -16,7 +16,6 @@ struct DoctorArguments {
   std::string from;
   std::string capture;
   std::string consumer;
-  int gpu = 0;
   double deadline = DoctorOptions().deadline;
 };
 
@@ -44,7 +43,7 @@ struct Arguments {
   std::vector<std::string> program;
   std::string report;
   bool cold = false;
-  std::uint64_t demo_bytes = 512'000'000;
+  std::string demo_size = "512MB";
   std::string path;
   std::string destination;
   std::string cache_size;

@@ -59,7 +59,7 @@ void run_demo(const Arguments& arguments) {
   const TemporaryFolder folder("/var/tmp");
   Arguments load = arguments;
   load.source = {folder.path() / "model.safetensors"};
-  write_model(load.source[0], arguments.demo_bytes);
+  write_model(load.source[0], size_from(arguments.demo_size, "--size"));
 
   const LoadResult warm = timed_load(load);
   load.cold = true;

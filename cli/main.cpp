@@ -46,10 +46,9 @@ void add_doctor_options(CLI::App& doctor, Arguments& arguments) {
   doctor.add_option("--capture", own.capture, "Save all the facts in this file");
   doctor.add_option("--require", arguments.require, "'direct': exit with 3 unless DMA is proven")
       ->check(CLI::IsMember({"direct"}));
-  doctor.add_option("--consumer", own.consumer,
+  doctor.add_option("--consumer-rate", own.consumer,
                     "The rate at which your job takes data, such as 5GB/s");
-  doctor.add_option("--gpu", own.gpu, "The CUDA ordinal of the GPU to try (default: 0)")
-      ->check(CLI::Range(0, 1023));
+  doctor.add_option("--device", arguments.device, "The GPU to try, as cuda:N (default: cuda:0)");
   doctor
       .add_option("--deadline", own.deadline, "The seconds that each step may take (default: 15)")
       ->check(CLI::Range(0.1, 3600.0));
@@ -156,8 +155,7 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   load->add_option("--dtype", arguments.dtype, "Convert floating-point tensors, as to BF16 or F32");
   load->add_option("--name", arguments.names, "Load only this name or glob; may be repeated")
       ->allow_extra_args(false);
-  demo->add_option("--size", arguments.demo_bytes, "The model's size, such as 2GB (default: 512MB)")
-      ->transform(CLI::AsSizeValue(true));
+  demo->add_option("--size", arguments.demo_size, "The model's size, such as 2GB (default: 512MB)");
 }
 
 int run(int argc, char** argv) {

@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "headrace/detail/sizes.hpp"
+
 namespace headrace::cli {
 
 using Json = nlohmann::ordered_json;

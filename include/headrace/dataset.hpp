@@ -1,8 +1,9 @@
 // Batches of training data, from shards of records.
 //
 //   headrace::Dataset data("tokens/*.npy", 64, {.shuffle = true});
-//   for (auto batch = data.next(stream); !batch.empty(); batch = data.next(stream))
-//   train(batch[0]);
+//   for (auto batch = data.next(stream); !batch.empty(); batch = data.next(stream)) {
+//     train(batch[0]);
+//   }
 //
 // docs/datasets.md describes the shards, the order and the report.
 #pragma once
@@ -110,13 +111,13 @@ class Dataset {
   /// epoch again. Tensors from an allocator are filled by the next work on `stream`, and others
   /// before this returns. A failed read is thrown until `stop`.
   std::vector<Tensor> next(Stream stream = nullptr);
-  /// Ends the pass, and frees its memory, threads and files. `state` still says how far it came.
+  /// Ends the pass, and frees its memory, threads and files. Its state still says how far it came.
   void stop();
 
   /// Both stop the pass. Setting the epoch that was just restored keeps the place in it.
   void set_epoch(std::uint64_t epoch);
-  void restore(const DatasetState& state);
-  DatasetState state() const;
+  void load_state_dict(const DatasetState& state);
+  DatasetState state_dict() const;
 
   /// Of the pass that is running, or else of the latest.
   DatasetReport report() const;

@@ -19,11 +19,10 @@ class Engine {
   /// The engine of jobs that name none. It lasts as long as the process.
   static Engine shared();
 
-  /// For the library's own use.
-  explicit Engine(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
-  Runtime& runtime() const { return *runtime_; }
-
  private:
+  friend class Runtime;
+  explicit Engine(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
+
   std::shared_ptr<Runtime> runtime_;
 };
 

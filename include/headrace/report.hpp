@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -54,10 +53,5 @@ struct Report {
   /// One JSON object, in ASCII, with the members' names as keys.
   std::string to_json() const;
 };
-
-/// Such as "8.03 GB", in powers of 1000.
-std::string format_bytes(std::uint64_t bytes);
-/// Reads a number of bytes, or a size such as "1.5GB" or "16MiB". Unset for any other text.
-std::optional<std::uint64_t> parse_bytes(std::string_view text);
 
 }  // namespace headrace

@@ -44,9 +44,6 @@ struct PendingSave;
 /// A `poll` is called about 20 times a second. Throwing from it ends the wait, but not the save.
 class Save {
  public:
-  /// For the library's own use.
-  explicit Save(std::shared_ptr<PendingSave> pending) : pending_(std::move(pending)) {}
-
   /// Waits until the tensors are no longer read, so that any stream may change or free them.
   void wait_staged(const std::function<void()>& poll = nullptr) const;
   bool done() const;
@@ -54,10 +51,10 @@ class Save {
   /// thrown by the next save, or printed at exit.
   Report result(const std::function<void()>& poll = nullptr) const;
 
-  /// For the library's own use.
-  const PendingSave& pending() const { return *pending_; }
-
  private:
+  friend struct PendingSave;
+  explicit Save(std::shared_ptr<PendingSave> pending) : pending_(std::move(pending)) {}
+
   std::shared_ptr<PendingSave> pending_;
 };
 

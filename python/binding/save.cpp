@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "headrace/detail/saving.hpp"
+#include "headrace/detail/sizes.hpp"
 #include "headrace/headrace.hpp"
 #include "interpreter.hpp"
 #include "values.hpp"

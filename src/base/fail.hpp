@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "headrace/detail/sizes.hpp"
 #include "headrace/error.hpp"
 
 namespace headrace {

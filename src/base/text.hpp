@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "headrace/detail/sizes.hpp"
 #include "headrace/error.hpp"
 #include "headrace/report.hpp"
 

@@ -39,7 +39,7 @@ Engine engine_for(std::span<const BenchJob> jobs) {
 
 Region random_memory(const Engine& engine, const BenchJob& job) {
   const std::uint64_t size = std::max(16 * MiB, lane_size(job.workload) * job.workload.depth);
-  Device& device = engine.runtime().pipeline(job.device).device();
+  Device& device = Runtime::of(engine).pipeline(job.device).device();
   if (size > std::min(device.free_bytes(), available_host_memory()) / 2) {
     fail(ErrorKind::out_of_memory, "the job {} needs {} of buffers; lower bs or num_threads",
          quote(job.name), format_bytes(size));
@@ -90,7 +90,7 @@ std::vector<Measurement> run_jobs(std::span<const BenchJob> jobs, const BenchPro
   const Engine engine = engine_for(jobs);
   double longest = 0;
   for (const BenchJob& job : jobs) {
-    engine.runtime().pipeline(job.device);  // a GPU that is not there fails before any writing
+    Runtime::of(engine).pipeline(job.device);  // a GPU that is not there fails before any writing
     longest = std::max(longest, job.workload.seconds);
   }
   std::list<ReadyJob> ready;

@@ -33,7 +33,7 @@ class Surveyor {
  public:
   explicit Surveyor(const SurveyOptions& options)
       : options_(options),
-        link_(engine_.runtime().pipeline(options.device).device(), host_.bytes()),
+        link_(Runtime::of(engine_).pipeline(options.device).device(), host_.bytes()),
         model_(options, link_.device_memory(), forecast_share * options.seconds, poll_) {}
 
   Survey run() {
@@ -76,7 +76,7 @@ class Surveyor {
     if (options_.file_size) return *options_.file_size;
     const std::uint64_t fits =
         std::min({largest_file, room_in(options_.folder) / 2, available_host_memory() / 4,
-                  engine_.runtime().pipeline(options_.device).device().free_bytes() / 2});
+                  Runtime::of(engine_).pipeline(options_.device).device().free_bytes() / 2});
     const double rate = model_.pilot_rate(std::min(fits, pilot_file));
     const auto suits = static_cast<std::uint64_t>(rate * pass_share * options_.seconds);
     return std::max(least_file, std::min(suits, fits));
@@ -86,7 +86,7 @@ class Surveyor {
     const detail::Forecast save = model_.save(choose_size());
     // On a slow drive, a deep queue would take seconds to drain.
     most_in_flight_ = std::min(memory_size, static_cast<std::uint64_t>(save.rate / 4));
-    store_ = engine_.runtime().open(model_.path(), Opening::update);
+    store_ = Runtime::of(engine_).open(model_.path(), Opening::update);
     file_.emplace(model_.path(), OpenMode::update, engine_);
     result_.file_size = align_down(store_->traits().size, MiB);
     if (const auto mount = mount_of_device(read_mounts(), store_->traits().drive, model_.path())) {

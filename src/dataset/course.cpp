@@ -54,7 +54,7 @@ Course::Course(const Source& shards, std::uint64_t its_batch, DatasetOptions its
       largest_batch(options.largest_batch.value_or(batch)),
       device(options.device ? *options.device : DeviceId::current_gpu()),
       engine(engine_or_shared(options.engine)),
-      catalog(shards, options, engine.runtime()),
+      catalog(shards, options, Runtime::of(engine)),
       capacity(capacity_for(*this)) {}
 
 }  // namespace headrace

@@ -131,7 +131,7 @@ void Dataset::set_epoch(std::uint64_t epoch) {
   state_->epoch = epoch;
 }
 
-void Dataset::restore(const DatasetState& state) {
+void Dataset::load_state_dict(const DatasetState& state) {
   if (const std::uint64_t version = entry_of(state, "version"); version != state_version) {
     fail(ErrorKind::format, "the dataset's state has version {}, which needs a later Headrace",
          version);
@@ -158,7 +158,7 @@ void Dataset::restore(const DatasetState& state) {
   state_->resumes = true;
 }
 
-DatasetState Dataset::state() const {
+DatasetState Dataset::state_dict() const {
   State::Running& now = state_->running.get();
   DatasetState state = state_->terms;
   const std::lock_guard lock(now.mutex);

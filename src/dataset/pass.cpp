@@ -30,7 +30,7 @@ Terms terms_for(const Course& course, bool fills_cache) {
 Pass::Pass(const Course& course, std::uint64_t epoch, std::uint64_t first, bool fills_cache,
            Stream stream)
     : course_(course),
-      pipeline_(course.engine.runtime().pipeline(course.device)),
+      pipeline_(Runtime::of(course.engine).pipeline(course.device)),
       order_(course.order(epoch)),
       first_(first),
       end_(end_of(first)),
@@ -94,7 +94,7 @@ void Pass::wait_for(std::uint64_t position, Stream stream) {
   const auto now = Clock::now();
   const double starved = in_seconds(now - std::min(idle_since->load(), now));
   waited_ += starved;
-  if (course_.engine.runtime().settings().counters)
+  if (Runtime::of(course_.engine).settings().counters)
     Counters::shared().count_wait(in_seconds(now - begun), course_.device.is_host() ? 0 : starved);
 }
 

@@ -104,7 +104,7 @@ void find_trial_file(Trial& trial, const fs::path& path, const fs::path& mount_p
 void measure_storage(Trial& trial) {
   if (trial.file.empty()) return;
   const Engine engine = trial_engine();
-  const auto store = engine.runtime().open(trial.file, Opening::read);
+  const auto store = Runtime::of(engine).open(trial.file, Opening::read);
   const std::uint64_t size = store->traits().size;
   if (size < least_to_measure || store->uncached_refusal()) return;
   const bench::RandomMemory memory(block * depth);
@@ -136,7 +136,7 @@ void read_by_cufile(Trial& trial, int ordinal) {
   const Engine engine = trial_engine();
   const File file(trial.file, OpenMode::read, engine);
   trial.bytes = std::min(MiB, align_down(file.size(), 4 * KiB));
-  Device& device = engine.runtime().pipeline(DeviceId::cuda(ordinal)).device();
+  Device& device = Runtime::of(engine).pipeline(DeviceId::cuda(ordinal)).device();
   const Report report = file.read(device.allocate(trial.bytes), 0).result();
   if (!report.routes.empty()) trial.route = to_string(report.routes.rbegin()->first);
   if (!report.not_direct.empty()) trial.refusal = report.not_direct.front();

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "arithmetic.hpp"
+#include "headrace/detail/sizes.hpp"
 #include "rules.hpp"
 
 namespace headrace::checkup {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "headrace/detail/sizes.hpp"
 #include "io_queue.hpp"
 #include "rules.hpp"
 

@@ -12,7 +12,7 @@ namespace headrace::detail {
 namespace {
 
 const Settings& settings_with_cache() {
-  const Settings& settings = Engine::shared().runtime().settings();
+  const Settings& settings = Runtime::of(Engine::shared()).settings();
   if (settings.cache_dir.empty())
     fail(ErrorKind::argument, "there is no cache; set HEADRACE_CACHE_DIR to a folder");
   return settings;
@@ -46,7 +46,7 @@ Copied read_through(const std::vector<Store*>& stores, Runtime& runtime, const P
 }  // namespace
 
 CacheContents cache_contents() {
-  const Settings& settings = Engine::shared().runtime().settings();
+  const Settings& settings = Runtime::of(Engine::shared()).settings();
   if (settings.cache_dir.empty()) return {};
   const CacheFolder folder(settings);
   return {settings.cache_dir, folder.bound(), describe(folder.files())};
@@ -59,7 +59,7 @@ Copied fill_cache(const Source& source, const Progress& progress) {
     if (!is_url(path))
       fail(ErrorKind::argument, "{}: is no URL, and only those are cached", path.string());
   }
-  Runtime& runtime = Engine::shared().runtime();
+  Runtime& runtime = Runtime::of(Engine::shared());
   const PollScope scope([&] { progress(0, 0); });
   std::deque<Model> models;
   std::vector<std::unique_ptr<Store>> plain;

@@ -117,7 +117,7 @@ File::File(const std::filesystem::path& path, OpenMode mode, const std::optional
   check_location(path);
   const Engine chosen = engine_or_shared(engine);
   state_ = std::make_shared<State>(
-      State{chosen, chosen.runtime().open(path, opening_for(mode)), mode != OpenMode::read});
+      State{chosen, Runtime::of(chosen).open(path, opening_for(mode)), mode != OpenMode::read});
 }
 
 std::uint64_t File::size() const { return state_->store->current_size(); }
@@ -159,7 +159,7 @@ FileTransfer File::start(bool writes, std::span<const FileRange> ranges,
   }
   const Terms terms{direction, options.require, options.stream, sorted.bytes <= most_brief_bytes};
   for (const auto& [ordinal, lists] : sorted.by_device) {
-    Pipeline& pipeline = state_->engine.runtime().pipeline(DeviceId::from_ordinal(ordinal));
+    Pipeline& pipeline = Runtime::of(state_->engine).pipeline(DeviceId::from_ordinal(ordinal));
     state->parts.emplace_back(pipeline, state->tally, terms).admit(store);
   }
   auto part = state->parts.begin();
@@ -177,7 +177,7 @@ std::shared_ptr<void> File::register_buffer(const Region& buffer) const {
     std::unique_ptr<Pin> pin;
   };
   if (buffer.device.is_host() || buffer.size == 0) return nullptr;
-  Device& device = state_->engine.runtime().pipeline(buffer.device).device();
+  Device& device = Runtime::of(state_->engine).pipeline(buffer.device).device();
   DirectStore& direct = state_->store->direct();
   const Direction direction = state_->is_writable ? Direction::write : Direction::read;
   if (direct.known_refusal(direction) || direct.prove(device, direction, false)) return nullptr;

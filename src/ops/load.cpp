@@ -8,10 +8,10 @@ Loaded load(const Source& source, const LoadOptions& options) {
   Tally tally;
   check_cast_target(options.dtype);
   const Engine engine = engine_or_shared(options.engine);
-  const Model model(source, engine.runtime(), options);
+  const Model model(source, Runtime::of(engine), options);
   model.describe(tally);
   const FillContext context{model, options, tally};
-  Fill fill(context, engine.runtime().pipeline(device_of(options)),
+  Fill fill(context, Runtime::of(engine).pipeline(device_of(options)),
             select(model, NameFilter(model, options), options, options.dtype), options.stream);
   fill.check_room();
   const auto poll = progress_poll(context, fill.selection().bytes());

@@ -18,8 +18,8 @@ Report fill_targets(const std::map<std::string, Tensor>& targets, const Model& m
   std::uint64_t total = 0;
   for (auto& [ordinal, share] : matching.by_device) {
     total += share.selection.bytes();
-    fills.emplace_back(context, engine.runtime().pipeline(share.device), std::move(share.selection),
-                       options.stream);
+    fills.emplace_back(context, Runtime::of(engine).pipeline(share.device),
+                       std::move(share.selection), options.stream);
   }
   const auto poll = progress_poll(context, total);
   auto next = fills.begin();
@@ -35,7 +35,7 @@ Report fill_targets(const std::map<std::string, Tensor>& targets, const Model& m
 Report load_into(const std::map<std::string, Tensor>& targets, const Source& source,
                  const LoadOptions& options, bool strict) {
   Tally tally;
-  const Model model(source, engine_or_shared(options.engine).runtime(), options);
+  const Model model(source, Runtime::of(engine_or_shared(options.engine)), options);
   return fill_targets(targets, model, tally, options, strict ? Leeway::none : Leeway::any);
 }
 

@@ -13,7 +13,7 @@ struct OpenSource::State {
   State(const Source& source, LoadOptions its_options)
       : options(std::move(its_options)),
         engine(engine_or_shared(options.engine)),
-        model(source, engine.runtime(), options) {
+        model(source, Runtime::of(engine), options) {
     model.describe(tally);
   }
 
@@ -36,7 +36,7 @@ struct Filling::State {
   FillContext context() const { return {source->model, options, source->tally}; }
 
   Fill& add(DeviceId device, Selection selection, Stream stream) {
-    return fills().emplace_back(context(), source->engine.runtime().pipeline(device),
+    return fills().emplace_back(context(), Runtime::of(source->engine).pipeline(device),
                                 std::move(selection), stream);
   }
 
@@ -97,7 +97,7 @@ std::uint32_t OpenSource::fingerprint() const { return state_->model.fingerprint
 Report OpenSource::report() const { return state_->tally.report(); }
 
 std::optional<std::string> OpenSource::read_beside(const std::string& name) const {
-  const auto store = open_if_any(inside(state_->model.folder(), name), state_->engine.runtime());
+  const auto store = open_if_any(inside(state_->model.folder(), name), Runtime::of(state_->engine));
   return store ? std::optional(read_listing(*store)) : std::nullopt;
 }
 

@@ -16,7 +16,7 @@ struct Reader::State {
   State(const Source& source, LoadOptions load_options)
       : options(std::move(load_options)),
         engine(engine_or_shared(options.engine)),
-        model(source, engine.runtime(), options),
+        model(source, Runtime::of(engine), options),
         device(device_of(options)) {
     check_cast_target(options.dtype);
     for (const Shard* shard : model.shards()) files.emplace_back(shard->name());
@@ -31,7 +31,7 @@ struct Reader::State {
   }
 
   std::shared_ptr<Fill> start(Selection selection, Stream stream) {
-    auto fill = std::make_shared<Fill>(context(), engine.runtime().pipeline(device),
+    auto fill = std::make_shared<Fill>(context(), Runtime::of(engine).pipeline(device),
                                        std::move(selection), stream);
     fill->start(nullptr);
     return fill;
@@ -49,11 +49,11 @@ struct Reader::State {
       for (std::size_t tensor = 0; tensor < sizes.size(); ++tensor) {
         sizes[tensor] = select_whole({&tensor, 1}).bytes();
       }
-      const Sizing& sizing = engine.runtime().pipeline(device).sizing();
+      const Sizing& sizing = Runtime::of(engine).pipeline(device).sizing();
       const std::uint64_t other_scratch = (2 + sizing.device_slots) * sizing.slot_size;
       mine.read_ahead.emplace(model, std::move(sizes),
-                              engine.runtime().settings().scratch_budget - other_scratch,
-                              engine.runtime().read_ahead_bytes(device),
+                              Runtime::of(engine).settings().scratch_budget - other_scratch,
+                              Runtime::of(engine).read_ahead_bytes(device),
                               [this](std::span<const std::size_t> tensors, Stream stream) {
                                 return start(select_whole(tensors), stream);
                               });

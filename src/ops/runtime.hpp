@@ -31,6 +31,11 @@ class Runtime {
   Runtime(Settings settings, Backends backends)
       : settings_(std::move(settings)), backends_(std::move(backends)) {}
 
+  static Runtime& of(const Engine& engine) { return *engine.runtime_; }
+  static Engine make_engine(Settings settings, Backends backends) {
+    return Engine(std::make_shared<Runtime>(std::move(settings), std::move(backends)));
+  }
+
   const Settings& settings() const { return settings_; }
   std::unique_ptr<Store> open(const std::filesystem::path& path,
                               Opening opening = Opening::snapshot) const {

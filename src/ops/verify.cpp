@@ -38,7 +38,7 @@ Report verify(const Source& source, const LoadOptions& options) {
   LoadOptions insisting = options;
   insisting.verify = Verify::always;
   const Engine engine = engine_or_shared(options.engine);
-  return verify_model(Model(source, engine.runtime(), insisting), engine.runtime(), options);
+  return verify_model(Model(source, Runtime::of(engine), insisting), Runtime::of(engine), options);
 }
 
 }  // namespace headrace

@@ -29,7 +29,7 @@ Save Checkpoints::save(std::uint64_t step, const std::map<std::string, Tensor>& 
 }
 
 std::vector<std::uint64_t> Checkpoints::steps(const std::optional<Engine>& engine) const {
-  return steps_in(folder_, engine_or_shared(engine).runtime());
+  return steps_in(folder_, Runtime::of(engine_or_shared(engine)));
 }
 
 fs::path Checkpoints::folder_of(std::uint64_t step) const {

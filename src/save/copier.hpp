@@ -36,7 +36,7 @@ class Copier {
   /// With the tally's report if that has counted bytes, and else the relay's.
   detail::Copied result() const;
 
-  Runtime& runtime = Engine::shared().runtime();
+  Runtime& runtime = Runtime::of(Engine::shared());
   Relay relay{runtime};
   Tally tally;
   const WriteContext context;

@@ -97,7 +97,7 @@ void code_samples(std::vector<Sample>& samples, Codec codec, Estimate& estimate)
 Estimate estimate_packing(const std::filesystem::path& source, Codec codec, double storage_rate,
                           const Progress& progress) {
   require_codec(codec, shown(source));
-  Runtime& runtime = Engine::shared().runtime();
+  Runtime& runtime = Runtime::of(Engine::shared());
   const Model model(source, runtime, {.progress = progress});
   Estimate estimate;
   for (const Shard* shard : model.shards()) estimate.bytes += shard->framing().data().size;

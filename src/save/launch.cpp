@@ -72,7 +72,7 @@ struct Background {
     const std::vector<Outgoing>& tensors = snapshot->wait();
     if (snapshot->is_whole()) queue.mark_staged(pending);
     queue.wait_for_turn(pending, poll);
-    publish(tensors, {engine.runtime(), *tally, require, std::nullopt, poll,
+    publish(tensors, {Runtime::of(engine), *tally, require, std::nullopt, poll,
                       [&] { queue.mark_staged(pending); }, codec});
     Report report = tally->report();
     report.device = devices;
@@ -140,9 +140,9 @@ Report publish_now(const fs::path& subject, const std::vector<Outgoing>& tensors
   SaveQueue::get().throw_unseen();
   try {
     const Publishing publishing(subject);
-    if (stream == Stream()) order_pinned_tensors(tensors, engine.runtime());
+    if (stream == Stream()) order_pinned_tensors(tensors, Runtime::of(engine));
     publish(tensors,
-            {engine.runtime(), tally, options.require, stream, poll, nullptr, options.codec});
+            {Runtime::of(engine), tally, options.require, stream, poll, nullptr, options.codec});
   } catch (const Error& error) {
     throw failure_of(subject, error);
   }
@@ -166,7 +166,7 @@ Save publish_later(const fs::path& subject, std::vector<Outgoing> tensors,
   std::unique_ptr<Background> work(new Background{engine_or_shared(options.engine), tally,
                                                   options.require, options.codec,
                                                   devices_of(tensors), std::move(publish)});
-  work->snapshot.emplace(work->engine.runtime(), std::move(tensors), options.stream, *tally,
+  work->snapshot.emplace(Runtime::of(work->engine), std::move(tensors), options.stream, *tally,
                          [&] { return queue.wait_for_oldest(0, poll); });
   const bool is_whole = work->snapshot->is_whole();
 
@@ -174,7 +174,7 @@ Save publish_later(const fs::path& subject, std::vector<Outgoing> tensors,
   queue.add(pending, uses_gpu);
   start(std::move(work), pending);
   if (!is_whole) block_until_staged(*pending, poll);
-  return Save(std::move(pending));
+  return PendingSave::handle_for(std::move(pending));
 }
 
 Metadata metadata_to_save(const SaveOptions& options) {

@@ -56,8 +56,8 @@ struct OpenStep::State {
       : step(its_step),
         folder(inside(run, step_name(step))),
         engine(engine_or_shared(options.engine)),
-        model(inside(folder, manifest_name), engine.runtime(), options) {
-    const Report verified = verify_step(model, engine.runtime(), options);
+        model(inside(folder, manifest_name), Runtime::of(engine), options) {
+    const Report verified = verify_step(model, Runtime::of(engine), options);
     check = {.storage_bytes = verified.storage_bytes,
              .seconds = verified.seconds,
              .cpu_seconds = verified.cpu_seconds,
@@ -80,7 +80,7 @@ std::optional<OpenStep> OpenStep::find(const Checkpoints& run, std::optional<std
   const PollScope scope(poll);
   SaveQueue::get().wait_for_earlier(run.folder_, poll);
   const Engine engine = engine_or_shared(options.engine);
-  const Runtime& runtime = engine.runtime();
+  const Runtime& runtime = Runtime::of(engine);
   const auto candidates = candidates_in(run.folder_, step, runtime);
   std::vector<Reason> damaged;
   std::exception_ptr newest_damage;

@@ -136,7 +136,7 @@ void commit_in_bucket(const fs::path& folder, const RankFiles& files,
 void refuse_occupied(const fs::path& given, const std::optional<Engine>& engine) {
   const fs::path folder = anchored(given);
   check_writable(folder);
-  check_vacant(folder, engine_or_shared(engine).runtime());
+  check_vacant(folder, Runtime::of(engine_or_shared(engine)));
 }
 
 fs::path new_rank_file(const fs::path& folder) {

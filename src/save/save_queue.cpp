@@ -138,7 +138,7 @@ Report Save::result(const std::function<void()>& poll) const {
 }
 
 bool detail::ends_unseen(const Save& save) {
-  const PendingSave& pending = save.pending();
+  const PendingSave& pending = PendingSave::of(save);
   SaveQueue::get().wait(pending.is_done, nullptr);
   return pending.error && !pending.is_seen;
 }

@@ -19,6 +19,9 @@ namespace headrace {
 struct PendingSave {
   explicit PendingSave(std::filesystem::path path) : subject(std::move(path)) {}
 
+  static const PendingSave& of(const Save& save) { return *save.pending_; }
+  static Save handle_for(std::shared_ptr<PendingSave> pending) { return Save(std::move(pending)); }
+
   const std::filesystem::path subject;
   const pid_t process = process_id();
   std::atomic<bool> is_staged = false;

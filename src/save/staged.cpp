@@ -14,7 +14,7 @@ struct Staged::State {
   State(std::vector<Outgoing> tensors, const SaveOptions& options)
       : engine(engine_or_shared(options.engine)),
         devices(devices_of(tensors)),
-        snapshot(engine.runtime(), std::move(tensors), options.stream, tally, [&] {
+        snapshot(Runtime::of(engine), std::move(tensors), options.stream, tally, [&] {
           return SaveQueue::get().wait_for_oldest(0, progress_poll(options, tally, 0));
         }) {}
 

@@ -74,16 +74,17 @@ TEST_P(BenchHops, TheDiskIsReadWholeAndItsErrorsAreThrown) {
   std::atomic<std::uint64_t> read = 0;
   faults.before_read = [&](auto&, Extent extent, bool cached) { read += cached ? 0 : extent.size; };
   const Engine engine = *options().engine;
-  EXPECT_EQ(measure_disk(*engine.runtime().open(path), memory.bytes(), pass, nullptr).bytes, MiB);
+  EXPECT_EQ(measure_disk(*Runtime::of(engine).open(path), memory.bytes(), pass, nullptr).bytes,
+            MiB);
   EXPECT_EQ(read, MiB);
   faults.uncached_errno = EIO;
-  EXPECT_THROW(measure_disk(*engine.runtime().open(path), memory.bytes(), pass, nullptr), Error);
+  EXPECT_THROW(measure_disk(*Runtime::of(engine).open(path), memory.bytes(), pass, nullptr), Error);
 }
 
 TEST_P(BenchHops, TheLinkMovesTheHostsBytesAndARouteTellsHowItRan) {
   const Engine engine = *options().engine;
   const Bytes sent(reinterpret_cast<const char*>(memory.bytes().data()), 256 * KiB);
-  Link link(engine.runtime().pipeline(device_id()).device(), memory.bytes());
+  Link link(Runtime::of(engine).pipeline(device_id()).device(), memory.bytes());
   EXPECT_TRUE(same_values(download(link.device_memory()), sent));
   EXPECT_EQ(link.measure(pass, nullptr).bytes, MiB);
   const File file(path, OpenMode::read, engine);

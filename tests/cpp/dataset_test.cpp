@@ -171,12 +171,12 @@ TEST_P(Datasets, AFailedReadIsThrownInItsPlaceAndCanBeTriedAgain) {
   };
   EXPECT_TRUE(fails(run, ErrorKind::storage, "a bad sector"));
   EXPECT_TRUE(fails(run, ErrorKind::storage, "a bad sector"));
-  const DatasetState state = data.state();
+  const DatasetState state = data.state_dict();
   const auto reached = static_cast<std::ptrdiff_t>(state.at("position"));
   EXPECT_GE(reached, 280);
   EXPECT_LE(reached, 300);
   is_broken = false;
-  data.restore(state);
+  data.load_state_dict(state);
   EXPECT_TRUE(take(data) == Records(all.begin() + reached, all.end()));
 }
 
@@ -211,7 +211,7 @@ TEST_P(Datasets, AnotherThreadMayLookOnAndStopIt) {
     return fails([&] { data.next(); }, ErrorKind::storage, "was stopped");
   });
   waiting.get_future().wait();
-  EXPECT_EQ(data.state().at("position"), 0U);
+  EXPECT_EQ(data.state_dict().at("position"), 0U);
   EXPECT_GT(data.report().io_seconds, 0);
   auto stopper = std::async(std::launch::async, [&] { data.stop(); });
   EXPECT_TRUE(consumer.get());

@@ -222,7 +222,7 @@ def test_a_proven_read_outweighs_a_rule_of_thumb(judge, facts):
         (None, 25e9, [], False),  # the drive's link is slower than the host path
         (6.5e9, 2e9, [], True),
         (None, 2e9, [], None),
-        (6.5e9, 2e9, ["--consumer", "3GB/s"], False),
+        (6.5e9, 2e9, ["--consumer-rate", "3GB/s"], False),
     ],
 )
 def test_dma_pays_only_where_the_host_path_is_the_slowest(

@@ -76,7 +76,7 @@ LoadOptions Rig::options(std::optional<Route> require) {
   };
   return {.device = device_id(),
           .require = require,
-          .engine = Engine(std::make_shared<Runtime>(settings, std::move(backends)))};
+          .engine = Runtime::make_engine(settings, std::move(backends))};
 }
 
 Region Rig::upload(const Bytes& bytes) {
