@@ -38,9 +38,7 @@ std::map<std::string, std::string> take_own_entries(std::map<std::string, std::s
 std::string own_entries_json(const Checksums& checksums) {
   std::string text = fmt::format(R"({},"{}":"{}","{}":"{}","{}":")", blank_seal, version_key,
                                  format_version, block_size_key, checksums.block_size, sums_key);
-  for (const std::uint32_t sum : checksums.sums) {
-    fmt::format_to(std::back_inserter(text), "{:08x}", sum);
-  }
+  for (const std::uint32_t sum : checksums.sums) text += fmt::format("{:08x}", sum);
   return text + '"';
 }
 
