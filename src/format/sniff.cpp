@@ -46,7 +46,7 @@ std::optional<std::string_view> foreign_format(std::string_view start) {
   if (pickle && start.find("\0\0\0\0{\""sv) != 4) {
     return "a Python pickle, which is never opened; convert it to safetensors";
   }
-  const auto is_text = [](unsigned char c) { return std::isprint(c) != 0 || std::isspace(c) != 0; };
+  const auto is_text = [](unsigned char c) { return std::iscntrl(c) == 0 || std::isspace(c) != 0; };
   if (start.size() > 8 && std::ranges::all_of(start, is_text)) {
     return "text that does not begin with '{', as an index must";
   }

@@ -58,6 +58,12 @@ def test_an_index_saved_on_windows_reads_the_same(tmp_path, wanted):
         headrace.load(tmp_path, "cpu")
 
 
+def test_an_index_under_a_comment_is_told_for_what_it_is(tmp_path, wanted):
+    (tmp_path / INDEX).write_text(f"// modifié\n{(tmp_path / INDEX).read_text()}")
+    with pytest.raises(headrace.FormatError, match="as an index must"):
+        headrace.load(tmp_path, "cpu")
+
+
 def test_a_hugging_face_cache_is_followed_through_its_links(tmp_path, wanted):
     repository = tmp_path / "models--org--name"
     snapshot = repository / "snapshots/abc"
