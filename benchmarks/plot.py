@@ -53,7 +53,7 @@ def main() -> None:
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower left", ncols=2)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(arguments.picture)
+        figure.savefig(arguments.picture, metadata={"Creator": None, "Date": None})
 
 
 if __name__ == "__main__":

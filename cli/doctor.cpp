@@ -35,7 +35,7 @@ void run_doctor(const Arguments& arguments) {
   catch_interrupts();
   const auto [verdict, details] = detail::examine(examination_of(arguments));
   if (arguments.json) {
-    fmt::print("{}\n", verdict.json);
+    fmt::print("{}\n", verdict.to_json());
   } else {
     const std::size_t end = verdict.summary.find('\n');
     fmt::print("{}{}{}", bold(verdict.summary.substr(0, end)), verdict.summary.substr(end),

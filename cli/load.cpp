@@ -22,7 +22,7 @@ LoadOptions options_from(const Arguments& arguments) {
   if (!arguments.dtype.empty()) {
     std::string name = arguments.dtype;
     std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::toupper(c); });
-    options.dtype = parse_dtype(name);
+    options.dtype = find_dtype(name);
     if (!options.dtype) {
       throw Error(
           ErrorKind::argument,

@@ -30,11 +30,11 @@ struct RecordCut {
   bool drop_partial = false;  ///< Leaves out what follows a file's last whole record.
 };
 
-/// What becomes of stored elements: `(element - mean) / deviation` in F32, and then `dtype`.
+/// What becomes of stored elements: `(element - mean) / std` in F32, and then `dtype`.
 struct Conversion {
   std::optional<DType> dtype;
   std::vector<float> mean;  ///< Each has no value, one, or one for every channel.
-  std::vector<float> deviation;
+  std::vector<float> std;
   /// Of a record; a negative one counts from the end. Unset means the only one of that size.
   std::optional<std::int64_t> channel_axis;
 };

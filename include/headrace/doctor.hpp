@@ -10,6 +10,10 @@
 
 namespace headrace {
 
+namespace detail {
+struct VerdictText;
+}
+
 struct Finding {
   std::string code;
   std::string severity;  ///< "blocker", "warning" or "unknown".
@@ -25,13 +29,20 @@ struct GpuDrivePair {
 };
 
 /// What is unset is unknown.
-struct Verdict {
+class Verdict {
+ public:
   std::optional<bool> direct;     ///< True only where a real read went by DMA.
   std::optional<bool> pays;       ///< Whether DMA would be faster than the other routes.
   std::string summary;            ///< Both of those and the first blocker, in a few lines.
   std::vector<Finding> findings;  ///< The gravest first.
   std::vector<GpuDrivePair> pairs;
-  std::string json;  ///< All of it and more, as the command prints it with --json.
+
+  /// All that was found, which is more than these, as the command prints it with --json.
+  std::string to_json() const { return json_; }
+
+ private:
+  friend struct detail::VerdictText;
+  std::string json_;
 };
 
 struct DoctorOptions {

@@ -34,7 +34,8 @@ enum class DType : std::uint8_t {
 
 /// The name that safetensors uses, such as "BF16".
 std::string_view to_string(DType dtype);
-std::optional<DType> parse_dtype(std::string_view name);
+/// Unset if none has that name.
+std::optional<DType> find_dtype(std::string_view name);
 
 /// The width of one element. The F4 and F6 types are packed, with no padding.
 unsigned bit_width(DType dtype);

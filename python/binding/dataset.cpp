@@ -86,11 +86,11 @@ void bind_dataset(nb::module_& module) {
       .def("stop", [](Dataset& self) { without_gil([&] { self.stop(); }); })
       .def("set_epoch",
            [](Dataset& self, std::uint64_t epoch) { without_gil([&] { self.set_epoch(epoch); }); })
-      .def("restore",
+      .def("load_state_dict",
            [](Dataset& self, const DatasetState& state) {
              without_gil([&] { self.load_state_dict(state); });
            })
-      .def("state", &Dataset::state_dict)
+      .def("state_dict", &Dataset::state_dict)
       .def("report", [](const Dataset& self) { return self.report().to_json(); });
 }
 

@@ -150,7 +150,7 @@ void bind(nb::module_& module) {
   module.def("doctor", [](const nb::bytes& path, const nb::bytes& command) {
     const DoctorOptions options{.command = path_from(command), .poll = check_interrupts};
     const auto subject = path_from(path);
-    return without_gil([&] { return doctor(subject, options); }).json;
+    return without_gil([&] { return doctor(subject, options); }).to_json();
   });
   module.def("shown", [](const nb::bytes& location) {
     const std::string name = detail::name_to_show(path_from(location));

@@ -68,7 +68,7 @@ Tensor tensor_from(const ViewTuple& view) {
 }
 
 DType dtype_from(const std::string& name) {
-  if (const auto dtype = parse_dtype(name)) return *dtype;
+  if (const auto dtype = find_dtype(name)) return *dtype;
   throw Error(ErrorKind::argument, "unknown dtype '" + name + "'");
 }
 

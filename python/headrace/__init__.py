@@ -8,8 +8,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import _native
-from ._checkpoints import Checkpoints
-from ._dataset import Dataset
+from ._checkpoints import Checkpoints, Restored
+from ._dataset import Dataset, DatasetReport
 from ._doctor import Verdict, doctor
 from ._engine import Engine, Options
 from ._errors import (
@@ -25,7 +25,7 @@ from ._errors import (
     SafetensorError,
     StorageError,
 )
-from ._file import File, Transfer, open
+from ._file import File, FileTransfer, open
 from ._iterate import iter_tensors
 from ._load import Tensors, load
 from ._load_into import load_into
@@ -40,23 +40,25 @@ __all__ = [
     "Checkpoints",
     "ChecksumError",
     "Dataset",
+    "DatasetReport",
     "DeviceError",
     "Engine",
     "Error",
     "File",
+    "FileTransfer",
     "FormatError",
     "MismatchError",
     "NotFoundError",
     "Options",
     "OutOfMemoryError",
     "Report",
+    "Restored",
     "RouteError",
     "SafetensorError",
     "Save",
     "Stats",
     "StorageError",
     "Tensors",
-    "Transfer",
     "Verdict",
     "doctor",
     "iter_tensors",

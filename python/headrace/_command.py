@@ -8,8 +8,15 @@ import sys
 PROGRAM = pathlib.Path(__file__).parent / "bin" / "headrace"
 
 
+def _first_environment() -> dict[bytes, bytes]:
+    """As it was before Python, which may add a locale."""
+    entries = pathlib.Path("/proc/self/environ").read_bytes().split(b"\0")
+    pairs = (entry.partition(b"=") for entry in entries)
+    return {name: value for name, _, value in pairs if name}
+
+
 def main() -> None:
     # Python ignores these, and the program that `headrace run` starts would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execv(PROGRAM, [str(PROGRAM), *sys.argv[1:]])
+    os.execve(PROGRAM, [str(PROGRAM), *sys.argv[1:]], _first_environment())

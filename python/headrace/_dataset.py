@@ -139,7 +139,7 @@ class Dataset:
 
     @property
     def epoch(self) -> int:
-        return self._native.state()["epoch"]
+        return self._native.state_dict()["epoch"]
 
     def set_epoch(self, epoch: int) -> None:
         """Setting the epoch of a state that was just loaded keeps the place in it."""
@@ -148,11 +148,11 @@ class Dataset:
 
     def state_dict(self) -> dict[str, int]:
         """The place after the last batch that was taken. Every rank has the same."""
-        return self._native.state()
+        return self._native.state_dict()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Makes the next pass go on from there. Raises if the order would differ."""
-        self._native.restore(state_of(state))
+        self._native.load_state_dict(state_of(state))
         self._pass = None
 
     @property

@@ -15,7 +15,7 @@ from ._unseen import Unseen
 _MODES = {"r": _native.OpenMode.read, "w": _native.OpenMode.create, "r+": _native.OpenMode.update}
 
 
-class Transfer:
+class FileTransfer:
     """A read or write under way. It keeps its buffers alive. Any thread may use it."""
 
     __slots__ = ("_file", "_native")
@@ -88,13 +88,13 @@ class File:
 
     def read(
         self, buffer: Any, offset: int = 0, *, stream: object = None, require: str | None = None
-    ) -> Transfer:
+    ) -> FileTransfer:
         """Starts filling the buffer from that offset. It stops short at the end of the file."""
         return self._start(False, [(buffer, offset)], stream, require)
 
     def write(
         self, buffer: Any, offset: int = 0, *, stream: object = None, require: str | None = None
-    ) -> Transfer:
+    ) -> FileTransfer:
         return self._start(True, [(buffer, offset)], stream, require)
 
     def readv(
@@ -103,7 +103,7 @@ class File:
         *,
         stream: object = None,
         require: str | None = None,
-    ) -> Transfer:
+    ) -> FileTransfer:
         """Reads pairs of a buffer and an offset, in any order. Near ones share a read."""
         return self._start(False, _listed(ranges), stream, require)
 
@@ -113,11 +113,11 @@ class File:
         *,
         stream: object = None,
         require: str | None = None,
-    ) -> Transfer:
+    ) -> FileTransfer:
         """Writes pairs of a buffer and an offset, which must not overlap in the file."""
         return self._start(True, _listed(ranges), stream, require)
 
-    def register(self, buffer: Any) -> Registration:
+    def register_buffer(self, buffer: Any) -> Registration:
         """Lets DMA reach a GPU buffer itself. With no direct path it does nothing."""
         return Registration(self._opened().register(memory_of(buffer, False)))
 
@@ -147,11 +147,11 @@ class File:
 
     def _start(
         self, writes: bool, ranges: list[tuple[Any, int]], stream: object, require: Any
-    ) -> Transfer:
+    ) -> FileTransfer:
         handle = stream if stream is None else named_stream(stream)
         route = require if require is None else text_of(require, "require")
         native = self._opened().start(writes, ranges, memory_of, handle, route)
-        return Transfer(native, self if self._unseen.add(native) else None)
+        return FileTransfer(native, self if self._unseen.add(native) else None)
 
 
 def _listed(ranges: Iterable[tuple[Any, int]]) -> list[tuple[Any, int]]:

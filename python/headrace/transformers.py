@@ -51,6 +51,7 @@ def from_pretrained(
     dtype: Any = "auto",
     verify: Verify = "auto",
     require: str | None = None,
+    stream: object = None,
     engine: Engine | None = None,
     **arguments: Any,
 ) -> Any:
@@ -61,7 +62,7 @@ def from_pretrained(
         source: A folder, a URL, a file of weights beside its config.json, or a name on the hub.
         device: None means the current GPU. `device_map` may be given instead.
         dtype: As in transformers.
-        arguments: Go to transformers, but for `verify`, `require` and `engine`, as in `load`.
+        arguments: Go to transformers, but for `verify`, `require`, `stream` and `engine`.
     """
     _refuse_unsupported(arguments)
     if device is not None and arguments.get("device_map") is not None:
@@ -86,7 +87,7 @@ def from_pretrained(
     with _configs_of(opened, shown, "config" in arguments) as folder:
         given, is_auto = dict(arguments), hasattr(model_class, "_model_mapping")
         model_class, config, arguments = _resolve(model_class, folder, arguments)
-        weights = _Weights(opened, from_native(opened.select(request)))
+        weights = _Weights(opened, from_native(opened.select(request)), stream)
         if arguments.get("generation_config") is None and model_class.can_generate():
             arguments["generation_config"] = _generation_config(
                 folder, arguments if is_auto else given
@@ -200,7 +201,7 @@ class _Weights:
     device and a dtype. So nothing is read before that, and what is read ahead takes after the
     answers so far."""
 
-    def __init__(self, opened: _native.OpenSource, cutouts: list[Cutout]) -> None:
+    def __init__(self, opened: _native.OpenSource, cutouts: list[Cutout], stream: object) -> None:
         def in_its_order(cutout: Cutout) -> list[tuple[str, int]]:
             parts = cutout.name.split(".")
             return [
@@ -208,7 +209,8 @@ class _Weights:
             ]
 
         self.cutouts = sorted(cutouts, key=in_its_order)
-        self.ahead = ReadAhead(opened, self.cutouts, self._guess, _READ_AHEAD, None)
+        self.ahead = ReadAhead(opened, self.cutouts, self._guess, _READ_AHEAD, stream)
+        self._stream = stream
         self._adapters: dict[object, Torch] = {}
         self._latest = Torch("cpu")
         self._asked: dict[str, collections.Counter[str]] = collections.defaultdict(
@@ -225,7 +227,11 @@ class _Weights:
         adapter = self._latest = self._adapters.setdefault(device, Torch(device))
         form = Form(adapter, wanted if can_fill(wanted, stored) else stored)
         self._asked[stored][form.dtype] += 1
-        return self.ahead.take(place, form).to(dtype=dtype)
+        taken = self.ahead.take(place, form)
+        result = taken.to(dtype=dtype)
+        if result is not taken and self._stream is not None:
+            adapter.synchronize()  # the memory goes back to that stream, but this one reads it
+        return result
 
     def _guess(self, cutout: Cutout) -> Form:
         asked = dict(self._asked[cutout.dtype])

@@ -25,7 +25,7 @@ std::string_view to_string(DType dtype) { return rows.at(static_cast<std::size_t
 
 unsigned bit_width(DType dtype) { return rows.at(static_cast<std::size_t>(dtype)).bits; }
 
-std::optional<DType> parse_dtype(std::string_view name) {
+std::optional<DType> find_dtype(std::string_view name) {
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (rows.at(i).name == name) return static_cast<DType>(i);
   }

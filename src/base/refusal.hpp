@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "headrace/error.hpp"
 #include "headrace/report.hpp"
@@ -14,6 +16,13 @@ using SharedReason = std::shared_ptr<const Reason>;
 
 inline SharedReason share(std::optional<Reason> reason) {
   return reason ? std::make_shared<const Reason>(std::move(*reason)) : nullptr;
+}
+
+/// Adds those whose code the list lacks.
+inline void add_new(std::vector<Reason>& list, const std::vector<Reason>& reasons) {
+  for (const Reason& reason : reasons) {
+    if (std::ranges::count(list, reason.code, &Reason::code) == 0) list.push_back(reason);
+  }
 }
 
 /// A store or device cannot serve a route after all. The engine may take another.

@@ -141,16 +141,6 @@ std::uint64_t memlock_limit() {
   return limit.rlim_cur;
 }
 
-std::uint64_t descriptor_limit() {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  return limit.rlim_cur;
-}
-
-bool is_within_share(int fd, unsigned parts) {
-  return static_cast<std::uint64_t>(fd) < descriptor_limit() / parts;
-}
-
 unsigned ranks_on_node() {
   for (const char* name : {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
                            "SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE"}) {

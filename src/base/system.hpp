@@ -38,11 +38,6 @@ std::uint64_t available_host_memory(const std::filesystem::path& root = "/");
 /// In bytes; the greatest number where there is none.
 std::uint64_t memlock_limit();
 
-std::uint64_t descriptor_limit();
-/// Whether a descriptor that was just opened is in the first of that many parts of the limit. The
-/// kernel gives the lowest that is free, so beyond it the process has at least that share open.
-bool is_within_share(int fd, unsigned parts);
-
 /// How many ranks the launcher started on this node, or 1.
 unsigned ranks_on_node();
 

@@ -58,7 +58,7 @@ std::size_t channel_axis(const TensorInfo& stored, std::optional<std::int64_t> g
 }
 
 void add_normals(Field& field, const TensorInfo& stored, const Conversion& conversion) {
-  const std::size_t channels = std::max(conversion.mean.size(), conversion.deviation.size());
+  const std::size_t channels = std::max(conversion.mean.size(), conversion.std.size());
   if (channels > RecordGather::most_channels)
     refuse(stored, "at most {} channels are normalized", RecordGather::most_channels);
   const auto value = [&](const std::vector<float>& values, std::size_t channel, float usual) {
@@ -67,8 +67,7 @@ void add_normals(Field& field, const TensorInfo& stored, const Conversion& conve
     return values.empty() ? usual : values[channel % values.size()];
   };
   for (std::size_t channel = 0; channel < channels; ++channel) {
-    const Normal normal{value(conversion.mean, channel, 0),
-                        value(conversion.deviation, channel, 1)};
+    const Normal normal{value(conversion.mean, channel, 0), value(conversion.std, channel, 1)};
     if (!std::isfinite(normal.mean) || !std::isnormal(normal.deviation))
       refuse(stored, "mean and std must be finite, and std not 0");
     field.normals.push_back(normal);

@@ -2,14 +2,15 @@
 
 #include <algorithm>
 
+#include "descriptors.hpp"
 #include "objects.hpp"
-#include "system.hpp"
 
 namespace headrace {
 namespace {
 
-// A shard takes up to three descriptors, and the program needs some too.
-std::size_t most_open() { return std::clamp<std::size_t>(descriptor_limit() / 8, 4, 4096); }
+std::size_t most_open() {
+  return std::clamp<std::size_t>(descriptors_for(Share::dataset_shards), 4, 4096);
+}
 
 }  // namespace
 

@@ -43,7 +43,7 @@ class RecordFile {
 };
 
 inline bool normalizes(const Conversion& conversion) {
-  return !conversion.mean.empty() || !conversion.deviation.empty();
+  return !conversion.mean.empty() || !conversion.std.empty();
 }
 /// The elements that neighbouring records share. The cut must have been checked.
 std::uint64_t shared_elements(const std::optional<RecordCut>& cut);

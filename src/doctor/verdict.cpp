@@ -109,14 +109,17 @@ detail::Diagnosis judge(const Facts& facts, std::optional<double> consumer) {
   std::ranges::stable_sort(at.findings, {}, rank_of);
   const Payoff payoff = judge_payoff(at, consumer);
 
-  Verdict verdict{.pays = payoff.pays, .findings = at.findings, .pairs = at.tree.pairs()};
+  Verdict verdict;
+  verdict.pays = payoff.pays;
+  verdict.findings = at.findings;
+  verdict.pairs = at.tree.pairs();
   if (!at.findings.empty() && rank_of(at.findings.front()) == 0) {
     verdict.direct = false;
   } else if (facts.trial.route == "direct") {
     verdict.direct = true;
   }
   verdict.summary = summary_of(verdict, payoff, at);
-  verdict.json = json_of(verdict, payoff, at);
+  detail::VerdictText::of(verdict) = json_of(verdict, payoff, at);
   return {verdict, draw(at)};
 }
 

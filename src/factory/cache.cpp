@@ -1,4 +1,6 @@
 // The node's cache, as the command sees it.
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <deque>
 
@@ -59,6 +61,11 @@ Copied fill_cache(const Source& source, const Progress& progress) {
     if (!is_url(path))
       fail(ErrorKind::argument, "{}: is no URL, and only those are cached", path.string());
   }
+  // Every object stays open to the end, so that none makes room for another.
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
   Runtime& runtime = Runtime::of(Engine::shared());
   const PollScope scope([&] { progress(0, 0); });
   std::deque<Model> models;

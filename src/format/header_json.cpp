@@ -178,7 +178,7 @@ class HeaderEvents {
   }
 
   void set_dtype(const std::string& name) {
-    const auto dtype = parse_dtype(name);
+    const auto dtype = find_dtype(name);
     if (!dtype) reject_tensor(fmt::format("has the unknown dtype {}", quote(name)));
     tensor_.info.dtype = *dtype;
   }

@@ -30,7 +30,7 @@ class Parser {
   Manifest parse(const Json& json) {
     check_version(number(json.at("version")), file_);
     for (const Json& tensor : list(json.at("tensors"))) {
-      const auto dtype = parse_dtype(tensor.at("dtype").get<std::string>());
+      const auto dtype = find_dtype(tensor.at("dtype").get<std::string>());
       expect(dtype.has_value(), "a dtype is unknown");
       manifest_.tensors.push_back({tensor.at("name"), *dtype, shape(tensor.at("shape"))});
     }

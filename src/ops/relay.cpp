@@ -62,10 +62,7 @@ Report Relay::report() const {
   Report other = writes_.report();
   if (other.routes.contains(Route::remote) && !shown.routes.contains(Route::remote))
     std::swap(shown, other);
-  for (const Reason& reason : other.fallbacks) {
-    if (std::ranges::count(shown.fallbacks, reason.code, &Reason::code) == 0)
-      shown.fallbacks.push_back(reason);
-  }
+  add_new(shown.fallbacks, other.fallbacks);
   return shown;
 }
 

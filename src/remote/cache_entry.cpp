@@ -7,10 +7,10 @@
 #include <algorithm>
 
 #include "crc32c.hpp"
+#include "descriptors.hpp"
 #include "fail.hpp"
 #include "json_output.hpp"
 #include "same_file.hpp"
-#include "system.hpp"
 
 namespace headrace {
 namespace {
@@ -43,11 +43,6 @@ Descriptor open_in_use(const fs::path& path, int flags) {
   if (!file && flags == 0 && errno != ENOENT)
     file = Descriptor(::open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_CLOEXEC));
   if (!file) return file;
-  // It would stay open until the load ends, and connections need descriptors more.
-  if (!is_within_share(file.get(), 2)) {
-    errno = EMFILE;
-    return Descriptor();
-  }
   // Where there are no locks, an entry that is removed stays readable through its descriptor.
   const bool is_going = ::flock(file.get(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
   return is_going || !still_names(path, file.get()) ? Descriptor() : std::move(file);
@@ -77,7 +72,8 @@ std::uint64_t CacheEntry::file_size_for(std::uint64_t object_size) {
 
 std::optional<CacheEntry> CacheEntry::open(const fs::path& path, std::uint64_t object_size) {
   Descriptor file = open_in_use(path, 0);
-  if (!file || size_of(file) != file_size_for(object_size)) return std::nullopt;
+  if (!file || !is_within(Share::cache_entries, file.get())) return std::nullopt;
+  if (size_of(file) != file_size_for(object_size)) return std::nullopt;
   ::futimens(file.get(), nullptr);
   CacheEntry entry(path, std::move(file), object_size);
   ::posix_fadvise(entry.file_.get(), static_cast<off_t>(entry.place_of_record(0)), 0,

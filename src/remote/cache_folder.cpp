@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "clock.hpp"
+#include "descriptors.hpp"
 #include "fail.hpp"
 #include "headrace/report.hpp"
 #include "system.hpp"
@@ -134,6 +135,8 @@ Descriptor CacheFolder::lock() const {
 CacheEntry CacheFolder::admit(const fs::path& path,
                               const CacheEntry::Description& description) const {
   const Descriptor locked = lock();
+  if (!is_within(Share::cache_entries, locked.get()))
+    throw system_failure(path_.string(), "keep another object open", EMFILE);
   std::vector<File> idle = files();
   std::error_code ignored;
   const fs::space_info space = fs::space(path_, ignored);

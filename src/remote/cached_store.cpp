@@ -192,15 +192,15 @@ class CachedStore final : public ObjectStore {
     is_patient_ = false;
     const int code = error.system_error();
     const bool is_full = code == ENOSPC || code == EDQUOT || code == EFBIG;
+    const char* remedy = code == EMFILE ? "" : "Check the option 'cache_dir'.";
     note({is_full ? "cache_full" : "cache_unusable",
           fmt::format("{} is not kept in the cache: {}.", traits_.name, error.what()),
-          is_full ? "Free some space, or raise the option 'cache_size'."
-                  : "Check the option 'cache_dir'."});
+          is_full ? "Free some space, or raise the option 'cache_size'." : remedy});
   }
 
   void note(const Reason& reason) {
     const std::lock_guard lock(mutex_);
-    if (std::ranges::count(reasons_, reason.code, &Reason::code) == 0) reasons_.push_back(reason);
+    add_new(reasons_, {reason});
   }
 
   // Not before data is read, so that a look at a header does not count as a use.

@@ -10,10 +10,10 @@
 
 #include "access.hpp"
 #include "cufile_store.hpp"
+#include "descriptors.hpp"
 #include "fail.hpp"
 #include "intermittent_store.hpp"
 #include "residency.hpp"
-#include "system.hpp"
 #include "uncached_file.hpp"
 #include "url.hpp"
 
@@ -33,10 +33,15 @@ fs::path real_folder(const fs::path& path) {
   return fs::canonical(path, ignored).parent_path();
 }
 
-void check_same(const struct stat& opened, const struct stat& now, const StoreTraits& file) {
-  const auto version = [](const struct stat& facts) {
-    return std::tie(facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtim.tv_sec,
-                    facts.st_mtim.tv_nsec);
+// The number of a file that is not held open may pass to a new one, with any time of modification.
+// But renaming changes the other time, and must not fail a file that is held.
+enum class Held : std::uint8_t { no, yes };
+
+void check_same(const struct stat& opened, const struct stat& now, const StoreTraits& file,
+                Held held) {
+  const auto version = [held](const struct stat& facts) {
+    const timespec& time = held == Held::yes ? facts.st_mtim : facts.st_ctim;
+    return std::tie(facts.st_dev, facts.st_ino, facts.st_size, time.tv_sec, time.tv_nsec);
   };
   if (version(now) == version(opened)) return;
   if (now.st_ino == opened.st_ino && now.st_size < opened.st_size)
@@ -125,7 +130,7 @@ class FileStore final : public Store {
   }
 
   void check_unchanged() override {
-    if (opening_ == Opening::snapshot) check_same(opened_, examine(), traits_);
+    if (opening_ == Opening::snapshot) check_same(opened_, examine(), traits_, Held::yes);
   }
 
   std::vector<Reason> fallbacks() override {
@@ -199,7 +204,7 @@ WayBack way_back_to(const fs::path& path, const struct stat& opened, const Store
                     const std::shared_ptr<CuFileEngine>& cufile) {
   return {[=] {
             auto [file, now] = open_regular(path, Opening::snapshot);
-            check_same(opened, now, traits);
+            check_same(opened, now, traits, Held::no);
             return std::make_unique<FileStore>(traits.name, path, Opening::snapshot,
                                                std::move(file), now, queue, cufile);
           },
@@ -207,7 +212,7 @@ WayBack way_back_to(const fs::path& path, const struct stat& opened, const Store
             struct stat now{};
             if (::stat(path.c_str(), &now) != 0)
               throw system_failure(traits.name, "examine", errno);
-            check_same(opened, now, traits);
+            check_same(opened, now, traits, Held::no);
           }};
 }
 
@@ -217,13 +222,13 @@ std::unique_ptr<Store> open_file_store(const fs::path& path, Opening opening,
                                        const std::shared_ptr<SharedIoQueue>& queue,
                                        const std::shared_ptr<CuFileEngine>& cufile) {
   auto [file, facts] = open_regular(path, opening);
-  // Each that stays open takes a second for O_DIRECT, and the program needs some too.
-  const bool stays_open = opening != Opening::snapshot || is_within_share(file.get(), 4);
+  const bool stays_open =
+      opening != Opening::snapshot || is_within(Share::lasting_files, file.get());
   auto store = std::make_unique<FileStore>(path.string(), path, opening, std::move(file), facts,
                                            queue, cufile);
   if (stays_open) return store;
-  WayBack way_back = way_back_to(fs::absolute(path), facts, store->traits(), queue, cufile);
-  return make_intermittent(std::move(store), std::move(way_back));
+  const StoreTraits& traits = store->traits();
+  return make_intermittent(traits, way_back_to(fs::absolute(path), facts, traits, queue, cufile));
 }
 
 }  // namespace headrace

@@ -1,27 +1,32 @@
 #include "intermittent_store.hpp"
 
 #include <algorithm>
+#include <condition_variable>
 #include <list>
 #include <mutex>
 
+#include "descriptors.hpp"
 #include "per_process.hpp"
-#include "system.hpp"
 
 namespace headrace {
 namespace {
 
 class IntermittentStore;
-using Held = std::shared_ptr<Store>;
+
+struct OpenFile {
+  IntermittentStore* owner;
+  std::unique_ptr<Store> store;
+  unsigned users = 0;
+};
 
 struct OpenFiles {
-  using List = std::list<std::pair<IntermittentStore*, Held>>;
-
-  List::iterator find(const IntermittentStore* owner) {
-    return std::ranges::find(latest_first, owner, &List::value_type::first);
+  std::list<OpenFile>::iterator find(const IntermittentStore* owner) {
+    return std::ranges::find(oldest_first, owner, &OpenFile::owner);
   }
 
   std::mutex mutex;  // guards the list, and the reasons of every store
-  List latest_first;
+  std::condition_variable released;
+  std::list<OpenFile> oldest_first;
 };
 
 OpenFiles& open_files() {
@@ -31,18 +36,17 @@ OpenFiles& open_files() {
 }
 
 class IntermittentStore final : public Store, DirectStore {
+  using Held = std::shared_ptr<Store>;  // keeps the file open
+
  public:
-  IntermittentStore(std::unique_ptr<Store> opened, WayBack way_back)
-      : traits_(opened->traits()), way_back_(std::move(way_back)) {
-    remember(std::move(opened));
-  }
+  IntermittentStore(StoreTraits traits, WayBack way_back)
+      : traits_(std::move(traits)), way_back_(std::move(way_back)) {}
 
   ~IntermittentStore() override {
     OpenFiles& files = open_files();
-    OpenFiles::List closing;
     const std::lock_guard lock(files.mutex);
-    if (const auto own = files.find(this); own != files.latest_first.end())
-      closing.splice(closing.end(), files.latest_first, own);
+    files.oldest_first.remove_if([this](const OpenFile& file) { return file.owner == this; });
+    files.released.notify_all();
   }
 
   const StoreTraits& traits() const override { return traits_; }
@@ -64,7 +68,7 @@ class IntermittentStore final : public Store, DirectStore {
     const Held file = hold();
     file->start(access, [held = std::make_shared<Held>(file), done = std::move(done)](
                             std::exception_ptr error, Route route) {
-      // After `done` it could be the last owner of the queue, whose thread this is.
+      // After `done` this store may be gone.
       held->reset();
       done(std::move(error), route);
     });
@@ -73,7 +77,8 @@ class IntermittentStore final : public Store, DirectStore {
   std::vector<Reason> fallbacks() override {
     OpenFiles& files = open_files();
     const std::lock_guard lock(files.mutex);
-    if (const auto own = files.find(this); own != files.latest_first.end()) note(*own->second);
+    if (const auto own = files.find(this); own != files.oldest_first.end())
+      add_new(reasons_, own->store->fallbacks());
     return reasons_;
   }
 
@@ -102,37 +107,31 @@ class IntermittentStore final : public Store, DirectStore {
             "Raise the limit with 'ulimit -n'."};
   }
 
+  // Whoever holds a file needs no other to end, so the wait is for one read at most.
   Held hold() {
     OpenFiles& files = open_files();
+    auto& list = files.oldest_first;
     std::unique_lock lock(files.mutex);
-    if (const auto own = files.find(this); own != files.latest_first.end()) {
-      files.latest_first.splice(files.latest_first.begin(), files.latest_first, own);
-      return own->second;
+    while (files.find(this) == list.end()) {
+      if (list.size() <
+          std::clamp<std::uint64_t>(descriptors_for(Share::intermittent_files), 2, 256)) {
+        list.push_back({this, way_back_.open()});
+      } else if (const auto idle = std::ranges::find(list, 0U, &OpenFile::users);
+                 idle != list.end()) {
+        add_new(idle->owner->reasons_, idle->store->fallbacks());
+        list.erase(idle);
+      } else {
+        files.released.wait(lock);
+      }
     }
+    list.splice(list.end(), list, files.find(this));
+    OpenFile& own = list.back();
+    ++own.users;
     lock.unlock();
-    return remember(way_back_.open());
-  }
-
-  Held remember(Held file) {
-    const std::size_t most = std::clamp<std::uint64_t>(descriptor_limit() / 16, 2, 64);
-    OpenFiles& files = open_files();
-    OpenFiles::List closing;  // once the lock is released
-    const std::lock_guard lock(files.mutex);
-    // Another thread may have opened it meanwhile.
-    if (const auto own = files.find(this); own != files.latest_first.end()) return own->second;
-    files.latest_first.emplace_front(this, file);
-    while (files.latest_first.size() > most) {
-      closing.splice(closing.end(), files.latest_first, std::prev(files.latest_first.end()));
-      closing.back().first->note(*closing.back().second);
-    }
-    return file;
-  }
-
-  void note(Store& file) {
-    for (Reason& reason : file.fallbacks()) {
-      if (std::ranges::count(reasons_, reason.code, &Reason::code) == 0)
-        reasons_.push_back(std::move(reason));
-    }
+    return {own.store.get(), [&files, &own](Store*) {
+              const std::lock_guard releasing(files.mutex);
+              if (--own.users == 0) files.released.notify_all();
+            }};
   }
 
   const StoreTraits traits_;
@@ -142,8 +141,8 @@ class IntermittentStore final : public Store, DirectStore {
 
 }  // namespace
 
-std::unique_ptr<Store> make_intermittent(std::unique_ptr<Store> opened, WayBack way_back) {
-  return std::make_unique<IntermittentStore>(std::move(opened), std::move(way_back));
+std::unique_ptr<Store> make_intermittent(StoreTraits traits, WayBack way_back) {
+  return std::make_unique<IntermittentStore>(std::move(traits), std::move(way_back));
 }
 
 }  // namespace headrace

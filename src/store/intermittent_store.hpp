@@ -15,8 +15,8 @@ struct WayBack {
   std::function<void()> check;
 };
 
-/// A snapshot that is open only while it is in use, or among the few that the process used last.
-/// So there may be more of them than descriptors.
-std::unique_ptr<Store> make_intermittent(std::unique_ptr<Store> opened, WayBack way_back);
+/// A snapshot that is open only while it is among the few that the process used last, so that there
+/// may be more of them than descriptors. A call waits while all of those few are in use.
+std::unique_ptr<Store> make_intermittent(StoreTraits traits, WayBack way_back);
 
 }  // namespace headrace

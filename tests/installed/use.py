@@ -12,7 +12,9 @@ assert headrace.__file__.startswith(sys.prefix)
 weights = numpy.random.default_rng().random((1000, 1000))
 headrace.save({"w": weights}, "model.safetensors")
 assert (headrace.load("model.safetensors", framework="np")["w"] == weights).all()
-assert headrace.doctor(".").findings
+codes = {finding["code"] for finding in headrace.doctor(".").findings}
+assert codes
+assert not any(code.startswith("probe_") for code in codes), codes
 
 report = json.loads(subprocess.check_output(["headrace", "load", "model.safetensors", "--json"]))
 assert report["bytes"] == weights.nbytes

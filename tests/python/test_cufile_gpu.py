@@ -20,7 +20,7 @@ back = torch.zeros_like(data)
 with headrace.open(sys.argv[1], "w", engine=engine) as file:
     reports = [file.write(data, 5).result(), file.read(back, 5).result()]
     assert torch.equal(back, data)
-    with file.register(back.zero_()):
+    with file.register_buffer(back.zero_()):
         reports.append(file.read(back, 4096).result())
     assert torch.equal(back[:-4091], data[4091:])
     for _ in range(2000):  # the level of statistics changes at each

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import re
 import signal
 import subprocess
@@ -156,6 +157,14 @@ def test_run_passes_on_arguments_output_and_status(command):
     done = subprocess.run([command, "run", "--", *program], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (7, "[a,b]|--json|--||")
     assert "read 0 B" in done.stderr
+
+
+def test_run_adds_no_locale_and_ignores_no_signal(command):
+    variables = {"LANG": "C", "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    # The first 28 signals. Two later ones are glibc's own.
+    program = ["/bin/sh", "-c", "echo $LC_CTYPE; grep SigIgn /proc/self/status | tail -c 8"]
+    wanted = subprocess.check_output(program, env=variables)
+    assert subprocess.check_output([command, "run", "--", *program], env=variables) == wanted
 
 
 def test_run_passes_a_signal_on_and_still_reports(command):

@@ -42,7 +42,7 @@ class OnlyDLPack:
 def test_tensors_go_to_a_file_and_back(path, device):
     tensor = torch.randn(1000, 999, device=device).bfloat16()
     back = torch.zeros(2, 1000, 999, dtype=torch.bfloat16, device=device)
-    with headrace.open(path, "w") as file, file.register(back):
+    with headrace.open(path, "w") as file, file.register_buffer(back):
         assert file.write(tensor, 7).result().bytes == tensor.nbytes
         file.sync()
         transfer = file.readv([(OnlyDLPack(back[0]), 7), (back[1], file.size - 4), (back[:0], 0)])

@@ -34,8 +34,10 @@ assert len(os.listdir(folder)) == 1001
 
 def test_a_thousand_shards_load_under_256_descriptors(python, tmp_path, device, command):
     script = """
-for route in ("cached", "mapped", None if "/dev/shm" in folder else "staged"):
+for route in ("cached", "mapped", "staged"):
     check(headrace.load(folder, device, require=route, verify=True))
+deep = headrace.Engine(headrace.Options(queue_depth=256, chunk_size="128KiB"))
+check(headrace.load(folder, device, require="staged", engine=deep))
 check(dict(headrace.iter_tensors(folder, device)))
 os.chdir(folder)
 with headrace.safe_open(".", "pt", device) as file:
@@ -51,9 +53,12 @@ print("loaded")
 
 def test_a_shard_that_is_replaced_while_it_is_closed_is_an_error(python, tmp_path):
     script = """
-file = headrace.safe_open(folder, "pt", device)
+file = headrace.safe_open(folder, "pt", device, verify=False)
 shard = os.path.join(folder, sorted(os.listdir(folder))[500])
-headrace.save({"t0500": torch.full([9000], -1)}, shard)
+before, content = os.stat(shard), open(shard, "rb").read()
+os.remove(shard)  # the next file may get its number
+open(shard, "wb").write(content[:-1] + b"x")
+os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
 try:
     file.get_tensor("t0500")
 except headrace.StorageError as error:
@@ -69,10 +74,12 @@ def test_a_thousand_urls_load_through_the_cache_under_256_descriptors(
     script = """
 for _ in range(2):
     check(tensors := headrace.load(rest[0], device))
-print(*{reason["code"] for reason in tensors.report.fallbacks})
+assert tensors.report.routes.keys() == {"cached", "remote"}
+print(*(reason["message"] for reason in tensors.report.fallbacks))
 """
     printed = python(FEW_DESCRIPTORS + script, web.folder / "many", "cpu", f"{nginx.url}/many/")
-    assert "cache_damaged" not in printed
+    assert "ulimit -n" in printed
+    assert all(entry.stat().st_size for entry in tmp_path.glob("objects-v1/" + "?" * 64))
 
 
 @pytest.mark.gpu

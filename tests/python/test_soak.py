@@ -12,4 +12,5 @@ def test_mixed_jobs_and_faults_leave_no_wrong_byte_hang_or_growth(tmp_path, devi
         [sys.executable, soak.__file__, *arguments], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert json.loads(done.stdout)["jobs"].keys() >= {job.__name__ for job in soak.JOBS}
+    wanted = {"interrupts", *(job.__name__ for job in soak.JOBS)}
+    assert json.loads(done.stdout)["jobs"].keys() >= wanted

@@ -161,3 +161,14 @@ def test_published_models_give_equal_logits(auto, name, scheme):
         pytest.skip(str(error))
     source = name if huggingface_hub.constants.HF_HUB_OFFLINE else scheme + name
     assert_alike(from_pretrained(auto, source, device="cpu"), auto.from_pretrained(name))
+
+
+@pytest.mark.gpu
+def test_no_weight_lands_before_the_work_on_the_stream_has_ended(tmp_path):
+    auto, stream = make(tmp_path), torch.cuda.Stream()
+    wanted = auto.from_pretrained(tmp_path, device_map="cuda:0").state_dict()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(2 * 10**9)
+    model = from_pretrained(auto, tmp_path, stream=stream)
+    assert stream.query()
+    assert all(torch.equal(each, wanted[name]) for name, each in model.state_dict().items())

@@ -10,6 +10,10 @@
 
 namespace headrace::detail {
 
+struct VerdictText {
+  static std::string& of(Verdict& verdict) { return verdict.json_; }
+};
+
 struct Examination {
   DoctorOptions options;
   std::filesystem::path path;
