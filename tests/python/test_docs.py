@@ -121,7 +121,7 @@ def local(example):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python|sh")])
 def test_the_examples_run(page, names, command, request, monkeypatch):
     examples = blocks(page, "python|sh")
-    monkeypatch.setenv("PATH", f"{os.path.dirname(command)}:{os.path.dirname(sys.executable)}:/bin")
+    monkeypatch.setenv("PATH", f"{os.path.dirname(command)}:{os.path.dirname(sys.executable)}", ":")
     if any(re.search("(s3|hf)://", example) for _, example in examples):
         monkeypatch.setenv("HF_ENDPOINT", request.getfixturevalue("servers"))
     for language, example in examples:
