@@ -35,7 +35,7 @@ OpenFiles& open_files() {
   return files->get();
 }
 
-class IntermittentStore final : public Store, DirectStore {
+class IntermittentStore final : public Store, public DirectStore {
   using Held = std::shared_ptr<Store>;  // keeps the file open
 
  public:
@@ -69,7 +69,7 @@ class IntermittentStore final : public Store, DirectStore {
     file->start(access, [held = std::make_shared<Held>(file), done = std::move(done)](
                             std::exception_ptr error, Route route) {
       // After `done` this store may be gone.
-      held->reset();
+      *held = nullptr;
       done(std::move(error), route);
     });
   }

@@ -32,6 +32,7 @@ class StoreConformance : public testing::TestWithParam<std::string> {
                   std::make_shared<SharedIoQueue>(Settings{.io_uring = GetParam() != "threads"}),
                   cufile);
     setrlimit(RLIMIT_NOFILE, &limit);
+    store->current_size();  // opens one that is closed between uses
   }
 
   Bytes read(std::uint64_t offset, std::uint64_t length) const {
