@@ -56,7 +56,7 @@ void Script::answer(Call& call) {
 
 }  // namespace fuzz
 
-// NOLINTBEGIN(readability-convert-member-functions-to-static,performance-unnecessary-value-param)
+// NOLINTBEGIN(readability-*,performance-unnecessary-value-param)
 HttpClient::~HttpClient() = default;
 void HttpClient::start(std::uint64_t, std::shared_ptr<Call> call, bool) {
   fuzz::playing->answer(*call);
@@ -68,7 +68,7 @@ double Backoff::stall_seconds(bool, bool) const { return deadline_; }
 std::optional<Clock::duration> Backoff::after(const Request&, const Reply&, bool) {
   return ++failures_ < 3 ? std::optional(Clock::duration()) : std::nullopt;
 }
-void Backoff::note_progress() { failures_ = 0; }
-// NOLINTEND(readability-convert-member-functions-to-static,performance-unnecessary-value-param)
+void Backoff::note_progress() { failures_ = stalls_ = 0; }
+// NOLINTEND(readability-*,performance-unnecessary-value-param)
 
 }  // namespace headrace
