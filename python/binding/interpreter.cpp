@@ -15,9 +15,19 @@ std::atomic<int> running_jobs = 0;
 std::atomic<int> visitors = 0;
 std::atomic<std::thread::id> exiting_thread;
 
+// A thread that is sent away drops its tensors. PyTorch releases the GIL for that, and aborts the
+// process if Python has ended meanwhile. So exit waits until the thread is gone.
+struct Leaver {
+  Leaver() { ++visitors; }
+  Leaver(const Leaver&) = delete;
+  Leaver& operator=(const Leaver&) = delete;
+  ~Leaver() { --visitors; }
+};
+
 void leave_if_exiting() {
   const std::thread::id exiting = exiting_thread;
   if (exiting == std::thread::id() || exiting == std::this_thread::get_id()) return;
+  thread_local const Leaver leaver;
   PyErr_SetNone(PyExc_SystemExit);
   throw nb::python_error();
 }

@@ -111,17 +111,19 @@ with multiprocessing.get_context("spawn").Pool(2) as pool:
 
 
 def test_exit_with_every_kind_of_job_in_flight_is_clean(python, path, device):
+    # PyTorch itself may abort if a daemon thread frees a tensor, between jobs, as Python ends.
     script = """
-import sys, threading, torch, headrace
+import sys, threading, headrace
 path, device = sys.argv[1:]
-tensors = headrace.load(path, device)
-buffer, file = torch.empty_like(tensors["w"]), headrace.open(path)
+on = {"device": device, "framework": "np" if device == "cpu" else "pt"}
+tensors, buffer = headrace.load(path, **on), headrace.load(path, **on)["w"]
+file = headrace.open(path)
 def repeat(job, begun):
     while True:
         job()
         begun.set()
-for job in (lambda: headrace.load(path, device), lambda: file.read(buffer).result(),
-            lambda: list(headrace.Dataset(path, 4, device=device))):
+for job in (lambda: headrace.load(path, **on), lambda: file.read(buffer).result(),
+            lambda: list(headrace.Dataset(path, 4, **on))):
     threading.Thread(target=repeat, args=(job, begun := threading.Event()), daemon=True).start()
     begun.wait()
 headrace.save_async(tensors, path + ".saved")
