@@ -275,10 +275,10 @@ def main():
             usage.append(in_use(arguments.device))
     counts = sum((worker.counts for worker in workers), collections.Counter())
     print(json.dumps({"jobs": counts, "routes": headrace.stats().routes, "usage": usage}))
-    # The first half fills the engine's pools.
+    # The first half fills the engine's pools. A leak stays, while malloc swings by 50 MiB.
     for what, slack in {"host_mib": 64, "gpu_mib": 64, "descriptors": 2, "threads": 2}.items():
         before = max(each[what] for each in usage[: ROUNDS // 2])
-        assert usage[-1][what] <= before + slack, f"{what} grew"
+        assert min(each[what] for each in usage[-2:]) <= before + slack, f"{what} grew"
 
 
 if __name__ == "__main__":
