@@ -21,42 +21,53 @@ using Parts = std::span<const std::string_view>;
   throw Error(ErrorKind::not_found, fmt::format("{}: {}", shown(location), cause), ENOENT);
 }
 
-// The files below a folder, at most `depth` names down, but for hidden ones.
-Names files_below(const fs::path& folder, std::size_t depth, const Runtime& runtime,
-                  std::set<fs::path> above = {}) {
-  Names files;
-  if (is_url(folder)) {
-    for (ListedObject& object : objects_in(folder, ObjectSpace::Reach::all, runtime)) {
-      if (split(object.name, '/').size() <= depth &&
-          ('/' + object.name).find("/.") == std::string::npos)
-        files.push_back(std::move(object.name));
-    }
-    return files;
-  }
-  const fs::path here = folder.empty() ? "." : folder;
-  // A link may lead back up.
-  if (std::error_code ignored; !above.insert(fs::canonical(here, ignored)).second) return files;
-  for (const std::string& name : names_if_any(here)) {
-    if (!is_folder(folder / name, runtime)) {
-      files.push_back(name);
-    } else if (depth > 1) {
-      for (const std::string& deeper : files_below(folder / name, depth - 1, runtime, above))
-        files.push_back(fmt::format("{}/{}", name, deeper));
-    }
-  }
-  std::ranges::sort(files);
-  return files;
-}
+enum class Fit : std::uint8_t {
+  whole,
+  start,  // of a longer name that could match
+};
 
-bool matches(Parts pattern, Parts name) {
-  if (pattern.empty() || name.empty()) return pattern.empty() && name.empty();
+bool matches(Parts pattern, Parts name, Fit fit) {
+  if (name.empty()) return pattern.empty() == (fit == Fit::whole);
+  if (pattern.empty()) return false;
   if (pattern[0] == "**") {
-    return pattern.size() == 1 || matches(pattern.subspan(1), name) ||
-           matches(pattern, name.subspan(1));
+    return pattern.size() == 1 || matches(pattern.subspan(1), name, fit) ||
+           matches(pattern, name.subspan(1), fit);
   }
   return ::fnmatch(std::string(pattern[0]).c_str(), std::string(name[0]).c_str(), FNM_NOESCAPE) ==
              0 &&
-         matches(pattern.subspan(1), name.subspan(1));
+         matches(pattern.subspan(1), name.subspan(1), fit);
+}
+
+void add_matches(Names& files, const fs::path& folder, const std::string& prefix, Parts pattern,
+                 const Runtime& runtime, std::set<fs::path> above = {}) {
+  const fs::path here = prefix.empty() ? folder : folder / prefix;
+  // A link may lead back up.
+  if (std::error_code ignored; !above.insert(fs::canonical(here, ignored)).second) return;
+  for (const std::string& last : names_if_any(here)) {
+    const std::string name = prefix + last;
+    if (!is_folder(folder / name, runtime)) {
+      if (matches(pattern, split(name, '/'), Fit::whole)) files.push_back(name);
+    } else if (matches(pattern, split(name, '/'), Fit::start)) {
+      add_matches(files, folder, name + '/', pattern, runtime, above);
+    }
+  }
+}
+
+// Hidden files are left out.
+Names matching(const fs::path& folder, std::string_view glob, const Runtime& runtime) {
+  const auto pattern = split(glob, '/');
+  Names files;
+  if (!is_url(folder)) {
+    add_matches(files, folder.empty() ? "." : folder, "", pattern, runtime);
+    std::ranges::sort(files);
+    return files;
+  }
+  for (ListedObject& object : objects_in(folder, ObjectSpace::Reach::all, runtime)) {
+    if (('/' + object.name).find("/.") == std::string::npos &&
+        matches(pattern, split(object.name, '/'), Fit::whole))
+      files.push_back(std::move(object.name));
+  }
+  return files;
 }
 
 // Where the part of a location begins that is a pattern. A name that exists stands for itself.
@@ -74,17 +85,8 @@ std::size_t start_of_pattern(const fs::path& location) {
   return wild;
 }
 
-Names matching(const fs::path& folder, std::string_view glob, const Runtime& runtime) {
-  const auto pattern = split(glob, '/');
-  const bool is_deep = std::ranges::count(pattern, "**") > 0;
-  Names files = files_below(folder, is_deep ? SIZE_MAX : pattern.size(), runtime);
-  std::erase_if(files,
-                [&](const std::string& file) { return !matches(pattern, split(file, '/')); });
-  return files;
-}
-
 Names shards_in(const fs::path& folder, bool takes_raw, const Runtime& runtime) {
-  Names files = files_below(folder, 1, runtime);
+  Names files = matching(folder, "*", runtime);
   Names shards = takes_raw ? ending_in(files, ".bin") : shards_among(files);
   std::ranges::copy(ending_in(files, ".npy"), std::back_inserter(shards));
   std::ranges::sort(shards);
