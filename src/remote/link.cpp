@@ -134,6 +134,8 @@ class Exchange final : public Call, public std::enable_shared_from_this<Exchange
     if (reply.fault == Fault::declined && reply.is_success())
       refuse("the server's reply is too long");
     if (reply.status == errand_.also_fine && reply.status != 0) return succeed(std::move(reply));
+    // With all of a range at hand, it does not matter how the reply ended.
+    if (kept_ > kept_before_ && kept_ == errand_.sink.size()) reply.fault = Fault::none;
     if (reply.is_success() && reply.fault == Fault::none && !hides_failure(reply)) {
       if (kept_ == errand_.sink.size()) return succeed(std::move(reply));
       // A server may give less of a range than was asked.
@@ -169,8 +171,9 @@ class Exchange final : public Call, public std::enable_shared_from_this<Exchange
       throw failure_of(*target_, errand_.action, first_, reply, &backoff_);
     }
     if (may_start_over(reply, complaint)) return send_afresh();
-    if (is_redirect(reply) && complaint.region.empty() && !reply.redirect.empty())
-      return follow(reply);
+    // A signature for the wrong region would fail there too.
+    const bool is_misplaced = !complaint.region.empty() && !first_.authority.region.empty();
+    if (is_redirect(reply) && !is_misplaced && !reply.redirect.empty()) return follow(reply);
     throw failure_of(*target_, errand_.action, first_, reply, nullptr);
   }
 

@@ -33,6 +33,34 @@ def test_a_passing_fault_is_retried_and_counted(web, model, device, cause):
     assert headrace.stats().retries[cause] > before
 
 
+def test_a_connection_that_breaks_after_the_last_byte_is_not_asked_for_more(web, model):
+    def promise_a_trailer(request):
+        if request.number == 0:
+            return request.serve(ETag='"one"')
+        begin, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+        body = model.path.read_bytes()[begin : last + 1]
+        request.answer(
+            206,
+            b"%x\r\n%b\r\n" % (len(body), body),
+            Content_Length="",
+            Transfer_Encoding="chunked",
+            Content_Range=f"bytes {begin}-{begin + len(body) - 1}/{model.size}",
+            ETag='"one"',
+        )
+        request.close_connection = True
+        return None
+
+    web.script = when(bool, promise_a_trailer)
+    assert_same(headrace.load(model.url, "cpu", engine=engine()), model.tensors)
+
+
+def test_a_redirect_that_names_a_region_is_followed(model, start_server):
+    front = start_server()
+    moved = {"Location": model.url, "x_amz_bucket_region": "eu-west-1"}
+    front.script = when(bool, lambda request: request.answer(307, **moved))
+    assert_same(headrace.load(f"{front.url}/m.safetensors", "cpu"), model.tensors)
+
+
 def test_a_cut_body_is_continued_and_not_fetched_again(web, model):
     web.script = when(bool, lambda request: request.serve(most=MiB))
     assert_same(headrace.load(model.url, "cpu"), model.tensors)
