@@ -41,12 +41,11 @@ Report median_run(std::size_t most, double seconds, Timed timed) {
 }  // namespace
 
 ScratchModel::ScratchModel(const detail::SurveyOptions& options, Region random_bytes,
-                           double seconds, Poll poll)
+                           std::uint64_t room, double seconds, Poll poll)
     : path_(options.folder / "scratch"),
       random_bytes_(std::move(random_bytes)),
       model_(options.model),
-      tensor_size_(tensor_size_for(
-          model_, std::min(random_bytes_.size / 2, options.file_size.value_or(UINT64_MAX) / 8))),
+      tensor_size_(tensor_size_for(model_, std::min(random_bytes_.size / 2, room / 8))),
       seconds_(seconds),
       poll_(std::move(poll)) {}
 

@@ -12,9 +12,10 @@ namespace headrace::bench {
 /// saves and loads, each on a new engine as in a new process, are scaled to that model.
 class ScratchModel {
  public:
-  /// The tensors are views of `random_bytes`. Each forecast takes about `seconds`, or one run.
-  ScratchModel(const detail::SurveyOptions& options, Region random_bytes, double seconds,
-               Poll poll);
+  /// The tensors are views of `random_bytes`, and several fit in `room`. Each forecast takes about
+  /// `seconds`, or one run.
+  ScratchModel(const detail::SurveyOptions& options, Region random_bytes, std::uint64_t room,
+               double seconds, Poll poll);
 
   const std::filesystem::path& path() const { return path_; }
 

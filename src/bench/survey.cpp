@@ -34,7 +34,7 @@ class Surveyor {
   explicit Surveyor(const SurveyOptions& options)
       : options_(options),
         link_(Runtime::of(engine_).pipeline(options.device).device(), host_.bytes()),
-        model_(options, link_.device_memory(), forecast_share * options.seconds, poll_) {}
+        model_(options, link_.device_memory(), room_, forecast_share * options.seconds, poll_) {}
 
   Survey run() {
     time_jobs();
@@ -72,14 +72,19 @@ class Surveyor {
     std::function<void(double seconds)> run;
   };
 
-  std::uint64_t choose_size() {
+  std::uint64_t find_room() const {
     if (options_.file_size) return *options_.file_size;
     const std::uint64_t fits =
         std::min({largest_file, room_in(options_.folder) / 2, available_host_memory() / 4,
                   Runtime::of(engine_).pipeline(options_.device).device().free_bytes() / 2});
-    const double rate = model_.pilot_rate(std::min(fits, pilot_file));
+    return std::max(least_file, align_down(fits, MiB));
+  }
+
+  std::uint64_t choose_size() {
+    if (options_.file_size) return room_;
+    const double rate = model_.pilot_rate(std::min(room_, pilot_file));
     const auto suits = static_cast<std::uint64_t>(rate * pass_share * options_.seconds);
-    return std::max(least_file, std::min(suits, fits));
+    return std::clamp(suits, least_file, room_);
   }
 
   void time_jobs() {
@@ -258,6 +263,7 @@ class Surveyor {
   const RandomMemory host_{memory_size};
   const RandomMemory small_pages_{usual_depth * large_block, Pages::small};
   Link link_;
+  const std::uint64_t room_ = find_room();  // for the scratch file
   ScratchModel model_;
   std::unique_ptr<Store> store_;
   std::optional<File> file_;
