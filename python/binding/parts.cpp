@@ -78,6 +78,10 @@ void bind_reading(nb::class_<OpenSource>& source) {
                  without_gil([&] { return self.match(tensors_from(views), request, strict); });
              return nb::make_tuple(tuples_of(matched.cutouts), matched.missing, matched.unexpected);
            })
+      .def("fill",
+           [](const OpenSource& self, const Views& views, const LoadOptions& request) {
+             return without_gil([&] { return self.fill(tensors_from(views), request); }).to_json();
+           })
       .def("start_new",
            [](const OpenSource& self, const CutoutTuples& cutouts, const LoadOptions& request) {
              return without_gil([&] { return self.start(cutouts_from(cutouts), request); });

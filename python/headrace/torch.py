@@ -1,18 +1,22 @@
 """Replacements for the file functions of safetensors.torch."""
 
 import collections
+import contextlib
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from . import _load, _save
-from ._arguments import Path, Source, check_backend
+from . import _load, _native, _save
+from ._ahead import Form, ReadAhead
+from ._arguments import Path, Source, check_backend, make_request, paths_of
+from ._cutouts import Cutout, from_native
 from ._errors import ArgumentError, MismatchError
 from ._frameworks.dtypes import can_fill
 from ._frameworks.torch import Torch, editing_prefixes, is_plain, module_state, storage_of
-from ._load_into import load_into
-from ._safe_open import LazyTensor, safe_open
+from ._load_into import fill
+from ._report import parse_report, warn_about
 
 __all__ = ["load_file", "load_model", "save_file", "save_model"]
 
@@ -38,21 +42,24 @@ def load_model(
     Tensors that fit are filled in place, wherever they are. Any others are loaded to `device`, as
     all are for a module that has its own way to load. All then pass through `load_state_dict`.
     """
+    check_backend(backend)
     own, _ = module_state(model)
-    with safe_open(filename, "pt", device, backend=backend) as file:
-        stored = {name: file.get_slice(name) for name in file.offset_keys()}
-        groups = _tied_groups(own)
-        twice = {name for group in groups if len(group & stored.keys()) > 1 for name in group}
-        targets = {
-            name: tensor
-            for name, tensor in ({} if editing_prefixes(model) else own).items()
-            if name not in twice and name in stored and _fits(tensor, stored[name])
-        }
-        state = {
-            name: targets[name] if name in targets else file.get_tensor(name) for name in stored
-        }
+    adapter = Torch("cpu" if device is None else device)
+    request = make_request(verify="auto", require=None, engine=None)
+    source = _native.OpenSource(paths_of(filename), request)
+    warn_about(parse_report(source.report()))
+    stored = {each.name: each for each in from_native(source.select(request))}
+    groups = _tied_groups(own)
+    twice = {name for group in groups if len(group & stored.keys()) > 1 for name in group}
+    targets = {
+        name: tensor
+        for name, tensor in ({} if editing_prefixes(model) else own).items()
+        if name not in twice and name in stored and _fits(tensor, stored[name])
+    }
+    new = _load_new(source, [each for each in stored.values() if each.name not in targets], adapter)
     if targets:
-        load_into(targets, filename, strict=False)
+        fill(targets, request, None, lambda views: source.fill(views, request))
+    state = {name: targets[name] if name in targets else new[name] for name in stored}
 
     failure = f"Error(s) in loading state_dict for {type(model).__name__}:"
     try:
@@ -102,12 +109,20 @@ def save_model(
     _save.save(kept, filename, metadata={**aliases, **(metadata or {})})
 
 
-def _fits(tensor: Any, stored: LazyTensor) -> bool:
+def _load_new(source: _native.OpenSource, cutouts: list[Cutout], adapter: Torch) -> dict[str, Any]:
+    def form_of(cutout: Cutout) -> Form:
+        return Form(adapter, cutout.dtype)
+
+    with contextlib.closing(ReadAhead(source, cutouts, form_of, sys.maxsize, None)) as ahead:
+        return {each.name: ahead.take(place, form_of(each)) for place, each in enumerate(cutouts)}
+
+
+def _fits(tensor: Any, stored: Cutout) -> bool:
     try:
         view = Torch.view(tensor)
     except ArgumentError:
         return False
-    return can_fill(view.dtype, stored.get_dtype()) and list(view.shape) == stored.get_shape()
+    return can_fill(view.dtype, stored.dtype) and tuple(view.shape) == stored.shape
 
 
 def _tied_groups(tensors: dict[str, torch.Tensor]) -> list[set[str]]:

@@ -5,7 +5,7 @@
 
 #include "fail.hpp"
 #include "fill.hpp"
-#include "matching.hpp"
+#include "load_into.hpp"
 
 namespace headrace::detail {
 
@@ -120,6 +120,12 @@ Matched OpenSource::match(const std::map<std::string, Tensor>& targets, const Lo
   std::ranges::sort(matched.cutouts, {},
                     [&](auto& each) { return model.index_of(each.result.name); });
   return matched;
+}
+
+Report OpenSource::fill(const std::map<std::string, Tensor>& targets,
+                        const LoadOptions& options) const {
+  Tally tally;
+  return fill_targets(targets, state_->model, tally, options, Leeway::unexpected);
 }
 
 Filling OpenSource::start(const std::vector<Cutout>& cutouts, const LoadOptions& options) const {

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import files
 import pytest
@@ -213,3 +214,32 @@ def test_a_url_that_cannot_be_written_is_refused_and_not_taken_for_a_local_folde
     with pytest.raises(dcp.CheckpointException, match="not supported"):
         dcp.save({"t": torch.ones(1)}, storage_writer=Writer("gs://bucket/step"))
     assert not os.listdir(tmp_path)
+
+
+def test_a_state_that_did_not_fit_is_held_for_a_thread_of_any_name(tmp_path):
+    class Slow(DefaultSavePlanner):
+        def finish_plan(self, plan):
+            time.sleep(0.5)
+            return super().finish_plan(plan)
+
+    writer = Writer(tmp_path, engine=headrace.Engine(headrace.Options(snapshot_host_budget=0)))
+    state = {"t": torch.zeros(1000)}
+    given = {"storage_writer": writer, "planner": Slow()}
+    saver = threading.Thread(target=dcp.save, args=[writer.stage(state)], kwargs=given)
+    saver.start()
+    writer.synchronize_staging()
+    state["t"] += 1
+    saver.join()
+    assert not headrace.load(tmp_path, "cpu")["t"].any()
+
+
+def test_a_load_keeps_to_the_version_that_it_planned_for(path):
+    class Replacing(DefaultLoadPlanner):
+        def commit_tensor(self, item, tensor):
+            headrace.save({"other": torch.ones(1)}, path)
+
+    saved = {"a": torch.randn(3), "b": torch.randn(3)}
+    headrace.save(saved, path)
+    state = {name: torch.zeros(3) for name in saved}
+    dcp.load(state, storage_reader=Reader(path), planner=Replacing())
+    files.assert_same(state, saved)

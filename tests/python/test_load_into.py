@@ -103,6 +103,12 @@ def test_load_model_answers_as_the_reference_does(path, saved, device):
         headrace.torch.load_model(model, path)
 
 
+def test_load_model_opens_its_source_once(path, saved):
+    model = Tied()
+    headrace.torch.load_model(model, path.parent.glob("*.safetensors"))
+    assert_same(model.state_dict(), saved.state_dict())
+
+
 class Scaled(nn.Linear):
     def __init__(self, scale):
         super().__init__(3, 3)

@@ -62,6 +62,10 @@ class OpenSource {
   Matched match(const std::map<std::string, Tensor>& targets, const LoadOptions& options,
                 bool strict) const;
 
+  /// As `load_into`, but the source may hold more, and must hold every target. The report is its
+  /// own.
+  Report fill(const std::map<std::string, Tensor>& targets, const LoadOptions& options) const;
+
   /// Into new tensors, by the options `device`, `allocator` and `stream`. No name comes twice.
   Filling start(const std::vector<Cutout>& cutouts, const LoadOptions& options) const;
   /// Into a target for each, which must outlast it.

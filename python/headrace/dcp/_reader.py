@@ -17,12 +17,12 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from .. import _native
-from .._arguments import Path, Verify, make_request, path_of
+from .._arguments import Path, Slices, Verify, make_request, path_of
 from .._engine import Engine
 from .._errors import Error
 from .._frameworks.torch import Torch, native_sizes, stored_sizes
-from .._load_into import load_into
-from .._report import Report, combined
+from .._load_into import fill
+from .._report import Report, combined, warn_about
 from . import _manifest
 
 
@@ -46,6 +46,7 @@ class Reader(StorageReader):
         self._engine = engine
         self._values: dict[str, bytes] = {}
         self._failure: Error | None = None
+        self._opened: _native.OpenSource | None = None  # from its description until it is read
         #: What this rank read in its last load.
         self.report: Report | None = None
 
@@ -55,7 +56,7 @@ class Reader(StorageReader):
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
-            self._source = path_of(checkpoint_id)
+            self._source, self._opened = path_of(checkpoint_id), None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         # PyTorch swallows a failure here, and asks again with a rank. The next step raises it.
@@ -68,9 +69,17 @@ class Reader(StorageReader):
             self._failure = error
             raise
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_opened": None}
+
+    def _request(self, slices: Slices | None = None) -> _native.Request:
+        return make_request(verify=self._verify, require=None, engine=self._engine, slices=slices)
+
+    def _open(self) -> _native.OpenSource:
+        return _native.OpenSource([self._source], self._request())
+
     def _describe(self) -> Metadata:
-        request = make_request(verify=self._verify, require=None, engine=self._engine)
-        source = _native.OpenSource([self._source], request)
+        source = self._opened = self._open()
         tensors, metadata = source.tensors(), source.metadata()
         self._values = _manifest.values_in(metadata)
         entries: dict[str, Any] = {name: BytesStorageMetadata() for name in self._values}
@@ -98,6 +107,7 @@ class Reader(StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        source, self._opened = self._opened or self._open(), None
         # Another planner may hand out one buffer for every item.
         batches = all(
             getattr(type(planner), method) is getattr(DefaultLoadPlanner, method)
@@ -110,7 +120,7 @@ class Reader(StorageReader):
                 rounds[boxes[item.storage_index.fqn] if batches else len(rounds)].append(item)
                 boxes[item.storage_index.fqn] += 1
         for items in rounds.values():
-            self._read(items, planner)
+            self._read(source, items, planner)
         for item in plan.items:
             if item.type == LoadItemType.BYTE_IO:
                 planner.load_bytes(item, io.BytesIO(self._values[item.storage_index.fqn]))
@@ -118,21 +128,18 @@ class Reader(StorageReader):
         done.set_result(None)
         return done
 
-    def _read(self, items: list[ReadItem], planner: LoadPlanner) -> None:
+    def _read(
+        self, source: _native.OpenSource, items: list[ReadItem], planner: LoadPlanner
+    ) -> None:
         targets = {item.storage_index.fqn: planner.resolve_tensor(item).detach() for item in items}
         slices = {}
         for item, (name, target) in zip(items, targets.items(), strict=True):
             starts = stored_sizes(item.storage_offsets, target.dtype)
             lengths = stored_sizes(item.lengths, target.dtype)
             slices[name] = [slice(at, at + size) for at, size in zip(starts, lengths, strict=True)]
-        report = load_into(
-            targets,
-            self._source,
-            strict=False,
-            slices=slices,
-            verify=self._verify,
-            stream=self._stream,
-            engine=self._engine,
+        request = self._request(slices)
+        report = warn_about(
+            fill(targets, request, self._stream, lambda views: source.fill(views, request))
         )
         self.report = combined([report] if self.report is None else [self.report, report])
         for item, target in zip(items, targets.values(), strict=True):

@@ -71,15 +71,14 @@ class Stage:
             raise
 
     def wait_until_saved(self) -> None:
-        if self._thread is not None and self._is_in_use():
+        # A thread of the caller's own may never end.
+        if self._thread and self._thread.name.startswith("AsyncCheckpoint") and self._is_in_use():
             self._thread.join()
 
     def _is_in_use(self) -> bool:
         # PyTorch tells a writer nothing of a failure, but the thread of a save ends with it.
         thread = self._thread
-        return (
-            thread is not None and thread.name.startswith("AsyncCheckpoint") and thread.is_alive()
-        )
+        return thread is not None and thread is not threading.current_thread() and thread.is_alive()
 
     def _copy(self, value: Any, name: object, is_nested: bool) -> Any:
         if isinstance(value, Mapping):
