@@ -73,7 +73,8 @@ class Options:
     def _to_native(self) -> _native.Options:
         options = _native.Options()
         for key, value in self._given.items():
-            options.set(key, str(value).encode(errors="backslashreplace").decode())
+            text = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+            options.set(key, text.encode(errors="backslashreplace").decode())
         if self._credentials is not None:
             options.set_credentials(self._credentials)
         return options

@@ -135,3 +135,17 @@ def test_a_map_of_devices(path, device):
         headrace.load(path, {"": "cpu"}, framework="np")
     with pytest.raises(headrace.ArgumentError, match="group must be"):
         headrace.load(path, "cpu", group=True)
+
+
+def test_names_may_come_from_a_generator(path, tmp_path, python):
+    script = """
+import os, sys, torch, torch.distributed as dist, headrace
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=0, world_size=1)
+targets = {"a": torch.zeros(3)}
+headrace.load_into(targets, sys.argv[1], names=iter("a"), group=dist.group.WORLD)
+print(targets["a"].tolist())
+dist.destroy_process_group()
+"""
+    headrace.save({"a": torch.ones(3), "b": torch.ones(3)}, path)
+    assert python(script, path, tmp_path / "meeting") == "[1.0, 1.0, 1.0]"

@@ -130,3 +130,17 @@ def test_a_bad_option_is_named(monkeypatch):
     monkeypatch.setenv("HEADRACE_THREAD", "2")
     with pytest.raises(ValueError, match=r"HEADRACE_THREAD.*did you mean 'threads'"):
         headrace.Engine()
+
+
+def test_an_option_that_is_a_path_may_be_any_kind_of_path(path, tmp_path, python):
+    script = """
+import os, sys, headrace
+os.chdir(sys.argv[2])
+(entry,) = (each for each in os.scandir() if each.name == "entry.json")
+for trace in (entry, b"bytes.json"):
+    headrace.load(sys.argv[1], "cpu", engine=headrace.Engine(headrace.Options(trace=trace)))
+"""
+    (folder := tmp_path / "traces").mkdir()
+    (folder / "entry.json").touch()
+    python(script, write(path, {"w": ("U8", [9])}), folder)
+    assert sorted(each.name for each in folder.iterdir()) == ["bytes.json", "entry.json"]

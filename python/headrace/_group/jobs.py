@@ -72,6 +72,8 @@ def load_into(
             if not isinstance(target, torch.Tensor):
                 raise ArgumentError(f"the target {name!r} must be PyTorch's, as the load is")
             team.gpu = team.gpu or (target.device if target.is_cuda else None)
+        if isinstance(asked["names"], Iterator):  # two requests take them
+            asked["names"] = list(asked["names"])
         opened = _native.OpenSource(paths_of(source), make_request(**asked))
         slices = dict(asked["slices"] or {})
         shapes = {name: shape for name, _, shape in opened.tensors()}
