@@ -11,6 +11,10 @@ from . import _native
 from ._arguments import path_of
 from ._errors import NotFoundError
 
+INDEX = "model.safetensors.index.json"
+#: What stands for a model's weights in a folder, the most preferred first.
+WEIGHTS = ("model.safetensors", INDEX, "model.safetensors.hrpack", "model.hrpack")
+
 
 def locate(
     name: str, patterns: list[str] | None = None, subfolder: str | None = None, **hub: Any
@@ -20,14 +24,13 @@ def locate(
         return name
     import huggingface_hub
 
-    wanted = patterns or ["model*.safetensors*", "*config.json"]
+    wanted = patterns or ["model*.safetensors*", "model*.hrpack", "*config.json"]
     allowed = [os.path.join(subfolder or "", each) for each in wanted]
     try:
-        return str(huggingface_hub.snapshot_download(name, allow_patterns=allowed, **hub))
-    except (OSError, ValueError) as error:
-        if not patterns:
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                return _download_by_name(name, subfolder or "", hub)
+        with contextlib.suppress(*([] if patterns else [OSError, ValueError])):
+            return str(huggingface_hub.snapshot_download(name, allow_patterns=allowed, **hub))
+        return _download_by_name(name, subfolder or "", hub)
+    except (OSError, ValueError, KeyError) as error:
         raise NotFoundError(
             f"{name!r} is no path, and the hub does not give it: {error}"
         ) from error
@@ -42,16 +45,19 @@ def _download_by_name(name: str, subfolder: str, hub: dict[str, Any]) -> str:
         path = os.path.join(subfolder, file)
         return pathlib.Path(huggingface_hub.hf_hub_download(name, path, **hub))
 
+    def download_first(*files: str) -> pathlib.Path:
+        for file in files[:-1]:
+            with contextlib.suppress(EntryNotFoundError):
+                return download(file)
+        return download(files[-1])
+
     snapshot = download("config.json").parents[len(pathlib.Path(subfolder).parts)]
     hub = hub | {"revision": snapshot.name}
     with contextlib.suppress(EntryNotFoundError):
         download("generation_config.json")
-    try:
-        download("model.safetensors")
-    except EntryNotFoundError:
-        index = json.loads(download("model.safetensors.index.json").read_bytes())
-        for shard in set(index["weight_map"].values()):
-            download(shard)
+    if (weights := download_first(*WEIGHTS)).name == INDEX:
+        for shard in set(json.loads(weights.read_bytes())["weight_map"].values()):
+            download_first(shard, f"{shard}.hrpack")
     return str(snapshot)
 
 

@@ -25,8 +25,6 @@ from ._report import parse_report, warn_about
 
 __all__ = ["from_pretrained"]
 
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
-_PACKED = ("model.safetensors.hrpack", "model.hrpack")
 _READ_AHEAD = 256 << 20
 _HUB_ARGUMENTS = (
     "revision",
@@ -128,7 +126,7 @@ def _open_weights(location: str, request: _native.Request) -> _native.OpenSource
     if is_file or not ("://" in shown or os.path.isdir(location)):
         return _native.OpenSource([path_of(location)], request)
     causes: list[OSError] = []
-    for name in (*_WEIGHTS, *_PACKED):
+    for name in _hub.WEIGHTS:
         try:
             return _native.OpenSource([path_of(_hub.inside(location, name))], request)
         except (FileNotFoundError, PermissionError) as error:
@@ -138,7 +136,7 @@ def _open_weights(location: str, request: _native.Request) -> _native.OpenSource
     if denials := [cause for cause in causes if isinstance(cause, PermissionError)]:
         raise denials[0]
     raise NotFoundError(
-        f"{shown}: has no {' or '.join(_WEIGHTS)}, packed or not, and pickle files are not "
+        f"{shown}: has no {' or '.join(_hub.WEIGHTS[:2])}, packed or not, and pickle files are not "
         f"supported; name any other file itself ({causes[0]})"
     )
 

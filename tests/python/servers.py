@@ -54,7 +54,7 @@ class Scripted(ranges.Handler):
         if not self.server.script(self):
             self.forward() if self.server.upstream else self.serve()
 
-    do_PUT = do_POST = do_DELETE = do_GET
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
     def forward(self, answers=True):
         """With its Host, so that its signature holds."""

@@ -1,6 +1,9 @@
 """headrace.transformers.from_pretrained beside transformers' own."""
 
+import hashlib
 import json
+import pathlib
+import re
 
 import huggingface_hub
 import pytest
@@ -106,6 +109,49 @@ def test_packed_and_remote_sources(web, bucket, run, device):
     assert_alike(from_pretrained(AutoModelForCausalLM, f"{web.url}/?secret=1", **given), stock)
     with pytest.raises(headrace.ArgumentError, match="token is for a name on the hub"):
         from_pretrained(AutoModelForCausalLM, web.url, token="t", **given)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("shard_size", ["100KB", "1GB"])
+def test_a_name_is_downloaded_from_a_mirror_that_lists_no_files(
+    web, python, run, tmp_path, monkeypatch, shard_size, is_packed
+):
+    first, second = "a" * 40, "b" * 40
+    make(tmp_path / "made", max_shard_size=shard_size)
+    run("pack" if is_packed else "cp", tmp_path / "made", web.folder / first / "below")
+    main = iter([first, first])  # it moves on after the first file's HEAD and GET
+
+    def script(request):
+        found = re.fullmatch(r"/org/repo/resolve/(\w+)/(.*)", request.path)
+        commit = found and (next(main, second) if found[1] == "main" else found[1])
+        if not found or not (file := web.folder / commit / found[2]).exists():
+            request.answer(404, X_Error_Code="EntryNotFound" if found else "NoListing")
+            return True
+        request.send_response(200)
+        request.send_header("Content-Length", file.stat().st_size)
+        request.send_header("ETag", hashlib.sha256(file.read_bytes()).hexdigest())
+        request.send_header("X-Repo-Commit", commit)
+        request.end_headers()
+        request.wfile.write(file.read_bytes() if request.command == "GET" else b"")
+        return True
+
+    web.script = script
+    monkeypatch.setenv("HF_ENDPOINT", web.url)
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    find = "from headrace._hub import locate; print(locate('org/repo', subfolder='below'))"
+    got, wanted = (
+        {each.name: each.read_bytes() for each in (folder / "below").iterdir()}
+        for folder in (pathlib.Path(python(find)), web.folder / first)
+    )
+    assert got == wanted
+
+
+def test_a_missing_shard_is_named(web):
+    make(web.folder, max_shard_size="100KB")
+    next(web.folder.glob("model-00002-*")).unlink()
+    for source in (web.folder, web.url):
+        with pytest.raises(FileNotFoundError, match=r"a shard is missing.*model-00002"):
+            from_pretrained(AutoModelForCausalLM, source, device="cpu", engine=engine())
 
 
 def test_damage_is_an_error_and_not_a_missing_weight(tmp_path):
