@@ -202,6 +202,16 @@ def test_a_capture_destroys_nothing(command, doctor, data, tmp_path):
     assert re.match(r"earlier\n\{.*\}\nDirect path", (tmp_path / "log").read_text(), re.DOTALL)
 
 
+def test_the_gpu_that_is_tried_can_be_chosen(run, doctor, data):
+    for device, cause in [("cpu", "--device must be a GPU"), ("cuda:x", "unknown device 'cuda:x'")]:
+        done = run("doctor", data, "--device", device)
+        assert (done.returncode, cause in done.stderr) == (2, True)
+    (absent,) = (
+        each for each in doctor(data, "--device=cuda:99")["findings"] if each["code"] == "no_gpu"
+    )
+    assert ("cuda:99" in absent["message"]) == torch.cuda.is_available()
+
+
 def test_a_capture_is_judged_as_the_node_was(run, doctor, tmp_path):
     odd = tmp_path / os.fsdecode(b'a "b"\n\x1b[2J\xff')
     odd.mkdir()

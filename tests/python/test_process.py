@@ -61,6 +61,22 @@ print("leaving")
     assert python(SLOW_LOAD + script, write_sparse(path, 2**30)) == "leaving"
 
 
+def test_exit_waits_until_a_daemon_thread_has_dropped_what_it_held(python, path):
+    script = """
+class Tensor:
+    def __del__(self):
+        time.sleep(0.5)  # lets go of the GIL, as PyTorch does to free one
+        os.write(1, b"dropped")
+def hold_and_load():
+    held = Tensor()
+    load()
+    threading.Event().wait()
+threading.Thread(target=hold_and_load, daemon=True).start()
+wait_until_begun()
+"""
+    assert python(SLOW_LOAD + script, write_sparse(path, 2**30)) == "dropped"
+
+
 def test_a_forked_child_loads_to_the_host_and_is_told_about_the_gpu(python, path, device):
     script = """
 import os, sys, headrace
