@@ -2,19 +2,20 @@
 
 import argparse
 import json
-import statistics
 from pathlib import Path
 from typing import Any
 
 import matplotlib.figure
 
 from .cases import CASES, PEERS
+from .tables import median
+from .trial import Outcome
 
 
 def draw(axes: Any, name: str, trials: dict[str, list[dict[str, Any]]]) -> None:
     case = CASES[name]
     rates = {
-        loader: statistics.median(each["rate"] for each in outcomes)
+        loader: median([Outcome(**each) for each in outcomes], "rate")
         for loader, outcomes in trials.items()
         if outcomes
     }

@@ -14,7 +14,7 @@ def targets(results: Results) -> str:
     for name, outcomes in results.items():
         case = CASES[name]
         rates = [outcome.rate for outcome in outcomes[case.subject]]
-        rate, baseline = statistics.median(rates), _median(outcomes[case.baseline], "rate")
+        rate, baseline = statistics.median(rates), median(outcomes[case.baseline], "rate")
         spread = f"{rate:.2f} ({min(rates):.2f} to {max(rates):.2f})"
         against = f"{case.baseline}: {baseline:.2f}"
         rows.append([case.title, spread, against, f"{rate / baseline:.2f}", case.target or ""])
@@ -28,8 +28,7 @@ def loaders(results: Results) -> str:
     for loader in dict.fromkeys(loader for outcomes in compared.values() for loader in outcomes):
         runs = [outcomes.get(loader) for outcomes in compared.values()]
         cells = [
-            "" if run is None else f"{_median(run, 'rate'):.2f}" if run else "failed"
-            for run in runs
+            "" if run is None else f"{median(run, 'rate'):.2f}" if run else "failed" for run in runs
         ]
         rows.append([loader, *cells])
     return table(["GB/s", *(CASES[name].title for name in compared)], rows) if rows else ""
@@ -43,11 +42,11 @@ def costs(results: Results) -> str:
             [
                 CASES[name].title,
                 ", ".join([*run[-1].routes, *(f"{place} decoder" for place in run[-1].decoded)]),
-                f"{_median(run, 'cpu_per_gb'):.3f}",
-                f"{_median(run, 'host_bytes') / 2**20:.0f}",
-                f"{_median(run, 'gpu_bytes') / 2**20:.0f}",
-                f"{_median(run, 'peak_bytes') / 2**20:.0f}",
-                f"{_median(run, 'cached_share'):.2%}",
+                f"{median(run, 'cpu_per_gb'):.3f}",
+                f"{median(run, 'host_bytes') / 2**20:.0f}",
+                f"{median(run, 'gpu_bytes') / 2**20:.0f}",
+                f"{median(run, 'peak_bytes') / 2**20:.0f}",
+                f"{median(run, 'cached_share'):.2%}",
             ]
         )
     return table(
@@ -64,7 +63,7 @@ def costs(results: Results) -> str:
     )
 
 
-def _median(outcomes: list[Outcome], field: str) -> float:
+def median(outcomes: list[Outcome], field: str) -> float:
     return statistics.median(float(getattr(outcome, field)) for outcome in outcomes)
 
 
