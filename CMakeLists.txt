@@ -43,7 +43,7 @@ add_subdirectory(dropin)
 
 add_executable(headrace_cli cli/bench.cpp cli/bench_page.cpp cli/bench_print.cpp cli/bench_tables.cpp
                cli/cache.cpp cli/child.cpp cli/copy.cpp cli/demo.cpp cli/doctor.cpp cli/inspect.cpp
-               cli/load.cpp cli/main.cpp cli/pack.cpp cli/plot.cpp cli/run.cpp
+               cli/load.cpp cli/main.cpp cli/pack.cpp cli/plot.cpp cli/reporting.cpp cli/run.cpp
                cli/scratch_folder.cpp cli/terminal.cpp cli/verify.cpp)
 target_compile_options(headrace_cli PRIVATE $<$<CONFIG:Release>:-O1>)
 add_dependencies(headrace_cli dropin)

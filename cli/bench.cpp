@@ -5,6 +5,7 @@
 
 #include "bench_output.hpp"
 #include "headrace/detail/files.hpp"
+#include "headrace/detail/objects.hpp"
 #include "headrace/headrace.hpp"
 #include "load.hpp"
 #include "scratch_folder.hpp"

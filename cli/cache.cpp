@@ -1,10 +1,11 @@
 #include <fmt/chrono.h>
+#include <sys/resource.h>
 
 #include <ranges>
 
 #include "headrace/detail/objects.hpp"
 #include "headrace/error.hpp"
-#include "load.hpp"
+#include "reporting.hpp"
 #include "terminal.hpp"
 
 namespace headrace::cli {
@@ -35,6 +36,13 @@ std::string summary_of(const Objects& objects) {
                      format_bytes(disk_bytes(objects)));
 }
 
+void take_all_descriptors() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 }  // namespace
 
 void run_cache_list(const Arguments& arguments) {
@@ -57,6 +65,7 @@ void run_cache_list(const Arguments& arguments) {
 }
 
 void run_cache_fill(const Arguments& arguments) {
+  take_all_descriptors();
   run_copying(arguments, "Filling", "Cached", [&](const detail::Progress& progress) {
     return detail::fill_cache(arguments.paths(), progress);
   });

@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "headrace/detail/files.hpp"
+#include "headrace/detail/objects.hpp"
 #include "headrace/headrace.hpp"
+#include "reporting.hpp"
 #include "terminal.hpp"
 
 namespace headrace::cli {
@@ -44,13 +46,6 @@ void drop_from_page_cache(const Source& source) {
   }
 }
 
-std::string sentences(const std::vector<Reason>& reasons) {
-  std::string text;
-  for (const Reason& reason : reasons)
-    text += " " + reason.message + (reason.fix.empty() ? "" : " " + reason.fix);
-  return text;
-}
-
 }  // namespace
 
 DeviceId device_from(const Arguments& arguments) {
@@ -79,10 +74,6 @@ LoadResult timed_load(const Arguments& arguments) {
   return {loaded.report, loaded.tensors.size()};
 }
 
-std::string rate_of(const Report& report) {
-  return bold(fmt::format("{:.2f} GB/s", static_cast<double>(report.bytes) / report.seconds / 1e9));
-}
-
 void print_result(const LoadResult& result) {
   const Report& report = result.report;
   fmt::print("Loaded {} tensors, {}, into {} in {:.3f} s: {}\n", result.tensors,
@@ -94,19 +85,6 @@ void print_result(const LoadResult& result) {
                format_bytes(report.storage_bytes));
   }
   fmt::print("{}", describe_routes(report));
-}
-
-std::string describe_routes(const Report& report) {
-  std::string text;
-  for (const auto& [route, count] : report.routes) {
-    text += fmt::format("  Route {}: {} ({:.0f}%)\n", to_string(route), format_bytes(count),
-                        100 * static_cast<double>(count) / static_cast<double>(report.bytes));
-  }
-  if (!report.not_direct.empty())
-    text += fmt::format("  Not direct:{}\n", sentences(report.not_direct));
-  for (const Reason& reason : report.fallbacks)
-    text += fmt::format("  Fallback:{}\n", sentences({reason}));
-  return text;
 }
 
 void mention_missing_gpu(const Arguments& arguments) {

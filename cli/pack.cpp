@@ -2,7 +2,7 @@
 
 #include "headrace/detail/packing.hpp"
 #include "headrace/headrace.hpp"
-#include "load.hpp"
+#include "reporting.hpp"
 #include "terminal.hpp"
 
 namespace headrace::cli {
@@ -20,8 +20,6 @@ void print_repacked(const Arguments& arguments, const char* done, const detail::
              format_bytes(result.packed_bytes),
              static_cast<double>(result.packed_bytes) / static_cast<double>(result.original_bytes));
 }
-
-std::string format_rate(double rate) { return fmt::format("{:.2f} GB/s", rate / 1e9); }
 
 void run_estimate(const Arguments& arguments, Codec codec) {
   const double storage_rate = rate_from(arguments.pack.storage_rate, "--storage-rate");

@@ -5,10 +5,10 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "../dropin/record.hpp"
 #include "child.hpp"
+#include "headrace/detail/run_record.hpp"
 #include "headrace/headrace.hpp"
-#include "load.hpp"
+#include "reporting.hpp"
 #include "temporary_folder.hpp"
 #include "terminal.hpp"
 

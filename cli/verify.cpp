@@ -2,6 +2,8 @@
 
 #include "commands.hpp"
 #include "headrace/detail/objects.hpp"
+#include "headrace/detail/reports.hpp"
+#include "headrace/detail/saving.hpp"
 #include "headrace/detail/waiting.hpp"
 #include "headrace/headrace.hpp"
 #include "terminal.hpp"
@@ -18,7 +20,7 @@ std::vector<std::uint64_t> steps_of(const std::string& location) {
     return {};
   try {
     const detail::PollScope scope(check_interrupt);
-    return Checkpoints(location).steps();
+    return detail::OpenStep::candidates(Checkpoints(location));
   } catch (const Error&) {
     if (!is_url) throw;
     return {};
@@ -42,15 +44,6 @@ Report verify_one(const Source& source) {
   return verify(source, {.progress = [&](auto done, auto total) { progress.update(done, total); }});
 }
 
-void add_to(Report& total, const Report& report) {
-  total.bytes += report.bytes;
-  total.storage_bytes += report.storage_bytes;
-  total.seconds += report.seconds;
-  total.cpu_seconds += report.cpu_seconds;
-  for (const auto& [route, bytes] : report.routes) total.routes[route] += bytes;
-  for (const auto& [place, bytes] : report.decoded) total.decoded[place] += bytes;
-}
-
 }  // namespace
 
 void run_verify(const Arguments& arguments) {
@@ -60,7 +53,7 @@ void run_verify(const Arguments& arguments) {
   for (const Source& source : sources_of(arguments)) {
     try {
       const Report report = verify_one(source);
-      total ? add_to(*total, report) : void(total = report);
+      total ? detail::add_to(*total, report) : void(total = report);
       if (arguments.json) continue;
       fmt::print("{}: {} {}\n", printable(detail::name_to_show(source.paths()[0])),
                  format_bytes(report.bytes), bold("verified"));

@@ -6,9 +6,9 @@
 
 #include "direction.hpp"
 #include "handles.hpp"
+#include "headrace/detail/run_record.hpp"
 #include "headrace/report.hpp"
 #include "headrace/tensor.hpp"
-#include "record.hpp"
 
 namespace headrace::dropin {
 

@@ -4,7 +4,9 @@
 
 #include "fail.hpp"
 #include "headrace/dataset.hpp"
+#include "headrace/detail/reports.hpp"
 #include "json_output.hpp"
+#include "refusal.hpp"
 
 namespace headrace {
 namespace {
@@ -40,6 +42,17 @@ Route parse_route(std::string_view name) {
   }
   fail(ErrorKind::argument, "unknown route {}; use direct, staged, cached, mapped or remote",
        quote(name));
+}
+
+void detail::add_to(Report& total, const Report& report) {
+  total.bytes += report.bytes;
+  total.storage_bytes += report.storage_bytes;
+  total.seconds += report.seconds;
+  total.cpu_seconds += report.cpu_seconds;
+  for (const auto& [route, bytes] : report.routes) total.routes[route] += bytes;
+  for (const auto& [place, bytes] : report.decoded) total.decoded[place] += bytes;
+  add_new(total.not_direct, report.not_direct);
+  add_new(total.fallbacks, report.fallbacks);
 }
 
 std::string Report::to_json() const { return ascii_text(json_of(*this)); }

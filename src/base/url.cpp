@@ -4,6 +4,7 @@
 #include <array>
 
 #include "fail.hpp"
+#include "headrace/detail/objects.hpp"
 #include "text.hpp"
 
 namespace headrace {
@@ -152,6 +153,12 @@ std::string percent_decoded(std::string_view text) {
     if (byte) i += 2;
   }
   return out;
+}
+
+bool detail::names_url(const fs::path& location) { return is_url(location); }
+std::string detail::name_to_show(const fs::path& location) { return shown(location); }
+fs::path detail::path_inside(const fs::path& folder, std::string_view name) {
+  return inside(folder, name);
 }
 
 }  // namespace headrace

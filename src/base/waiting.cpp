@@ -35,7 +35,7 @@ class Countdown {
 
   void wait() {
     std::unique_lock lock(mutex_);
-    while (!ended_.wait_for(lock, std::chrono::milliseconds(50), [&] { return open_ == 0; })) {
+    while (!ended_.wait_for(lock, poll_interval, [&] { return open_ == 0; })) {
       lock.unlock();
       try {
         PollScope::poll();

@@ -80,7 +80,7 @@ void Run::fail(std::exception_ptr error) {
 void Run::wait(const Poll& poll) {
   const auto has_ended = [&] {
     std::unique_lock lock(mutex_);
-    return ended_.wait_for(lock, std::chrono::milliseconds(50), [&] { return running_ == 0; });
+    return ended_.wait_for(lock, poll_interval, [&] { return running_ == 0; });
   };
   do {
     try {

@@ -5,7 +5,7 @@
 namespace headrace {
 
 /// For a store that DMA never reaches.
-class NoDirectPath final : public DirectStore {
+class NoDirectPath : public DirectStore {
  public:
   explicit NoDirectPath(Reason reason) : reason_(share(std::move(reason))) {}
 

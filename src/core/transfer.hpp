@@ -11,9 +11,6 @@
 
 namespace headrace {
 
-/// How often a thread that waits for bytes calls its poll.
-inline constexpr std::chrono::milliseconds poll_interval{50};
-
 /// Bytes on their way between stores and one device.
 ///
 /// The pipeline, the tally, the stores and the pieces' memory must outlive it. One thread adds;

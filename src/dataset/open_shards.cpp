@@ -9,7 +9,7 @@ namespace headrace {
 namespace {
 
 std::size_t most_open() {
-  return std::clamp<std::size_t>(descriptors_for(Share::dataset_shards), 4, 4096);
+  return std::clamp<std::size_t>(descriptors_for(Quota::dataset_shards), 4, 4096);
 }
 
 }  // namespace

@@ -1,13 +1,13 @@
 // The node's cache, as the command sees it.
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <deque>
 
 #include "cache_folder.hpp"
 #include "fail.hpp"
 #include "headrace/detail/objects.hpp"
+#include "manifest.hpp"
 #include "model.hpp"
+#include "names.hpp"
 #include "relay.hpp"
 
 namespace headrace::detail {
@@ -61,13 +61,9 @@ Copied fill_cache(const Source& source, const Progress& progress) {
     if (!is_url(path))
       fail(ErrorKind::argument, "{}: is no URL, and only those are cached", path.string());
   }
-  // Every object stays open to the end, so that none makes room for another.
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
   Runtime& runtime = Runtime::of(Engine::shared());
   const PollScope scope([&] { progress(0, 0); });
+  // Every object stays open to the end, so that none makes room for another.
   std::deque<Model> models;
   std::vector<std::unique_ptr<Store>> plain;
   std::vector<Store*> stores;
@@ -77,7 +73,8 @@ Copied fill_cache(const Source& source, const Progress& progress) {
       for (const Shard* shard : models.emplace_back(path, runtime, options).shards())
         stores.push_back(shard->store.get());
     } catch (const Error& error) {
-      if (error.kind() != ErrorKind::format) throw;
+      const std::string name = file_name_of(path);
+      if (error.kind() != ErrorKind::format || is_index_name(name) || name == manifest_name) throw;
       if (!plain.emplace_back(open_unless_folder(pinned(path, runtime), runtime))) throw;
       stores.push_back(plain.back().get());
     }

@@ -13,8 +13,7 @@ namespace {
 std::string text_of(const char* variable_name, std::string_view usual_name) {
   std::string path = variable({variable_name});
   const bool is_named = !path.empty();
-  if (!is_named) path = fmt::format("~/.aws/{}", usual_name);
-  if (path.starts_with("~/")) path.replace(0, 1, variable({"HOME"}));
+  path = expand_home(is_named ? path : fmt::format("~/.aws/{}", usual_name));
   auto text = read_small_file(path);
   // A container often runs with a home that it may not enter.
   const bool is_absent = errno == ENOENT || errno == ENOTDIR || (errno == EACCES && !is_named);

@@ -72,7 +72,7 @@ std::uint64_t CacheEntry::file_size_for(std::uint64_t object_size) {
 
 std::optional<CacheEntry> CacheEntry::open(const fs::path& path, std::uint64_t object_size) {
   Descriptor file = open_in_use(path, 0);
-  if (!file || !is_within(Share::cache_entries, file.get())) return std::nullopt;
+  if (!file || !is_within(Quota::cache_entries, file.get())) return std::nullopt;
   if (size_of(file) != file_size_for(object_size)) return std::nullopt;
   ::futimens(file.get(), nullptr);
   CacheEntry entry(path, std::move(file), object_size);

@@ -27,11 +27,10 @@ constexpr std::size_t name_size = std::size_t{2} * SHA256_DIGEST_LENGTH;
 // Of the file system, which the cache leaves free for others.
 constexpr std::uint64_t most_headroom = 1024 * MiB;
 
-fs::path folder_of(std::string given) {
+fs::path folder_of(const std::string& given) {
   if (is_url(given)) fail(ErrorKind::argument, "the option cache_dir must be a local folder");
-  if (given.starts_with("~/")) given.replace(0, 1, variable({"HOME"}));
   std::error_code ignored;
-  return fs::absolute(given, ignored) / "objects-v1";
+  return fs::absolute(expand_home(given), ignored) / "objects-v1";
 }
 
 // Holds an entry that nobody uses, so that nobody starts to. False if it is in use.
@@ -135,7 +134,7 @@ Descriptor CacheFolder::lock() const {
 CacheEntry CacheFolder::admit(const fs::path& path,
                               const CacheEntry::Description& description) const {
   const Descriptor locked = lock();
-  if (!is_within(Share::cache_entries, locked.get()))
+  if (!is_within(Quota::cache_entries, locked.get()))
     throw system_failure(path_.string(), "keep another object open", EMFILE);
   std::vector<File> idle = files();
   std::error_code ignored;

@@ -96,8 +96,8 @@ void CurlTransfer::set_connection(const Request& request) {
   set(CURLOPT_UPLOAD_BUFFERSIZE, buffer_size);
   set(CURLOPT_ERRORBUFFER, detail_.data());
   const Trust& trust = request.trust;
-  if (const char* file = trust.file.empty() ? system_certificates() : trust.file.c_str())
-    set(CURLOPT_CAINFO, file);
+  static const char* const usual = system_certificates();
+  if (const char* file = trust.file.empty() ? usual : trust.file.c_str()) set(CURLOPT_CAINFO, file);
   if (!trust.file.empty() || !trust.folder.empty()) {
     set(CURLOPT_CAPATH, trust.folder.empty() ? nullptr : trust.folder.c_str());
   }

@@ -31,7 +31,8 @@ std::string token() {
            "huggingface";
     if (const std::string home = variable({"HF_HOME"}); !home.empty()) path = home;
     const std::string named = variable({"HF_TOKEN_PATH"});
-    text = read_small_file(named.empty() ? (path / "token").string() : named).value_or("");
+    text = read_small_file(expand_home(named.empty() ? (path / "token").string() : named))
+               .value_or("");
   }
   text = std::string(trim(text));
   if (printable(text) != text) {

@@ -108,7 +108,7 @@ detail::Copied Copier::result() const {
   detail::Copied copied{relay.report(), files_};
   Report other = tally.report();
   if (other.bytes > 0) std::swap(copied.report, other);
-  for (const Reason& reason : other.fallbacks) copied.report.fallbacks.push_back(reason);
+  add_new(copied.report.fallbacks, other.fallbacks);
   return copied;
 }
 

@@ -1,18 +1,12 @@
 // Copying files and folders between drives and servers.
 #include "copier.hpp"
 #include "durable.hpp"
+#include "errands.hpp"
 #include "objects.hpp"
 
 namespace headrace::detail {
 
 namespace fs = std::filesystem;
-
-bool names_url(const fs::path& location) { return is_url(location); }
-std::filesystem::path path_inside(const std::filesystem::path& folder, std::string_view name) {
-  return inside(folder, name);
-}
-
-std::string name_to_show(const fs::path& location) { return shown(location); }
 
 Copied copy(const fs::path& source, const fs::path& destination, const Progress& progress) {
   const fs::path to = anchored(destination);
@@ -26,9 +20,12 @@ Copied copy(const fs::path& source, const fs::path& destination, const Progress&
     return copier.result();
   }
   refuse_object(to, copier.runtime);
-  for (const std::string& name : names_to_copy(from, to, HiddenFolders::taken, copier.runtime)) {
-    copier.copy(*copier.runtime.open(inside(from, name)), inside(to, name));
-  }
+  std::vector<FileErrand> errands;
+  for (const std::string& name : names_to_copy(from, to, HiddenFolders::taken, copier.runtime))
+    errands.push_back({inside(from, name), inside(to, name)});
+  check_apart(errands);
+  for (const FileErrand& errand : errands)
+    copier.copy(*copier.runtime.open(errand.from), errand.to);
   return copier.result();
 }
 

@@ -5,6 +5,7 @@
 
 #include "fail.hpp"
 #include "handles.hpp"
+#include "objects.hpp"
 
 namespace headrace {
 
@@ -52,6 +53,10 @@ bool is_taken(const fs::path& path) {
   if (::lstat(path.c_str(), &facts) == 0) return true;
   if (errno == ENOENT || errno == ENOTDIR) return false;
   throw system_failure(path.string(), "examine", errno);
+}
+
+bool is_taken(const fs::path& location, const Runtime& runtime) {
+  return is_url(location) ? is_object(location, runtime) : is_taken(location);
 }
 
 fs::path anchored(const fs::path& path) {

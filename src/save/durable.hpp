@@ -20,6 +20,7 @@ void remove_file(const std::filesystem::path& location, const Runtime& runtime);
 
 /// Whether anything has that name. Throws where that cannot be told.
 bool is_taken(const std::filesystem::path& path);
+bool is_taken(const std::filesystem::path& location, const Runtime& runtime);
 
 /// The path from the root, with no trailing slash, so that it outlasts a change of directory.
 /// A URL only loses that slash.

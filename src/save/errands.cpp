@@ -28,22 +28,6 @@ fs::path place_of(const fs::path& file) {
   return is_url(file) ? file : real_path(anchored(file).parent_path()) / file.filename();
 }
 
-void check_apart(const std::vector<Errand>& errands) {
-  std::map<fs::path, const Errand*> writers;
-  for (const Errand& errand : errands) {
-    if (const auto [first, added] = writers.emplace(place_of(errand.to), &errand); !added) {
-      fail(ErrorKind::argument, "{} and {} would both be written to {}; rename one",
-           shown(first->second->from), shown(errand.from), shown(errand.to));
-    }
-  }
-  for (const Errand& errand : errands) {
-    const auto writer = writers.find(place_of(errand.from));
-    if (writer == writers.end() || writer->second == &errand) continue;
-    fail(ErrorKind::argument, "{}: would be replaced by {}; write into another folder",
-         shown(errand.from), shown(writer->second->from));
-  }
-}
-
 class Planner {
  public:
   Planner(fs::path folder, Form form, const WriteContext& context)
@@ -92,13 +76,13 @@ class Planner {
                                    shown(folder), format_names(left_out)),
                        "Remove the plain file if it is out of date."});
     }
-    if (std::ranges::none_of(errands, &Errand::is_shard)) {
+    if (std::ranges::none_of(errands, &FileErrand::is_shard)) {
       throw Error(ErrorKind::not_found, shown(folder) + ": holds no safetensors or packed file",
                   ENOENT);
     }
   }
 
-  std::vector<Errand> errands;
+  std::vector<FileErrand> errands;
 
  private:
   void add_shard(const fs::path& from, const std::string& original, const std::string& packed) {
@@ -109,7 +93,7 @@ class Planner {
     rivals.erase(packed);
     for (const std::string& name : rivals) {
       const fs::path rival = inside(folder_, name);
-      if (!(is_url(rival) ? is_object(rival, runtime_) : is_taken(rival))) continue;
+      if (!is_taken(rival, runtime_)) continue;
       fail(ErrorKind::argument, "{}: exists, and would be loaded {}; pack into another folder",
            shown(rival),
            name == original ? "in place of its packed form" : "along with " + quote(packed));
@@ -138,8 +122,24 @@ class Planner {
 
 }  // namespace
 
-std::vector<Errand> errands_for(const fs::path& source, const fs::path& destination, Form form,
-                                const WriteContext& context) {
+void check_apart(const std::vector<FileErrand>& errands) {
+  std::map<fs::path, const FileErrand*> writers;
+  for (const FileErrand& errand : errands) {
+    if (const auto [first, added] = writers.emplace(place_of(errand.to), &errand); !added) {
+      fail(ErrorKind::argument, "{} and {} would both be written to {}; rename one",
+           shown(first->second->from), shown(errand.from), shown(errand.to));
+    }
+  }
+  for (const FileErrand& errand : errands) {
+    const auto writer = writers.find(place_of(errand.from));
+    if (writer == writers.end() || writer->second == &errand) continue;
+    fail(ErrorKind::argument, "{}: would be replaced by {}; write into another folder",
+         shown(errand.from), shown(writer->second->from));
+  }
+}
+
+std::vector<FileErrand> errands_for(const fs::path& source, const fs::path& destination, Form form,
+                                    const WriteContext& context) {
   const Runtime& runtime = context.runtime;
   const fs::path to = anchored(destination);
   check_writable(to);
@@ -157,7 +157,7 @@ std::vector<Errand> errands_for(const fs::path& source, const fs::path& destinat
   } else if (file && !looks_like_manifest(start)) {
     planner.add_index(from, *file);
   } else {
-    planner.add_folder(file ? parent_of(from) : from);
+    planner.add_folder(file ? parent_of(anchored(from)) : from);
   }
   check_apart(planner.errands);
   return std::move(planner.errands);

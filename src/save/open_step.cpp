@@ -51,6 +51,10 @@ std::vector<std::uint64_t> candidates_in(const fs::path& run, std::optional<std:
 
 }  // namespace
 
+std::vector<std::uint64_t> OpenStep::candidates(const Checkpoints& run) {
+  return candidates_in(run.folder_, std::nullopt, Runtime::of(Engine::shared()));
+}
+
 struct OpenStep::State {
   State(std::uint64_t its_step, const fs::path& run, const LoadOptions& options)
       : step(its_step),

@@ -60,33 +60,33 @@ class Repacker {
   explicit Repacker(const Progress& progress) : copier_(progress) {}
 
   Repacked pack(const fs::path& source, const fs::path& destination, Codec codec) {
-    for (const Errand& errand : errands_for(source, destination, Form::packed, copier_.context))
+    for (const FileErrand& errand : errands_for(source, destination, Form::packed, copier_.context))
       errand.is_shard ? pack(errand, codec) : copy(errand);
     return result();
   }
 
   Repacked unpack(const fs::path& source, const fs::path& destination) {
     const auto errands = errands_for(source, destination, Form::plain, copier_.context);
-    const auto is_packed = [&](const Errand& errand) {
+    const auto is_packed = [&](const FileErrand& errand) {
       return errand.is_shard && looks_packed(read_start(*open(errand)));
     };
     if (std::ranges::none_of(errands, is_packed))
       fail(ErrorKind::format, "{}: is not packed, or is unpacked there already", shown(source));
-    for (const Errand& errand : errands) errand.is_shard ? unpack(errand) : copy(errand);
+    for (const FileErrand& errand : errands) errand.is_shard ? unpack(errand) : copy(errand);
     return result();
   }
 
  private:
-  std::unique_ptr<Store> open(const Errand& errand) const {
+  std::unique_ptr<Store> open(const FileErrand& errand) const {
     return open_listed_file(errand.from, copier_.runtime);
   }
 
-  void copy(const Errand& errand) {
+  void copy(const FileErrand& errand) {
     if (std::error_code ignored; !fs::equivalent(errand.from, errand.to, ignored))
       copier_.copy(*open(errand), errand.to);
   }
 
-  void pack(const Errand& errand, Codec codec) {
+  void pack(const FileErrand& errand, Codec codec) {
     const Shard shard(open(errand), Verify::automatic, copier_.context.poll);
     const Extent data = shard.framing().data();
     copier_.write(errand.to, data.size, [&](Store& out) {
@@ -95,7 +95,7 @@ class Repacker {
     original_bytes_ += data.end();
   }
 
-  void unpack(const Errand& errand) {
+  void unpack(const FileErrand& errand) {
     const auto store = open(errand);
     const Front front = read_front(*store, copier_.context.poll);
     if (!front.frames) return copy(errand);

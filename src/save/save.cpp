@@ -137,8 +137,7 @@ void mention_rivals(const fs::path& saved, const WriteContext& context) {
     rivals = {usual_model_name, usual_index_name, manifest_name};
   for (const std::string_view rival : rivals) {
     const fs::path path = inside(parent_of(saved), rival);
-    if (name == rival || !(is_url(path) ? is_object(path, context.runtime) : is_taken(path)))
-      continue;
+    if (name == rival || !is_taken(path, context.runtime)) continue;
     context.tally.fallback(
         {"shadowed",
          fmt::format("{} also holds {}, which a loader may take in place of this save.",

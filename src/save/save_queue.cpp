@@ -36,7 +36,7 @@ template <class Condition>
 void SaveQueue::wait_until(Condition condition, const Poll& poll) {
   std::unique_lock lock(mutex_);
   if (!poll) return changed_.wait(lock, condition);
-  while (!changed_.wait_for(lock, std::chrono::milliseconds(50), condition)) {
+  while (!changed_.wait_for(lock, poll_interval, condition)) {
     lock.unlock();
     poll();
     lock.lock();

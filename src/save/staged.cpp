@@ -56,8 +56,7 @@ Report Staged::save(const std::map<std::string, std::string>& keys,
   const auto subject = anchored(path);
   Report report =
       publish_now(subject, chosen, options, std::nullopt, model_publisher(subject, options));
-  const auto refusals = state_->tally.report().fallbacks;
-  report.fallbacks.insert(report.fallbacks.end(), refusals.begin(), refusals.end());
+  add_new(report.fallbacks, state_->tally.report().fallbacks);
   report.device = state_->devices;
   report.snapshot = state_->snapshot.bytes();
   return report;

@@ -46,22 +46,27 @@ void check_same(const struct stat& opened, const struct stat& now, const StoreTr
   if (version(now) == version(opened)) return;
   if (now.st_ino == opened.st_ino && now.st_size < opened.st_size)
     throw io_failure(file, Direction::read, static_cast<std::uint64_t>(now.st_size), 0);
-  fail(ErrorKind::storage, "{}: was changed while it was being read; load it again", file.name);
+  throw Error(ErrorKind::storage,
+              file.name + ": was changed while it was being read; load it again", ESTALE);
+}
+
+StoreTraits traits_of(const fs::path& path, const Descriptor& file, const struct stat& facts) {
+  return {.name = path.string(),
+          .size = static_cast<std::uint64_t>(facts.st_size),
+          .drive = facts.st_dev,
+          .in_memory = is_in_memory(file.get()),
+          .version = fmt::format("{}.{}", facts.st_mtim.tv_sec, facts.st_mtim.tv_nsec)};
 }
 
 class FileStore final : public Store {
  public:
-  FileStore(std::string name, const fs::path& path, Opening opening, Descriptor file,
+  FileStore(StoreTraits traits, const fs::path& path, Opening opening, Descriptor file,
             const struct stat& facts, std::shared_ptr<SharedIoQueue> queue,
             std::shared_ptr<CuFileEngine> cufile)
       : opening_(opening),
         file_(std::move(file)),
         opened_(facts),
-        traits_{.name = std::move(name),
-                .size = static_cast<std::uint64_t>(facts.st_size),
-                .drive = facts.st_dev,
-                .in_memory = is_in_memory(file_.get()),
-                .version = fmt::format("{}.{}", facts.st_mtim.tv_sec, facts.st_mtim.tv_nsec)},
+        traits_(std::move(traits)),
         residency_(file_.get(), traits_.size),
         uncached_(file_.get(), fs::absolute(path), opening, traits_, std::move(queue)),
         direct_(open_cufile_store(std::move(cufile), *this,
@@ -205,8 +210,8 @@ WayBack way_back_to(const fs::path& path, const struct stat& opened, const Store
   return {[=] {
             auto [file, now] = open_regular(path, Opening::snapshot);
             check_same(opened, now, traits, Held::no);
-            return std::make_unique<FileStore>(traits.name, path, Opening::snapshot,
-                                               std::move(file), now, queue, cufile);
+            return std::make_unique<FileStore>(traits, path, Opening::snapshot, std::move(file),
+                                               now, queue, cufile);
           },
           [=] {
             struct stat now{};
@@ -222,12 +227,10 @@ std::unique_ptr<Store> open_file_store(const fs::path& path, Opening opening,
                                        const std::shared_ptr<SharedIoQueue>& queue,
                                        const std::shared_ptr<CuFileEngine>& cufile) {
   auto [file, facts] = open_regular(path, opening);
-  const bool stays_open =
-      opening != Opening::snapshot || is_within(Share::lasting_files, file.get());
-  auto store = std::make_unique<FileStore>(path.string(), path, opening, std::move(file), facts,
-                                           queue, cufile);
-  if (stays_open) return store;
-  const StoreTraits& traits = store->traits();
+  const StoreTraits traits = traits_of(path, file, facts);
+  if (opening != Opening::snapshot || is_within(Quota::lasting_files, file.get()))
+    return std::make_unique<FileStore>(traits, path, opening, std::move(file), facts, queue,
+                                       cufile);
   return make_intermittent(traits, way_back_to(fs::absolute(path), facts, traits, queue, cufile));
 }
 

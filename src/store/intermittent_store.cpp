@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "descriptors.hpp"
+#include "no_direct_path.hpp"
 #include "per_process.hpp"
 
 namespace headrace {
@@ -35,12 +36,15 @@ OpenFiles& open_files() {
   return files->get();
 }
 
-class IntermittentStore final : public Store, public DirectStore {
+class IntermittentStore final : public Store, public NoDirectPath {
   using Held = std::shared_ptr<Store>;  // keeps the file open
 
  public:
   IntermittentStore(StoreTraits traits, WayBack way_back)
-      : traits_(std::move(traits)), way_back_(std::move(way_back)) {}
+      : NoDirectPath({"few_descriptors", "Descriptors are too few to keep every file open for DMA.",
+                      "Raise the limit with 'ulimit -n'."}),
+        traits_(std::move(traits)),
+        way_back_(std::move(way_back)) {}
 
   ~IntermittentStore() override {
     OpenFiles& files = open_files();
@@ -64,6 +68,7 @@ class IntermittentStore final : public Store, public DirectStore {
   void sync() override { hold()->sync(); }
   void check_unchanged() override { way_back_.check(); }
 
+  using NoDirectPath::start;
   void start(const Access& access, Completion done) override {
     const Held file = hold();
     file->start(access, [held = std::make_shared<Held>(file), done = std::move(done)](
@@ -86,27 +91,10 @@ class IntermittentStore final : public Store, public DirectStore {
   DirectStore& direct() override { return *this; }
   SharedReason known_refusal(Direction direction) override {
     if (auto refusal = hold()->direct().known_refusal(direction)) return refusal;
-    return share(few_descriptors());
+    return NoDirectPath::known_refusal(direction);
   }
-  std::optional<Reason> prove(Device& /*device*/, Direction /*direction*/,
-                              bool /*required*/) override {
-    return few_descriptors();
-  }
-  void start(Device& /*device*/, const Access& /*access*/, Completion /*done*/) override {
-    throw Refusal(few_descriptors());
-  }
-  std::unique_ptr<Pin> register_memory(Device& /*device*/,
-                                       std::span<std::byte> /*memory*/) override {
-    return nullptr;
-  }
-  bool is_registered(std::span<const std::byte> /*memory*/) override { return false; }
 
  private:
-  static Reason few_descriptors() {
-    return {"few_descriptors", "Descriptors are too few to keep every file open for DMA.",
-            "Raise the limit with 'ulimit -n'."};
-  }
-
   // Whoever holds a file needs no other to end, so the wait is for one read at most.
   Held hold() {
     OpenFiles& files = open_files();
@@ -114,7 +102,7 @@ class IntermittentStore final : public Store, public DirectStore {
     std::unique_lock lock(files.mutex);
     while (files.find(this) == list.end()) {
       if (list.size() <
-          std::clamp<std::uint64_t>(descriptors_for(Share::intermittent_files), 2, 256)) {
+          std::clamp<std::uint64_t>(descriptors_for(Quota::intermittent_files), 2, 256)) {
         list.push_back({this, way_back_.open()});
       } else if (const auto idle = std::ranges::find(list, 0U, &OpenFile::users);
                  idle != list.end()) {

@@ -202,3 +202,11 @@ def test_the_command_fills_lists_and_prunes(web, model, cache, run, listed, monk
     monkeypatch.delenv("HEADRACE_CACHE_DIR")
     done = run("cache", "fill", model.url)
     assert (done.returncode, "HEADRACE_CACHE_DIR" in done.stderr) == (2, True)
+
+
+def test_a_broken_model_does_not_fill_as_its_index_alone(web, model, cache, run):
+    headrace.save(model.tensors, web.folder / "sharded", max_shard_size="7MB")
+    shard = max(web.folder.glob("sharded/*.safetensors"))
+    os.truncate(shard, shard.stat().st_size - 1)
+    done = run("cache", "fill", f"{web.url}/sharded/model.safetensors.index.json")
+    assert (done.returncode, shard.name in done.stderr) == (1, True)

@@ -148,6 +148,7 @@ def with_optimizer(state):
         (lambda state: state | {"last": state["first"]}, "tied to 'first'"),
         (lambda state: state | {"last": torch.zeros(2, device="meta")}, "meta"),
         (lambda state: state | {"value": torch.zeros(2)}, "lacks it"),
+        (lambda state: state | {"last": {"w": torch.zeros(2)}}, "'last' cannot be restored"),
         (with_optimizer, r"groups have \[2\] parameters"),
         (lambda state: list(state.values()), "saved as a dict"),
     ],
@@ -304,3 +305,27 @@ for step in range(1, 150):
         while saver.poll() is None:
             assert run.restore(state := {}).step == state["t"][0]
     assert run.steps() == [149]
+
+
+TOUCH_FOR_EVER = """
+import os, sys
+print(flush=True)
+while True:
+    os.utime(sys.argv[1])
+"""
+
+
+def test_a_step_that_is_touched_while_it_is_read_is_not_taken_for_damaged(tmp_path):
+    run = headrace.Checkpoints(tmp_path)
+    for step in (1, 2):
+        run.save(step, {"t": torch.ones(1 << 24)}).result()
+    (shard,) = tmp_path.glob("step-000000002/*.safetensors")
+    with subprocess.Popen(
+        [sys.executable, "-c", TOUCH_FOR_EVER, shard], stdout=subprocess.PIPE
+    ) as toucher:
+        try:
+            toucher.stdout.readline()
+            with pytest.raises(headrace.StorageError, match="was changed"):
+                all(run.restore({}).step == 2 for _ in range(1000))
+        finally:
+            toucher.kill()

@@ -72,3 +72,12 @@ def test_ctrl_c_aborts_an_upload(bucket, gateway, model, command):
     os.close(terminal)
     os.close(its_end)
     assert bucket.uploads() == bucket.listed() == []
+
+
+def test_no_file_is_replaced_before_it_is_read(run, tmp_path):
+    (tmp_path / "out/model/model").mkdir(parents=True)
+    (tmp_path / "out/model/z").write_text("outer")
+    (tmp_path / "out/model/model/z").write_text("inner")
+    done = run("cp", tmp_path / "out/model", tmp_path / "out")
+    assert (done.returncode, "would be replaced" in done.stderr) == (2, True)
+    assert (tmp_path / "out/model/z").read_text() == "outer"

@@ -71,6 +71,7 @@ def test_refusals_name_their_fix_and_no_token(hub, monkeypatch, tmp_path):
         headrace.load("hf://org/repo", "cpu")
     (tmp_path / "home/hub").mkdir(parents=True)
     (tmp_path / "home/hub/token").write_bytes(b"\xef\xbb\xbfhush-hush\r\n")
+    monkeypatch.setenv("HF_HOME", "~/hub")
     assert headrace.load("hf://org/repo@refs/pr/1/below", "cpu")
 
 

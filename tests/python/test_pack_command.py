@@ -80,14 +80,15 @@ def test_a_web_servers_folder_is_found_by_the_usual_name(web, model, run):
         assert_same(headrace.load(f"{web.url}/{name}", "cpu"), model.tensors)
 
 
-def test_a_run_stays_a_run(run, tmp_path):
+def test_a_run_stays_a_run(run, tmp_path, monkeypatch):
     headrace.Checkpoints(tmp_path / "run").save(4, mixed()).result()
     assert run("pack", tmp_path / "run", tmp_path / "packed").returncode == 0
     state = {}
     assert headrace.Checkpoints(tmp_path / "packed").restore(state).step == 4
     assert_same(state, mixed())
     manifest = next(tmp_path.glob("packed/*/headrace.json"))
-    assert run("unpack", manifest, tmp_path / "step").returncode == 0
+    monkeypatch.chdir(manifest.parent)
+    assert run("unpack", manifest.name, tmp_path / "step").returncode == 0
     assert contents(tmp_path / "step") == contents(tmp_path / "run" / manifest.parent.name)
 
 

@@ -7,6 +7,7 @@ import tempfile
 
 import pytest
 import restricted
+from files import write
 
 
 @pytest.mark.parametrize("restrictions", ["user", "io_uring", "memlock user"])
@@ -82,6 +83,20 @@ print(*(reason["message"] for reason in tensors.report.fallbacks))
     assert all(entry.stat().st_size for entry in tmp_path.glob("objects-v1/" + "?" * 64))
 
 
+def test_filling_the_cache_may_take_all_the_descriptors_of_the_hard_limit(
+    web, command, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HEADRACE_CACHE_DIR", str(tmp_path / "cache"))
+    urls = [f"{web.url}/{write(web.folder / str(i), {'w': ('U8', [9])}).name}" for i in range(60)]
+
+    def fill(limits):
+        words = ["prlimit", f"--nofile={limits}", command, "cache", "fill", *urls]
+        return subprocess.run(words, capture_output=True, text=True, timeout=120)
+
+    assert "ulimit -n" in fill("128:128").stderr
+    assert fill("128:1024").returncode == 0
+
+
 @pytest.mark.gpu
 def test_a_full_gpu_is_an_error_and_the_engine_goes_on(python, path):
     script = """
@@ -102,3 +117,21 @@ del ballast
 print(torch.equal(headrace.load(path, engine=engine)["w"], state["w"]))
 """
     assert python(script, path).split() == ["refused", "refused", "True", "True"]
+
+
+def test_a_glob_does_not_enter_a_folder_that_it_cannot_match(python):
+    script = f"""
+import os, sys, numpy, headrace
+sys.path.append({os.path.dirname(restricted.__file__)!r})
+from restricted import as_ordinary_user
+os.chdir(sys.argv[1])
+os.mkdir("lost+found", 0)
+os.mkdir("train-0")
+numpy.save("train-0/a.npy", numpy.arange(3))
+list(headrace.Dataset("train-0", 3, framework="np"))
+as_ordinary_user()
+print(*headrace.Dataset("train-*/*.npy", 3, framework="np"))
+"""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        os.chmod(folder, 0o777)
+        assert python(script, folder) == "[0 1 2]"

@@ -160,6 +160,10 @@ def test_the_command_checks_a_file_a_model_and_every_step(command, path, tmp_pat
     done = verify(tmp_path / "run")
     assert (done.returncode, done.stdout.count("verified")) == (1, 2)
     assert f"{shard}: tensor 'b\\u001b[31m' is damaged" in done.stderr
+    shutil.rmtree(shard.parent)
+    (tmp_path / "run/step-000000003/headrace.json").unlink()
+    done = verify(tmp_path / "run")
+    assert (done.returncode, "step-000000003" in done.stderr) == (1, True)
     done = verify(files.write(path, {"t": ("U8", (1,))}), "--json")
     assert done.returncode == 1
     assert "no checksums" in json.loads(done.stdout)["error"]

@@ -47,6 +47,7 @@ struct CacheContents {
 
 CacheContents cache_contents();
 /// Brings a model's files, or any one object, into the cache. Throws unless all is then there.
+/// It holds every object open to the end.
 Copied fill_cache(const Source& source, const Progress& progress);
 /// Down to that size, or else to the cache's bound. Gives what it removed.
 std::vector<CachedObject> prune_cache(std::optional<std::uint64_t> size);

@@ -1,4 +1,4 @@
-// What the Python package needs for its saves. None of it is public, and it may change.
+// What the front ends need for saves and runs. None of it is public, and it may change.
 #pragma once
 
 #include <filesystem>
@@ -19,6 +19,8 @@ void print_unseen_failures();
 /// A step that has been verified. Its files stay open, so a saver cannot change it any more.
 class OpenStep {
  public:
+  /// In order: those that `find` would try, which include any that has lost its manifest.
+  static std::vector<std::uint64_t> candidates(const Checkpoints& run);
   /// The step that Checkpoints::restore takes.
   static std::optional<OpenStep> find(const Checkpoints& run, std::optional<std::uint64_t> step,
                                       LoadOptions options);

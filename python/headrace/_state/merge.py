@@ -81,6 +81,8 @@ class Merge:
                 raise self._misfit(where, "an object was saved there, and there is none to restore")
             return self._plan(current, payload, where, owner)
         if kind == "tensor":
+            if not _frameworks.is_tensor(current):
+                self._check_dropped(current, where, owner)
             try:
                 return self._targets.plan(current, node, owner)
             except (ArgumentError, MismatchError) as error:
