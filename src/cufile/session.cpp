@@ -40,12 +40,13 @@ void Session::condemn(std::uint64_t drive, Direction direction, const Reason& re
 }
 
 void* Session::register_file(int fd, std::uint64_t drive, const std::string& name) {
+  int code = ok;
   try {
     open_driver();
     Description file;
     file.handle.fd = fd;
     void* handle = nullptr;
-    const int code = library_->calls().cuFileHandleRegister(&handle, &file).code;
+    code = library_->calls().cuFileHandleRegister(&handle, &file).code;
     if (code == ok) return handle;
     const bool as_without_udev = code == handle_not_registered || code == internal_error;
     throw Refusal({"cufile_refused_file", fmt::format("cuFile refuses {} (error {}).", name, code),
@@ -53,6 +54,7 @@ void* Session::register_file(int fd, std::uint64_t drive, const std::string& nam
                        ? "It needs udev's data on the drive: give a container /run/udev."
                        : "See what 'gdscheck -p' says of this drive."});
   } catch (const Refusal& refusal) {
+    if (code == invalid_open_flag || code == handle_already_registered) throw;
     condemn(drive, Direction::read, refusal.reason());
     condemn(drive, Direction::write, refusal.reason());
     throw;

@@ -31,7 +31,8 @@ class Session {
   /// Only where there is no node_refusal.
   Library& library() { return *library_; }
   void open_driver() { library_->open_driver(*config_); }
-  /// Gives cuFile's handle for a descriptor, or condemns its mount and throws a Refusal.
+  /// Gives cuFile's handle for a descriptor, or throws a Refusal. That condemns the mount, unless
+  /// the fault is the descriptor's own.
   void* register_file(int fd, std::uint64_t drive, const std::string& name);
 
  private:

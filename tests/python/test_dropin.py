@@ -141,6 +141,22 @@ for at in range(0, 4 * 4096, 4096):
     assert [reason["code"] for reason in report["not_direct"]] == reasons
 
 
+def test_one_refused_descriptor_does_not_take_its_mount_from_nvidia(
+    run_script, fake_cufile, monkeypatch
+):
+    monkeypatch.setenv("HEADRACE_CUFILE_LIBRARY", str(fake_cufile))
+    monkeypatch.setenv("HEADRACE_FORCE_CUFILE", "1")
+    script = """
+import mmap
+open(path, "wb").write(data)
+memory = mmap.mmap(-1, 1 << 20)
+for flags in (os.O_RDONLY | os.O_NONBLOCK, os.O_RDONLY):
+    address = c.addressof(c.c_char.from_buffer(memory))
+    assert lib.cuFileRead(register(path, flags), address, 1 << 20, 0, 0) == 1 << 20
+"""
+    assert run_script(START + script)["routes"] == {"cached": 1 << 20, "direct": 1 << 20}
+
+
 def test_it_has_every_function_of_nvidias_header(run_script):
     try:
         files = importlib.metadata.files("nvidia-cufile")
