@@ -1,8 +1,10 @@
+import contextlib
 import os
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import files
 import pytest
@@ -231,6 +233,27 @@ def test_a_state_that_did_not_fit_is_held_for_a_thread_of_any_name(tmp_path):
     state["t"] += 1
     saver.join()
     assert not headrace.load(tmp_path, "cpu")["t"].any()
+
+
+@pytest.mark.parametrize("fault", ["already holds", "no plan"])
+def test_a_save_that_fails_on_a_lasting_thread_holds_nobody_for_ever(tmp_path, monkeypatch, fault):
+    class Failing(DefaultSavePlanner):
+        def create_local_plan(self):
+            raise ValueError("no plan")
+
+    state = {"t": torch.zeros(1000)}
+    if fault == "no plan":
+        monkeypatch.setattr("headrace.dcp._stage._SECONDS_TO_PLAN", 0.1)
+    else:
+        dcp.save(state, storage_writer=Writer(tmp_path))
+    writer = Writer(tmp_path, engine=headrace.Engine(headrace.Options(snapshot_host_budget=0)))
+    with ThreadPoolExecutor(1) as pool:
+        saved = pool.submit(dcp.save, writer.stage(state), storage_writer=writer, planner=Failing())
+        with pytest.raises(dcp.CheckpointException, match=fault):
+            saved.result()
+        late = pytest.raises(headrace.ArgumentError, match="has not begun to write")
+        with late if fault == "no plan" else contextlib.nullcontext():
+            writer.synchronize_staging()
 
 
 def test_a_load_keeps_to_the_version_that_it_planned_for(path):

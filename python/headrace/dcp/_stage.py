@@ -1,5 +1,6 @@
 import copy
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from .._save import make_save_request
 from .._sources import Sources, source_of
 
 _SECONDS_TO_START = 30
+_SECONDS_TO_PLAN = 600
 
 
 class Stage:
@@ -36,6 +38,7 @@ class Stage:
         self._native: _native.Staged | None = native
         self._is_whole = native.is_whole()
         self._thread: threading.Thread | None = None
+        self._is_writing = False
         self._claimed = threading.Event()
         self._released = threading.Event()
 
@@ -48,6 +51,7 @@ class Stage:
         native = self._native
         if native is None:
             raise ArgumentError("the staged state was let go before it was saved")
+        self._is_writing = True
         keys = {name: source_of(tensor, name)[1].identity() for name, tensor in tensors.items()}
         return parse_report(native.save(keys, path, request))
 
@@ -64,19 +68,27 @@ class Stage:
         try:
             if not self._claimed.wait(_SECONDS_TO_START):
                 raise ArgumentError("this writer stages only the saves that it writes itself")
+            deadline = time.monotonic() + _SECONDS_TO_PLAN
             while not self._is_whole and self._is_in_use() and not self._released.wait(0.05):
-                pass
+                if not (
+                    self._is_writing or self._is_on_own_thread() or time.monotonic() < deadline
+                ):
+                    raise ArgumentError(
+                        "the staged save has not begun to write, and may have failed"
+                    )
         except BaseException:
             self.release()
             raise
 
     def wait_until_saved(self) -> None:
-        # A thread of the caller's own may never end.
-        if self._thread and self._thread.name.startswith("AsyncCheckpoint") and self._is_in_use():
+        if self._thread and self._is_on_own_thread() and self._is_in_use():
             self._thread.join()
 
+    def _is_on_own_thread(self) -> bool:
+        """PyTorch tells a writer nothing of a failure, but such a thread ends with its save."""
+        return self._thread is not None and self._thread.name.startswith("AsyncCheckpoint")
+
     def _is_in_use(self) -> bool:
-        # PyTorch tells a writer nothing of a failure, but the thread of a save ends with it.
         thread = self._thread
         return thread is not None and thread is not threading.current_thread() and thread.is_alive()
 

@@ -92,10 +92,15 @@ class Writer(StorageWriter):
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self.report = None
-        if not kwargs.get("use_collectives", True):
-            raise ArgumentError("a commit needs word from every rank; leave use_collectives on")
-        if is_coordinator:
-            _native.refuse_occupied(self._folder, make_save_request(self._engine, None))
+        try:
+            if not kwargs.get("use_collectives", True):
+                raise ArgumentError("a commit needs word from every rank; leave use_collectives on")
+            if is_coordinator:
+                _native.refuse_occupied(self._folder, make_save_request(self._engine, None))
+        except BaseException:
+            if self._stage is not None:
+                self._stage.release()
+            raise
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
