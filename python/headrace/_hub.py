@@ -45,11 +45,14 @@ def _download_by_name(name: str, subfolder: str, hub: dict[str, Any]) -> str:
         path = os.path.join(subfolder, file)
         return pathlib.Path(huggingface_hub.hf_hub_download(name, path, **hub))
 
-    def download_first(*files: str) -> pathlib.Path:
-        for file in files[:-1]:
-            with contextlib.suppress(EntryNotFoundError):
-                return download(file)
-        return download(files[-1])
+    def download_first(usual: str, *others: str) -> pathlib.Path:
+        try:
+            return download(usual)
+        except EntryNotFoundError:
+            for file in others:
+                with contextlib.suppress(EntryNotFoundError):
+                    return download(file)
+            raise
 
     snapshot = download("config.json").parents[len(pathlib.Path(subfolder).parts)]
     hub = hub | {"revision": snapshot.name}
