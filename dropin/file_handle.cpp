@@ -7,6 +7,7 @@
 #include "fail.hpp"
 #include "gpu.hpp"
 #include "process.hpp"
+#include "reasons.hpp"
 #include "refusal.hpp"
 
 namespace headrace::dropin {

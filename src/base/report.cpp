@@ -6,14 +6,14 @@
 #include "headrace/dataset.hpp"
 #include "headrace/detail/reports.hpp"
 #include "json_output.hpp"
-#include "refusal.hpp"
+#include "tally.hpp"
 
 namespace headrace {
 namespace {
 
 // In the order of the enumeration.
-constexpr std::array<std::string_view, 7> route_names{"direct", "staged",      "cached", "mapped",
-                                                      "compat", "unconfirmed", "remote"};
+constexpr std::array<std::string_view, route_count> route_names{
+    "direct", "staged", "cached", "mapped", "compat", "unconfirmed", "remote"};
 
 Json json_of(const Report& report) {
   return {{"bytes", report.bytes},

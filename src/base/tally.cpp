@@ -2,25 +2,21 @@
 
 #include <algorithm>
 
-#include "headrace/error.hpp"
-
 namespace headrace {
 namespace {
 
 // Adds the reason unless one has its code, and gives the code.
-std::string_view keep_first(std::vector<SharedReason>& reasons, const Reason& reason,
+std::string_view keep_first(std::pmr::vector<SharedReason>& reasons, const Reason& reason,
                             SharedReason shared = nullptr) {
   const auto found = std::ranges::find(reasons, reason.code, &Reason::code);
   if (found != reasons.end()) return (*found)->code;
   return reasons.emplace_back(shared ? std::move(shared) : share(reason))->code;
 }
 
-std::vector<Reason> to_print(const std::vector<SharedReason>& reasons) {
+std::vector<Reason> copies_of(const std::pmr::vector<SharedReason>& reasons) {
   std::vector<Reason> copies;
   copies.reserve(reasons.size());
-  for (const SharedReason& reason : reasons) {
-    copies.push_back({reason->code, printable(reason->message), printable(reason->fix)});
-  }
+  for (const SharedReason& reason : reasons) copies.push_back(*reason);
   return copies;
 }
 
@@ -31,37 +27,38 @@ Tally::Tally(Clocks clocks)
       start_(Clock::now()),
       cpu_start_(clocks == Clocks::wall_until_idle ? 0 : process_cpu_seconds()) {}
 
-void Tally::read_clocks(Report& report) const {
-  report.seconds = in_seconds(Clock::now() - start_);
-  if (clocks_ != Clocks::wall_until_idle) report.cpu_seconds = process_cpu_seconds() - cpu_start_;
+Tally::Times Tally::read_clocks() const {
+  return {in_seconds(Clock::now() - start_),
+          clocks_ == Clocks::wall_until_idle ? 0 : process_cpu_seconds() - cpu_start_};
 }
 
 void Tally::fell_idle() {
+  if (clocks_ == Clocks::until_report) return;
   const std::lock_guard lock(mutex_);
-  if (clocks_ != Clocks::until_report) read_clocks(report_);
+  until_idle_ = read_clocks();
 }
 
 void Tally::count(Route route, std::uint64_t bytes, std::uint64_t storage_bytes) {
   const std::lock_guard lock(mutex_);
-  if (bytes > 0) report_.routes[route] += bytes;
-  report_.bytes += bytes;
-  report_.storage_bytes += storage_bytes;
+  routes_.at(static_cast<std::size_t>(route)) += bytes;
+  bytes_ += bytes;
+  storage_bytes_ += storage_bytes;
 }
 
 void Tally::decoded(const std::string& place, std::uint64_t bytes) {
   const std::lock_guard lock(mutex_);
-  report_.decoded[place] += bytes;
+  decoded_[place] += bytes;
 }
 
 void Tally::verified(bool is_verified) {
   const std::lock_guard lock(mutex_);
-  report_.verified = is_verified;
+  is_verified_ = is_verified;
 }
 
 void Tally::used(DeviceId device, unsigned threads) {
   const std::lock_guard lock(mutex_);
   if (std::ranges::find(devices_, device) != devices_.end()) return;
-  report_.threads += threads;
+  threads_ += threads;
   devices_.push_back(device);
 }
 
@@ -83,19 +80,28 @@ void Tally::fallback(const Reason& reason) {
 
 std::uint64_t Tally::bytes() const {
   const std::lock_guard lock(mutex_);
-  return report_.bytes;
+  return bytes_;
 }
 
 Report Tally::report() const {
   const std::lock_guard lock(mutex_);
-  Report report = report_;
+  const Times times = until_idle_ ? *until_idle_ : read_clocks();
+  Report report{.bytes = bytes_,
+                .storage_bytes = storage_bytes_,
+                .seconds = times.seconds,
+                .cpu_seconds = times.cpu_seconds,
+                .threads = threads_,
+                .verified = is_verified_,
+                .not_direct = copies_of(not_direct_),
+                .fallbacks = copies_of(fallbacks_),
+                .decoded = decoded_};
+  for (std::size_t route = 0; route < route_count; ++route) {
+    if (routes_.at(route) > 0) report.routes.emplace(static_cast<Route>(route), routes_.at(route));
+  }
   for (const DeviceId device : devices_) {
     if (!report.device.empty()) report.device += ',';
     report.device += to_string(device);
   }
-  report.not_direct = to_print(not_direct_);
-  report.fallbacks = to_print(fallbacks_);
-  if (clocks_ == Clocks::until_report || report.seconds == 0) read_clocks(report);
   return report;
 }
 

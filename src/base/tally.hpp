@@ -1,14 +1,19 @@
 #pragma once
 
+#include <array>
+#include <map>
 #include <mutex>
 #include <vector>
 
+#include "arena.hpp"
 #include "clock.hpp"
 #include "headrace/report.hpp"
 #include "headrace/tensor.hpp"
 #include "refusal.hpp"
 
 namespace headrace {
+
+inline constexpr std::size_t route_count = static_cast<std::size_t>(Route::remote) + 1;
 
 /// Gathers one job's report from all of its transfers and threads. Its clocks start with it.
 class Tally {
@@ -39,16 +44,28 @@ class Tally {
   Report report() const;
 
  private:
-  void read_clocks(Report& report) const;
+  struct Times {
+    double seconds = 0;
+    double cpu_seconds = 0;
+  };
+
+  Times read_clocks() const;
 
   const Clocks clocks_;
   const Clock::time_point start_;
   const double cpu_start_;
   mutable std::mutex mutex_;
-  Report report_;  // without what the next three hold
-  std::vector<DeviceId> devices_;
-  std::vector<SharedReason> not_direct_;
-  std::vector<SharedReason> fallbacks_;
+  std::optional<Times> until_idle_;
+  std::array<std::uint64_t, route_count> routes_{};
+  std::uint64_t bytes_ = 0;
+  std::uint64_t storage_bytes_ = 0;
+  unsigned threads_ = 0;
+  bool is_verified_ = false;
+  std::map<std::string, std::uint64_t> decoded_;
+  Arena<64> arena_;
+  std::pmr::vector<DeviceId> devices_{arena_.get()};
+  std::pmr::vector<SharedReason> not_direct_{arena_.get()};
+  std::pmr::vector<SharedReason> fallbacks_{arena_.get()};
 };
 
 }  // namespace headrace

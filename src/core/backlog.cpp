@@ -8,6 +8,8 @@ namespace {
 // The kernel lets one thread at a time write a file's cached pages, and the others spin, which
 // slows that one. A second chunk is enough to overlap the copy from the device.
 constexpr unsigned most_cached_writes = 2;
+// Making a file's queue anew would cost each small write three allocations.
+constexpr std::size_t kept_write_queues = 4;
 
 }  // namespace
 
@@ -157,6 +159,7 @@ PoolUse Backlog::pool_use(DeviceId device) const {
 }
 
 void Backlog::forget_idle_files() {
+  if (cached_writes_.size() <= kept_write_queues) return;
   std::erase_if(cached_writes_, [](const auto& each) {
     return each.second.running == 0 && each.second.waiting.empty();
   });

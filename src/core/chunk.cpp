@@ -1,5 +1,7 @@
 #include "chunk.hpp"
 
+#include <algorithm>
+
 namespace headrace {
 namespace {
 
@@ -34,7 +36,9 @@ std::uint64_t Chunk::size() const {
   return total;
 }
 
-std::vector<Piece> Chunk::pieces_in_slot() const {
+std::optional<std::vector<Piece>> Chunk::pieces_in_slot() const {
+  const auto has_layout = [](const Piece& piece) { return piece.transform.layout != nullptr; };
+  if (extents.size() == 1 && std::ranges::none_of(pieces, has_layout)) return std::nullopt;
   std::vector<Piece> packed;
   packed.reserve(pieces.size());
   auto extent = extents.begin();

@@ -40,7 +40,8 @@ struct Chunk {
   /// Where the bytes that it must move end in the store.
   std::uint64_t needed_end() const { return frames ? frames->stored().end() : pieces.back().end(); }
   /// The pieces as if the extents lay end to end in the file too, each in its simplest form.
-  std::vector<Piece> pieces_in_slot() const;
+  /// Unset where they are so already.
+  std::optional<std::vector<Piece>> pieces_in_slot() const;
 };
 
 }  // namespace headrace

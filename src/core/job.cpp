@@ -5,6 +5,7 @@
 #include "decode_queue.hpp"
 #include "decoding.hpp"
 #include "fail.hpp"
+#include "reasons.hpp"
 #include "text.hpp"
 
 namespace headrace {
@@ -69,7 +70,11 @@ void Job::use_page_cache(Device& device) {
       move(piece.begin(), {piece.first_target(), piece.bytes()});
     }
   } else {
-    for (const Access& access : accesses()) move(access.offset, access.bytes);
+    std::span<std::byte> rest = slot->bytes;
+    for (const auto& [offset, size] : chunk.extents) {
+      move(offset, rest.first(size));
+      rest = rest.subspan(size);
+    }
   }
 }
 
@@ -112,7 +117,8 @@ void Job::copy(Device& device, Hurry hurry) {
     if (!segments.empty()) fence = device.sum({chunk.pieces, segments});
     return;
   }
-  const std::vector<Piece> pieces = chunk.pieces_in_slot();
+  const auto rearranged = chunk.pieces_in_slot();
+  const std::vector<Piece>& pieces = rearranged ? *rearranged : chunk.pieces;
   if (!segments.empty()) decoder = nullptr;
   if (decoder != nullptr) {
     pin_once(*slot, device, ledger->tally());

@@ -41,8 +41,8 @@ std::exception_ptr Ledger::error() const {
 }
 
 bool Ledger::wait_for(std::optional<std::size_t> item, std::chrono::milliseconds timeout) {
+  if (is_idle()) return true;
   std::unique_lock lock(mutex_);
-  if (open_chunks_ == 0) return true;  // without reading the clock
   item_waiters_ += item ? 1U : 0U;
   const bool ended = changed_.wait_for(lock, timeout, [&] {
     if (error_ || open_chunks_ == 0) return true;
@@ -52,12 +52,8 @@ bool Ledger::wait_for(std::optional<std::size_t> item, std::chrono::milliseconds
   return ended;
 }
 
-bool Ledger::is_idle() const {
-  const std::lock_guard lock(mutex_);
-  return open_chunks_ == 0;
-}
-
 void Ledger::drain() {
+  if (is_idle()) return;
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return open_chunks_ == 0; });
 }

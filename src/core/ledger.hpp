@@ -9,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "arena.hpp"
 #include "plan.hpp"
 #include "tally.hpp"
 
@@ -37,6 +38,10 @@ struct Terms {
 class Ledger {
  public:
   Ledger(Tally& tally, const Terms& terms) : tally_(tally), terms_(terms) {}
+  Ledger(const Ledger&) = delete;
+  Ledger& operator=(const Ledger&) = delete;
+  // Whoever closed the last chunk may still have the lock.
+  ~Ledger() { const std::lock_guard lock(mutex_); }
 
   Tally& tally() const { return tally_; }
   const Terms& terms() const { return terms_; }
@@ -55,7 +60,7 @@ class Ledger {
 
   /// Whether the item, or else every item, is filled or the transfer has failed.
   bool wait_for(std::optional<std::size_t> item, std::chrono::milliseconds timeout);
-  bool is_idle() const;
+  bool is_idle() const { return open_chunks_ == 0; }
   /// Sleeps until no chunk is open.
   void drain();
 
@@ -64,8 +69,9 @@ class Ledger {
   const Terms terms_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::size_t open_chunks_ = 0;
-  std::vector<std::uint64_t> open_pieces_;  // by item
+  std::atomic<std::size_t> open_chunks_ = 0;  // changes only under the lock
+  Arena<8> arena_;
+  std::pmr::vector<std::uint64_t> open_pieces_{arena_.get()};  // by item
   unsigned item_waiters_ = 0;
   std::exception_ptr error_;
   std::atomic<bool> has_error_ = false;  // spares the lock

@@ -7,7 +7,7 @@ namespace headrace {
 /// For a store that DMA never reaches.
 class NoDirectPath : public DirectStore {
  public:
-  explicit NoDirectPath(Reason reason) : reason_(share(std::move(reason))) {}
+  explicit NoDirectPath(const Reason& reason) : reason_(share(reason)) {}
 
   SharedReason known_refusal(Direction /*direction*/) override { return reason_; }
   std::optional<Reason> prove(Device& /*device*/, Direction /*direction*/,

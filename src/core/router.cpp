@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fail.hpp"
+#include "reasons.hpp"
 
 namespace headrace {
 namespace {
@@ -14,8 +15,9 @@ namespace {
 
 }  // namespace
 
-Router::Router(Device& device, const Sizing& sizing, const Terms& terms, Tally& tally)
-    : device_(device), sizing_(sizing), terms_(terms), tally_(tally) {
+Router::Router(Device& device, const Sizing& sizing, const Terms& terms, Tally& tally,
+               std::pmr::memory_resource* memory)
+    : device_(device), sizing_(sizing), terms_(terms), tally_(tally), prospects_(memory) {
   if (terms.require == Route::compat || terms.require == Route::unconfirmed) {
     fail(ErrorKind::argument, "the route '{}' is an outcome, and cannot be required",
          to_string(*terms.require));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory_resource>
 
 #include "ledger.hpp"
 #include "sizing.hpp"
@@ -11,7 +12,8 @@ namespace headrace {
 /// Chooses the route of each range for one transfer, and records the reasons.
 class Router {
  public:
-  Router(Device& device, const Sizing& sizing, const Terms& terms, Tally& tally);
+  Router(Device& device, const Sizing& sizing, const Terms& terms, Tally& tally,
+         std::pmr::memory_resource* memory);
 
   /// Comes before a store's first `choose`. Throws if the required route does not work for it.
   void admit(Store& store, const Frames* frames);
@@ -34,7 +36,7 @@ class Router {
   const Sizing& sizing_;
   const Terms& terms_;
   Tally& tally_;
-  std::map<const Store*, Prospect> prospects_;
+  std::pmr::map<const Store*, Prospect> prospects_;
 };
 
 }  // namespace headrace

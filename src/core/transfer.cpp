@@ -5,9 +5,6 @@
 namespace headrace {
 namespace {
 
-// Copying this much takes about as long as waking another thread.
-constexpr std::uint64_t least_share = 256 * KiB;
-
 bool is_cached(const Chunk& chunk) { return chunk.route == Route::cached; }
 
 // A write that makes a file longer runs alone, so a run of them gets its blocks first.
@@ -29,7 +26,7 @@ void reserve_runs(const Plan& plan, Store& store) {
 Transfer::Transfer(Pipeline& pipeline, Tally& tally, const Terms& terms)
     : pipeline_(pipeline),
       ledger_(tally, terms),
-      router_(pipeline.device(), pipeline.sizing(), ledger_.terms(), tally) {}
+      router_(pipeline.device(), pipeline.sizing(), ledger_.terms(), tally, arena_.get()) {}
 
 Transfer::~Transfer() { cancel(); }
 
@@ -99,11 +96,13 @@ void Transfer::help(const Poll& poll) {
 }
 
 void Transfer::wait(const Poll& poll, std::optional<std::size_t> item) {
-  const Pipeline::Caller caller(pipeline_, ledger_);
   try {
-    if (!item && !ledger_.is_idle()) help(poll);
-    while (!ledger_.wait_for(item, poll_interval)) {
-      if (poll) poll();
+    if (!ledger_.is_idle()) {
+      const Pipeline::Caller caller(pipeline_, ledger_);
+      if (!item) help(poll);
+      while (!ledger_.wait_for(item, poll_interval)) {
+        if (poll) poll();
+      }
     }
     throw_if_failed();
     for (Store* store : stores_) {

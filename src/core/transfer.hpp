@@ -4,12 +4,16 @@
 #include <span>
 #include <vector>
 
+#include "arena.hpp"
 #include "ledger.hpp"
 #include "pipeline.hpp"
 #include "poll.hpp"
 #include "router.hpp"
 
 namespace headrace {
+
+/// Copying this much takes about as long as waking another thread.
+inline constexpr std::uint64_t least_share = 256 * KiB;
 
 /// Bytes on their way between stores and one device.
 ///
@@ -49,8 +53,9 @@ class Transfer {
 
   Pipeline& pipeline_;
   Ledger ledger_;
+  Arena<96> arena_;
   Router router_;
-  std::vector<Store*> stores_;
+  std::pmr::vector<Store*> stores_{arena_.get()};
 };
 
 }  // namespace headrace

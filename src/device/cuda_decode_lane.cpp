@@ -7,6 +7,7 @@
 #include "cuda_kernels.hpp"
 #include "cuda_moves.hpp"
 #include "nvcomp.hpp"
+#include "reasons.hpp"
 #include "refusal.hpp"
 
 namespace headrace {

@@ -17,6 +17,7 @@
 #include "fail.hpp"
 #include "gpu.hpp"
 #include "host_gather.hpp"
+#include "reasons.hpp"
 #include "refusal.hpp"
 #include "threads.hpp"
 

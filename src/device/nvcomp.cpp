@@ -7,6 +7,7 @@
 #include "fail.hpp"
 #include "frame.hpp"
 #include "library_search.hpp"
+#include "reasons.hpp"
 #include "refusal.hpp"
 
 namespace headrace::nvcomp {

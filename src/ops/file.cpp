@@ -2,11 +2,13 @@
 
 #include <list>
 
+#include "arena.hpp"
 #include "fail.hpp"
 #include "one_stream.hpp"
 #include "ranges.hpp"
 #include "runtime.hpp"
 #include "transfer.hpp"
+#include "warmth.hpp"
 
 namespace headrace {
 namespace {
@@ -43,12 +45,6 @@ void add_in_batches(Transfer& transfer, Store& store, std::span<const Piece> pie
 
 }  // namespace
 
-struct File::State {
-  Engine engine;
-  std::unique_ptr<Store> store;
-  bool is_writable = false;
-};
-
 struct FileTransfer::State {
   State(std::shared_ptr<void> its_file, SortedRanges& sorted)
       : file(std::move(its_file)),
@@ -72,6 +68,74 @@ struct FileTransfer::State {
   Tally tally;
   std::list<Transfer> parts;  // one for each device; last, so that they drain first
 };
+
+struct File::State : std::enable_shared_from_this<State> {
+  State(Engine its_engine, const std::filesystem::path& path, OpenMode mode)
+      : engine(std::move(its_engine)),
+        store(Runtime::of(engine).open(path, opening_for(mode))),
+        is_writable(mode != OpenMode::read) {}
+
+  std::uint64_t size() { return last_size = store->current_size(); }
+  FileTransfer start(std::span<const FileRange> ranges, Terms terms, std::uint64_t file_size,
+                     bool will_wait);
+  FileTransfer read_small(const FileRange& range, const Terms& terms, bool will_wait);
+
+  const Engine engine;
+  const std::unique_ptr<Store> store;
+  const bool is_writable;
+  std::atomic<std::uint64_t> last_size = store->traits().size;
+  Warmth warmth;
+};
+
+FileTransfer File::State::start(std::span<const FileRange> ranges, Terms terms,
+                                std::uint64_t file_size, bool will_wait) {
+  Arena<512> arena;
+  SortedRanges sorted =
+      sort_ranges(terms.direction, ranges, file_size, store->traits().name, arena.get());
+  check_one_stream(sorted.by_device, terms.stream.value_or(nullptr), "buffers");
+  // With no bytes to move, a required route is still checked.
+  if (sorted.by_device.empty() && !ranges.empty()) {
+    sorted.by_device.try_emplace(ranges.front().buffer.device.ordinal());
+  }
+
+  auto state = std::make_unique<FileTransfer::State>(shared_from_this(), sorted);
+  for (const FileRange& range : ranges) {
+    if (range.buffer.owner) state->held.push_back(range.buffer.owner);
+  }
+  terms.is_brief = sorted.bytes <= most_brief_bytes;
+  for (const auto& [ordinal, lists] : sorted.by_device) {
+    Pipeline& pipeline = Runtime::of(engine).pipeline(DeviceId::from_ordinal(ordinal));
+    state->parts.emplace_back(pipeline, state->tally, terms).admit(*store);
+  }
+  const bool writes = terms.direction == Direction::write;
+  auto part = state->parts.begin();
+  for (const auto& [ordinal, lists] : sorted.by_device) {
+    for (const auto& list : lists) add_in_batches(*part, *store, list, writes, will_wait);
+    ++part;
+  }
+  return FileTransfer(std::move(state));
+}
+
+// A read through the page cache touches none of the buffer past the file's end, and mostly ends
+// within the call. So it goes by the last size, and only asks for that if it has not ended well.
+FileTransfer File::State::read_small(const FileRange& range, const Terms& terms, bool will_wait) {
+  const auto lies_within = [&](std::uint64_t end) {
+    return range.offset <= end && range.buffer.size <= end - range.offset;
+  };
+  const std::uint64_t end = last_size;
+  const bool is_cached =
+      terms.require ? terms.require == Route::cached
+                    : !Runtime::of(engine).settings().force_cufile && warmth.is_warm(*store, end);
+  if (is_cached && lies_within(end)) {
+    Terms through_cache = terms;
+    through_cache.fills_cache = true;
+    FileTransfer transfer = start({&range, 1}, through_cache, end, will_wait);
+    if (transfer.done() ? transfer.state_->tally.bytes() == range.buffer.size : lies_within(size()))
+      return transfer;
+    transfer.cancel();
+  }
+  return start({&range, 1}, terms, size(), will_wait);
+}
 
 FileTransfer::FileTransfer(std::unique_ptr<State> state) : state_(std::move(state)) {}
 FileTransfer::FileTransfer(FileTransfer&&) noexcept = default;
@@ -115,12 +179,10 @@ void FileTransfer::cancel() {
 
 File::File(const std::filesystem::path& path, OpenMode mode, const std::optional<Engine>& engine) {
   check_location(path);
-  const Engine chosen = engine_or_shared(engine);
-  state_ = std::make_shared<State>(
-      State{chosen, Runtime::of(chosen).open(path, opening_for(mode)), mode != OpenMode::read});
+  state_ = std::make_shared<State>(engine_or_shared(engine), path, mode);
 }
 
-std::uint64_t File::size() const { return state_->store->current_size(); }
+std::uint64_t File::size() const { return state_->size(); }
 void File::sync() const { state_->store->sync(); }
 
 FileTransfer File::read(const Region& buffer, std::uint64_t offset,
@@ -144,30 +206,10 @@ FileTransfer File::writev(std::span<const FileRange> ranges, const TransferOptio
 
 FileTransfer File::start(bool writes, std::span<const FileRange> ranges,
                          const TransferOptions& options) const {
-  Store& store = *state_->store;
-  const Direction direction = writes ? Direction::write : Direction::read;
-  SortedRanges sorted = sort_ranges(direction, ranges, writes ? 0 : size(), store.traits().name);
-  check_one_stream(sorted.by_device, options.stream.value_or(nullptr), "buffers");
-  // With no bytes to move, a required route is still checked.
-  if (sorted.by_device.empty() && !ranges.empty()) {
-    sorted.by_device.try_emplace(ranges.front().buffer.device.ordinal());
-  }
-
-  auto state = std::make_unique<FileTransfer::State>(state_, sorted);
-  for (const FileRange& range : ranges) {
-    if (range.buffer.owner) state->held.push_back(range.buffer.owner);
-  }
-  const Terms terms{direction, options.require, options.stream, sorted.bytes <= most_brief_bytes};
-  for (const auto& [ordinal, lists] : sorted.by_device) {
-    Pipeline& pipeline = Runtime::of(state_->engine).pipeline(DeviceId::from_ordinal(ordinal));
-    state->parts.emplace_back(pipeline, state->tally, terms).admit(store);
-  }
-  auto part = state->parts.begin();
-  for (const auto& [ordinal, lists] : sorted.by_device) {
-    for (const auto& list : lists) add_in_batches(*part, store, list, writes, options.will_wait);
-    ++part;
-  }
-  return FileTransfer(std::move(state));
+  const Terms terms{writes ? Direction::write : Direction::read, options.require, options.stream};
+  if (!writes && ranges.size() == 1 && ranges[0].buffer.size <= least_share)
+    return state_->read_small(ranges[0], terms, options.will_wait);
+  return state_->start(ranges, terms, writes ? 0 : size(), options.will_wait);
 }
 
 std::shared_ptr<void> File::register_buffer(const Region& buffer) const {

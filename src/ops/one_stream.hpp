@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <string_view>
 
 #include "fail.hpp"
@@ -9,8 +8,7 @@
 namespace headrace {
 
 /// Throws if a job names a stream for memory on several GPUs. The keys are devices' ordinals.
-template <class Share>
-void check_one_stream(const std::map<int, Share>& by_device, Stream stream, std::string_view what) {
+void check_one_stream(const auto& by_device, Stream stream, std::string_view what) {
   const std::size_t gpus = by_device.size() - by_device.count(DeviceId().ordinal());
   if (gpus > 1 && stream != nullptr) {
     fail(ErrorKind::argument, "a stream belongs to one GPU, but the {} are on {}", what, gpus);

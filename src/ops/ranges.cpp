@@ -32,9 +32,10 @@ std::uint64_t count_of(const FileRange& range, Direction direction, std::uint64_
 }  // namespace
 
 SortedRanges sort_ranges(Direction direction, std::span<const FileRange> ranges,
-                         std::uint64_t file_size, std::string_view file) {
-  SortedRanges sorted;
-  std::vector<std::pair<std::uint64_t, std::size_t>> order;
+                         std::uint64_t file_size, std::string_view file,
+                         std::pmr::memory_resource* memory) {
+  SortedRanges sorted{.by_device = decltype(SortedRanges::by_device)(memory)};
+  std::pmr::vector<std::pair<std::uint64_t, std::size_t>> order(memory);
   sorted.counts.reserve(ranges.size());
   order.reserve(ranges.size());
   for (std::size_t i = 0; i < ranges.size(); ++i) {
@@ -53,9 +54,8 @@ SortedRanges sort_ranges(Direction direction, std::span<const FileRange> ranges,
     reached = piece.end();
     auto& lists = sorted.by_device[ranges[i].buffer.device.ordinal()];
     const auto latest = lists.end() - std::min(lists_to_try, std::ssize(lists));
-    const auto room = std::find_if(latest, lists.end(), [&](const std::vector<Piece>& list) {
-      return list.back().end() <= piece.origin;
-    });
+    const auto room = std::find_if(
+        latest, lists.end(), [&](const auto& list) { return list.back().end() <= piece.origin; });
     (room == lists.end() ? lists.emplace_back() : *room).push_back(piece);
   }
   return sorted;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "no_direct_path.hpp"
+#include "reasons.hpp"
 
 namespace headrace {
 

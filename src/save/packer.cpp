@@ -5,6 +5,7 @@
 
 #include "blocking_pool.hpp"
 #include "packed.hpp"
+#include "reasons.hpp"
 #include "staging_memory.hpp"
 
 namespace headrace {

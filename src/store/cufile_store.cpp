@@ -4,6 +4,7 @@
 
 #include "access.hpp"
 #include "fail.hpp"
+#include "reasons.hpp"
 
 namespace headrace {
 namespace {

@@ -32,6 +32,44 @@ TEST_P(FileApi, ReadsAnyRangeByEveryRouteAndTouchesNothingElse) {
   }
 }
 
+TEST_P(FileApi, ASmallReadSeesThatTheFileHasShrunkOrGrown) {
+  faults.is_cached = [](Extent) { return true; };
+  const File file = open_file();
+  for (const std::optional<Route> route : {std::optional(Route::cached), std::optional<Route>()}) {
+    for (std::size_t round = 0; round < 8; ++round) {
+      const Bytes stored = content.substr(0, std::array{9000U, 5000U, 9000U, 100U}.at(round % 4));
+      folder.write("file", stored);
+      const Region buffer = upload(Bytes(4096, 'x'));
+      FileTransfer transfer = file.read(buffer, 4096, {.require = route});
+      const Bytes part = stored.substr(std::min<std::size_t>(4096, stored.size()), 4096);
+      EXPECT_EQ(transfer.result().bytes, part.size());
+      EXPECT_THAT(transfer.counts(), ElementsAre(part.size()));
+      EXPECT_TRUE(same_values(download(buffer), part + Bytes(4096 - part.size(), 'x')));
+      for (std::size_t i = 0; i < 64; ++i) file.read(buffer.subrange(0, 9), 0).result();
+    }
+  }
+}
+
+TEST_P(FileApi, SmallReadsStopAskingWhatIsCachedOnlyWhileAllOfTheFileIs) {
+  std::uint64_t cached_end = content.size();
+  int questions = 0;
+  faults.is_cached = [&](Extent extent) { return ++questions, extent.end() <= cached_end; };
+  const File file = open_file();
+  const Region buffer = upload(Bytes(4096, 'x'));
+  const auto cached_of = [&](int reads, std::uint64_t offset) {
+    std::size_t cached = 0;
+    for (int i = 0; i < reads; ++i)
+      cached += file.read(buffer, offset).result().routes.count(Route::cached);
+    return cached;
+  };
+  EXPECT_EQ(cached_of(640, 0), 640U);
+  EXPECT_EQ(questions, 63 + 10);
+  cached_end = MiB;
+  EXPECT_EQ(cached_of(100, 2 * MiB), 63U);
+  EXPECT_EQ(cached_of(200, 0), 200U);
+  EXPECT_EQ(cached_of(100, 2 * MiB), 0U);
+}
+
 TEST_P(FileApi, ReadvTakesRangesInAnyOrderThatOverlapOrPassTheEnd) {
   const File file = open_file();
   for (const Route route : every_route) {
@@ -191,6 +229,17 @@ TEST_P(FileStreams, ATransferWaitsForItsStreamAndForNoOther) {
   finish_scribbling();
   EXPECT_TRUE(same_values(download(late), Bytes(100, '\xee') + content.substr(0, 4900)));
   EXPECT_EQ(read_file(path).substr(9000, 100), Bytes(100, '\xee'));
+}
+
+TEST_P(FileStreams, ASmallReadThatMustWaitStopsAtTheEndOfAFileThatHasShrunk) {
+  const File file = open_file();
+  fs::resize_file(path, 100);
+  const Region buffer = upload(Bytes(5000, 'x'));
+  FileTransfer read =
+      file.read(buffer, 0, {.stream = scribble_later(buffer), .require = Route::cached});
+  EXPECT_EQ(read.result().bytes, 100U);
+  finish_scribbling();
+  EXPECT_TRUE(same_values(download(buffer), content.substr(0, 100) + Bytes(4900, '\xee')));
 }
 
 TEST_P(FileStreams, CancellingDoesNotWaitForTheStreamAndMovesNothing) {

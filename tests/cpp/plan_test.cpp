@@ -35,7 +35,7 @@ void expect_within_limits(const Chunk& chunk) {
   const std::uint64_t unit = chunk.route == Route::cached ? 1 : 4096;
   for (const Extent& extent : chunk.extents) EXPECT_EQ((extent.offset | extent.size) % unit, 0U);
   EXPECT_LE(chunk.size(), chunk.route == Route::mapped ? limits.window_size : limits.slot_size);
-  for (const Piece& piece : chunk.pieces_in_slot()) {
+  for (const Piece& piece : chunk.pieces_in_slot().value_or(chunk.pieces)) {
     EXPECT_GE(piece.begin(), chunk.extents[0].offset);
     EXPECT_LE(piece.end(), chunk.extents[0].offset + chunk.size());
     EXPECT_TRUE(piece.transform.is_plain() || piece.end() - piece.begin() <= limits.slot_size);

@@ -7,6 +7,7 @@
 #include "arithmetic.hpp"
 #include "compressor.hpp"
 #include "host_device.hpp"
+#include "reasons.hpp"
 #include "store.hpp"
 
 namespace headrace::test {
