@@ -36,15 +36,12 @@ OpenFiles& open_files() {
   return files->get();
 }
 
-class IntermittentStore final : public Store, public NoDirectPath {
+class IntermittentStore final : public Store {
   using Held = std::shared_ptr<Store>;  // keeps the file open
 
  public:
   IntermittentStore(StoreTraits traits, WayBack way_back)
-      : NoDirectPath({"few_descriptors", "Descriptors are too few to keep every file open for DMA.",
-                      "Raise the limit with 'ulimit -n'."}),
-        traits_(std::move(traits)),
-        way_back_(std::move(way_back)) {}
+      : traits_(std::move(traits)), way_back_(std::move(way_back)) {}
 
   ~IntermittentStore() override {
     OpenFiles& files = open_files();
@@ -68,7 +65,6 @@ class IntermittentStore final : public Store, public NoDirectPath {
   void sync() override { hold()->sync(); }
   void check_unchanged() override { way_back_.check(); }
 
-  using NoDirectPath::start;
   void start(const Access& access, Completion done) override {
     const Held file = hold();
     file->start(access, [held = std::make_shared<Held>(file), done = std::move(done)](
@@ -87,14 +83,27 @@ class IntermittentStore final : public Store, public NoDirectPath {
     return reasons_;
   }
 
-  // DMA is proven of a descriptor, and takes too long to prove again for each.
-  DirectStore& direct() override { return *this; }
-  SharedReason known_refusal(Direction direction) override {
-    if (auto refusal = hold()->direct().known_refusal(direction)) return refusal;
-    return NoDirectPath::known_refusal(direction);
-  }
+  DirectStore& direct() override { return direct_; }
 
  private:
+  // DMA is proven of a descriptor, and takes too long to prove again for each.
+  class Unproven final : public NoDirectPath {
+   public:
+    explicit Unproven(IntermittentStore& store)
+        : NoDirectPath({"few_descriptors",
+                        "Descriptors are too few to keep every file open for DMA.",
+                        "Raise the limit with 'ulimit -n'."}),
+          store_(store) {}
+
+    SharedReason known_refusal(Direction direction) override {
+      if (auto refusal = store_.hold()->direct().known_refusal(direction)) return refusal;
+      return NoDirectPath::known_refusal(direction);
+    }
+
+   private:
+    IntermittentStore& store_;
+  };
+
   // Whoever holds a file needs no other to end, so the wait is for one read at most.
   Held hold() {
     OpenFiles& files = open_files();
@@ -125,6 +134,7 @@ class IntermittentStore final : public Store, public NoDirectPath {
   const StoreTraits traits_;
   const WayBack way_back_;
   std::vector<Reason> reasons_;
+  Unproven direct_{*this};
 };
 
 }  // namespace
