@@ -18,17 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 
-fs::path cached_snapshot(const fs::path& repository) {
-  const fs::path snapshots = repository / "snapshots";
-  const Names revisions = names_in(snapshots);
-  const std::string main(trim(read_small_file(repository / "refs/main").value_or("")));
-  if (std::ranges::binary_search(revisions, main)) return snapshots / main;
-  if (revisions.size() == 1) return snapshots / revisions[0];
-  fail(ErrorKind::argument,
-       "{}: has {} snapshots, and refs/main names none of them; give one's folder",
-       repository.string(), revisions.size());
-}
-
 // With no index, names such as "model-00001-of-00003.safetensors" still show what is missing.
 void check_numbered_shards(const fs::path& folder, Names shards) {
   constexpr std::size_t digits = 5;
@@ -130,6 +119,17 @@ Names names_if_any(const fs::path& folder, const Runtime& runtime) {
     names.push_back(std::move(object.name));
   }
   return names;
+}
+
+fs::path cached_snapshot(const fs::path& repository) {
+  const fs::path snapshots = repository / "snapshots";
+  const Names revisions = names_in(snapshots);
+  const std::string main(trim(read_small_file(repository / "refs/main").value_or("")));
+  if (std::ranges::binary_search(revisions, main)) return snapshots / main;
+  if (revisions.size() == 1) return snapshots / revisions[0];
+  fail(ErrorKind::argument,
+       "{}: has {} snapshots, and refs/main names none of them; give one's folder",
+       repository.string(), revisions.size());
 }
 
 std::vector<fs::path> model_files_in(const fs::path& folder, const Runtime& runtime) {

@@ -20,6 +20,9 @@ std::vector<std::string> names_if_any(const std::filesystem::path& folder);
 /// The same for a folder that may be remote, where hidden names count too.
 std::vector<std::string> names_if_any(const std::filesystem::path& folder, const Runtime& runtime);
 
+/// Of a repository's folder in the Hugging Face cache: that of refs/main, or else the only one.
+std::filesystem::path cached_snapshot(const std::filesystem::path& repository);
+
 /// The files that stand for the model in a folder: its manifest, its index, or else all its
 /// safetensors files, packed or not, but those of a save that was never committed.
 /// A repository's folder in the Hugging Face cache stands for its main snapshot.

@@ -46,12 +46,13 @@ class Planner {
     errands.push_back({index, inside(folder_, file_name_of(index))});
   }
 
-  // Hidden folders are such as ".git", which holds every file once more.
+  // Hidden folders are such as ".git", which holds every file once more. It takes "blobs" too to
+  // make a Hugging Face cache, since a wrong guess would leave out the rest of the folder.
   void add_folder(fs::path folder) {
     if (std::error_code ignored; !is_url(folder) &&
                                  fs::is_directory(folder / "snapshots", ignored) &&
                                  fs::is_directory(folder / "blobs", ignored)) {
-      folder = parent_of(model_files_in(folder, runtime_).front());
+      folder = cached_snapshot(folder);
     }
     const auto names = names_to_copy(folder, folder_, HiddenFolders::left_out, runtime_);
     const Names all(names.begin(), names.end());

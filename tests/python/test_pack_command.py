@@ -49,6 +49,23 @@ def test_a_folder_comes_back_whole(folder, run, tmp_path):
         assert packed[key] == unpacked[key]
 
 
+@pytest.mark.parametrize("subfolder", ["", "unet"])
+def test_of_a_hugging_face_cache_only_the_main_snapshot_is_taken(subfolder, run, tmp_path):
+    repository = tmp_path / "models--org--name"
+    for part in ("blobs", "refs"):
+        (repository / part).mkdir(parents=True)
+    for revision, tensors in {"abc": mixed(), "old": {"w": torch.ones(3)}}.items():
+        headrace.save(tensors, repository / "blobs" / f"{revision}.safetensors")
+        link = repository / "snapshots" / revision / subfolder / "model.safetensors"
+        link.parent.mkdir(parents=True)
+        link.symlink_to(repository / "blobs" / f"{revision}.safetensors")
+    (repository / "refs/main").write_text("abc")
+    report_of(run("pack", "--json", repository, tmp_path / "packed"))
+    packed = tmp_path / "packed" / subfolder / "model.safetensors.hrpack"
+    assert [each for each in tmp_path.glob("packed/**/*") if each.is_file()] == [packed]
+    assert_same(headrace.load(packed, "cpu"), mixed())
+
+
 def test_the_other_commands_take_it(folder, run, tmp_path):
     packed = tmp_path / "packed"
     assert "Packed 6 files" in run("pack", folder / "model.safetensors.index.json", packed).stdout
