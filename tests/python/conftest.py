@@ -56,6 +56,16 @@ def python():
     return run
 
 
+@pytest.fixture(scope="session")
+def own_mounts():
+    """The words before a command that may mount what it likes, unseen by others."""
+    words = ["unshare", "--map-root-user", "--mount"]
+    trial = subprocess.run([*words, "mount", "-t", "tmpfs", "none", ROOT], capture_output=True)
+    if trial.returncode != 0:
+        pytest.skip("needs mounts of its own")
+    return words
+
+
 @pytest.fixture
 def kill_and_resume(tmp_path, device):
     """Runs an example in the folder "unbroken", and in "killed" with a kill after its first

@@ -126,12 +126,10 @@ def test_on_tmpfs_nothing_is_cold(bench):
     assert all(each["warm"] or each["direction"] == "write" for each in result["measurements"])
 
 
-def test_the_default_size_fits_a_small_mount(command, folder):
-    script = 'mount -t tmpfs -o size=64m none "$1" || exit 77; exec "$0" bench "$@"'
-    words = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, command, folder]
+def test_the_default_size_fits_a_small_mount(own_mounts, command, folder):
+    script = 'mount -t tmpfs -o size=64m none "$1" && exec "$0" bench "$@"'
+    words = [*own_mounts, "sh", "-c", script, command, folder]
     done = subprocess.run([*words, "--seconds=0.5", "--json"], capture_output=True, text=True)
-    if done.returncode == 77 or done.stderr.startswith("unshare:"):
-        pytest.skip("needs mounts of its own")
     assert json.loads(done.stdout)["scratch_bytes"] == 32 << 20
 
 

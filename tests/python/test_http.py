@@ -3,6 +3,7 @@
 import json
 import pathlib
 import shutil
+import subprocess
 
 import numpy
 import pytest
@@ -32,6 +33,28 @@ def test_a_certificate_is_checked_for_its_authority_and_its_name(nginx, model, m
         headrace.load(url.replace("127.0.0.1", "localhost"), "cpu")
     with pytest.raises(headrace.StorageError, match="less safe"):
         headrace.load(f"{nginx.secure_url}/insecure.safetensors", "cpu")
+
+
+@pytest.mark.usefixtures("model")
+@pytest.mark.parametrize(
+    ("bundle", "is_found"),
+    [
+        ("/etc/ssl/certs/ca-certificates.crt", True),  # Debian
+        ("/etc/pki/tls/certs/ca-bundle.crt", True),  # Red Hat
+        ("/etc/ssl/ca-bundle.pem", True),  # SUSE
+        ("/etc/ssl/cert.pem", True),  # Alpine
+        ("/etc/elsewhere.pem", False),
+    ],
+)
+def test_the_systems_certificates_are_found(
+    own_mounts, command, nginx, bundle, is_found, monkeypatch
+):
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    script = 'mount -t tmpfs none /etc && install -D "$1" "$2" && exec "$0" load --device cpu "$3"'
+    words = [command, nginx.certificate, bundle, f"{nginx.secure_url}/model.safetensors"]
+    done = subprocess.run([*own_mounts, "sh", "-c", script, *words], capture_output=True, text=True)
+    assert (done.returncode == 0, "not trusted" in done.stderr) == (is_found, not is_found), done
 
 
 def test_every_reader_takes_a_url(model, device):

@@ -125,7 +125,7 @@ def test_promtool_accepts_the_text(promtool, model):
     promtool("check", "metrics", text=text)
 
 
-def test_an_odd_mount_stays_text_in_its_label(promtool, tmp_path):
+def test_an_odd_mount_stays_text_in_its_label(own_mounts, promtool, tmp_path):
     mount = tmp_path / ODD
     mount.mkdir()
     script = """
@@ -134,9 +134,6 @@ subprocess.run(["mount", "-t", "tmpfs", "none", sys.argv[1]], check=True)
 headrace.save({"a": numpy.ones(5)}, sys.argv[1] + "/file")
 print(headrace.stats().to_prometheus())
 """
-    own_mounts = ["unshare", "--map-root-user", "--mount"]
-    if subprocess.run([*own_mounts, "true"], capture_output=True).returncode != 0:
-        pytest.skip("needs a mount namespace")
     text = subprocess.check_output([*own_mounts, sys.executable, "-c", script, mount], text=True)
     assert '/a\\"b\\\\c\\\\u000ad\'<é>",direction=' in text
     promtool("check", "metrics", text=text)
