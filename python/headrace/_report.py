@@ -75,7 +75,10 @@ def warn_about(report: Report) -> Report:
 
 
 def combined(reports: list[Report]) -> Report:
-    """The report of a job that consisted of these, one after another."""
+    """The report of a job that consisted of these, one after another.
+
+    `snapshot` is not summed: the files of a job share one, and each reports all of it.
+    """
 
     def totals(field: str) -> dict[str, int]:
         total: collections.Counter[str] = collections.Counter()

@@ -189,8 +189,10 @@ def test_damaged_steps_are_passed_over_with_a_warning(run, tmp_path, device):
         run.restore(state, 3)
     assert (state["a"].sum(), state["n"]) == (0, 0)
     with pytest.warns(UserWarning, match="Step [23] was passed over") as caught:
-        assert run.restore(state).step == 1
+        restored = run.restore(state)
     assert (len(caught), state["a"].sum(), state["b"].sum(), state["n"]) == (2, 9, 9, 1)
+    codes = [reason["code"] for reason in restored.report.fallbacks]
+    assert (restored.step, codes.count("damaged_step")) == (1, 2)
     damage(tmp_path / "run/step-000000001")
     with pytest.raises(headrace.ChecksumError, match="step-000000003"):
         run.restore(state)

@@ -13,6 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
+from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 
 import headrace
 from headrace.dcp import Reader, Writer
@@ -164,6 +165,17 @@ def test_async_save_keeps_the_state_at_the_call(budget, tmp_path, device):
     matrix += 1
     dcp.save(state, storage_writer=writer, checkpoint_id=tmp_path / "later")
     assert (headrace.load(tmp_path / "later", "cpu")["m.a"] == 4).all()
+
+
+def test_a_rank_with_several_pieces_of_a_tensor_reports_them_all(tmp_path, device):
+    whole = torch.randn(7, 100, device=device)
+    pieces = LocalShardsWrapper([whole[:, :30].clone(), whole[:, 30:].clone()], [(0, 0), (0, 30)])
+    writer = Writer(tmp_path, engine=headrace.Engine(headrace.Options(snapshot_host_budget=0)))
+    dcp.async_save({"w": pieces}, storage_writer=writer).result()
+    assert len(list(tmp_path.glob("*.safetensors"))) == 2
+    files.assert_same(headrace.load(tmp_path, device), {"w": whole})
+    assert writer.report.snapshot == {"streamed": whole.nbytes}
+    assert writer.report.bytes == sum(writer.report.routes.values()) >= whole.nbytes
 
 
 def test_planners_that_change_tensors(tmp_path):
