@@ -22,7 +22,8 @@ class StoreConformance : public testing::TestWithParam<std::string> {
     rlimit limit{};
     getrlimit(RLIMIT_NOFILE, &limit);
     const auto lowest_free = static_cast<rlim_t>(Descriptor(::dup(1)).get());
-    const rlimit scarce{lowest_free + 1, limit.rlim_max};
+    // One for the file, and two for the pipe without which UBSan calls every vptr invalid.
+    const rlimit scarce{lowest_free + 3, limit.rlim_max};
     if (GetParam() == "few_descriptors") setrlimit(RLIMIT_NOFILE, &scarce);
     store =
         GetParam() == "short_reads"
