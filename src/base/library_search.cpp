@@ -46,7 +46,7 @@ Paths listed_in(const char* variable) {
 void add_python_packages(Paths& folders, Paths loaded, Names packages) {
   std::error_code ignored;
   const fs::path program = loaded.emplace_back(fs::read_symlink("/proc/self/exe", ignored));
-  Paths sites;
+  Paths sites = listed_in("PYTHONPATH");
   for (const fs::path& file : loaded) {
     const std::size_t at = file.native().find("-packages/");
     if (at != std::string::npos) sites.emplace_back(file.native().substr(0, at) + "-packages");

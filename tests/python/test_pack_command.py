@@ -1,5 +1,6 @@
 """headrace pack and headrace unpack"""
 
+import importlib.metadata
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from files import assert_same, contents
 from test_packed import mixed, weights
 
 import headrace
+from headrace._command import PROGRAM
 
 
 @pytest.fixture
@@ -205,15 +207,33 @@ def test_what_cannot_be_done_is_named(folder, run, tmp_path):
     assert (contents(folder), out.exists()) == (before, False)
 
 
-def test_gdeflate_names_what_it_needs(command, path, tmp_path):
+@pytest.fixture
+def run_alone(path, tmp_path):
+    """Runs the command away from Python's packages. `path` is a model that needs nvCOMP."""
     headrace.save(mixed(), path, codec="gdeflate")
-    alone = shutil.copy(command, tmp_path)
+    alone = shutil.copy(PROGRAM, tmp_path)
+
+    def run(*arguments, **variables):
+        return subprocess.run([alone, *arguments], capture_output=True, text=True, env=variables)
+
+    if run("load", path).returncode == 0:
+        pytest.skip("nvCOMP is installed for the whole system")
+    return run
+
+
+def test_gdeflate_names_what_it_needs(run_alone, path, tmp_path):
     for arguments in (["load", path], ["pack", "--codec", "gdeflate", path, tmp_path / "out"]):
-        done = subprocess.run([alone, *arguments], capture_output=True, text=True, env={})
-        if done.returncode == 0:
-            pytest.skip("nvCOMP is installed for the whole system")
-        assert "pip install nvidia-libnvcomp" in done.stderr
-    assert subprocess.run([alone, "inspect", path], capture_output=True, env={}).returncode == 0
+        assert "pip install nvidia-libnvcomp" in run_alone(*arguments).stderr
+    assert run_alone("inspect", path).returncode == 0
+
+
+def test_nvcomp_is_found_where_pip_installed_it_with_a_target(run_alone, path, tmp_path):
+    target = tmp_path / "my tárget"
+    target.mkdir()
+    package = importlib.metadata.distribution("nvidia-libnvcomp-cu13")
+    (target / "nvidia").symlink_to(package.locate_file("nvidia"))
+    done = run_alone("load", path, PYTHONPATH=f"{tmp_path}/absent::{target}")
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_estimate(path, run, tmp_path):
