@@ -1,5 +1,7 @@
 #include "checks.hpp"
 
+#include <fstream>
+
 #include "fail.hpp"
 
 namespace headrace::cufile {
@@ -22,7 +24,8 @@ Reason unsupported(const Mount& mount, std::string_view what) {
 NodeState read_node_state(const Config& config, const fs::path& root) {
   return {config.flag("properties.force_compat_mode").value_or(false),
           config.flag("properties.use_pci_p2pdma").value_or(false),
-          cufile::exists(root / "proc/driver/nvidia-fs"), cufile::exists(root / "dev/nvidia-fs0")};
+          cufile::exists(root / "proc/driver/nvidia-fs"), cufile::exists(root / "dev/nvidia-fs0"),
+          !std::ifstream(root / "proc/modules")};
 }
 
 std::optional<Reason> check_node(const NodeState& node) {
@@ -30,14 +33,18 @@ std::optional<Reason> check_node(const NodeState& node) {
     return Reason{"compat_forced", "cuFile is configured never to use DMA.",
                   "Turn force_compat_mode off in cufile.json and CUFILE_FORCE_COMPAT_MODE."};
   }
-  if (node.uses_p2pdma) return std::nullopt;
-  if (!node.has_driver) {
+  if (!node.uses_p2pdma && !node.has_driver) {
     return Reason{"no_gds_driver", "The GPUDirect Storage driver, nvidia-fs, is not loaded.",
                   "Install and load it, or set up P2PDMA and use_pci_p2pdma in cufile.json."};
   }
-  if (!node.has_devices) {
+  if (!node.uses_p2pdma && !node.has_devices) {
     return Reason{"no_gds_device", "nvidia-fs is loaded, but its devices are not in /dev.",
                   "Give the container /dev/nvidia-fs* and /run/udev."};
+  }
+  // Versions 1.17.1 and 1.20.1 spin for ever in cuFileDriverOpen.
+  if (node.lacks_module_list) {
+    return Reason{"no_module_list", "/proc/modules cannot be read, and without it cuFile hangs.",
+                  "Use a kernel or sandbox that has that file. It may be empty."};
   }
   return std::nullopt;
 }

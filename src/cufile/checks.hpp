@@ -17,6 +17,7 @@ struct NodeState {
   bool uses_p2pdma = false;
   bool has_driver = false;  ///< nvidia-fs
   bool has_devices = false;
+  bool lacks_module_list = false;
 };
 
 NodeState read_node_state(const Config& config, const std::filesystem::path& root);

@@ -32,6 +32,7 @@ void fields(Storage& of, auto f) { FIELD(mount), FIELD(layers), FIELD(has_udev_d
 
 void fields(cufile::NodeState& of, auto f) {
   FIELD(forces_compat), FIELD(uses_p2pdma), FIELD(has_driver), FIELD(has_devices);
+  FIELD(lacks_module_list);
 }
 
 void fields(Host& of, auto f) {

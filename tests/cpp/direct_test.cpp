@@ -28,6 +28,7 @@ class Direct : public Rig {
     root = folder.path() / "node";
     folder.write("node/proc/driver/nvidia-fs/stats", "");
     folder.write("node/dev/nvidia-fs0", "");
+    folder.write("node/proc/modules", "");
     faults.is_cached = [](Extent) { return false; };
   }
 
@@ -136,6 +137,8 @@ TEST_P(Direct, CheapChecksSpareTheDriver) {
   fs::remove(root / "etc/cufile.json");
   settings.cufile_library += ".absent";
   expect_refused("no_cufile_library", "pip install");
+  fs::remove(root / "proc/modules");
+  expect_refused("no_module_list", "/proc/modules");
   fs::remove(root / "dev/nvidia-fs0");
   expect_refused("no_gds_device", "container");
   fs::remove_all(root / "proc/driver");

@@ -96,6 +96,11 @@ BLOCKERS = {
         "no_gds_driver",
         "nvidia-fs",
     ),
+    "P2PDMA with no list of modules": (
+        lambda facts: facts["host"]["gds"].update(uses_p2pdma=True, lacks_module_list=True),
+        "no_module_list",
+        "/proc/modules",
+    ),
     "stock NVMe driver": (
         lambda facts: facts["host"].update(nvfs_hooks={"nvme": False}),
         "driver_not_patched",
