@@ -3,6 +3,7 @@
 
 #include <cerrno>
 #include <mutex>
+#include <string_view>
 
 #include "fail.hpp"
 #include "process.hpp"
@@ -28,14 +29,16 @@ Result guarded(Call call) {
   }
 }
 
-// Where NVIDIA's library is in use it has the last word, but the drop-in learns what is set too.
+// Where NVIDIA's library is in use it answers, and the drop-in learns the settings that it accepts.
 template <class Member, class Ours, class... Arguments>
-Status shared_call(Member member, Ours ours, Arguments... arguments) {
+Status shared_call(std::string_view name, Member member, Ours ours, Arguments... arguments) {
   return guarded<Status>([&] {
-    const Calls* theirs = process().nvidia();
+    const Calls* theirs = process().nvidia_as_opened();
     if (theirs == nullptr || theirs->*member == nullptr) return ours(arguments...);
-    guarded<Status>([&] { return ours(arguments...); });
-    return (theirs->*member)(arguments...);
+    const Status status = (theirs->*member)(arguments...);
+    const bool sets = name.find("Get") == std::string_view::npos;
+    if (sets && status.code == ok) guarded<Status>([&] { return ours(arguments...); });
+    return status;
   });
 }
 
@@ -44,9 +47,9 @@ constexpr auto unsupported = [](auto... /*arguments*/) { return Status{platform_
 // NOLINTBEGIN(bugprone-macro-parentheses): they are types and lists
 #define HEADRACE_OURS(result, name, parameters, arguments) \
   calls.name = [] parameters { return guarded<result>([&] { return name arguments; }); };
-#define HEADRACE_SHARED(ours, name, parameters, arguments)                                  \
-  calls.name = [] parameters {                                                              \
-    return [](auto... each) { return shared_call(&Calls::name, ours, each...); } arguments; \
+#define HEADRACE_SHARED(ours, name, parameters, arguments)                                         \
+  calls.name = [] parameters {                                                                     \
+    return [](auto... each) { return shared_call(#name, &Calls::name, ours, each...); } arguments; \
   };
 #define HEADRACE_BOTH(result, name, parameters, arguments) \
   HEADRACE_SHARED(name, name, parameters, arguments)

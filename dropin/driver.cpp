@@ -5,26 +5,38 @@
 #include "refusal.hpp"
 
 namespace headrace::dropin {
+namespace {
+
+SharedReason try_to_open(Session& session) {
+  try {
+    if (!session.node_refusal()) session.open_driver();
+    return session.node_refusal();
+  } catch (const Refusal& failure) {
+    return share(failure.reason());
+  }
+}
+
+}  // namespace
 
 Process& process() {
   static auto& each = *new PerProcess<Process>;
   return each.get();
 }
 
+const Calls* Process::nvidia_as_opened() {
+  const bool is_open = opens > 0 || has_registered_file;
+  return is_open && try_to_open(session) ? nullptr : nvidia();
+}
+
 void Process::check_compat_mode() {
   if (parameters.allows_compat()) return;
-  SharedReason refusal = session.node_refusal();
-  try {
-    if (!refusal) session.open_driver();
-  } catch (const Refusal& failure) {
-    refusal = share(failure.reason());
-  }
+  const SharedReason refusal = try_to_open(session);
   if (!refusal) return;
   recorder.not_direct(*refusal);
   throw Failure(driver_not_initialized);
 }
 
-// NVIDIA's driver opens only when a file is registered that it may serve.
+// NVIDIA's driver opens only for a file that it may serve, or a call about its settings.
 Status cuFileDriverOpen() {
   process().check_compat_mode();
   ++process().opens;

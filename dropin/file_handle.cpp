@@ -81,13 +81,23 @@ void* FileHandle::handed_over(Direction direction, DeviceId device) const {
 
 ssize_t FileHandle::move(const Call& call) const {
   expect(call.offset >= 0);
-  if (handed_over(call.direction, call.memory.device) != nullptr) {
-    if (const auto count = move_by_nvidia(call)) return *count;
+  const DeviceId device = call.memory.device;
+  if (handed_over(call.direction, device) == nullptr) return move_by_engine(call, device);
+  const ssize_t result = move_by_nvidia(call);
+  if (result >= 0) return result;
+  if (!is_code(result) || !process().parameters.allows_compat()) {
+    throw Failure(static_cast<int>(-result));
   }
-  return move_by_engine(call, call.memory.device);
+  // If this throws too, the fault is the call's and not the mount's.
+  const ssize_t count = move_by_engine(call, device);
+  const Reason reason{"cufile_failed", fmt::format("A call failed in cuFile (error {}).", -result),
+                      ""};
+  process().recorder.not_direct(reason);
+  process().session.condemn(drive_, call.direction, reason);
+  return count;
 }
 
-std::optional<ssize_t> FileHandle::move_by_nvidia(const Call& call) const {
+ssize_t FileHandle::move_by_nvidia(const Call& call) const {
   Session& session = process().session;
   const Region& memory = call.memory;
   Library::Moved moved;
@@ -96,14 +106,7 @@ std::optional<ssize_t> FileHandle::move_by_nvidia(const Call& call) const {
     moved = session.library().move(call.direction, theirs_, call.base, memory.size, call.offset,
                                    memory.data - static_cast<std::byte*>(call.base));
   });
-  if (is_code(moved.result) && process().parameters.allows_compat()) {
-    const Reason reason{"cufile_failed",
-                        fmt::format("A call failed in cuFile (error {}).", -moved.result), ""};
-    process().recorder.not_direct(reason);
-    session.condemn(drive_, call.direction, reason);
-    return std::nullopt;
-  }
-  if (moved.result < 0) throw Failure(static_cast<int>(-moved.result));
+  if (moved.result < 0) return moved.result;
   const auto count = static_cast<std::uint64_t>(moved.result);
   process().recorder.add(
       call.direction, memory.device,

@@ -38,7 +38,8 @@ class FileHandle {
 
  private:
   void hand_over();
-  std::optional<ssize_t> move_by_nvidia(const Call& call) const;
+  /// Gives the count, or a negated errno or Code.
+  ssize_t move_by_nvidia(const Call& call) const;
   std::optional<Route> route_for(const Call& call) const;
 
   const int fd_;

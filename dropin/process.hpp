@@ -19,6 +19,8 @@ struct Process {
   const cufile::Calls* nvidia() {
     return session.node_refusal() ? nullptr : &session.library().calls();
   }
+  /// The same, with the driver open if to the program it is; or null if it does not open.
+  const cufile::Calls* nvidia_as_opened();
   /// Throws if the program allows only DMA, and NVIDIA's driver does not open.
   void check_compat_mode();
 
@@ -32,6 +34,8 @@ struct Process {
   /// Runs the entries of batches, and the storage half of stream calls.
   BlockingPool pool{"headrace-dropin", 64};
   std::atomic<long> opens = 0;
+  /// In NVIDIA's library, that opens the driver too.
+  std::atomic<bool> has_registered_file = false;
 };
 
 Process& process();

@@ -109,6 +109,13 @@ def test_a_configuration_can_forbid_it(run_script, tmp_path, monkeypatch, text, 
     run_script(START + f"assert lib.cuFileDriverOpen() == try_register(0)[0] == {code}")
 
 
+@pytest.fixture
+def over_nvidias(fake_cufile, monkeypatch):
+    monkeypatch.setenv("HEADRACE_CUFILE_LIBRARY", str(fake_cufile))
+    monkeypatch.setenv("HEADRACE_FORCE_CUFILE", "1")
+
+
+@pytest.mark.usefixtures("over_nvidias")
 @pytest.mark.parametrize(
     ("variables", "routes", "reasons"),
     [
@@ -122,9 +129,8 @@ def test_a_configuration_can_forbid_it(run_script, tmp_path, monkeypatch, text, 
     ],
 )
 def test_it_hands_over_while_the_counters_show_dma(
-    run_script, fake_cufile, monkeypatch, variables, routes, reasons
+    run_script, monkeypatch, variables, routes, reasons
 ):
-    variables |= {"HEADRACE_CUFILE_LIBRARY": str(fake_cufile), "HEADRACE_FORCE_CUFILE": "1"}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     script = """
@@ -141,11 +147,8 @@ for at in range(0, 4 * 4096, 4096):
     assert [reason["code"] for reason in report["not_direct"]] == reasons
 
 
-def test_one_refused_descriptor_does_not_take_its_mount_from_nvidia(
-    run_script, fake_cufile, monkeypatch
-):
-    monkeypatch.setenv("HEADRACE_CUFILE_LIBRARY", str(fake_cufile))
-    monkeypatch.setenv("HEADRACE_FORCE_CUFILE", "1")
+@pytest.mark.usefixtures("over_nvidias")
+def test_one_refused_descriptor_does_not_take_its_mount_from_nvidia(run_script):
     script = """
 import mmap
 open(path, "wb").write(data)
@@ -155,6 +158,70 @@ for flags in (os.O_RDONLY | os.O_NONBLOCK, os.O_RDONLY):
     assert lib.cuFileRead(register(path, flags), address, 1 << 20, 0, 0) == 1 << 20
 """
     assert run_script(START + script)["routes"] == {"cached": 1 << 20, "direct": 1 << 20}
+
+
+@pytest.mark.usefixtures("over_nvidias")
+def test_a_bad_call_does_not_take_its_mount_from_nvidia(run_script):
+    script = """
+handle, reader = register(path), register(path, os.O_RDONLY)
+assert (lib.cuFileWrite(reader, data, 4096, 0, 0), c.get_errno()) == (-1, errno.EBADF)
+assert lib.cuFileWrite(handle, data, 4096, 0, 0) == 4096
+"""
+    report = run_script(START + script)
+    assert (report["routes"], report["not_direct"]) == ({"direct": 4096}, [])
+
+
+@pytest.mark.usefixtures("over_nvidias")
+def test_a_call_that_only_nvidia_fails_is_served_and_ends_the_hand_over(run_script, monkeypatch):
+    monkeypatch.setenv("FAKE_CUFILE_FAIL_AT", "1")
+    script = """
+handle = register(path, os.O_RDWR | os.O_CREAT)
+for at in range(0, 3 * 4096, 4096):
+    assert lib.cuFileWrite(handle, data, 4096, at, at) == 4096
+assert open(path, "rb").read() == data[: 3 * 4096]
+"""
+    report = run_script(START + script)
+    assert report["routes"] == {"direct": 4096, "cached": 2 * 4096}
+    assert [reason["code"] for reason in report["not_direct"]] == ["cufile_failed"]
+
+
+@pytest.mark.usefixtures("over_nvidias")
+def test_nvidias_driver_is_open_when_the_program_has_opened_it(run_script):
+    script = """
+assert lib.cuFileSetStatsLevel(1) == 0
+assert lib.cuFileStatsStart() == 5001
+assert lib.cuFileDriverOpen() == 0
+assert lib.cuFileStatsStart() == 0
+"""
+    run_script(START + script)
+
+
+@pytest.mark.usefixtures("over_nvidias")
+@pytest.mark.parametrize(("opening", "codes"), [("", (0, 5008)), ("register(path)", (5026, 0))])
+def test_a_setting_holds_only_if_nvidia_accepts_it(run_script, opening, codes):
+    script = f"""
+{opening}
+forbidding = lib.cuFileSetParameterBool(1, False)
+refused = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK)
+assert (forbidding, try_register(refused)[0]) == {codes}
+"""
+    run_script(START + script)
+
+
+def test_nvidias_library_is_found_where_pip_installed_it_with_a_target(
+    run_script, fake_cufile, monkeypatch, tmp_path
+):
+    folder = tmp_path / "target/nvidia/cu13/lib"
+    folder.mkdir(parents=True)
+    (folder / "libcufile.so.0").symlink_to(fake_cufile)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "target"), prepend=os.pathsep)
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    monkeypatch.setenv("HEADRACE_FORCE_CUFILE", "1")
+    script = """
+open(path, "wb").write(data)
+assert lib.cuFileRead(register(path), back, 4096, 0, 0) == 4096
+"""
+    assert run_script(START + script)["routes"] == {"direct": 4096}
 
 
 def test_it_has_every_function_of_nvidias_header(run_script):

@@ -33,6 +33,10 @@ struct Fake : headrace::test::FakeCuFile {
     if (const char* call = std::getenv("FAKE_CUFILE_POSIX_FROM"))
       first_posix_call = std::stoi(call);
     if (const char* code = std::getenv("FAKE_CUFILE_REGISTER")) register_code = std::stoi(code);
+    if (const char* call = std::getenv("FAKE_CUFILE_FAIL_AT")) {
+      first_failing_call = last_failing_call = std::stoi(call);
+      failure = internal_error;
+    }
   }
   std::mutex mutex;
   std::map<const void*, std::size_t> registered;
@@ -53,13 +57,14 @@ void note(bool writes, const void* base, std::size_t size, off_t offset, int cal
 
 ssize_t move(bool writes, void* handle, void* base, std::size_t size, off_t offset, off_t skip) {
   const int call = fake.calls++;
-  if (call >= fake.first_failing_call) {
+  if (call >= fake.first_failing_call && call <= fake.last_failing_call) {
     errno = fake.failure;
     return fake.failure > 5000 ? -fake.failure : -1;
   }
   std::byte* memory = static_cast<std::byte*>(base) + skip + fake.reveal;
   size = std::min(size, fake.most_bytes);
   const int fd = *static_cast<int*>(handle);
+  if (writes && (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDONLY) return -invalid_open_flag;
   const ssize_t count = writes ? pwrite(fd, memory, size, offset) : pread(fd, memory, size, offset);
   if (count > 0) note(writes, base, static_cast<std::size_t>(count), offset, call);
   return count;
@@ -134,7 +139,12 @@ Status cuFileGetStatsLevel(int* level) {
   return {};
 }
 
+Status cuFileSetParameterBool(int /*key*/, bool /*value*/) {
+  return {fake.driver_opens > 0 ? driver_already_open : ok};
+}
+
 Status cuFileStatsStart() {
+  if (fake.driver_opens == 0) return {driver_not_initialized};
   if (fake.level == 0 || fake.refuses_stats) return {internal_error};
   fake.started = true;
   return {};

@@ -17,6 +17,7 @@ struct FakeCuFile {
   int version = 1150;
   int first_posix_call = never;
   int first_failing_call = never;
+  int last_failing_call = never;
   int failure = 0;  ///< An errno, or one of cuFile's codes.
   int register_code = 0;
   std::size_t most_bytes = std::numeric_limits<std::size_t>::max();
