@@ -122,6 +122,7 @@ def test_a_prediction_scales_with_the_model(bench, folder):
 def test_on_tmpfs_nothing_is_cold(bench):
     result = bench("/dev/shm", *QUICK, "--device", "cpu")
     assert result["unavailable"].keys() >= {"disk", "staged", "direct"}
+    assert "required route" not in result["unavailable"]["staged"], "it gives the cause alone"
     assert result["jobs"].keys() == {"warm_load", "save"}
     assert all(each["warm"] or each["direction"] == "write" for each in result["measurements"])
 
