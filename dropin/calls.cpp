@@ -33,7 +33,8 @@ Result guarded(Call call) {
 template <class Member, class Ours, class... Arguments>
 Status shared_call(std::string_view name, Member member, Ours ours, Arguments... arguments) {
   return guarded<Status>([&] {
-    const Calls* theirs = process().nvidia_as_opened();
+    const bool needs_driver = name != "cuFileGetVersion";
+    const Calls* theirs = needs_driver ? process().nvidia_as_opened() : process().nvidia();
     if (theirs == nullptr || theirs->*member == nullptr) return ours(arguments...);
     const Status status = (theirs->*member)(arguments...);
     const bool sets = name.find("Get") == std::string_view::npos;

@@ -24,7 +24,6 @@ Process& process() {
 }
 
 const Calls* Process::nvidia_as_opened() {
-  const bool is_open = opens > 0 || has_registered_file;
   return is_open && try_to_open(session) ? nullptr : nvidia();
 }
 
@@ -36,10 +35,11 @@ void Process::check_compat_mode() {
   throw Failure(driver_not_initialized);
 }
 
-// NVIDIA's driver opens only for a file that it may serve, or a call about its settings.
+// NVIDIA's driver is slow to open, so that waits for a file or a call that needs it.
 Status cuFileDriverOpen() {
   process().check_compat_mode();
   ++process().opens;
+  process().is_open = true;
   return {};
 }
 
@@ -48,6 +48,7 @@ Status cuFileDriverClose_v2() {
   std::atomic<long>& opens = process().opens;
   for (long count = opens; count > 0 && !opens.compare_exchange_weak(count, count - 1);) {
   }
+  process().is_open = opens > 0;
   return {};
 }
 

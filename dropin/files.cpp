@@ -57,9 +57,9 @@ std::shared_ptr<const FileHandle> Files::find(void* handle) {
 Status cuFileHandleRegister(void** handle, Description* file) {
   expect(handle != nullptr && file != nullptr);
   process().check_compat_mode();
-  process().has_registered_file = true;
   expect(file->type == Description::of_descriptor, io_not_supported);
   *handle = process().files.add(file->handle.fd);
+  process().is_open = true;
   process().statistics.count(&Level1::handles_registered);
   return {};
 }

@@ -19,7 +19,7 @@ struct Process {
   const cufile::Calls* nvidia() {
     return session.node_refusal() ? nullptr : &session.library().calls();
   }
-  /// The same, with the driver open if to the program it is; or null if it does not open.
+  /// The same, with its driver open if `is_open`; or null if that fails.
   const cufile::Calls* nvidia_as_opened();
   /// Throws if the program allows only DMA, and NVIDIA's driver does not open.
   void check_compat_mode();
@@ -34,8 +34,8 @@ struct Process {
   /// Runs the entries of batches, and the storage half of stream calls.
   BlockingPool pool{"headrace-dropin", 64};
   std::atomic<long> opens = 0;
-  /// In NVIDIA's library, that opens the driver too.
-  std::atomic<bool> has_registered_file = false;
+  /// The driver, as the program sees it. Registering a file opens it too.
+  std::atomic<bool> is_open = false;
 };
 
 Process& process();

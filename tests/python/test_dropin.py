@@ -197,7 +197,23 @@ assert lib.cuFileStatsStart() == 0
 
 
 @pytest.mark.usefixtures("over_nvidias")
-@pytest.mark.parametrize(("opening", "codes"), [("", (0, 5008)), ("register(path)", (5026, 0))])
+@pytest.mark.parametrize("opening", ["lib.cuFileDriverOpen()", "register(path)"])
+def test_the_drop_in_answers_where_nvidias_driver_does_not_open(run_script, monkeypatch, opening):
+    monkeypatch.setenv("FAKE_CUFILE_OPEN", "5007")
+    run_script(
+        START + f"{opening}\nassert lib.cuFileSetStatsLevel(1) == lib.cuFileStatsStart() == 0"
+    )
+
+
+@pytest.mark.usefixtures("over_nvidias")
+@pytest.mark.parametrize(
+    ("opening", "codes"),
+    [
+        ("", (0, 5008)),
+        ("lib.cuFileDriverOpen()", (5026, 0)),
+        ("lib.cuFileDriverOpen(); lib.cuFileGetVersion(back); lib.cuFileDriverClose()", (0, 5008)),
+    ],
+)
 def test_a_setting_holds_only_if_nvidia_accepts_it(run_script, opening, codes):
     script = f"""
 {opening}

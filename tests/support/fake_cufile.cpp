@@ -79,6 +79,7 @@ headrace::test::FakeCuFile* fake_cufile() { return &fake; }
 
 Status cuFileDriverOpen() {
   misbehave_in("open");
+  if (const char* code = std::getenv("FAKE_CUFILE_OPEN")) return {std::stoi(code)};
   ++fake.driver_opens;
   fake.logs_here = std::getenv("CUFILE_LOGFILE_PATH") == nullptr;
   if (fake.closes_stdin) close(0);
