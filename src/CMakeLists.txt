@@ -13,9 +13,9 @@ function(headrace_layer name)
 endfunction()
 
 if(HEADRACE_HAS_CUDA)
-  set(gpu_sources cuda_checksums.cu cuda_context.cpp cuda_decode_lane.cpp cuda_device.cpp
-                  cuda_fence.cpp cuda_gather.cu cuda_kernels.cu cuda_moves.cpp cuda_pin.cpp
-                  cuda_stopwatch.cpp)
+  set(gpu_sources cuda_batches.cpp cuda_checksums.cu cuda_context.cpp cuda_decode_lane.cpp
+                  cuda_device.cpp cuda_fence.cpp cuda_gather.cu cuda_kernels.cu cuda_moves.cpp
+                  cuda_pin.cpp cuda_stopwatch.cpp)
   set(gpu_libraries CUDA::cudart_static)
 else()
   set(gpu_sources no_cuda.cpp)

@@ -19,6 +19,7 @@ Backlog::Backlog(const Sizing& sizing, const std::optional<NumaNode>& numa)
       spare_slots_(sizing.spare_slots, sizing.slot_size, numa),
       device_slots_(sizing.device_slots) {
   if (sizing.prefer_mapped) spare_slots_.forgo_pinning();
+  host_slots_.divide(sizing.divided_slots, sizing.part_size);
 }
 
 Backlog::Queue& Backlog::queue_of(const Job& job) {
@@ -30,7 +31,8 @@ Backlog::Queue& Backlog::queue_of(const Job& job) {
 
 SlotPool& Backlog::pool_of(const Job& job) {
   if (job.chunk.route == Route::direct) return device_slots_;
-  if (job.slot != nullptr) return spare_slots_.owns(job.slot) ? spare_slots_ : host_slots_;
+  if (const Slot* slot = job.lease.slot)
+    return spare_slots_.owns(slot) ? spare_slots_ : host_slots_;
   // A server may hold its slots for seconds, so it leaves some to the node's own storage.
   const bool is_tight = host_slots_.leased() >= sizing_.slots - sizing_.slots / 4;
   return job.chunk.route == Route::remote && is_tight ? spare_slots_ : host_slots_;
@@ -57,7 +59,16 @@ void Backlog::admit(std::uint64_t hold) {
   }
 }
 
-bool Backlog::has_slot_for(const Job& job) { return !job.needs_slot() || pool_of(job).has_free(); }
+bool Backlog::fits_part(const Job& job) const {
+  const Chunk& chunk = job.chunk;
+  return chunk.route == Route::cached && job.direction() == Direction::read && !chunk.frames &&
+         chunk.size() <= sizing_.part_size;
+}
+
+bool Backlog::has_slot_for(const Job& job) {
+  if (!job.needs_slot()) return true;
+  return fits_part(job) ? host_slots_.has_free_part() : pool_of(job).has_free();
+}
 
 bool Backlog::can_start(const Queue& queue) {
   return !queue.waiting.empty() && has_slot_for(*queue.waiting.front());
@@ -128,7 +139,8 @@ std::unique_ptr<Job> Backlog::start(Queue& queue, std::ptrdiff_t position) {
   queue.waiting.erase(place);
   if (job->steps_begun > 0) return job;
   job->timing.depth = ++queue.running;
-  if (job->needs_slot()) job->slot = pool_of(*job).lease();
+  if (job->needs_slot())
+    job->lease = fits_part(*job) ? host_slots_.lease_part() : pool_of(*job).lease();
   if (&queue == &mapped_ && sizing_.prefer_mapped) {
     job->gives_way = is_pinning();
     if (!job->gives_way) pinning_ = job.get();
@@ -143,7 +155,7 @@ void Backlog::delivered(const Job& job) {
 void Backlog::release(const Job& job) {
   delivered(job);
   --queue_of(job).running;
-  if (job.slot != nullptr) pool_of(job).release(job.slot);
+  if (job.lease.slot != nullptr) pool_of(job).release(job.lease);
   forget_idle_files();
 }
 

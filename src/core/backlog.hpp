@@ -58,6 +58,7 @@ class Backlog {
   SlotPool& pool_of(const Job& job);
   Queue* next_server();
   Queue* next_queue();
+  bool fits_part(const Job& job) const;
   bool has_slot_for(const Job& job);
   bool can_start(const Queue& queue);
   std::unique_ptr<Job> start(Queue& queue, std::ptrdiff_t position);

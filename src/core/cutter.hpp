@@ -20,6 +20,10 @@ class Cutter {
   bool done() const { return pieces_.empty(); }
   /// The next element.
   Extent next() const { return {rest_.begin(), rest_.transform.source_width()}; }
+  /// Whether that is of a copy of at least this size, however much of it is left.
+  bool is_in_copy_of(std::uint64_t size) const {
+    return pieces_.front().is_copy() && pieces_.front().bytes() >= size;
+  }
   bool follows_closely(std::uint64_t end) const { return !done() && rest_.begin() - end <= gap_; }
   /// From the next element to the first wide gap, but at most a slot.
   Extent ahead() const;

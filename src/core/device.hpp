@@ -10,6 +10,7 @@
 #include "clock.hpp"
 #include "headrace/tensor.hpp"
 #include "piece.hpp"
+#include "sizing.hpp"
 #include "system.hpp"
 
 namespace headrace {
@@ -55,12 +56,16 @@ struct Capture {
   std::vector<Piece> pieces;
 };
 
-/// Whether the caller would wait for a copy itself, because waking a thread would take longer.
-enum class Hurry : std::uint8_t { no, yes };
+enum class Hurry : std::uint8_t {
+  least,  ///< The delivery may be put off, to join a batch. Its source must be pinned.
+  no,
+  yes,  ///< The caller would wait for the copy itself, because waking a thread would take longer.
+};
 
 struct DeviceTraits {
   DeviceId id;
   std::optional<NumaNode> numa;
+  Batching batching;
 };
 
 class DecodeLane;

@@ -16,17 +16,17 @@ Landing landing_of(const Job& job) {
   const std::uint64_t offset = chunk.extents.front().offset;
   if (chunk.route == Route::mapped) return {job.window.bytes(), offset, true};
   if (chunk.in_place) return {{chunk.pieces.front().first_target(), chunk.size()}, offset};
-  return {job.slot->bytes.first(chunk.size()), offset, false, chunk.route == Route::direct};
+  return {job.lease.bytes().first(chunk.size()), offset, false, chunk.route == Route::direct};
 }
 
 void pin_once(Slot& slot, Device& device, Tally& tally) {
-  if (!std::exchange(slot.pin_tried, true)) {
+  std::call_once(slot.pin_tried, [&] {
     try {
       slot.pin = device.pin({slot.bytes});
     } catch (const Refusal& refusal) {
       slot.pin_refusal = refusal.reason();
     }
-  }
+  });
   if (slot.pin_refusal) tally.fallback(*slot.pin_refusal);
 }
 
@@ -46,6 +46,7 @@ std::uint64_t filler_bytes(const Chunk& chunk) {
 }  // namespace
 
 void Job::prepare_slot(Device& device, std::uint64_t size) const {
+  Slot* const slot = lease.slot;
   if (slot == nullptr || !slot->bytes.empty()) return;
   try {
     slot->memory = allocate_for_dma(device, size);
@@ -70,7 +71,7 @@ void Job::use_page_cache(Device& device) {
       move(piece.begin(), {piece.first_target(), piece.bytes()});
     }
   } else {
-    std::span<std::byte> rest = slot->bytes;
+    std::span<std::byte> rest = lease.bytes();
     for (const auto& [offset, size] : chunk.extents) {
       move(offset, rest.first(size));
       rest = rest.subspan(size);
@@ -121,7 +122,7 @@ void Job::copy(Device& device, Hurry hurry) {
   const std::vector<Piece>& pieces = rearranged ? *rearranged : chunk.pieces;
   if (!segments.empty()) decoder = nullptr;
   if (decoder != nullptr) {
-    pin_once(*slot, device, ledger->tally());
+    pin_once(*lease.slot, device, ledger->tally());
     try {
       auto fences = decoder->start(*chunk.frames, landing_of(*this), pieces);
       fence = std::move(fences.copied);
@@ -132,11 +133,12 @@ void Job::copy(Device& device, Hurry hurry) {
       decoder = nullptr;
     }
   }
-  const auto plain = chunk.frames ? decode_chunk(chunk, slot->bytes, device.traits().id.is_host())
+  const auto plain = chunk.frames ? decode_chunk(chunk, lease.bytes(), device.traits().id.is_host())
                                   : landing_of(*this);
   if (!plain) return;
   const Landing& landing = *plain;
-  if (slot != nullptr && !landing.on_device) pin_once(*slot, device, ledger->tally());
+  if (lease.slot != nullptr && !landing.on_device) pin_once(*lease.slot, device, ledger->tally());
+  if (hurry == Hurry::no && !lease.part.empty() && lease.slot->pin) hurry = Hurry::least;
   fence = direction() == Direction::read ? device.deliver(landing, {pieces, segments}, hurry)
                                          : device.collect(landing, {pieces, segments}, hurry);
 }

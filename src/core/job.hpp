@@ -40,7 +40,7 @@ struct Job {
   Ledger* ledger = nullptr;
   Store* store = nullptr;
 
-  Slot* slot = nullptr;
+  Lease lease;
   Mapping window;
   std::unique_ptr<Pin> window_pin;
   std::vector<Segment> segments;

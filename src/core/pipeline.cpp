@@ -94,7 +94,7 @@ void Pipeline::submit(Plan plan, Store& store, Ledger& ledger, bool start_here) 
   const bool has_more = !leaves_to_watch && backlog_.has_runnable();
   lock.unlock();
   // A brief transfer would be over before each worker had woken the next.
-  const bool wants_many = ledger.terms().is_brief && jobs.size() > 2;
+  const bool wants_many = jobs.size() > (ledger.terms().is_brief ? 2 : sizing_.threads);
   if (has_more) wants_many ? runnable_.notify_all() : runnable_.notify_one();
   if (!first) return;
   const Caller caller(*this, ledger);
@@ -226,10 +226,13 @@ void Pipeline::start_accesses(std::unique_ptr<Job> job, const std::vector<Access
 }
 
 void Pipeline::take_device_step(std::unique_ptr<Job>& job, Runner runner) {
-  const bool is_short = job->ledger->terms().is_brief && job->chunk.size() <= MiB;
-  // Among so many threads, the one that sleeps on the fences would wake too late.
-  const bool is_pressed =
-      job->chunk.route == Route::cached && job->direction() == Direction::read && is_crowded();
+  const bool is_brief = job->ledger->terms().is_brief;
+  const bool is_short = is_brief && job->chunk.size() <= MiB;
+  // Among so many threads, the one that sleeps on the fences would wake too late for each slot.
+  // Parts are many, and share their fences.
+  const bool is_pressed = job->chunk.route == Route::cached &&
+                          job->direction() == Direction::read &&
+                          (is_brief || job->lease.part.empty()) && is_crowded();
   meter_.begin_step(*job, Step::device);
   job->copy(*device_, runner == Runner::caller || is_short || is_pressed ? Hurry::yes : Hurry::no);
   if (!job->fence) return;

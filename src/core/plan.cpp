@@ -1,6 +1,7 @@
 #include "plan.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "cutter.hpp"
 #include "decoding.hpp"
@@ -15,6 +16,8 @@ constexpr std::size_t most_packed_extents = 128;
 // A server may read and check whole blocks of this size, so neighbouring requests should share
 // none.
 constexpr std::uint64_t server_block = MiB;
+constexpr std::uint64_t first_stretch = 16 * MiB;
+constexpr std::uint64_t longest_stretch = 256 * MiB;
 
 Chunk chunk_for(const Choice& choice) {
   return {.route = choice.route, .not_direct = choice.not_direct};
@@ -25,8 +28,35 @@ void send_through_cache(Chunk& chunk) {
   chunk.route = Route::cached;
 }
 
-Chunk cut_read(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& choose) {
-  Chunk chunk = chunk_for(choose(cutter.ahead()));
+std::uint64_t warm_size(const Cutter& cutter, const PlanLimits& limits) {
+  const bool in_parts = limits.part_size > 0 && cutter.is_in_copy_of(limits.part_size);
+  return in_parts ? std::min(limits.part_size, limits.cached_size) : limits.cached_size;
+}
+
+// Looking into the page cache takes system calls, so one look serves all the chunks that it covers.
+class ReadChoices {
+ public:
+  explicit ReadChoices(const ChooseRoute& choose) : choose_(choose) {}
+
+  Choice operator()(Extent ahead, std::uint64_t cached_size) {
+    if (std::min(ahead.end(), ahead.offset + cached_size) > cached_end_) {
+      last_ = choose_(ahead);
+      cached_end_ = last_.route == Route::cached ? ahead.end() : 0;
+    }
+    return last_;
+  }
+
+ private:
+  const ChooseRoute& choose_;
+  Choice last_{Route::cached};
+  std::uint64_t cached_end_ = 0;
+};
+
+Chunk cut_read(Cutter& cutter, const PlanLimits& limits, ReadChoices& choose) {
+  const std::uint64_t if_warm = warm_size(cutter, limits);
+  const Choice choice = choose(cutter.ahead(), if_warm);
+  const std::uint64_t if_cached = choice.is_cold ? limits.cached_size : if_warm;
+  Chunk chunk = chunk_for(choice);
   const Extent next = cutter.next();
   if (chunk.route == Route::direct && next.end() > limits.whole_blocks_end) {
     send_through_cache(chunk);
@@ -34,8 +64,7 @@ Chunk cut_read(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& choo
   std::uint64_t unit = chunk.route == Route::cached ? 1 : limits.alignment;
   if (chunk.route == Route::mapped) unit = page_size();
   const std::uint64_t begin = align_down(next.offset, unit);
-  std::uint64_t limit =
-      begin + (chunk.route == Route::cached ? limits.cached_size : limits.slot_size);
+  std::uint64_t limit = begin + (chunk.route == Route::cached ? if_cached : limits.slot_size);
   if (chunk.route == Route::direct) limit = std::min(limit, limits.whole_blocks_end);
   if (chunk.route == Route::remote && limits.slot_size >= 2 * server_block)
     limit = align_down(limit, server_block);
@@ -43,7 +72,7 @@ Chunk cut_read(Cutter& cutter, const PlanLimits& limits, const ChooseRoute& choo
   // A mapped chunk grows a slot at a time, for as long as the route holds.
   while (chunk.route == Route::mapped && cutter.follows_closely(end) &&
          (limit += limits.slot_size) <= begin + limits.window_size &&
-         choose(cutter.ahead()).route == Route::mapped) {
+         choose(cutter.ahead(), if_warm).route == Route::mapped) {
     end = cutter.take(chunk.pieces, end, limit);
   }
   chunk.extents = {{begin, align_up(end, unit) - begin}};
@@ -129,24 +158,37 @@ bool can_go_in_place(const Chunk& chunk, const PlanLimits& limits) {
          limits.is_reachable(chunk.route, {piece.first_target(), piece.bytes()});
 }
 
+Plan with_places(Plan plan, Direction direction, const PlanLimits& limits) {
+  for (Chunk& chunk : plan) {
+    // What is summed is then what is written, even if another thread is changing it.
+    const bool needs_copy = direction == Direction::write && chunk.pieces.front().sums != nullptr;
+    chunk.in_place = !needs_copy && can_go_in_place(chunk, limits);
+  }
+  return plan;
+}
+
 }  // namespace
 
 Plan make_plan(Direction direction, std::span<const Piece> pieces, const PlanLimits& limits,
-               const ChooseRoute& choose) {
+               const ChooseRoute& choose, const TakePlan& take_early) {
   Plan plan;
   if (pieces.empty()) return plan;
   if (limits.frames != nullptr) return plan_frames(pieces, limits, choose);
   const bool reads = direction == Direction::read;
+  ReadChoices read_choices(choose);
+  std::uint64_t planned = 0;
+  std::uint64_t due = first_stretch;
   for (Cutter cutter(pieces, reads ? max_gap : 0, limits.slot_size); !cutter.done();) {
-    Chunk chunk = (reads ? cut_read : cut_write)(cutter, limits, choose);
+    if (take_early && planned >= due) {
+      take_early(with_places(std::exchange(plan, {}), direction, limits));
+      due = planned + std::min(planned, longest_stretch);
+    }
+    Chunk chunk =
+        reads ? cut_read(cutter, limits, read_choices) : cut_write(cutter, limits, choose);
+    planned += chunk.size();
     if (plan.empty() || !pack(plan.back(), chunk, limits)) plan.push_back(std::move(chunk));
   }
-  for (Chunk& chunk : plan) {
-    // What is summed is then what is written, even if another thread is changing it.
-    const bool needs_copy = !reads && chunk.pieces.front().sums != nullptr;
-    chunk.in_place = !needs_copy && can_go_in_place(chunk, limits);
-  }
-  return plan;
+  return with_places(std::move(plan), direction, limits);
 }
 
 }  // namespace headrace

@@ -84,7 +84,9 @@ Choice Router::choose(Store& store, Extent extent) {
   const auto refusal = store.uncached_refusal();
   if (!refusal) return {Route::staged, why};
   tally_.fallback(*refusal);
-  return {Route::cached, why};
+  Choice cold{Route::cached, why};
+  cold.is_cold = true;
+  return cold;
 }
 
 std::string_view Router::why_not_direct(Store& store, Extent extent, bool is_cached) {

@@ -42,6 +42,19 @@ void size_decode_lanes(Sizing& sizing, std::uint64_t budget) {
   sizing.decode_lane_size = budget / sizing.decode_lanes;
 }
 
+// A batch is copied, one waits and one gathers. With fewer parts, whole slots are faster; more
+// spill from the CPU's cache. A third of the slots stay whole, for the drives.
+void size_parts(Sizing& sizing, Batching batching) {
+  if (batching.size == 0 || sizing.slot_size < 2 * batching.size || sizing.prefer_mapped) return;
+  const std::uint64_t in_a_slot = sizing.slot_size / batching.size;
+  const std::uint64_t in_batches = 3 * std::uint64_t{batching.count};
+  const std::uint64_t wanted = align_up(in_batches + sizing.threads, in_a_slot) / in_a_slot;
+  const std::uint64_t divided = std::min<std::uint64_t>(wanted, sizing.slots * 2 / 3);
+  if (divided * in_a_slot < in_batches) return;
+  sizing.part_size = batching.size;
+  sizing.divided_slots = static_cast<unsigned>(divided);
+}
+
 }  // namespace
 
 std::uint64_t slot_size(const Settings& settings) {
@@ -51,7 +64,7 @@ std::uint64_t slot_size(const Settings& settings) {
 }
 
 Sizing size_pipeline(const Settings& settings, const CpuAllowance& cores,
-                     const std::optional<NumaNode>& numa) {
+                     const std::optional<NumaNode>& numa, Batching batching) {
   Sizing sizing;
   sizing.threads = std::min(static_cast<unsigned>(settings.threads), cores.usable);
   if (sizing.threads < settings.threads && cores.usable < cores.online) {
@@ -85,6 +98,7 @@ Sizing size_pipeline(const Settings& settings, const CpuAllowance& cores,
   sizing.spare_slots =
       static_cast<unsigned>(std::min(affordable - sizing.slots, settings.connections));
   sizing.prefer_mapped = few_threads && sizing.window_size >= least_window_for_mapped;
+  size_parts(sizing, batching);
   return sizing;
 }
 

@@ -12,6 +12,12 @@
 
 namespace headrace {
 
+/// The small copies that a device sends as one, at the rate of a large one. 0 if it cannot.
+struct Batching {
+  std::uint64_t size = 0;
+  unsigned count = 0;
+};
+
 struct Sizing {
   /// One is pinned while one is copied and one is released.
   static constexpr unsigned windows = 3;
@@ -20,6 +26,10 @@ struct Sizing {
   std::vector<int> cpus;  ///< Where the threads run; empty leaves that to the kernel.
   std::uint64_t slot_size = 0;
   unsigned slots = 0;
+  /// Reads from the page cache take only a part of a slot, unless this is 0. Small parts are filled
+  /// sooner and stay in the CPU's caches, but only a device that makes batches can afford them.
+  std::uint64_t part_size = 0;
+  unsigned divided_slots = 0;     ///< The most that are in parts at once.
   std::uint64_t window_size = 0;  ///< Slots and windows together stay within the pinned budget.
   /// A server needs more reads in flight than a drive. These take the windows' share of the budget,
   /// and so are not pinned where windows are preferred.
@@ -41,6 +51,6 @@ struct Sizing {
 std::uint64_t slot_size(const Settings& settings);
 
 Sizing size_pipeline(const Settings& settings, const CpuAllowance& cores,
-                     const std::optional<NumaNode>& numa);
+                     const std::optional<NumaNode>& numa, Batching batching = {});
 
 }  // namespace headrace

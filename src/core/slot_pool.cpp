@@ -22,18 +22,47 @@ SlotPool::SlotPool(unsigned count, std::uint64_t slot_size, const std::optional<
 }
 
 void SlotPool::forgo_pinning() {
-  for (Slot& slot : slots_) slot.pin_tried = true;
+  for (Slot& slot : slots_) std::call_once(slot.pin_tried, [] {});
+}
+
+void SlotPool::divide(unsigned slots, std::uint64_t part_size) {
+  if (slots == 0) return;
+  may_divide_ = slots;
+  part_size_ = part_size;
+  free_parts_.reserve(slots * (slots_.front().bytes.size() / part_size));
 }
 
 bool SlotPool::owns(const Slot* slot) const {
   return !std::less()(slot, slots_.data()) && std::less()(slot, slots_.data() + slots_.size());
 }
 
-Slot* SlotPool::lease() {
+Lease SlotPool::lease() {
   Slot* slot = free_.back();
   free_.pop_back();
   peak_ = std::max(peak_, leased());
-  return slot;
+  return {slot, {}};
+}
+
+Lease SlotPool::lease_part() {
+  if (free_parts_.empty()) {
+    --may_divide_;
+    Slot* slot = lease().slot;
+    for (std::size_t i = slot->bytes.size() / part_size_; i-- > 0;)
+      free_parts_.push_back({slot, slot->bytes.subspan(i * part_size_, part_size_)});
+  }
+  const Lease part = free_parts_.back();
+  free_parts_.pop_back();
+  ++part.slot->leased_parts;
+  return part;
+}
+
+void SlotPool::release(const Lease& lease) {
+  if (!lease.part.empty()) {
+    if (--lease.slot->leased_parts > 0) return free_parts_.push_back(lease);
+    std::erase_if(free_parts_, [&](const Lease& each) { return each.slot == lease.slot; });
+    ++may_divide_;
+  }
+  free_.push_back(lease.slot);
 }
 
 Region allocate_for_dma(Device& device, std::uint64_t bytes) {

@@ -51,8 +51,17 @@ void Transfer::add(Store& store, std::span<const Piece> pieces, bool will_wait) 
   throw_if_failed();
   if (pieces.empty()) return;
   const Terms& terms = ledger_.terms();
-  Plan plan = make_plan(terms.direction, pieces, limits_for(store, pieces),
-                        [&](Extent extent) { return router_.choose(store, extent); });
+  // A long write stays whole, since reserving its blocks would wait for the part that had started.
+  // A required route is refused before any of the pieces moves.
+  const bool starts_early = terms.direction == Direction::read && !terms.is_brief && !terms.require;
+  const auto start = [&](Plan stretch) {
+    throw_if_failed();
+    pipeline_.submit(std::move(stretch), store, ledger_);
+  };
+  Plan plan = make_plan(
+      terms.direction, pieces, limits_for(store, pieces),
+      [&](Extent extent) { return router_.choose(store, extent); },
+      starts_early ? start : TakePlan());
   if (terms.require == Route::direct && std::ranges::any_of(plan, is_cached)) {
     ledger_.tally().not_direct({std::string(ragged_ends),
                                 "Bytes in a partial block of the file go through the page cache.",
@@ -76,6 +85,8 @@ PlanLimits Transfer::limits_for(Store& store, std::span<const Piece> pieces) con
     const std::uint64_t shares =
         std::clamp<std::uint64_t>(span / least_share, 1, pipeline_.spare_threads());
     limits.cached_size = std::min(sizing.slot_size, align_up(span / shares + 1, 4 * KiB));
+  } else {
+    limits.part_size = sizing.part_size;
   }
   if (pipeline_.device().traits().id.is_host()) {
     limits.is_reachable = [](Route, auto) { return true; };

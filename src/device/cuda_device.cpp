@@ -3,6 +3,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "cuda_batches.hpp"
 #include "cuda_context.hpp"
 #include "cuda_decode_lane.hpp"
 #include "cuda_fence.hpp"
@@ -30,7 +31,8 @@ class CudaDevice final : public Device {
   CudaDevice(int ordinal, std::uint64_t scratch_size)
       : ordinal_(ordinal),
         scratch_size_(scratch_size),
-        traits_{DeviceId::cuda(ordinal), numa_node_of(pci_address_of_gpu(ordinal))} {
+        traits_{DeviceId::cuda(ordinal), numa_node_of(pci_address_of_gpu(ordinal)),
+                CudaBatches::batching_on(ordinal)} {
     const OnGpu on_gpu(ordinal_);
     for (Lane& lane : lanes_) lane.stream = make_stream();
   }
@@ -79,7 +81,7 @@ class CudaDevice final : public Device {
 
   std::unique_ptr<Fence> sum(const Cargo& cargo) override {
     return fences_.timed(next_lane().stream.get(),
-                         [&](CudaFence& fence) { fence.sum_targets(cargo); });
+                         [&](CudaFence& fence) { fence.sum(summands_in_targets(cargo)); });
   }
 
   std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* its_stream) override {
@@ -126,8 +128,9 @@ class CudaDevice final : public Device {
     const bool sums = !cargo.segments.empty();
     const bool is_one_copy = !sums && pieces.size() == 1 && pieces[0].is_copy();
     const auto groups = is_one_copy ? std::vector<Group>() : group_pieces(pieces, scratch_size_);
-    if (!sums && std::ranges::none_of(groups, &Group::by_kernel)) {
-      return copy_each(direction, landing, pieces, hurry);
+    if (std::ranges::none_of(groups, &Group::by_kernel)) {
+      if (hurry == Hurry::least) return batches_.deliver(landing, cargo);
+      if (!sums) return copy_each(direction, landing, pieces, hurry);
     }
     Lane& lane = next_lane();
     return fences_.timed(lane.stream.get(), [&](CudaFence& fence) {
@@ -138,7 +141,7 @@ class CudaDevice final : public Device {
         } else {
           queue_copies(direction, landing, group.pieces, lane.stream.get());
           fence.end_phase("copy");
-          fence.sum_targets(own);
+          fence.sum(summands_in_targets(own));
         }
       }
     });
@@ -180,7 +183,7 @@ class CudaDevice final : public Device {
     }
     queue_kernels(direction, near, group.pieces, stream);
     fence.end_phase(direction == Direction::read ? "scatter kernel" : "gather kernel");
-    fence.sum_landing(near, cargo);
+    fence.sum(summands_in(near, cargo));
     if (!landing.on_device && direction == Direction::write) copy(near.bytes, bytes.data());
   }
 
@@ -201,6 +204,10 @@ class CudaDevice final : public Device {
   Spares<CudaStream> spare_streams_{make_stream};
   std::array<Lane, 2> lanes_;
   std::atomic<std::size_t> turn_ = 0;
+  CudaBatches batches_{fences_, [this](bool has_kernels) {
+                         return has_kernels ? next_lane().stream.get()
+                                            : copy_stream(Direction::read);
+                       }};
 };
 
 }  // namespace

@@ -6,6 +6,26 @@
 #include "cuda_checksums.hpp"
 
 namespace headrace {
+namespace {
+
+std::vector<Summand> summands_of(const Cargo& cargo, auto start_of) {
+  std::vector<Summand> summands;
+  summands.reserve(cargo.segments.size());
+  for (Segment& segment : cargo.segments)
+    summands.push_back({start_of(cargo.pieces[segment.piece]) + segment.skip, &segment});
+  return summands;
+}
+
+}  // namespace
+
+std::vector<Summand> summands_in_targets(const Cargo& cargo) {
+  return summands_of(cargo, [](const Piece& piece) { return piece.first_target(); });
+}
+
+std::vector<Summand> summands_in(const Landing& landing, const Cargo& cargo) {
+  return summands_of(
+      cargo, [&](const Piece& piece) { return &landing.bytes[piece.begin() - landing.offset]; });
+}
 
 CudaFence::Supplies::Supplies()
     : events(make_event), remainders([] { return make_pinned_words(SumBatch::capacity); }) {}
@@ -18,25 +38,18 @@ CudaFence::~CudaFence() {
   for (Sums& sums : sums_) supplies_.remainders.give_back(std::move(sums.remainders));
 }
 
-void CudaFence::sum_targets(const Cargo& cargo) { sum(cargo, &Piece::first_target); }
-
-void CudaFence::sum_landing(const Landing& landing, const Cargo& cargo) {
-  sum(cargo, [&](const Piece& piece) { return &landing.bytes[piece.begin() - landing.offset]; });
-}
-
-void CudaFence::sum(const Cargo& cargo,
-                    const std::function<const std::byte*(const Piece&)>& start_of) {
-  for (auto segments = cargo.segments; !segments.empty();) {
+void CudaFence::sum(std::span<const Summand> summands) {
+  while (!summands.empty()) {
     SumBatch batch{};
-    const auto some = segments.first(std::min<std::size_t>(segments.size(), SumBatch::capacity));
-    for (const Segment& segment : some) {
-      batch.starts[batch.count] = start_of(cargo.pieces[segment.piece]) + segment.skip;
-      batch.sizes[batch.count++] = segment.size;
+    const auto some = summands.first(std::min<std::size_t>(summands.size(), SumBatch::capacity));
+    for (const auto& [start, segment] : some) {
+      batch.starts[batch.count] = start;
+      batch.sizes[batch.count++] = segment->size;
     }
-    sums_.push_back({some, supplies_.remainders.take()});
+    sums_.push_back({{some.begin(), some.end()}, supplies_.remainders.take()});
     check_cuda(launch_sums(batch, sums_.back().remainders.get(), stream_), "launch a kernel");
     end_phase("checksum kernel");
-    segments = segments.subspan(some.size());
+    summands = summands.subspan(some.size());
   }
 }
 
@@ -57,8 +70,9 @@ void CudaFence::record() {
 void CudaFence::wait() {
   const OnGpu on_gpu(ordinal_);
   check_cuda(cudaEventSynchronize(event_.get()), "finish a copy");
-  for (const auto& [segments, remainders] : sums_) {
-    for (std::size_t i = 0; i < segments.size(); ++i) segments[i].remainder = remainders.get()[i];
+  for (const auto& [summands, remainders] : sums_) {
+    for (std::size_t i = 0; i < summands.size(); ++i)
+      summands[i].segment->remainder = remainders.get()[i];
   }
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <mutex>
 #include <vector>
 
@@ -37,6 +36,15 @@ class Spares {
   std::vector<Handle> spare_;
 };
 
+/// A segment, and where its bytes lie on the GPU.
+struct Summand {
+  const std::byte* start;
+  Segment* segment;
+};
+
+std::vector<Summand> summands_in_targets(const Cargo& cargo);
+std::vector<Summand> summands_in(const Landing& landing, const Cargo& cargo);
+
 /// The end of some work on one stream, and the checksums that are worked out on the way.
 class CudaFence final : public Fence {
  public:
@@ -51,10 +59,8 @@ class CudaFence final : public Fence {
   CudaFence& operator=(const CudaFence&) = delete;
   ~CudaFence() override;
 
-  /// These two queue the sums of the cargo's segments, which `wait` fills in. The bytes are in the
-  /// pieces' targets, or in a landing on the GPU.
-  void sum_targets(const Cargo& cargo);
-  void sum_landing(const Landing& landing, const Cargo& cargo);
+  /// Queues the sums of the segments, which `wait` fills in.
+  void sum(std::span<const Summand> summands);
   /// Times the work that follows. `idle` is a stream that has none.
   void start_timing(cudaStream_t idle) { stopwatch_.emplace(stream_, idle); }
   /// Names the work since the last phase, where it is timed.
@@ -65,11 +71,9 @@ class CudaFence final : public Fence {
 
  private:
   struct Sums {
-    std::span<Segment> segments;
+    std::vector<Summand> summands;
     PinnedWords remainders;
   };
-
-  void sum(const Cargo& cargo, const std::function<const std::byte*(const Piece&)>& start_of);
 
   int ordinal_;
   cudaStream_t stream_;

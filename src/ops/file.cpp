@@ -16,27 +16,16 @@ namespace {
 constexpr std::uint64_t most_brief_bytes = 32 * MiB;
 constexpr std::uint64_t least_bytes_for_cpu_time = MiB;
 constexpr std::size_t batch_pieces = 512;
-constexpr std::uint64_t read_batch_bytes = 128 * MiB;
 
 Opening opening_for(OpenMode mode) {
   if (mode == OpenMode::read) return Opening::read;
   return mode == OpenMode::create ? Opening::create : Opening::update;
 }
 
-// The first pieces start to move while the later ones are planned. A long write stays whole, since
-// reserving its blocks would wait for the part that had started.
-void add_in_batches(Transfer& transfer, Store& store, std::span<const Piece> pieces, bool writes,
+// The first pieces start to move while the later ones are planned.
+void add_in_batches(Transfer& transfer, Store& store, std::span<const Piece> pieces,
                     bool will_wait) {
   while (!pieces.empty()) {
-    if (!writes && pieces[0].count > read_batch_bytes) {
-      for (Piece part = pieces[0]; part.first < pieces[0].count; part.first += part.count) {
-        part.count = std::min(read_batch_bytes - part.begin() % read_batch_bytes,
-                              pieces[0].count - part.first);
-        transfer.add(store, {&part, 1});
-      }
-      pieces = pieces.subspan(1);
-      continue;
-    }
     const std::size_t count = std::min(batch_pieces, pieces.size());
     transfer.add(store, pieces.first(count), will_wait && count == pieces.size());
     pieces = pieces.subspan(count);
@@ -107,10 +96,9 @@ FileTransfer File::State::start(std::span<const FileRange> ranges, Terms terms,
     Pipeline& pipeline = Runtime::of(engine).pipeline(DeviceId::from_ordinal(ordinal));
     state->parts.emplace_back(pipeline, state->tally, terms).admit(*store);
   }
-  const bool writes = terms.direction == Direction::write;
   auto part = state->parts.begin();
   for (const auto& [ordinal, lists] : sorted.by_device) {
-    for (const auto& list : lists) add_in_batches(*part, *store, list, writes, will_wait);
+    for (const auto& list : lists) add_in_batches(*part, *store, list, will_wait);
     ++part;
   }
   return FileTransfer(std::move(state));

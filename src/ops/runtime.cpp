@@ -8,7 +8,8 @@ Pipeline& Runtime::pipeline(DeviceId device) {
   auto& pipeline = pipelines.by_ordinal[device.ordinal()];
   if (!pipeline) {
     auto opened = backends_.open_device(device);
-    Sizing sizing = size_pipeline(settings_, backends_.cores(), opened->traits().numa);
+    const DeviceTraits& traits = opened->traits();
+    Sizing sizing = size_pipeline(settings_, backends_.cores(), traits.numa, traits.batching);
     pipeline =
         std::make_unique<Pipeline>(std::move(opened), std::move(sizing), Meter(settings_, device));
   }

@@ -158,6 +158,62 @@ TEST_P(DeviceConformance, DeliversFromAMappedFile) {
   EXPECT_TRUE(same_values(download(target), source.substr(1)));
 }
 
+// So many deliveries that are put off that the later ones share batches.
+class Batches : public DeviceConformance {
+ protected:
+  static constexpr std::uint64_t count = 45;
+
+  void SetUp() override {
+    DeviceConformance::SetUp();
+    if (IsSkipped() || HasFailure()) return;
+    source = random_bytes(random, count * MiB);
+    std::memcpy(slots_.bytes().data(), source.data(), source.size());
+    slots_pin_ = device->pin({slots_.bytes()});
+    target = upload(Bytes(source.size(), 'x'));
+  }
+
+  std::unique_ptr<Fence> put_off(std::uint64_t i, std::byte* to, std::span<Segment> segments = {}) {
+    const std::array pieces{copy_of(0, to, 777), copy_of(777, to + 777, MiB - 777)};
+    return device->deliver({slots_.bytes().subspan(i * MiB, MiB), base}, {pieces, segments},
+                           Hurry::least);
+  }
+
+  Bytes source;
+  Region target;
+
+ private:
+  Mapping slots_{count * MiB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS};
+  std::unique_ptr<Pin> slots_pin_;
+};
+
+TEST_P(Batches, ArriveAndAreSummedInWhateverOrderTheyAreAwaited) {
+  std::vector<Segment> segments(count, {1, 5000, 123});
+  std::vector<std::unique_ptr<Fence>> fences(count);
+  for (std::uint64_t i = 0; i < count; ++i)
+    fences[i] = put_off(i, target.data + i * MiB, std::span(segments).subspan(i, i % 2));
+  for (std::uint64_t i = count; i-- > 0;) {
+    if (fences[i]) fences[i]->wait();
+    const auto summed = std::as_bytes(std::span(source)).subspan(i * MiB + 900, 5000);
+    EXPECT_EQ(segments[i].remainder, i % 2 == 1 ? crc_remainder(summed) : 0) << i;
+  }
+  EXPECT_TRUE(same_values(download(target), source));
+}
+
+TEST_P(Batches, FailOnlyTheDeliveryThatOverrunsItsTarget) {
+  if (GetParam() != Hardware::gpu) GTEST_SKIP() << "only a GPU's driver checks addresses";
+  constexpr std::uint64_t bad = 27;
+  std::vector<std::unique_ptr<Fence>> fences(count);
+  for (std::uint64_t i = 0; i < count; ++i)
+    fences[i] = put_off(i, target.data + (i == bad ? target.size - 1000 : i * MiB));
+  EXPECT_THROW(fences[bad]->wait(), Error);
+  for (std::uint64_t i = 0; i < count; ++i) {
+    if (i != bad) fences[i]->wait();
+  }
+  source.replace(bad * MiB, MiB, MiB, 'x');
+  const std::uint64_t sure = source.size() - 1000;
+  EXPECT_TRUE(same_values(download(target).substr(0, sure), source.substr(0, sure)));
+}
+
 TEST_P(DeviceConformance, WaitsForTheCallersStream) {
   if (GetParam() == Hardware::host) GTEST_SKIP() << "the host has no streams";
   const Bytes source = random_bytes(random, 100'000);
@@ -191,6 +247,7 @@ TEST_P(DeviceConformance, CollectsIntoItsOwnMemoryAndDeliversFromThere) {
 }
 
 INSTANTIATE_TEST_SUITE_P(On, DeviceConformance, testing::ValuesIn(every_hardware), hardware_name);
+INSTANTIATE_TEST_SUITE_P(On, Batches, testing::ValuesIn(every_hardware), hardware_name);
 
 }  // namespace
 }  // namespace headrace::test

@@ -6,7 +6,8 @@
 namespace headrace::test {
 namespace {
 
-const PlanLimits limits{128 * KiB, 512 * KiB, 4096};
+const PlanLimits limits{
+    .slot_size = 128 * KiB, .window_size = 512 * KiB, .alignment = 4096, .part_size = 32 * KiB};
 
 // Planning never touches a target.
 auto* const nowhere = reinterpret_cast<std::byte*>(MiB);  // NOLINT(performance-no-int-to-ptr)
@@ -60,6 +61,54 @@ TEST(Plan, HoldsEveryElementOnceAndKeepsItsLimits) {
     }
     for (const Piece& piece : pieces) EXPECT_EQ(planned[piece.item], piece.count);
   }
+}
+
+TEST(Plan, CutsLongCachedCopiesIntoPartsWithOneLookForEachSlot) {
+  std::vector<std::uint64_t> looks;
+  const Plan plan = make_plan(Direction::read, {{Piece{.target = nowhere, .count = 336 * KiB}}},
+                              limits, [&](Extent ahead) {
+                                looks.push_back(ahead.offset / KiB);
+                                return ahead.offset == 128 * KiB ? Route::staged : Route::cached;
+                              });
+  std::vector<std::uint64_t> sizes;
+  for (const Chunk& chunk : plan) sizes.push_back(chunk.size() / KiB);
+  EXPECT_THAT(sizes, testing::ElementsAre(32, 32, 32, 32, 128, 32, 32, 16));
+  EXPECT_THAT(looks, testing::ElementsAre(0, 128, 256));
+}
+
+TEST(Plan, GivesAWholeSlotToWhatTakesAKernel) {
+  std::vector<Piece> small;
+  for (std::uint64_t at = 0; at < limits.slot_size; at += KiB)
+    small.push_back({.origin = at, .target = nowhere, .count = KiB});
+  EXPECT_EQ(cached_plan(small).size(), 1U);
+  const Piece cast{.target = nowhere,
+                   .transform = {DType::f32, DType::f16, nullptr},
+                   .count = limits.slot_size / 4};
+  EXPECT_EQ(cached_plan({cast}).size(), 1U);
+}
+
+TEST(Plan, GivesAWholeSlotToWhatWaitsForADrive) {
+  Choice cold{Route::cached};
+  cold.is_cold = true;
+  const Piece piece{.target = nowhere, .count = 2 * limits.slot_size};
+  EXPECT_EQ(make_plan(Direction::read, {&piece, 1}, limits, [&](Extent) { return cold; }).size(),
+            2U);
+}
+
+TEST(Plan, HandsOnGrowingStretchesAndGivesTheRest) {
+  std::uint64_t end = 0;
+  std::vector<std::uint64_t> sizes;
+  const TakePlan take = [&](const Plan& stretch) {
+    const std::uint64_t begin = end;
+    for (const Chunk& chunk : stretch) {
+      ASSERT_EQ(chunk.extents[0].offset, end);
+      end += chunk.size();
+    }
+    sizes.push_back((end - begin) / MiB);
+  };
+  const auto staged = [](Extent) { return Route::staged; };
+  take(make_plan(Direction::read, {{Piece{.count = 1024 * MiB}}}, limits, staged, take));
+  EXPECT_THAT(sizes, testing::ElementsAre(16, 16, 32, 64, 128, 256, 256, 256));
 }
 
 TEST(Plan, BridgesOnlySmallGaps) {

@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "slot_pool.hpp"
 #include "test_model.hpp"
 
 namespace headrace::test {
@@ -73,7 +74,9 @@ TEST(Sizing, SlotsAndWindowsFitEveryBudget) {
                             .chunk_size = pick(random, 128 * KiB, 256 * MiB),
                             .queue_depth = pick(random, 1, 64)};
     const Sizing sizing = size_pipeline(
-        settings, first_cores(static_cast<unsigned>(pick(random, 1, 32))), std::nullopt);
+        settings, first_cores(static_cast<unsigned>(pick(random, 1, 32))), std::nullopt, {MiB, 16});
+    ASSERT_EQ(sizing.part_size > 0, sizing.divided_slots > 0);
+    ASSERT_LT(sizing.divided_slots, sizing.slots);
     ASSERT_GE(sizing.slots, 2U);
     ASSERT_GE(sizing.window_size, sizing.slot_size);
     ASSERT_LE(sizing.slots * sizing.slot_size + Sizing::windows * sizing.window_size,
@@ -81,6 +84,40 @@ TEST(Sizing, SlotsAndWindowsFitEveryBudget) {
     ASSERT_LE(2 * sizing.slot_size, settings.scratch_budget);
     ASSERT_GE(sizing.decode_lanes, 1U);
     ASSERT_LE(sizing.decode_lanes * sizing.decode_lane_size, settings.decode_gpu_budget);
+  }
+}
+
+TEST(Sizing, PartsNeedRoomForThreeBatches) {
+  const auto divided = [](std::uint64_t budget, unsigned cores, Batching batching) {
+    return size_pipeline({.pinned_budget = budget}, first_cores(cores), std::nullopt, batching)
+        .divided_slots;
+  };
+  EXPECT_EQ(divided(256 * MiB, 16, {MiB, 16}), 16U);
+  EXPECT_EQ(divided(64 * MiB, 16, {MiB, 16}), 0U);
+  EXPECT_EQ(divided(256 * MiB, 2, {MiB, 16}), 0U);
+  EXPECT_EQ(divided(256 * MiB, 16, {}), 0U);
+}
+
+TEST(SlotPool, PartsLeaveSomeSlotsWholeAndJoinAgain) {
+  SlotPool pool(3, 128 * KiB, std::nullopt);
+  pool.divide(2, 48 * KiB);
+  for (int round = 0; round < 2; ++round) {
+    std::map<const std::byte*, Lease> parts;
+    while (pool.has_free_part()) {
+      const Lease part = pool.lease_part();
+      ASSERT_TRUE(parts.emplace(part.bytes().data(), part).second);
+    }
+    ASSERT_EQ(parts.size(), 4U);
+    const Lease whole = pool.lease();
+    EXPECT_EQ(whole.bytes().size(), 128 * KiB);
+    std::vector<std::size_t> leased;
+    for (const auto& [start, part] : parts) {
+      EXPECT_NE(part.slot, whole.slot);
+      pool.release(part);
+      leased.push_back(pool.leased());
+    }
+    EXPECT_THAT(leased, ElementsAre(3, 2, 2, 1));
+    pool.release(whole);
   }
 }
 

@@ -72,7 +72,7 @@ class DeferredGpu::Lane final : public DecodeLane {
 
 class DeferredGpu::Front final : public Device {
  public:
-  Front(DeferredGpu& gpu, DeviceId id) : gpu_(gpu), traits_{id, std::nullopt} {}
+  Front(DeferredGpu& gpu, DeviceId id) : gpu_(gpu), traits_{id, std::nullopt, {32 * KiB, 4}} {}
 
   const DeviceTraits& traits() const override { return traits_; }
   Region allocate(std::uint64_t bytes) override { return gpu_.allocate(bytes, traits_.id); }
@@ -229,7 +229,7 @@ std::unique_ptr<Fence> DeferredGpu::queue(Step step, const Landing& source, cons
   ++usage_.unfinished;
   queued_.notify_one();
   auto fence = std::make_unique<FutureFence>(waiting_.back().done.get_future());
-  if (hurry == Hurry::no) return fence;
+  if (hurry != Hurry::yes) return fence;
   lock.unlock();
   fence->wait();
   return nullptr;
