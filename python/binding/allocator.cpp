@@ -41,6 +41,22 @@ void ask_for_huge_pages(const Region& region) {
   }
 }
 
+// Tells the framework of the next tensors, and gives their number. They may come to share memory
+// that goes back to the driver only as a whole, so a run is bounded.
+std::size_t announce(const nb::object& framework, std::span<const TensorInfo> tensors) {
+  constexpr std::uint64_t least_run = std::uint64_t{64} << 20U;
+  constexpr std::uint64_t full_run = std::uint64_t{1} << 30U;
+  std::size_t count = 0;
+  std::uint64_t bytes = 0;
+  while (count < tensors.size() && bytes < full_run) bytes += tensors[count++].bytes();
+  if (bytes >= least_run) {
+    nb::list sizes;
+    for (const TensorInfo& tensor : tensors.first(count)) sizes.append(tensor.bytes());
+    framework.attr("expect")(sizes);
+  }
+  return count;
+}
+
 }  // namespace
 
 FrameworkAllocator::FrameworkAllocator(nb::object framework, DeviceId device)
@@ -65,7 +81,9 @@ std::vector<Region> FrameworkAllocator::allocate(std::span<const TensorInfo> ten
   if (!nb::cast<bool>(framework_.attr("allocates"))) return regions;
   const nb::object make = framework_.attr("allocate");
   regions.reserve(tensors.size());
+  std::size_t announced = device_.is_host() ? tensors.size() : 0;
   for (const TensorInfo& tensor : tensors) {
+    if (regions.size() == announced) announced += announce(framework_, tensors.subspan(announced));
     const nb::object dtype = native_dtype(tensor);
     const nb::object made =
         on_behalf_of(tensor, [&] { return make(dtype, shape_tuple(tensor.shape)); });

@@ -107,6 +107,35 @@ def test_tensors_are_pytorchs_and_are_freed_one_by_one(path):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("setting", "most_segments"),
+    [
+        ("", 6),
+        ("max_split_size_mb:32", 40),
+        ("expandable_segments:True", 40),
+        ("backend:cudaMallocAsync", 40),
+    ],
+)
+def test_large_tensors_share_segments_and_waste_none(
+    python, path, monkeypatch, setting, most_segments
+):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", setting)
+    script = """
+import sys, torch, headrace
+wanted = {f"w{i}": torch.full(((16 << 20) - 3,), i, dtype=torch.uint8) for i in range(40)}
+headrace.save(wanted, sys.argv[1])
+for _ in range(2):
+    loaded = None
+    loaded = headrace.load(sys.argv[1])
+    assert all(torch.equal(loaded[name].cpu(), wanted[name]) for name in wanted)
+print(torch.cuda.memory_stats()["segment.all.allocated"], torch.cuda.max_memory_reserved())
+"""
+    segments, reserved = map(int, python(script, path).split())
+    assert segments <= most_segments
+    assert reserved <= 41 * (16 << 20)
+
+
+@pytest.mark.gpu
 def test_pytorchs_own_limit_is_a_memory_error(path):
     write(path, {"w": ("U8", [200 << 20])})
     torch.cuda.empty_cache()

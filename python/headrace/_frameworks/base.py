@@ -29,7 +29,7 @@ class View(NamedTuple):
 
 
 class Framework(abc.ABC):
-    """A framework on one device. The extension calls `native_dtype`, `allocate` and
+    """A framework on one device. The extension calls `native_dtype`, `expect`, `allocate` and
     `reusable_bytes`, on the thread that started the job."""
 
     #: False where tensors are immutable. Headrace then allocates, and `adopt` takes the result.
@@ -58,6 +58,9 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def native_dtype(self, stored: str) -> Any:
         """The framework's dtype for a name in safetensors. Raises where it has none."""
+
+    def expect(self, sizes: list[int]) -> None:  # noqa: B027 - it is only a hint
+        """Says that tensors of so many bytes are about to be allocated on a GPU."""
 
     def allocate(self, dtype: Any, shape: tuple[int, ...]) -> tuple[Any, int]:
         """A new dense tensor and its address. Raises MemoryError when the device is full."""

@@ -10,6 +10,8 @@ from .dtypes import COMMON_NAMES, stored_name
 
 # PyTorch counts pairs of these where safetensors counts single values.
 _F4_PAIR = getattr(torch, COMMON_NAMES["F4"], None)
+# PyTorch's allocator rounds every size to the first, and pools those up to the second apart.
+_ROUNDING, _LARGEST_SMALL = 512, 1 << 20
 
 
 class Torch(Framework):
@@ -33,6 +35,20 @@ class Torch(Framework):
             raise ArgumentError(f"PyTorch {torch.__version__} has no such dtype")
         return dtype
 
+    def expect(self, sizes: list[int]) -> None:
+        # Each cudaMalloc halts the copies to the GPU for a moment. So one segment goes into
+        # PyTorch's cache, from which it cuts the tensors.
+        large = [size + -size % _ROUNDING for size in sizes if size > _LARGEST_SMALL]
+        with contextlib.suppress(RuntimeError):  # `allocate` reports what matters
+            if len(large) > 1 and self._would_cut(sum(large)):
+                torch.empty(sum(large), dtype=torch.uint8, device=self.device)
+
+    def _would_cut(self, segment: int) -> bool:
+        if torch.cuda.get_allocator_backend() != "native":
+            return False
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)
+        return bool(stats["max_split_size"] < 0) and _unused(stats) <= segment // 4
+
     def allocate(self, dtype: Any, shape: tuple[int, ...]) -> tuple[Any, int]:
         if dtype is _F4_PAIR:
             shape = tuple(native_sizes(shape, dtype))
@@ -45,7 +61,7 @@ class Torch(Framework):
     def reusable_bytes(self) -> int:
         if self.ordinal == HOST:
             return 0
-        return torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return _unused(torch.cuda.memory_stats_as_nested_dict(self.device))
 
     def on_stream(self, stream: object) -> contextlib.AbstractContextManager[int]:
         if self.ordinal == HOST:
@@ -97,6 +113,11 @@ class Torch(Framework):
         for tensor in tensors:
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
+
+
+def _unused(stats: dict[str, Any]) -> int:
+    held, used = (stats[kind]["all"]["current"] for kind in ("reserved_bytes", "allocated_bytes"))
+    return int(held - used)
 
 
 def stored_sizes(sizes: Sequence[int], dtype: torch.dtype) -> list[int]:
