@@ -47,6 +47,33 @@ print(json.dumps([os.getpid(), *(report.to_dict() for report in reports)]))
         assert (routes, codes) == ({"compat"}, {"cufile_fell_back"})
 
 
+def test_the_drop_in_hands_gpu_memory_and_streams_to_the_real_library(run_script, monkeypatch):
+    monkeypatch.setenv("HEADRACE_FORCE_CUFILE", "1")
+    script = """
+import sys, torch
+from cufile_client import *
+data = torch.randint(256, (8 << 20,), dtype=torch.uint8)
+open(sys.argv[1], "wb").write(data.numpy())
+handle, stream = register(sys.argv[1]), torch.cuda.Stream()
+backs = torch.zeros(3, len(data), dtype=torch.uint8, device="cuda")
+words = torch.tensor([len(data), 0, 0, 0]).pin_memory()
+torch.cuda.synchronize()
+arguments = [backs[0].data_ptr(), *(word.data_ptr() for word in words), stream.cuda_stream]
+assert lib.cuFileReadAsync(handle, *arguments) == 0
+stream.synchronize()
+assert words[3] == len(data)
+for back in backs[1:]:
+    assert lib.cuFileRead(handle, back.data_ptr(), len(data), 0, 0) == len(data)
+assert all(torch.equal(back.cpu(), data) for back in backs)
+"""
+    report = run_script(script)
+    if "cufile_refused_file" in {reason["code"] for reason in report["not_direct"]}:
+        pytest.skip("the bytes are right, but cuFile refuses this drive, as it does without udev")
+    calls = {route: size / (8 << 20) for route, size in report["routes"].items()}
+    assert calls.pop("unconfirmed") == 1
+    assert calls in ({"direct": 2}, {"compat": 1, "cached": 1}, {"compat": 1, "staged": 1})
+
+
 def test_pytorchs_gds_file(run_script):
     script = """
 import os, sys, torch
