@@ -19,6 +19,7 @@ WARM_PEERS = (
     "InstantTensor, mmap",
     "Run:ai streamer, buffered",
     "KvikIO, 16 threads",
+    "KvikIO, 16 threads, no cuFile",
 )
 PRETRAINED = "Headrace, from_pretrained"
 
@@ -49,7 +50,9 @@ CASES = {
     ),
     "two-cores": Case("page cache, 2 cores", "link", 0.33, cores=2),
     "tmpfs": Case("tmpfs", "link", 0.60, model="tmpfs", peers=WARM_PEERS),
-    "tmpfs-new": Case("tmpfs, never read before", "link", None, model="new tmpfs"),
+    "tmpfs-new": Case(
+        "tmpfs, never read before", "link", None, model="new tmpfs", peers=("InstantTensor",)
+    ),
     "safe-open": Case("`get_tensor` loop", "Headrace", 0.7, "Headrace, safe_open"),
     "small": Case("50,000 tensors of 64 KiB", "safetensors", 3, model="small"),
     "host": Case("into host memory, warm", "safetensors, NumPy", 1, "Headrace, NumPy"),

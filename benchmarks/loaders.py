@@ -161,6 +161,9 @@ LOADERS: dict[str, Callable[[], Load]] = {
     ),
     "KvikIO": kvikio,
     "KvikIO, 16 threads": functools.partial(configured, kvikio, KVIKIO_NTHREADS="16"),
+    "KvikIO, 16 threads, no cuFile": functools.partial(
+        configured, kvikio, KVIKIO_NTHREADS="16", KVIKIO_COMPAT_MODE="ON"
+    ),
     "KvikIO, 16 threads, O_DIRECT": functools.partial(
         configured, kvikio, KVIKIO_NTHREADS="16", KVIKIO_AUTO_DIRECT_IO_READ="1"
     ),

@@ -44,9 +44,9 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
     results = json.loads(arguments.results.read_text())
-    names = [name for name in results if CASES[name].peers]
+    names = [name for name in results if set(PEERS) <= set(CASES[name].peers)]
     if not names:
-        parser.error("none of those cases has peers")
+        parser.error("none of those cases has all the peers")
     figure = matplotlib.figure.Figure((11, 3.8), layout="constrained")
     panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
     for axes, name in zip(panels, names, strict=True):
