@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
+#include <atomic>
 #include <deque>
 #include <thread>
 
@@ -13,6 +14,10 @@
 
 namespace headrace {
 namespace {
+
+// A ring may get the address of one that has ended. liburing maps them by raw system calls, so
+// ThreadSanitizer sees that the one came after the other only through this count.
+std::atomic<unsigned> ended_rings = 0;
 
 class UringQueue final : public IoQueue {
  public:
@@ -29,7 +34,9 @@ class UringQueue final : public IoQueue {
       eventfd_write(doorbell_.get(), 1);
       thread_.join();
     }
-    if (has_ring_) io_uring_queue_exit(&ring_);
+    if (!has_ring_) return;
+    ended_rings.fetch_add(1, std::memory_order_release);
+    io_uring_queue_exit(&ring_);
   }
 
   /// 0, or the errno of the refusal.
@@ -38,6 +45,7 @@ class UringQueue final : public IoQueue {
     if (!doorbell_) return errno;
     if (const int result = io_uring_queue_init(entries, &ring_, 0); result < 0) return -result;
     has_ring_ = true;
+    static_cast<void>(ended_rings.load(std::memory_order_acquire));
     // This feature came with IORING_OP_READ, in Linux 5.6.
     if ((ring_.features & IORING_FEAT_RW_CUR_POS) == 0) return ENOSYS;
     // A filter may allow the ring and still refuse to enter it.
