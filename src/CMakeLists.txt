@@ -46,7 +46,7 @@ headrace_layer(core
   USES headrace_codec headrace_telemetry)
 headrace_layer(store
   SOURCES access.cpp cufile_engine.cpp cufile_store.cpp file_store.cpp intermittent_store.cpp
-          io_queue.cpp residency.cpp uncached_file.cpp uring_queue.cpp
+          io_queue.cpp mapped_copier.cpp residency.cpp uncached_file.cpp uring_queue.cpp
   USES headrace_core headrace_cufile)
 headrace_layer(remote
   SOURCES aws_profile.cpp backoff.cpp cache_entry.cpp cache_folder.cpp cached_store.cpp

@@ -26,7 +26,8 @@ add_executable(headrace_tests
   cpp/save_test.cpp
   cpp/sizing_test.cpp
   cpp/stats_test.cpp
-  cpp/store_conformance_test.cpp)
+  cpp/store_conformance_test.cpp
+  cpp/tmpfs_test.cpp)
 target_include_directories(headrace_tests PRIVATE support ${PROJECT_SOURCE_DIR}/src/dataset
                            $<TARGET_PROPERTY:headrace_doctor,INCLUDE_DIRECTORIES>)
 target_link_libraries(headrace_tests PRIVATE headrace fmt::fmt GTest::gmock GTest::gtest_main)

@@ -9,10 +9,14 @@
 #include <utility>
 
 #include "access.hpp"
+#include "arithmetic.hpp"
+#include "cheaper_way.hpp"
+#include "clock.hpp"
 #include "cufile_store.hpp"
 #include "descriptors.hpp"
 #include "fail.hpp"
 #include "intermittent_store.hpp"
+#include "mapped_copier.hpp"
 #include "residency.hpp"
 #include "uncached_file.hpp"
 #include "url.hpp"
@@ -21,6 +25,9 @@ namespace headrace {
 namespace {
 
 namespace fs = std::filesystem;
+
+// Below this, a copy from a mapping cannot make up for its further calls.
+constexpr std::uint64_t least_mapped_copy = 256 * KiB;
 
 bool is_in_memory(int fd) {
   struct statfs facts{};
@@ -68,6 +75,7 @@ class FileStore final : public Store {
         opened_(facts),
         traits_(std::move(traits)),
         residency_(file_.get(), traits_.size),
+        copier_(file_.get(), traits_.size),
         uncached_(file_.get(), fs::absolute(path), opening, traits_, std::move(queue)),
         direct_(open_cufile_store(std::move(cufile), *this,
                                   opening >= Opening::update ? real_folder(path) : fs::path(),
@@ -86,7 +94,13 @@ class FileStore final : public Store {
   }
 
   void read(std::uint64_t offset, std::span<std::byte> out) override {
-    through_cache({Direction::read, offset, out, out.size()});
+    const Access access{Direction::read, offset, out, out.size()};
+    if (!traits_.in_memory || out.size() < least_mapped_copy) return through_cache(access);
+    // pread is the faster for pages that it has read before, and only its time tells of that.
+    const Way way = reads_.choose();
+    const auto start = Clock::now();
+    if (way == Way::usual || !copier_.copy(offset, out)) through_cache(access);
+    reads_.record(way, in_seconds(Clock::now() - start) / static_cast<double>(out.size()));
   }
 
   void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
@@ -148,6 +162,14 @@ class FileStore final : public Store {
                        traits_.name),
            ""});
     }
+    if (const int code = copier_.refusal(); code != 0) {
+      reasons.push_back(
+          {"mapping_refused",
+           fmt::format("{} cannot be mapped and copied with process_vm_writev ({}), so its first "
+                       "read is slower.",
+                       traits_.name, errno_text(code)),
+           ""});
+    }
     if (auto reason = uncached_.queue_fallback()) reasons.push_back(*reason);
     return reasons;
   }
@@ -174,6 +196,8 @@ class FileStore final : public Store {
   const struct stat opened_;
   StoreTraits traits_;
   Residency residency_;
+  MappedCopier copier_;
+  CheaperWay reads_;
   UncachedFile uncached_;
   const std::unique_ptr<DirectStore> direct_;  // after uncached_, whose descriptor it registers
   std::atomic<bool> probed_ = false;

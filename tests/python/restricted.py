@@ -31,12 +31,11 @@ def as_ordinary_user():
         prctl(4, 1)  # PR_SET_DUMPABLE, as a process is that began as that user
 
 
-def without_io_uring():
-    """As under Docker's default profile."""
-    io_uring_setup = 425
+def deny(call):
+    """As a container's seccomp profile does."""
     rules = [
         (0x20, 0, 0, 0),  # take the call's number
-        (0x15, 0, 1, io_uring_setup),
+        (0x15, 0, 1, call),
         (0x06, 0, 0, 0x50000 | errno.EPERM),
         (0x06, 0, 0, 0x7FFF0000),  # allow
     ]
@@ -48,7 +47,8 @@ def without_io_uring():
 
 RESTRICTIONS = {
     "user": as_ordinary_user,
-    "io_uring": without_io_uring,
+    "io_uring": lambda: deny(425),  # io_uring_setup
+    "process_vm_writev": lambda: deny({"x86_64": 311, "aarch64": 271}[os.uname().machine]),
     "memlock": lambda: resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536)),
 }
 

@@ -20,6 +20,27 @@ def test_every_job_works_under(restrictions, device):
     assert restrictions != "io_uring" or "io_uring_refused" in done.stdout.split()
 
 
+@pytest.mark.parametrize("restriction", ["user", "process_vm_writev"])
+def test_a_new_file_on_tmpfs_loads_under(restriction, python, device):
+    script = f"""
+import os, sys, torch, headrace
+sys.path.append({os.path.dirname(restricted.__file__)!r})
+from restricted import RESTRICTIONS
+path, device, restriction = sys.argv[1:]
+wanted = torch.randn(8_000_001).to(device)
+headrace.save({{"w": wanted}}, path)
+headrace.load(path, device)
+RESTRICTIONS[restriction]()
+loaded = headrace.load(path, device, engine=headrace.Engine(headrace.Options(chunk_size="512KiB")))
+assert torch.equal(loaded["w"], wanted)
+print(*(reason["code"] for reason in loaded.report.fallbacks))
+"""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        os.chmod(folder, 0o777)
+        codes = python(script, f"{folder}/model.safetensors", device, restriction).split()
+    assert ("mapping_refused" in codes) == (restriction == "process_vm_writev")
+
+
 FEW_DESCRIPTORS = """
 import os, resource, subprocess, sys, torch, headrace
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))

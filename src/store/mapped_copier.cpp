@@ -1,0 +1,64 @@
+#include "mapped_copier.hpp"
+
+#include <sys/stat.h>
+#include <sys/uio.h>
+
+#include <algorithm>
+
+#include "arithmetic.hpp"
+
+namespace headrace {
+namespace {
+
+// Each release interrupts every core. But pages left for the end are unmapped by one thread, which
+// takes nearly as long as all their copies.
+constexpr std::uint64_t most_unreleased = 16 * MiB;
+// A fault also maps the pages this near to it.
+constexpr std::uint64_t fault_around = 64 * KiB;
+
+}  // namespace
+
+bool MappedCopier::copy(std::uint64_t offset, std::span<std::byte> out) {
+  const Extent extent{offset, out.size()};
+  if (refusal_ != 0 || !holds(extent)) return false;
+  std::call_once(mapped_, &MappedCopier::map, this);
+  if (!view_) return false;
+  // The other way round, process_vm_readv would pin the file's pages, and so take pread's lock.
+  const iovec from{&view_.bytes()[offset], out.size()};
+  const iovec to{out.data(), out.size()};
+  const ssize_t copied = ::process_vm_writev(::gettid(), &from, 1, &to, 1, 0);
+  if (copied < 0 && errno != EFAULT && errno != ENOMEM) refusal_ = errno;
+  release(extent);
+  // Where a file was cut short meanwhile, the rest of its last page is copied as zeros.
+  return std::cmp_equal(copied, out.size()) && holds(extent);
+}
+
+// A hole would be given memory by a read through the mapping.
+bool MappedCopier::holds(Extent extent) const {
+  struct stat now{};
+  return extent.end() <= size_ && ::fstat(fd_, &now) == 0 &&
+         std::cmp_less_equal(extent.end(), now.st_size) && now.st_blocks * 512 >= now.st_size;
+}
+
+void MappedCopier::map() {
+  view_ = Mapping(size_, PROT_READ, MAP_SHARED, fd_);
+  // Without this advice, releasing a page would count as a read of it, and take the same lock.
+  if (!view_ || ::madvise(view_.bytes().data(), size_, MADV_SEQUENTIAL) != 0) refusal_ = errno;
+}
+
+// Pages that another thread is copying may go too. It then maps them again.
+void MappedCopier::release(Extent extent) {
+  std::unique_lock lock(mutex_);
+  const Extent earlier = unreleased_.size == 0 ? extent : unreleased_;
+  const std::uint64_t first = std::min(earlier.offset, extent.offset);
+  unreleased_ = {first, std::max(earlier.end(), extent.end()) - first};
+  if (unreleased_.size <= most_unreleased) return;
+  unreleased_ = extent;
+  lock.unlock();
+  const std::uint64_t start =
+      align_down(earlier.offset - std::min(earlier.offset, fault_around), page_size());
+  const std::uint64_t end = std::min(earlier.end() + fault_around, size_);
+  ::madvise(&view_.bytes()[start], end - start, MADV_DONTNEED);
+}
+
+}  // namespace headrace

@@ -1,0 +1,126 @@
+// The second way to read tmpfs, and the choice between the two.
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <fstream>
+#include <future>
+#include <thread>
+
+#include "arithmetic.hpp"
+#include "cheaper_way.hpp"
+#include "mapped_copier.hpp"
+#include "test_model.hpp"
+
+namespace headrace::test {
+namespace {
+
+int turns_of_the_other(CheaperWay& ways, int turns, double usual_cost, double other_cost) {
+  int count = 0;
+  while (turns-- > 0) {
+    const Way way = ways.choose();
+    ways.record(way, way == Way::usual ? usual_cost : other_cost);
+    count += way == Way::other ? 1 : 0;
+  }
+  return count;
+}
+
+TEST(CheaperWay, FollowsACostThatChanges) {
+  CheaperWay ways;
+  EXPECT_GT(turns_of_the_other(ways, 1000, 5, 2.5), 950);
+  EXPECT_LT(turns_of_the_other(ways, 1000, 2, 2.5), 300);
+  EXPECT_LT(turns_of_the_other(ways, 1000, 2, 2.5), 50);
+  EXPECT_GT(turns_of_the_other(ways, 1000, 5, 2.5), 950);
+}
+
+TEST(CheaperWay, IsNotMisledByOneStall) {
+  CheaperWay ways;
+  turns_of_the_other(ways, 100, 5, 2.5);
+  ways.record(Way::other, 1000);
+  EXPECT_GT(turns_of_the_other(ways, 100, 5, 2.5), 90);
+}
+
+class MappedCopies : public testing::Test {
+ protected:
+  static constexpr std::uint64_t size = 40 * MiB + 123;
+
+  bool copies(std::uint64_t offset, std::uint64_t length) {
+    Bytes bytes(length, '\0');
+    if (!copier.copy(offset, std::as_writable_bytes(std::span(bytes)))) return false;
+    EXPECT_TRUE(same_values(bytes, content.substr(offset, length)));
+    return true;
+  }
+
+  std::uint64_t mapped_bytes() const {
+    std::ifstream maps("/proc/self/smaps");
+    std::string word;
+    while (maps >> word && word != path.string()) {
+    }
+    while (maps >> word && word != "Rss:") {
+    }
+    std::uint64_t kibibytes = 0;
+    maps >> kibibytes;
+    return kibibytes * KiB;
+  }
+
+  Random random{5};
+  const Folder folder{"/dev/shm"};
+  const Bytes content = random_bytes(random, size);
+  const fs::path path = folder.write("file", content);
+  const Descriptor file{::open(path.c_str(), O_RDWR | O_CLOEXEC)};
+  MappedCopier copier{file.get(), size};
+};
+
+TEST_F(MappedCopies, GiveAnyRangeToManyThreads) {
+  const auto copy_some = [this](std::uint64_t seed) {
+    Random own(seed);
+    for (int i = 0; i < 30; ++i) {
+      const std::uint64_t offset = pick(own, 0, size - 1);
+      EXPECT_TRUE(copies(offset, pick(own, 1, std::min(2 * MiB, size - offset))));
+    }
+  };
+  std::vector<std::jthread> threads(4);
+  for (auto& thread : threads) thread = std::jthread(copy_some, random());
+  EXPECT_TRUE(copies(0, size));
+}
+
+TEST_F(MappedCopies, LeaveLittleMapped) {
+  for (std::uint64_t offset = 0; offset + MiB < size; offset += MiB)
+    ASSERT_TRUE(copies(offset, MiB));
+  EXPECT_GT(mapped_bytes(), 0);
+  EXPECT_LT(mapped_bytes(), 20 * MiB);
+  for (std::uint64_t offset = 0; offset < 16 * MiB; offset += 256 * KiB)
+    ASSERT_TRUE(copies(offset, 10) && copies(offset + 20 * MiB, 10));
+  EXPECT_LT(mapped_bytes(), MiB);
+}
+
+TEST_F(MappedCopies, LeaveWhatWasAddedToPread) {
+  std::ofstream(path, std::ios::app) << Bytes(MiB, 'x');
+  EXPECT_FALSE(copies(size - 10, MiB));
+  EXPECT_TRUE(copies(size - 10, 10));
+}
+
+TEST_F(MappedCopies, FillNoHole) {
+  ASSERT_EQ(::fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 8 * MiB), 0);
+  EXPECT_FALSE(copies(0, 8 * MiB));
+  struct stat facts{};
+  ASSERT_EQ(::fstat(file.get(), &facts), 0);
+  EXPECT_LT(facts.st_blocks * 512, size - 7 * MiB);
+}
+
+TEST_F(MappedCopies, GiveNoWrongByteOfAFileThatIsCutShortMeanwhile) {
+  // Most cuts fall within the last page, whose rest the kernel then copies as zeros.
+  for (std::uint64_t end = size; end > size - 20 * KiB; end -= KiB) {
+    auto copying = std::async(std::launch::async, [&] {
+      while (copies(end - 2 * MiB, 2 * MiB)) {
+      }
+    });
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    fs::resize_file(path, end - KiB);
+    copying.get();
+  }
+  EXPECT_EQ(copier.refusal(), 0);
+  EXPECT_TRUE(copies(0, MiB));
+}
+
+}  // namespace
+}  // namespace headrace::test
