@@ -28,7 +28,7 @@ bool MappedCopier::copy(std::uint64_t offset, std::span<std::byte> out) {
   const iovec to{out.data(), out.size()};
   const ssize_t copied = ::process_vm_writev(::gettid(), &from, 1, &to, 1, 0);
   if (copied < 0 && errno != EFAULT && errno != ENOMEM) refusal_ = errno;
-  release(extent);
+  release(due_after(extent));
   // Where a file was cut short meanwhile, the rest of its last page is copied as zeros.
   return std::cmp_equal(copied, out.size()) && holds(extent);
 }
@@ -41,23 +41,35 @@ bool MappedCopier::holds(Extent extent) const {
 }
 
 void MappedCopier::map() {
-  view_ = Mapping(size_, PROT_READ, MAP_SHARED, fd_);
-  // Without this advice, releasing a page would count as a read of it, and take the same lock.
-  if (!view_ || ::madvise(view_.bytes().data(), size_, MADV_SEQUENTIAL) != 0) refusal_ = errno;
+  // A readable mapping would be filled and locked at once in a process that has called mlockall.
+  view_ = Mapping(size_, PROT_NONE, MAP_SHARED, fd_);
+  std::byte* const start = view_.bytes().data();
+  // Without the advice, releasing a page would count as a read of it, and take pread's lock.
+  if (view_ && ::munlock(start, size_) == 0 && ::madvise(start, size_, MADV_SEQUENTIAL) == 0 &&
+      ::mprotect(start, size_, PROT_READ) == 0)
+    return;
+  refusal_ = errno;
+  view_ = {};
+}
+
+Extent MappedCopier::due_after(Extent copied) {
+  // It never waits, since a forked child may have inherited the mutex locked.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return copied;
+  const Extent earlier = unreleased_.size == 0 ? copied : unreleased_;
+  const std::uint64_t first = std::min(earlier.offset, copied.offset);
+  unreleased_ = {first, std::max(earlier.end(), copied.end()) - first};
+  if (unreleased_.size <= most_unreleased) return {};
+  unreleased_ = copied;
+  return earlier;
 }
 
 // Pages that another thread is copying may go too. It then maps them again.
-void MappedCopier::release(Extent extent) {
-  std::unique_lock lock(mutex_);
-  const Extent earlier = unreleased_.size == 0 ? extent : unreleased_;
-  const std::uint64_t first = std::min(earlier.offset, extent.offset);
-  unreleased_ = {first, std::max(earlier.end(), extent.end()) - first};
-  if (unreleased_.size <= most_unreleased) return;
-  unreleased_ = extent;
-  lock.unlock();
+void MappedCopier::release(Extent extent) const {
+  if (extent.size == 0) return;
   const std::uint64_t start =
-      align_down(earlier.offset - std::min(earlier.offset, fault_around), page_size());
-  const std::uint64_t end = std::min(earlier.end() + fault_around, size_);
+      align_down(extent.offset - std::min(extent.offset, fault_around), page_size());
+  const std::uint64_t end = std::min(extent.end() + fault_around, size_);
   ::madvise(&view_.bytes()[start], end - start, MADV_DONTNEED);
 }
 

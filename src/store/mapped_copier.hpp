@@ -24,7 +24,9 @@ class MappedCopier {
  private:
   bool holds(Extent extent) const;
   void map();
-  void release(Extent extent);
+  /// What is to be released now, which is mostly nothing.
+  Extent due_after(Extent copied);
+  void release(Extent extent) const;
 
   const int fd_;
   const std::uint64_t size_;

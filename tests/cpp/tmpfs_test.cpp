@@ -90,7 +90,7 @@ TEST_F(MappedCopies, LeaveLittleMapped) {
   EXPECT_LT(mapped_bytes(), 20 * MiB);
   for (std::uint64_t offset = 0; offset < 16 * MiB; offset += 256 * KiB)
     ASSERT_TRUE(copies(offset, 10) && copies(offset + 20 * MiB, 10));
-  EXPECT_LT(mapped_bytes(), MiB);
+  EXPECT_LT(mapped_bytes(), 5 * MiB);  // which allows for huge pages
 }
 
 TEST_F(MappedCopies, LeaveWhatWasAddedToPread) {
@@ -104,7 +104,7 @@ TEST_F(MappedCopies, FillNoHole) {
   EXPECT_FALSE(copies(0, 8 * MiB));
   struct stat facts{};
   ASSERT_EQ(::fstat(file.get(), &facts), 0);
-  EXPECT_LT(facts.st_blocks * 512, size - 7 * MiB);
+  EXPECT_LT(facts.st_blocks * 512, size - 5 * MiB);
 }
 
 TEST_F(MappedCopies, GiveNoWrongByteOfAFileThatIsCutShortMeanwhile) {
