@@ -21,7 +21,7 @@ def test_every_job_works_under(restrictions, device):
 
 
 @pytest.mark.parametrize("restriction", ["user", "process_vm_writev"])
-def test_a_new_file_on_tmpfs_loads_under(restriction, python, device):
+def test_a_file_on_tmpfs_loads_under(restriction, python, device):
     script = f"""
 import os, sys, torch, headrace
 sys.path.append({os.path.dirname(restricted.__file__)!r})
