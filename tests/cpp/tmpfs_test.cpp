@@ -1,5 +1,6 @@
 // The second way to read tmpfs, and the choice between the two.
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include <fstream>
@@ -91,6 +92,14 @@ TEST_F(MappedCopies, LeaveLittleMapped) {
   for (std::uint64_t offset = 0; offset < 16 * MiB; offset += 256 * KiB)
     ASSERT_TRUE(copies(offset, 10) && copies(offset + 20 * MiB, 10));
   EXPECT_LT(mapped_bytes(), 5 * MiB);  // which allows for huge pages
+}
+
+TEST_F(MappedCopies, DoNotLockTheFileAfterMlockall) {
+  if (::geteuid() != 0 || ::mlockall(MCL_FUTURE) != 0) GTEST_SKIP() << "only root may lock so much";
+  EXPECT_TRUE(copies(0, MiB));
+  const std::uint64_t mapped = mapped_bytes();
+  ::munlockall();
+  EXPECT_LT(mapped, 5 * MiB);
 }
 
 TEST_F(MappedCopies, LeaveWhatWasAddedToPread) {
