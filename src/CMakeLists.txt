@@ -45,8 +45,9 @@ headrace_layer(core
           router.cpp sizing.cpp slab_pool.cpp slot_pool.cpp staging_memory.cpp transfer.cpp
   USES headrace_codec headrace_telemetry)
 headrace_layer(store
-  SOURCES access.cpp cufile_engine.cpp cufile_store.cpp file_store.cpp intermittent_store.cpp
-          io_queue.cpp mapped_copier.cpp residency.cpp uncached_file.cpp uring_queue.cpp
+  SOURCES access.cpp cufile_engine.cpp cufile_store.cpp file_store.cpp huge_pages.cpp
+          intermittent_store.cpp io_queue.cpp mapped_copier.cpp residency.cpp uncached_file.cpp
+          uring_queue.cpp
   USES headrace_core headrace_cufile)
 headrace_layer(remote
   SOURCES aws_profile.cpp backoff.cpp cache_entry.cpp cache_folder.cpp cached_store.cpp

@@ -9,6 +9,7 @@ namespace headrace {
 
 inline constexpr std::uint64_t KiB = 1024;
 inline constexpr std::uint64_t MiB = 1024 * KiB;
+inline constexpr std::uint64_t huge_page = 2 * MiB;
 
 constexpr std::uint64_t align_down(std::uint64_t value, std::uint64_t unit) {
   return value - value % unit;

@@ -11,6 +11,9 @@
 namespace headrace {
 namespace {
 
+// A shorter read would wait for many times its own size.
+constexpr std::uint64_t least_filling_read = 256 * KiB;
+
 Landing landing_of(const Job& job) {
   const Chunk& chunk = job.chunk;
   const std::uint64_t offset = chunk.extents.front().offset;
@@ -60,7 +63,10 @@ void Job::prepare_slot(Device& device, std::uint64_t size) const {
 }
 
 void Job::use_page_cache(Device& device) {
+  const Terms& terms = ledger->terms();
   const auto move = [&](std::uint64_t offset, std::span<std::byte> bytes) {
+    if (terms.fills_cache && !terms.is_brief && bytes.size() >= least_filling_read)
+      store->fill_cache({offset, bytes.size()});
     direction() == Direction::read ? store->read(offset, bytes) : store->write(offset, bytes);
   };
   if (chunk.route == Route::mapped) {

@@ -8,8 +8,6 @@
 namespace headrace {
 namespace {
 
-constexpr std::uint64_t huge_page = 2 * MiB;
-
 // Where a container refuses this, pages still land beside the threads that first touch them.
 void prefer_node(std::span<std::byte> memory, int node) {
   const auto bit = static_cast<std::size_t>(node);

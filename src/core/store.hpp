@@ -99,6 +99,8 @@ class Store {
 
   /// An estimate of whether the extent is in the page cache.
   virtual bool is_cached(Extent extent) = 0;
+  /// Advises that the extent will be read now, and that all of the object is welcome in the cache.
+  virtual void fill_cache(Extent /*extent*/) {}
   /// These two go through the page cache.
   virtual void read(std::uint64_t offset, std::span<std::byte> out) = 0;
   virtual void write(std::uint64_t offset, std::span<const std::byte> bytes) = 0;

@@ -22,7 +22,10 @@ Allocated allocate(const Course& course, Device& device, std::span<const TensorI
 }
 
 Terms terms_for(const Course& course, bool fills_cache) {
-  return {.require = course.options.require, .is_prefetch = true, .fills_cache = fills_cache};
+  const auto require = course.options.require;
+  return {.require = require,
+          .is_prefetch = true,
+          .fills_cache = fills_cache || require == Route::cached};
 }
 
 }  // namespace

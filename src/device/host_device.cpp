@@ -156,7 +156,6 @@ class HostDevice final : public Device {
   const DeviceTraits& traits() const override { return traits_; }
 
   Region allocate(std::uint64_t bytes) override {
-    constexpr std::uint64_t huge_page = 2 * MiB;
     const bool large = bytes >= 2 * huge_page;
     void* memory = nullptr;
     if (posix_memalign(&memory, large ? huge_page : 64, std::max<std::uint64_t>(bytes, 1)) != 0)

@@ -15,6 +15,7 @@
 #include "cufile_store.hpp"
 #include "descriptors.hpp"
 #include "fail.hpp"
+#include "huge_pages.hpp"
 #include "intermittent_store.hpp"
 #include "mapped_copier.hpp"
 #include "residency.hpp"
@@ -91,6 +92,11 @@ class FileStore final : public Store {
     if (traits_.in_memory) return true;
     if (!residency_.uses_mincore()) probed_ = true;
     return residency_.is_cached(extent);
+  }
+
+  void fill_cache(Extent extent) override {
+    // A probe would put a small page in the way.
+    if (residency_.uses_mincore() && !is_cached(extent)) cache_as_huge_pages(file_.get(), extent);
   }
 
   void read(std::uint64_t offset, std::span<std::byte> out) override {

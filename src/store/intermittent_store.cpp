@@ -53,6 +53,7 @@ class IntermittentStore final : public Store {
   const StoreTraits& traits() const override { return traits_; }
   std::uint64_t current_size() override { return hold()->current_size(); }
   bool is_cached(Extent extent) override { return hold()->is_cached(extent); }
+  void fill_cache(Extent extent) override { hold()->fill_cache(extent); }
   void read(std::uint64_t offset, std::span<std::byte> out) override { hold()->read(offset, out); }
   void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
     hold()->write(offset, bytes);

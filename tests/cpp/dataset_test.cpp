@@ -180,6 +180,23 @@ TEST_P(Datasets, AFailedReadIsThrownInItsPlaceAndCanBeTriedAgain) {
   EXPECT_TRUE(take(data) == Records(all.begin() + reached, all.end()));
 }
 
+TEST_P(Datasets, ShardsAreCachedAheadOnlyWhereThePageCacheIsWanted) {
+  const Records all = write({1000}, 4096);
+  std::atomic<std::uint64_t> asked = 0;
+  faults.before_fill = [&](Extent extent) { asked += extent.size; };
+  settings.pinned_budget = 16 * MiB;
+  settings.chunk_size = MiB;
+  DatasetOptions options = wanted(4096);
+  for (const auto require : {std::optional<Route>(), std::optional(Route::cached)}) {
+    EXPECT_EQ(asked, 0U);
+    evict(paths[0]);
+    options.require = require;
+    Dataset data(paths, 100, options);
+    EXPECT_TRUE(take(data) == all);
+  }
+  EXPECT_GT(asked, 3 * MiB);
+}
+
 TEST_P(Datasets, AStalledConsumerHoldsNothingThatASaveNeeds) {
   const Records all = write({2000}, 4096);
   DatasetOptions options = wanted(4096);

@@ -100,9 +100,19 @@ TEST_P(StoreConformance, KnowsWhatIsCached) {
   EXPECT_EQ(store->is_cached({0, size}), !evicted);
 }
 
+TEST_P(StoreConformance, FillsTheCacheWhereTheKernelCan) {
+  const bool can = ::madvise(buffer_.bytes().data(), page_size(), MADV_HUGEPAGE) == 0 &&
+                   ::madvise(buffer_.bytes().data(), page_size(), MADV_POPULATE_READ) == 0;
+  evict(path);
+  store->fill_cache({5000, size - 5000});
+  EXPECT_TRUE(!can || cached_bytes(path) > 0);
+  EXPECT_TRUE(same_values(read(0, size), content));
+}
+
 TEST_P(StoreConformance, NamesATruncation) {
   store->check_unchanged();
   fs::resize_file(path, 5000);
+  store->fill_cache({0, 8 * MiB});
   EXPECT_TRUE(fails([&] { read(0, size); }, ErrorKind::storage, "truncated"));
   EXPECT_TRUE(fails([&] { store->check_unchanged(); }, ErrorKind::storage, "truncated"));
   if (store->uncached_refusal()) return;

@@ -85,6 +85,10 @@ class FaultyStore final : public Store {
   }
 
   std::optional<Reason> uncached_refusal() override { return file_->uncached_refusal(); }
+  void fill_cache(Extent extent) override {
+    if (faults_.before_fill) faults_.before_fill(extent);
+    file_->fill_cache(extent);
+  }
   std::uint64_t current_size() override { return file_->current_size(); }
   void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
     if (faults_.before_write) faults_.before_write(traits_, {offset, bytes.size()});

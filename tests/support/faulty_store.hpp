@@ -20,6 +20,7 @@ struct StoreFaults {
   std::function<void(const StoreTraits& file, Extent extent, bool cached)> before_read;
   /// The same before each write through the page cache.
   std::function<void(const StoreTraits& file, Extent extent)> before_write;
+  std::function<void(Extent)> before_fill;
   std::function<bool(Extent)> is_cached;
   std::function<std::uint64_t(const std::filesystem::path&)> drive;
 };
