@@ -11,7 +11,7 @@
 namespace headrace {
 namespace {
 
-// A shorter read would wait for many times its own size.
+// For a shorter read, asking whether it is cached would be much of its cost.
 constexpr std::uint64_t least_filling_read = 256 * KiB;
 
 Landing landing_of(const Job& job) {
@@ -63,9 +63,8 @@ void Job::prepare_slot(Device& device, std::uint64_t size) const {
 }
 
 void Job::use_page_cache(Device& device) {
-  const Terms& terms = ledger->terms();
   const auto move = [&](std::uint64_t offset, std::span<std::byte> bytes) {
-    if (terms.fills_cache && !terms.is_brief && bytes.size() >= least_filling_read)
+    if (ledger->terms().caches_all && bytes.size() >= least_filling_read)
       store->fill_cache({offset, bytes.size()});
     direction() == Direction::read ? store->read(offset, bytes) : store->write(offset, bytes);
   };

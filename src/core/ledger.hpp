@@ -31,6 +31,8 @@ struct Terms {
   bool is_prefetch = false;
   /// What it reads is to stay in the page cache.
   bool fills_cache = false;
+  /// So is the rest of its files, so that a read through the cache may bring in more than it needs.
+  bool caches_all = false;
 };
 
 /// One transfer's open chunks and its first error, shared with the pipeline's threads.

@@ -2,6 +2,7 @@
 
 #include "catalog.hpp"
 #include "order.hpp"
+#include "system.hpp"
 
 namespace headrace {
 
@@ -13,6 +14,8 @@ struct Course {
   Order order(std::uint64_t epoch) const {
     return {catalog.records(), catalog.record_bytes(), options, epoch};
   }
+
+  bool fits_page_cache() const { return catalog.file_bytes() <= available_host_memory() / 2; }
 
   const DatasetOptions options;
   const std::uint64_t batch;

@@ -5,7 +5,6 @@
 #include "fail.hpp"
 #include "pass.hpp"
 #include "per_process.hpp"
-#include "system.hpp"
 
 namespace headrace {
 namespace {
@@ -85,7 +84,7 @@ void Dataset::State::stop() {
   // has held up, and room to spare.
   const bool would_gain = report.limit == "storage" &&
                           report.records + course.batch > course.order(0).size() &&
-                          course.catalog.file_bytes() <= available_host_memory() / 2;
+                          course.fits_page_cache();
   lock.lock();
   fills_cache = fills_cache || would_gain;
   latest = std::move(report);

@@ -23,9 +23,13 @@ Allocated allocate(const Course& course, Device& device, std::span<const TensorI
 
 Terms terms_for(const Course& course, bool fills_cache) {
   const auto require = course.options.require;
+  // Blocks that go to another node are not worth reading here.
+  const bool caches_all = (fills_cache || (require == Route::cached && course.fits_page_cache())) &&
+                          course.options.world_size <= ranks_on_node();
   return {.require = require,
           .is_prefetch = true,
-          .fills_cache = fills_cache || require == Route::cached};
+          .fills_cache = fills_cache,
+          .caches_all = caches_all};
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ Report verify_model(const Model& model, Runtime& runtime, const LoadOptions& opt
   Transfer transfer(runtime.pipeline(DeviceId()), tally,
                     {.require = options.require,
                      .only_checks = true,
-                     .fills_cache = options.require == Route::cached});
+                     .caches_all = options.require == Route::cached});
   for (const Shard* shard : pieces.shards()) transfer.admit(*shard->store, shard->frames.get());
   pieces.start(transfer);
   transfer.wait(progress_poll({model, options, tally}, total));

@@ -180,21 +180,26 @@ TEST_P(Datasets, AFailedReadIsThrownInItsPlaceAndCanBeTriedAgain) {
   EXPECT_TRUE(take(data) == Records(all.begin() + reached, all.end()));
 }
 
-TEST_P(Datasets, ShardsAreCachedAheadOnlyWhereThePageCacheIsWanted) {
+TEST_P(Datasets, ShardsAreCachedAheadOnlyWhereThisNodeWantsAllOfThem) {
+  if (GetParam() == Hardware::deferred) GTEST_SKIP() << "its parts are too short to fill the cache";
   const Records all = write({1000}, 4096);
   std::atomic<std::uint64_t> asked = 0;
   faults.before_fill = [&](Extent extent) { asked += extent.size; };
   settings.pinned_budget = 16 * MiB;
   settings.chunk_size = MiB;
-  DatasetOptions options = wanted(4096);
-  for (const auto require : {std::optional<Route>(), std::optional(Route::cached)}) {
-    EXPECT_EQ(asked, 0U);
+  const auto asked_for = [&](std::optional<Route> require, std::uint64_t world_size) {
     evict(paths[0]);
+    DatasetOptions options = wanted(4096);
     options.require = require;
+    options.world_size = world_size;
     Dataset data(paths, 100, options);
-    EXPECT_TRUE(take(data) == all);
-  }
-  EXPECT_GT(asked, 3 * MiB);
+    const Records taken = take(data);
+    EXPECT_TRUE(world_size == 1 ? taken == all : taken.size() == all.size() / world_size);
+    return asked.exchange(0);
+  };
+  EXPECT_EQ(asked_for(std::nullopt, 1), 0U);
+  EXPECT_GT(asked_for(Route::cached, 1), 3 * MiB);
+  EXPECT_EQ(asked_for(Route::cached, 2), 0U);
 }
 
 TEST_P(Datasets, AStalledConsumerHoldsNothingThatASaveNeeds) {

@@ -1,7 +1,13 @@
 // What every Store must do.
+#include <linux/magic.h>
 #include <sys/resource.h>
+#include <sys/utsname.h>
+#include <sys/vfs.h>
 
+#include <cstring>
+#include <fstream>
 #include <future>
+#include <thread>
 
 #include "faulty_store.hpp"
 #include "file_store.hpp"
@@ -12,12 +18,26 @@
 namespace headrace::test {
 namespace {
 
+bool reads_huge_pages(const fs::path& path) {
+  utsname system{};
+  struct statfs mount{};
+  std::string modes;
+  std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), modes);
+  return ::uname(&system) == 0 && ::strverscmp(system.release, "5.18") >= 0 &&
+         ::statfs(path.c_str(), &mount) == 0 && mount.f_type == EXT4_SUPER_MAGIC &&
+         page_size() == 4 * KiB && !modes.empty() && !modes.ends_with("[never]");
+}
+
 class StoreConformance : public testing::TestWithParam<std::string> {
  protected:
   static constexpr std::uint64_t size = MiB + 123;
 
   StoreConformance() {
     faults_.short_reads = true;
+    open();
+  }
+
+  void open() {
     const auto cufile = std::make_shared<CuFileEngine>(Settings());
     rlimit limit{};
     getrlimit(RLIMIT_NOFILE, &limit);
@@ -100,13 +120,18 @@ TEST_P(StoreConformance, KnowsWhatIsCached) {
   EXPECT_EQ(store->is_cached({0, size}), !evicted);
 }
 
-TEST_P(StoreConformance, FillsTheCacheWhereTheKernelCan) {
-  const bool can = ::madvise(buffer_.bytes().data(), page_size(), MADV_HUGEPAGE) == 0 &&
-                   ::madvise(buffer_.bytes().data(), page_size(), MADV_POPULATE_READ) == 0;
-  evict(path);
-  store->fill_cache({5000, size - 5000});
-  EXPECT_TRUE(!can || cached_bytes(path) > 0);
-  EXPECT_TRUE(same_values(read(0, size), content));
+TEST_P(StoreConformance, FillsTheCacheWithTheBlocksThatAnExtentTouches) {
+  const Bytes longer = content + random_bytes(random, 11 * MiB);
+  store.reset();
+  folder.write("file", longer);
+  open();
+  const bool can = evict(path) && reads_huge_pages(path);
+  store->fill_cache({3 * MiB, 2 * MiB});
+  // Where huge pages are scarce, small ones follow the first.
+  for (int i = 0; can && i < 1000 && cached_bytes(path) < 4 * MiB; ++i)
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  EXPECT_TRUE(!can || cached_bytes(path) == 4 * MiB) << cached_bytes(path);
+  EXPECT_TRUE(same_values(read(0, longer.size()), longer));
 }
 
 TEST_P(StoreConformance, NamesATruncation) {

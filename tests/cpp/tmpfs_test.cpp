@@ -95,7 +95,10 @@ TEST_F(MappedCopies, LeaveLittleMapped) {
 }
 
 TEST_F(MappedCopies, DoNotLockTheFileAfterMlockall) {
-  if (::geteuid() != 0 || ::mlockall(MCL_FUTURE) != 0) GTEST_SKIP() << "only root may lock so much";
+  if (::mlockall(MCL_FUTURE) != 0 || !Mapping(2 * size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS)) {
+    ::munlockall();
+    GTEST_SKIP() << "this process may not lock so much";
+  }
   EXPECT_TRUE(copies(0, MiB));
   const std::uint64_t mapped = mapped_bytes();
   ::munlockall();
