@@ -200,6 +200,16 @@ TEST_P(Datasets, ShardsAreCachedAheadOnlyWhereThisNodeWantsAllOfThem) {
   EXPECT_EQ(asked_for(std::nullopt, 1), 0U);
   EXPECT_GT(asked_for(Route::cached, 1), 3 * MiB);
   EXPECT_EQ(asked_for(Route::cached, 2), 0U);
+
+  faults.before_read = [](const StoreTraits&, Extent, bool) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(500));
+  };
+  Dataset held_up(paths, 100, wanted(4096));
+  EXPECT_TRUE(take(held_up) == all);
+  ASSERT_EQ(held_up.report().limit, "storage");
+  EXPECT_EQ(asked, 0U);
+  EXPECT_TRUE(take(held_up) == all);
+  EXPECT_GT(asked, 3 * MiB);
 }
 
 TEST_P(Datasets, AStalledConsumerHoldsNothingThatASaveNeeds) {
