@@ -1,7 +1,7 @@
 #include "huge_pages.hpp"
 
+#include "advised_view.hpp"
 #include "arithmetic.hpp"
-#include "handles.hpp"
 
 namespace headrace {
 namespace {
@@ -14,12 +14,9 @@ constexpr int populate_read = 22;
 void cache_as_huge_pages(int fd, Extent extent) {
   const std::uint64_t first = align_down(extent.offset, huge_page);
   const std::uint64_t size = align_up(extent.end(), huge_page) - first;
-  const Mapping view(size, PROT_READ, MAP_SHARED, fd, first);
-  std::byte* const start = view.bytes().data();
   // Without MADV_RANDOM, each fault would read the next block too.
-  if (!view || ::madvise(start, size, MADV_HUGEPAGE) != 0 ||
-      ::madvise(start, size, MADV_RANDOM) != 0)
-    return;
+  const Mapping view = advised_view(fd, {first, size}, {MADV_HUGEPAGE, MADV_RANDOM});
+  if (!view) return;
   // One fault for each block, since an older kernel reads only that page, and waits for it.
   for (std::uint64_t at = 0; at < size; at += huge_page) {
     if (::madvise(&view.bytes()[at], page_size(), populate_read) != 0) return;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "advised_view.hpp"
 #include "arithmetic.hpp"
 
 namespace headrace {
@@ -41,15 +42,9 @@ bool MappedCopier::holds(Extent extent) const {
 }
 
 void MappedCopier::map() {
-  // A readable mapping would be filled and locked at once in a process that has called mlockall.
-  view_ = Mapping(size_, PROT_NONE, MAP_SHARED, fd_);
-  std::byte* const start = view_.bytes().data();
   // Without the advice, releasing a page would count as a read of it, and take pread's lock.
-  if (view_ && ::munlock(start, size_) == 0 && ::madvise(start, size_, MADV_SEQUENTIAL) == 0 &&
-      ::mprotect(start, size_, PROT_READ) == 0)
-    return;
-  refusal_ = errno;
-  view_ = {};
+  view_ = advised_view(fd_, {0, size_}, {MADV_SEQUENTIAL});
+  if (!view_) refusal_ = errno;
 }
 
 Extent MappedCopier::due_after(Extent copied) {
