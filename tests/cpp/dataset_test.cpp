@@ -6,8 +6,10 @@
 #include <numeric>
 #include <thread>
 
+#include "arithmetic.hpp"
 #include "lookahead.hpp"
 #include "rig.hpp"
+#include "system.hpp"
 
 namespace headrace::test {
 namespace {
@@ -210,6 +212,21 @@ TEST_P(Datasets, ShardsAreCachedAheadOnlyWhereThisNodeWantsAllOfThem) {
   EXPECT_EQ(asked, 0U);
   EXPECT_TRUE(take(held_up) == all);
   EXPECT_GT(asked, 3 * MiB);
+}
+
+TEST_P(Datasets, ShardsThatWouldNotStayInMemoryAreNotCachedAhead) {
+  paths = {folder.write("sparse.bin", Bytes())};
+  fs::resize_file(paths[0], align_up(available_host_memory(), MiB));
+  std::atomic<std::uint64_t> asked = 0;
+  faults.before_fill = [&](Extent extent) { asked += extent.size; };
+  settings.pinned_budget = 16 * MiB;
+  settings.chunk_size = MiB;
+  DatasetOptions options = wanted(4096);
+  options.require = Route::cached;
+  options.memory_budget = 16 * MiB;
+  Dataset data(paths, 100, options);
+  EXPECT_TRUE(take(data, 3) == Records(300, Bytes(4096, '\0')));
+  EXPECT_EQ(asked, 0U);
 }
 
 TEST_P(Datasets, AStalledConsumerHoldsNothingThatASaveNeeds) {

@@ -127,10 +127,12 @@ TEST_P(StoreConformance, FillsTheCacheWithTheBlocksThatAnExtentTouches) {
   open();
   const bool can = evict(path) && reads_huge_pages(path);
   store->fill_cache({3 * MiB, 2 * MiB});
+  store->fill_cache({9 * MiB, 100});
   // Where huge pages are scarce, small ones follow the first.
-  for (int i = 0; can && i < 1000 && cached_bytes(path) < 4 * MiB; ++i)
+  for (int i = 0; can && i < 1000 && cached_bytes(path) < 6 * MiB; ++i)
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  EXPECT_TRUE(!can || cached_bytes(path) == 4 * MiB) << cached_bytes(path);
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));  // for any read that went further
+  EXPECT_TRUE(!can || cached_bytes(path) == 6 * MiB) << cached_bytes(path);
   EXPECT_TRUE(same_values(read(0, longer.size()), longer));
 }
 
