@@ -26,15 +26,27 @@ def ceiling(name: str, shards: Shards) -> trials.Figures:
     return {"GB/s": moved / seconds / 1e9}
 
 
-def cold(shards: Shards, workers: list[int]) -> Rounds:
+def drop(shards: Shards) -> None:
     gc.collect()  # of a DataLoader, whose mappings would keep their pages
     page_cache.drop(shards.files)
+
+
+def cold(shards: Shards, workers: list[int]) -> Rounds:
+    drop(shards)
     yield "disk", ceiling("disk", shards)
     yield "Headrace", (alone := trials.epoch(shards, COLD_BATCH))
     io_seconds = shards.bytes / alone["GB/s"] / 1e9
     yield "Headrace, with compute", trials.overlapped(shards, WARM_BATCH, io_seconds)
     for count in workers[-1:]:
         yield f"DataLoader, {count} workers", trials.dataloader(shards, 256, count)
+
+
+def filling(shards: Shards, workers: list[int]) -> Rounds:
+    drop(shards)
+    yield "disk", ceiling("disk", shards)
+    yield "a cold epoch, by `cached`", trials.epoch(shards, WARM_BATCH, require="cached")
+    yield "link", ceiling("link", shards)
+    yield "the next epoch", trials.epoch(shards, WARM_BATCH)
 
 
 def warm(shards: Shards, workers: list[int]) -> Rounds:
@@ -57,7 +69,7 @@ def memory(shards: Shards, workers: list[int]) -> Rounds:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (warm, memory, cold)}
+    parts = {part.__name__: part for part in (warm, memory, cold, filling)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.feeding", description=__doc__)
     parser.add_argument("--folder", default="/var/tmp", help="on the drive to measure")
     parser.add_argument("--records", type=int, default=200_000, help="in each of ten shards")

@@ -24,10 +24,12 @@ def consume(batches: Iterable[torch.Tensor], step: Callable[[], object]) -> torc
     return total
 
 
-def epoch(shards: Shards, batch: int, step: Callable[[], object] = tuple) -> Figures:
+def epoch(
+    shards: Shards, batch: int, step: Callable[[], object] = tuple, require: str | None = None
+) -> Figures:
     """From making the dataset until the GPU is idle."""
     start, cpu_start = time.perf_counter(), time.process_time()
-    data = headrace.Dataset(shards.files, batch, device=DEVICE, shuffle=True)
+    data = headrace.Dataset(shards.files, batch, device=DEVICE, shuffle=True, require=require)
     total = consume(data, step)
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
     shards.check(total)

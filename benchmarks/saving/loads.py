@@ -1,5 +1,8 @@
 """What checksums cost a load, and how fast a checkpoint comes back."""
 
+import statistics
+import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -22,13 +25,16 @@ def files_in(folder: Path) -> list[str]:
 
 def measure(bench: Bench) -> str:
     targets = {name: torch.empty_like(tensor) for name, tensor in bench.state.items()}
+    costs: dict[tuple[str, bool], list[float]] = defaultdict(list)  # in CPU s/GB
 
-    def rate(folder: Path, cold: bool, load: Callable[[], object]) -> float:
+    def rate(name: str, folder: Path, cold: bool, load: Callable[[], object]) -> float:
         (page_cache.drop if cold else page_cache.fill)(files_in(folder))
         for target in targets.values():
             target.zero_()
         results: list[object] = []
+        cpu_start = time.process_time()
         seconds = timed(lambda: results.append(load()))
+        costs[name, cold].append((time.process_time() - cpu_start) / bench.bytes * 1e9)
         bench.check(results[0] if isinstance(results[0], headrace.Tensors) else targets)
         return bench.bytes / seconds / 1e9
 
@@ -42,27 +48,34 @@ def measure(bench: Bench) -> str:
         folder, run = ours / "ranks", headrace.Checkpoints(ours / "run")
         dcp_save(bench.state, storage_writer=headrace.dcp.Writer(folder))
         run.save(1, bench.state).result()
-        loads: dict[str, Callable[[], object]] = {
-            "`load`, unverified": lambda: headrace.load(folder, verify=False),
-            "`load`, verified": lambda: headrace.load(folder, verify=True),
-            "`dcp.load`, with `headrace.dcp.Reader`": lambda: dcp_load(
-                targets, storage_reader=headrace.dcp.Reader(folder)
+        loads: dict[str, tuple[Path, Callable[[], object]]] = {
+            "`load`, unverified": (folder, partial(headrace.load, folder, verify=False)),
+            "`load`, verified": (folder, partial(headrace.load, folder, verify=True)),
+            "`dcp.load`, with `headrace.dcp.Reader`": (
+                folder,
+                lambda: dcp_load(targets, storage_reader=headrace.dcp.Reader(folder)),
             ),
+            # Its warm trials read the pages that its last cold one left.
+            "`Checkpoints.restore`": (ours / "run", partial(run.restore, targets)),
         }
-        loads["`load`, verified"]()  # starts the engine, and fills PyTorch's cache of blocks
+        headrace.load(folder, verify=True)  # starts the engine, and fills PyTorch's cache
         for cold, limit in ((True, "disk"), (False, "link")):
-            trials: dict[str, Callable[[], float]] = {limit: partial(ceiling, limit, folder)}
-            trials |= {name: partial(rate, folder, cold, load) for name, load in loads.items()}
-            trials["`Checkpoints.restore`"] = partial(
-                rate, ours / "run", cold, partial(run.restore, targets)
-            )
             if bench.has_peers and not cold:
                 dcp_save(bench.state, checkpoint_id=stock)
-                load = partial(dcp_load, targets, checkpoint_id=stock)
-                trials["`dcp.load`"] = partial(rate, stock, cold, load)
-            rates = bench.medians(trials)
+                loads["`dcp.load`"] = (stock, partial(dcp_load, targets, checkpoint_id=stock))
+            trials = {
+                name: partial(rate, name, source, cold, load)
+                for name, (source, load) in loads.items()
+            }
+            rates = bench.medians({limit: partial(ceiling, limit, folder), **trials})
             rows += [
-                ["cold" if cold else "warm", name, f"{each:.2f}", f"{each / rates[limit]:.2f}"]
+                [
+                    "cold" if cold else "warm",
+                    name,
+                    f"{each:.2f}",
+                    f"{each / rates[limit]:.2f}",
+                    f"{statistics.median(costs[name, cold]):.2g}" if name in loads else "",
+                ]
                 for name, each in rates.items()
             ]
-    return table(["page cache", "load", "GB/s", "of the ceiling"], rows)
+    return table(["page cache", "load", "GB/s", "of the ceiling", "CPU s/GB"], rows)
