@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fail.hpp"
+#include "names.hpp"
 #include "npy.hpp"
 #include "packed.hpp"
 #include "sniff.hpp"
@@ -13,16 +14,37 @@ namespace headrace {
 namespace {
 
 using namespace std::string_view_literals;
+using Endings = std::initializer_list<std::string_view>;
+
+constexpr std::uint64_t largest_error_page = MiB;
 
 bool may_hold_tensors(std::string_view start) {
-  return looks_packed(start) || (start.size() > 8 && start.substr(4, 5) == "\0\0\0\0{"sv);
+  return looks_packed(start) || (start.size() > 8 && start.substr(4, 4) == "\0\0\0\0"sv &&
+                                 trim(start.substr(8)).starts_with('{'));
 }
 
-bool is_npy_name(std::string_view name) { return lower_case(name).ends_with(".npy"); }
+std::optional<std::string_view> ending_among(std::string_view name, Endings endings) {
+  const std::string lower = lower_case(name);
+  const auto* found = std::ranges::find_if(endings, [&](auto end) { return lower.ends_with(end); });
+  return found == endings.end() ? std::nullopt : std::optional(*found);
+}
 
-// A download that failed must not pass for records.
-bool may_be_raw(std::string_view name, std::string_view start) {
-  return !is_npy_name(name) && !is_lfs_pointer(start);
+std::optional<std::string_view> own_ending(std::string_view name) {
+  return ending_among(name, {".npy", ".safetensors", packed_extension});
+}
+
+// Raw records may begin with any bytes, so only the name can tell of these.
+std::optional<std::string_view> foreign_ending(std::string_view name) {
+  return ending_among(name, {".npz", ".pt", ".pth", ".parquet", ".arrow", ".h5", ".tfrecord",
+                             ".tar", ".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".lz4"});
+}
+
+// A download that failed must not pass for records, though a corpus of text may be markup.
+bool may_be_raw(const StoreTraits& file, std::string_view start) {
+  const bool is_error_page = is_web_page(start) && file.size <= largest_error_page &&
+                             !ending_among(file.name, {".html", ".htm", ".xml", ".txt"});
+  return !is_error_page && !is_lfs_pointer(start) && !own_ending(file.name) &&
+         !foreign_ending(file.name);
 }
 
 // Raw integers can begin as a header does, so only a whole one counts.
@@ -44,14 +66,21 @@ RecordFile::RecordFile(std::unique_ptr<Store> opened, const DatasetOptions& opti
   const std::string start = read_start(*store_);
   if (looks_like_npy(start)) {
     take_array(start, options.cut);
-  } else if (options.cut && may_be_raw(name_, start)) {
-    take_raw(start, options);
+  } else if (options.cut && holds_tensors(*store_, start)) {
+    fail(ErrorKind::argument, "{}: holds tensors, which have their shapes; give no record_shape",
+         name_);
+  } else if (options.cut && may_be_raw(store_->traits(), start)) {
+    take_raw(options);
   } else if (may_hold_tensors(start)) {
     take_tensors(options.verify);
+  } else if (const auto ending = foreign_ending(name_)) {
+    fail(ErrorKind::format,
+         "{}: a {} file is not supported; convert it to .npy, or name it .bin if it is raw records",
+         name_, *ending);
   } else if (const auto what = foreign_format(start)) {
     fail(ErrorKind::format, "{}: is no .npy or safetensors file, but {}", name_, *what);
-  } else if (is_npy_name(name_)) {
-    fail(ErrorKind::format, "{}: does not begin as a .npy file must; download it again", name_);
+  } else if (const auto own = own_ending(name_)) {
+    fail(ErrorKind::format, "{}: does not begin as a {} file must; download it again", name_, *own);
   } else {
     fail(ErrorKind::format,
          "{}: is no .npy or safetensors file; for raw records, give dtype and record_shape", name_);
@@ -83,12 +112,8 @@ void RecordFile::take_array(std::string_view start, const std::optional<RecordCu
   }
 }
 
-void RecordFile::take_raw(std::string_view start, const DatasetOptions& options) {
+void RecordFile::take_raw(const DatasetOptions& options) {
   const RecordCut& cut = *options.cut;
-  if (holds_tensors(*store_, start)) {
-    fail(ErrorKind::argument, "{}: holds tensors, which have their shapes; give no record_shape",
-         name_);
-  }
   const Conversion& conversion = options.conversion;
   if (!cut.dtype && normalizes(conversion)) {
     fail(ErrorKind::argument, "{}: is a raw file, so with mean or std give its stored_dtype",

@@ -31,7 +31,7 @@ class RecordFile {
  private:
   void take_tensors(Verify verify);
   void take_array(std::string_view start, const std::optional<RecordCut>& cut);
-  void take_raw(std::string_view start, const DatasetOptions& options);
+  void take_raw(const DatasetOptions& options);
   void take_rows(TensorInfo whole, std::uint64_t offset);
   void cut_up(const RecordCut& cut, DType dtype, Extent data);
 

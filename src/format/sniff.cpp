@@ -1,7 +1,7 @@
 #include "sniff.hpp"
 
 #include <algorithm>
-
+#include <array>
 #include <string>
 
 #include "text.hpp"
@@ -13,7 +13,10 @@ using namespace std::string_view_literals;
 bool looks_like_json(std::string_view start) {
   // A header's length can begin with any byte, but its upper half is always zero.
   if (start.size() >= 8 && start.substr(4, 4) == "\0\0\0\0"sv) return false;
-  if (is_utf16(start)) return start.substr(2, 2).find('{') != std::string_view::npos;
+  if (is_utf16(start)) {
+    const std::size_t first = start.find_first_not_of(" \t\r\n\0"sv, 2);
+    return first != std::string_view::npos && start[first] == '{';
+  }
   return trim(start).starts_with('{') && start.find('\0') == std::string_view::npos;
 }
 
@@ -21,20 +24,23 @@ bool is_lfs_pointer(std::string_view start) {
   return lower_case(trim(start)).starts_with("version https://git-lfs");
 }
 
+bool is_web_page(std::string_view start) {
+  const std::string text = lower_case(trim(start));
+  return std::ranges::any_of(std::array{"<!doctype", "<html", "<head", "<body", "<?xml", "<!--"},
+                             [&](const char* tag) { return text.starts_with(tag); });
+}
+
 std::optional<std::string_view> foreign_format(std::string_view start) {
   if (start.empty()) return "an empty file, like a download that never began; download it again";
   if (start.size() >= 8 && start.find_first_not_of('\0') == std::string_view::npos) {
     return "a run of zeros, like a half-finished download; download it again";
   }
-  const std::string text = lower_case(trim(start));
   if (is_lfs_pointer(start)) {
     return "a Git LFS pointer; run 'git lfs pull' to fetch the file itself";
   }
-  for (const auto tag : {"<!doctype"sv, "<html"sv, "<head"sv, "<body"sv, "<?xml"sv, "<!--"sv}) {
-    if (text.starts_with(tag)) {
-      return "an HTML or XML page, probably a server's error; check the download's address and "
-             "access token";
-    }
+  if (is_web_page(start)) {
+    return "an HTML or XML page, probably a server's error; check the download's address and "
+           "access token";
   }
   if (start.starts_with("GGUF")) return "a GGUF file, which is not supported";
   if (start.starts_with("\x93NUMPY")) return "a NumPy .npy file";

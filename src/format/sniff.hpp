@@ -15,6 +15,9 @@ bool looks_like_json(std::string_view start);
 
 bool is_lfs_pointer(std::string_view start);
 
+/// Whether it begins as HTML or XML does.
+bool is_web_page(std::string_view start);
+
 /// What a file that people mistake for a model really is, and what to do about it.
 std::optional<std::string_view> foreign_format(std::string_view start);
 

@@ -259,12 +259,46 @@ def test_a_bad_shard_is_named_before_the_first_batch(tmp_path, content, cause):
         ("b.npy", bytes(64)),
         ("b.npy", b""),
         ("b.bin", b"version https://git-lfs.github.com/spec/v1"),
+        ("b.bin", b"<!DOCTYPE html><html>403 Forbidden</html>"),
+        ("b.bin", b'<?xml version="1.0"?><Error>AccessDenied</Error>'),
+        ("b.safetensors", bytes(range(99))),
     ],
 )
 def test_a_failed_download_is_not_taken_for_raw_records(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(headrace.FormatError, match=r"download|git lfs pull"):
         whole(tmp_path, record_shape=1, dtype="uint8")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("b.npz", b"PK\x03\x04" + bytes(30), "a .npz file is not supported"),
+        ("b.bin.GZ", b"\x1f\x8b\x08" + bytes(30), "a .gz file is not supported"),
+        ("b.safetensors", safetensors.torch.save({"x": torch.ones(4)})[:-1], "is truncated"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
+)
+def test_a_file_of_another_format_is_not_taken_for_raw_records(tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(headrace.FormatError, match=f"{name}: {cause}"):
+        whole(tmp_path, record_shape=1, dtype="uint8")
+
+
+@pytest.mark.parametrize(("name", "size"), [("a.xml", 4096), ("a.bin", 2 << 20)])
+def test_a_corpus_of_markup_is_read(tmp_path, name, size):
+    content = b'<?xml version="1.0"?>'.ljust(size)
+    (tmp_path / name).write_bytes(content)
+    assert whole(tmp_path, record_shape=4096, dtype="uint8").numpy().tobytes() == content
+
+
+def test_a_header_may_begin_with_spaces(tmp_path):
+    header = b'\n {"a":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}}'
+    path = tmp_path / "a.bin"
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes([1, 2, 3, 4]))
+    assert whole(path)["a"].tolist() == [1, 2, 3, 4]
+    with pytest.raises(headrace.ArgumentError, match="holds tensors"):
+        whole(path, record_shape=1, dtype="uint8")
 
 
 def test_every_cut_and_changed_byte_of_a_header_is_an_error_or_is_read_as_numpy_does(tmp_path):

@@ -53,9 +53,11 @@ def test_an_index_saved_on_windows_reads_the_same(tmp_path, wanted):
     index = tmp_path / INDEX
     index.write_text(index.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert_same(headrace.load(tmp_path, "cpu"), wanted)
-    index.write_text(index.read_text(encoding="utf-8-sig"), encoding="utf-16")
-    with pytest.raises(headrace.FormatError, match="UTF-16"):
-        headrace.load(tmp_path, "cpu")
+    text = index.read_text(encoding="utf-8-sig")
+    for lead in ("", "\r\n "):
+        index.write_text(lead + text, encoding="utf-16")
+        with pytest.raises(headrace.FormatError, match="UTF-16"):
+            headrace.load(tmp_path, "cpu")
 
 
 def test_an_index_under_a_comment_is_told_for_what_it_is(tmp_path, wanted):
