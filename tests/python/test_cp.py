@@ -81,3 +81,15 @@ def test_no_file_is_replaced_before_it_is_read(run, tmp_path):
     done = run("cp", tmp_path / "out/model", tmp_path / "out")
     assert (done.returncode, "would be replaced" in done.stderr) == (2, True)
     assert (tmp_path / "out/model/z").read_text() == "outer"
+
+
+@pytest.mark.parametrize(
+    ("source", "destination"), [("run", "run/"), ("run/.", "run"), ("run/link", "run")]
+)
+def test_a_copy_onto_itself_is_refused_and_links_stay(run, tmp_path, source, destination):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "shard").write_text("bytes")
+    (tmp_path / "run/link").symlink_to(tmp_path / "shard")
+    done = run("cp", f"{tmp_path}/{source}", f"{tmp_path}/{destination}")
+    assert (done.returncode, "onto itself" in done.stderr) == (2, True)
+    assert (tmp_path / "run/link").is_symlink()
