@@ -24,6 +24,8 @@ LoadOptions options_from(const Arguments& arguments) {
   if (!arguments.dtype.empty()) {
     std::string name = arguments.dtype;
     std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::toupper(c); });
+    // As the frameworks spell them, such as "bfloat16".
+    if (const auto at = name.find("FLOAT"); at != std::string::npos) name.replace(at, 5, "F");
     options.dtype = find_dtype(name);
     if (!options.dtype) {
       throw Error(

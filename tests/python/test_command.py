@@ -20,9 +20,10 @@ def test_load_gives_the_rate_the_routes_and_why_not_direct(run, model, device):
         assert part in text
 
 
-def test_load_prints_the_same_report_as_python(run, model, device):
+@pytest.mark.parametrize("dtype", ["f16", "bfloat16"])
+def test_load_prints_the_same_report_as_python(run, model, device, dtype):
     report = json.loads(
-        run("load", model, "--device", device, "--name=a", "--dtype=f16", "--json").stdout
+        run("load", model, "--device", device, "--name=a", f"--dtype={dtype}", "--json").stdout
     )
     assert report.keys() == headrace.load(model, "cpu").report.to_dict().keys()
     assert (report["bytes"], report["device"]) == (100_000, device)
