@@ -71,6 +71,7 @@ def from_cache(model: Model, urls: list[str], folder: Path, is_warm: bool) -> Tr
 
 def measure(folder: Path, layers: int) -> Iterator[tuple[str, Callable[[], Trials]]]:
     model = write_model(folder / "model", decoder(layers), 2)
+    tight = {"HEADRACE_PINNED_BUDGET": "64MiB"}
     with web_server(model, 50e6, 0.05) as urls:
         yield (
             "slow connections",
@@ -85,8 +86,9 @@ def measure(folder: Path, layers: int) -> Iterator[tuple[str, Callable[[], Trial
             "memory",
             lambda: {
                 "MiB, default budget of 256": alone(loaders.extra_memory, urls, model, {}),
-                "MiB, budget of 64": alone(
-                    loaders.extra_memory, urls, model, {"HEADRACE_PINNED_BUDGET": "64MiB"}
+                "MiB, budget of 64": alone(loaders.extra_memory, urls, model, tight),
+                "MiB, the same after another engine's load": alone(
+                    loaders.extra_memory, urls, model, tight, False
                 ),
             },
         )

@@ -114,7 +114,9 @@ def saving_rate(model: Model, url: str, uses_boto3: bool) -> float:
     return model.bytes / seconds / 1e9
 
 
-def extra_memory(urls: list[str], model: Model, variables: dict[str, str]) -> float:
+def extra_memory(
+    urls: list[str], model: Model, variables: dict[str, str], is_first: bool = True
+) -> float:
     """The MiB by which the peak of host memory passes the tensors, in a load that needs slots."""
     import headrace
 
@@ -127,6 +129,11 @@ def extra_memory(urls: list[str], model: Model, variables: dict[str, str]) -> fl
         name: torch.zeros_like(each, dtype=torch.bfloat16)
         for name, each in headrace.load(model.files, DEVICE, engine=headrace.Engine()).items()
     }
+    if not is_first:
+        # Another engine brings in the code of libcurl and OpenSSL, which a process loads once.
+        headrace.load_into(targets, urls, engine=headrace.Engine())
+        for target in targets.values():
+            target.zero_()
     with open("/proc/self/clear_refs", "w") as counters:
         counters.write("5")  # forgets the peak so far
     before = resident("VmRSS")
