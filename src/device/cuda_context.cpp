@@ -47,6 +47,26 @@ cudaError_t count_gpus(int& count) {
   return status;
 }
 
+template <class Handle>
+void free_on(int ordinal, cudaError_t (*free)(Handle), Handle handle) {
+  if (forked_after_cuda()) return;
+  const OnGpu on_gpu(ordinal);
+  free(handle);
+}
+
+int current_ordinal() {
+  int ordinal = 0;
+  check_cuda(cudaGetDevice(&ordinal), "find the current GPU");
+  return ordinal;
+}
+
+CudaEvent make_event_with(unsigned flags) {
+  const CudaDeleter deleter{current_ordinal()};
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreateWithFlags(&event, flags), "create an event");
+  return {event, deleter};
+}
+
 }  // namespace
 
 void check_cuda(cudaError_t status, std::string_view action) {
@@ -83,9 +103,7 @@ int gpu_count() {
 
 int current_gpu_ordinal() {
   require_gpu(0);
-  int ordinal = 0;
-  check_cuda(cudaGetDevice(&ordinal), "find the current GPU");
-  return ordinal;
+  return current_ordinal();
 }
 
 std::string pci_address_of_gpu(int ordinal) {
@@ -153,36 +171,42 @@ Region allocate_on_gpu(int ordinal, std::uint64_t bytes) {
     throw std::bad_alloc();
   }
   check_cuda(status, "allocate memory");
-  std::shared_ptr<void> owner(memory, [ordinal](void* allocated) {
-    if (forked_after_cuda()) return;
-    const OnGpu freeing(ordinal);
-    cudaFree(allocated);
-  });
+  std::shared_ptr<void> owner(
+      memory, [ordinal](void* allocated) { free_on(ordinal, cudaFree, allocated); });
   return {static_cast<std::byte*>(memory), bytes, DeviceId::cuda(ordinal), std::move(owner)};
 }
 
+void CudaDeleter::operator()(cudaStream_t stream) const {
+  free_on(ordinal, cudaStreamDestroy, stream);
+}
+
+void CudaDeleter::operator()(cudaEvent_t event) const { free_on(ordinal, cudaEventDestroy, event); }
+
+void CudaDeleter::operator()(std::uint32_t* words) const {
+  free_on<void*>(ordinal, cudaFreeHost, words);
+}
+
 CudaStream make_stream() {
+  const CudaDeleter deleter{current_ordinal()};
   int lowest = 0;
   int highest = 0;
   cudaStream_t stream = nullptr;
   check_cuda(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "start on the GPU");
   check_cuda(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
              "create a stream");
-  return CudaStream(stream);
+  return {stream, deleter};
 }
 
-CudaEvent make_event() {
-  cudaEvent_t event = nullptr;
-  check_cuda(cudaEventCreateWithFlags(&event, cudaEventBlockingSync | cudaEventDisableTiming),
-             "create an event");
-  return CudaEvent(event);
-}
+CudaEvent make_event() { return make_event_with(cudaEventBlockingSync | cudaEventDisableTiming); }
+
+CudaEvent make_timed_event() { return make_event_with(cudaEventDefault); }
 
 PinnedWords make_pinned_words(std::size_t count) {
+  const CudaDeleter deleter{current_ordinal()};
   void* words = nullptr;
   check_cuda(cudaHostAlloc(&words, count * sizeof(std::uint32_t), cudaHostAllocMapped),
              "pin host memory");
-  return PinnedWords(static_cast<std::uint32_t*>(words));
+  return {static_cast<std::uint32_t*>(words), deleter};
 }
 
 }  // namespace headrace

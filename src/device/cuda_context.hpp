@@ -35,10 +35,13 @@ class OnGpu {
 /// Throws std::bad_alloc when the GPU is full.
 Region allocate_on_gpu(int ordinal, std::uint64_t bytes);
 
+/// Frees within an `OnGpu`, since any thread may drop an engine at any time.
 struct CudaDeleter {
-  void operator()(cudaStream_t stream) const { cudaStreamDestroy(stream); }
-  void operator()(cudaEvent_t event) const { cudaEventDestroy(event); }
-  void operator()(std::uint32_t* words) const { cudaFreeHost(words); }
+  void operator()(cudaStream_t stream) const;
+  void operator()(cudaEvent_t event) const;
+  void operator()(std::uint32_t* words) const;
+
+  int ordinal = 0;
 };
 using CudaStream = std::unique_ptr<CUstream_st, CudaDeleter>;
 using CudaEvent = std::unique_ptr<CUevent_st, CudaDeleter>;
@@ -48,6 +51,8 @@ using PinnedWords = std::unique_ptr<std::uint32_t, CudaDeleter>;
 CudaStream make_stream();
 /// On the current GPU. A thread that waits for it sleeps.
 CudaEvent make_event();
+/// On the current GPU. It keeps the time at which its stream reached it.
+CudaEvent make_timed_event();
 /// Host memory that a kernel can write.
 PinnedWords make_pinned_words(std::size_t count);
 

@@ -4,10 +4,8 @@ namespace headrace {
 namespace {
 
 CudaEvent stamp(cudaStream_t stream) {
-  cudaEvent_t made = nullptr;
-  check_cuda(cudaEventCreate(&made), "create an event");
-  CudaEvent event(made);
-  check_cuda(cudaEventRecord(made, stream), "record an event on the stream");
+  CudaEvent event = make_timed_event();
+  check_cuda(cudaEventRecord(event.get(), stream), "record an event on the stream");
   return event;
 }
 

@@ -247,6 +247,20 @@ def test_a_graph_can_be_captured_while_a_save_goes_on(path):
     assert counter.item() == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("codec", [None, "zstd"])
+def test_an_engine_can_be_dropped_while_a_graph_is_captured(codec, path):
+    engine = headrace.Engine(headrace.Options(snapshot_gpu_budget="1GiB"))
+    tensor, counter = torch.ones(4 << 20, device="cuda"), torch.zeros(1, device="cuda")
+    headrace.save_async({"t": tensor}, path, codec=codec, engine=engine).result()
+    headrace.load(path, "cuda", engine=engine)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        counter += 1
+        del engine  # as the garbage collector may
+    graph.replay()
+    assert counter.item() == 1
+
+
 def test_a_failure_is_raised_at_the_result_or_by_the_next_save(path, tmp_path):
     bad = tmp_path / "absent" / "file"
     with pytest.raises(FileNotFoundError, match="absent/file"):
