@@ -235,30 +235,38 @@ def test_a_snapshot_takes_its_place_in_a_busy_stream(budget, place, path):
     assert all((loaded[name] == 1).all() for name in ("matrix", "view"))
 
 
+# Each has a process of its own: once JAX has started, a thread of its own breaks captures.
+CAPTURING = """
+import sys, torch, headrace
+engine = headrace.Engine(headrace.Options(snapshot_gpu_budget="1GiB"))
+path, counter = sys.argv[1], torch.zeros(1, device="cuda")
+{before}
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    counter += 1
+    {during}
+graph.replay()
+print(counter.item())
+"""
+
+
 @pytest.mark.gpu
-def test_a_graph_can_be_captured_while_a_save_goes_on(path):
-    engine = headrace.Engine(headrace.Options(snapshot_gpu_budget="1GiB"))
-    tensor, counter = torch.ones(200 << 20, device="cuda"), torch.zeros(1, device="cuda")
-    pending = headrace.save_async({"t": tensor}, path, engine=engine)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        counter += 1
-        pending.result()
-    graph.replay()
-    assert counter.item() == 1
+def test_a_graph_can_be_captured_while_a_save_goes_on(python, path):
+    before = """
+tensor = torch.ones(200 << 20, device="cuda")
+pending = headrace.save_async({"t": tensor}, path, engine=engine)
+"""
+    assert python(CAPTURING.format(before=before, during="pending.result()"), path) == "1.0"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("codec", [None, "zstd"])
-def test_an_engine_can_be_dropped_while_a_graph_is_captured(codec, path):
-    engine = headrace.Engine(headrace.Options(snapshot_gpu_budget="1GiB"))
-    tensor, counter = torch.ones(4 << 20, device="cuda"), torch.zeros(1, device="cuda")
-    headrace.save_async({"t": tensor}, path, codec=codec, engine=engine).result()
-    headrace.load(path, "cuda", engine=engine)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        counter += 1
-        del engine  # as the garbage collector may
-    graph.replay()
-    assert counter.item() == 1
+def test_an_engine_can_be_dropped_while_a_graph_is_captured(codec, python, path):
+    before = f"""
+tensor = torch.ones(4 << 20, device="cuda")
+headrace.save_async(dict(t=tensor), path, codec={codec!r}, engine=engine).result()
+headrace.load(path, "cuda", engine=engine)
+"""
+    assert python(CAPTURING.format(before=before, during="del engine"), path) == "1.0"
 
 
 def test_a_failure_is_raised_at_the_result_or_by_the_next_save(path, tmp_path):
