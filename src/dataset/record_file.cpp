@@ -13,14 +13,13 @@
 namespace headrace {
 namespace {
 
-using namespace std::string_view_literals;
 using Endings = std::initializer_list<std::string_view>;
 
 constexpr std::uint64_t largest_error_page = MiB;
 
 bool may_hold_tensors(std::string_view start) {
-  return looks_packed(start) || (start.size() > 8 && start.substr(4, 4) == "\0\0\0\0"sv &&
-                                 trim(start.substr(8)).starts_with('{'));
+  return looks_packed(start) ||
+         (looks_like_header_length(start) && trim(start.substr(8)).starts_with('{'));
 }
 
 std::optional<std::string_view> ending_among(std::string_view name, Endings endings) {

@@ -10,9 +10,13 @@ namespace headrace {
 
 using namespace std::string_view_literals;
 
+bool looks_like_header_length(std::string_view start) {
+  // It can begin with any byte, but its upper half is always zero.
+  return start.size() >= 8 && start.substr(4, 4) == "\0\0\0\0"sv;
+}
+
 bool looks_like_json(std::string_view start) {
-  // A header's length can begin with any byte, but its upper half is always zero.
-  if (start.size() >= 8 && start.substr(4, 4) == "\0\0\0\0"sv) return false;
+  if (looks_like_header_length(start)) return false;
   if (is_utf16(start)) {
     const std::size_t first = start.find_first_not_of(" \t\r\n\0"sv, 2);
     return first != std::string_view::npos && start[first] == '{';

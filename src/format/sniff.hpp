@@ -13,6 +13,9 @@ inline constexpr std::size_t sniff_size = 512;
 /// Whether this is the text of a JSON object, as an index is.
 bool looks_like_json(std::string_view start);
 
+/// Whether its first 8 bytes could be the length of a safetensors header.
+bool looks_like_header_length(std::string_view start);
+
 bool is_lfs_pointer(std::string_view start);
 
 /// Whether it begins as HTML or XML does.
