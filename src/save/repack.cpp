@@ -7,6 +7,7 @@
 #include "errands.hpp"
 #include "fail.hpp"
 #include "headrace/detail/packing.hpp"
+#include "names.hpp"
 #include "objects.hpp"
 #include "packed.hpp"
 #include "packer.hpp"
@@ -55,13 +56,29 @@ std::uint64_t pack_shard(const Shard& shard, Codec codec, Store& out, const Writ
   return size;
 }
 
+// Only its link leads a run to a shard on another drive, which would then never be removed.
+void refuse_own_links(const std::vector<FileErrand>& errands,
+                      const std::function<bool(const FileErrand&)>& is_rewritten) {
+  for (const FileErrand& errand : errands) {
+    std::error_code ignored;
+    const bool is_own_link = fs::is_symlink(errand.to, ignored) &&
+                             (fs::equivalent(errand.from, errand.to, ignored) ||
+                              fs::equivalent(packed_name(errand.from), errand.to, ignored));
+    if (!is_own_link || !is_rewritten(errand)) continue;
+    fail(ErrorKind::argument,
+         "{}: is a link to the file that is read, and is not replaced; write somewhere else",
+         shown(errand.to));
+  }
+}
+
 class Repacker {
  public:
   explicit Repacker(const Progress& progress) : copier_(progress) {}
 
   Repacked pack(const fs::path& source, const fs::path& destination, Codec codec) {
-    for (const FileErrand& errand : errands_for(source, destination, Form::packed, copier_.context))
-      errand.is_shard ? pack(errand, codec) : copy(errand);
+    const auto errands = errands_for(source, destination, Form::packed, copier_.context);
+    refuse_own_links(errands, &FileErrand::is_shard);
+    for (const FileErrand& errand : errands) errand.is_shard ? pack(errand, codec) : copy(errand);
     return result();
   }
 
@@ -72,6 +89,7 @@ class Repacker {
     };
     if (std::ranges::none_of(errands, is_packed))
       fail(ErrorKind::format, "{}: is not packed, or is unpacked there already", shown(source));
+    refuse_own_links(errands, is_packed);
     for (const FileErrand& errand : errands) errand.is_shard ? unpack(errand) : copy(errand);
     return result();
   }

@@ -129,6 +129,43 @@ def test_a_folder_may_change_its_codec_in_place(run, tmp_path):
     assert_same(headrace.load(tmp_path, "cpu"), mixed())
 
 
+@pytest.mark.parametrize(
+    ("action", "source", "out"),
+    [
+        ("pack", "run", "run"),
+        ("pack", "step", "step"),
+        ("pack", "index", "step"),
+        ("unpack", "shard", "shard"),
+    ],
+)
+def test_a_link_to_a_drive_is_not_replaced(action, source, out, run, tmp_path):
+    drive = tmp_path / "drive"
+    steps = headrace.Checkpoints(tmp_path / "run", keep=1, drives=[drive], codec="zstd")
+    steps.save(1, mixed()).result()
+    (shard,) = tmp_path.glob("run/*/*.hrpack")
+    paths = {
+        "run": tmp_path / "run",
+        "step": shard.parent,
+        "shard": shard,
+        "index": shard.with_name("i.index.json"),
+    }
+    paths["index"].write_text(json.dumps({"weight_map": dict.fromkeys(mixed(), shard.stem)}))
+    done = run(action, paths[source], paths[out])
+    assert (done.returncode, "is a link" in done.stderr) == (2, True), done.stderr
+    steps.save(2, mixed()).result()
+    assert len(list(drive.iterdir())) == 1
+
+
+def test_links_that_are_only_read_do_not_stop_unpacking_in_place(run, tmp_path):
+    folder = tmp_path / "folder"
+    folder.mkdir()
+    for name, codec in (("a.safetensors", None), ("b.safetensors.hrpack", "zstd")):
+        headrace.save({name[0]: torch.ones(3)}, tmp_path / name, codec=codec)
+        (folder / name).symlink_to(tmp_path / name)
+    report_of(run("unpack", "--json", folder, folder))
+    assert [each.name for each in folder.iterdir() if not each.is_symlink()] == ["b.safetensors"]
+
+
 def test_no_file_is_written_over_another(run, tmp_path):
     both, nested = tmp_path / "both", tmp_path / "a"
     (nested / "a").mkdir(parents=True)
