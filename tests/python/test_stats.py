@@ -1,8 +1,10 @@
+import _thread
 import collections
 import json
 import os
 import pathlib
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -53,11 +55,33 @@ def test_a_load_shows_by_route_device_and_reason(model, device):
     assert rise("devices") == {device: SIZE}
     assert rise("not_direct").total() == SIZE - report.routes.get("direct", 0)
     assert after.not_direct_share == pytest.approx(sum(after.not_direct.values()) / after.bytes)
-    assert after.caller_wait_seconds > before.caller_wait_seconds
-    assert (after.stream_wait_seconds > before.stream_wait_seconds) == (device != "cpu")
     mounts = {traffic["mount"] for traffic in after.traffic if traffic not in before.traffic}
     assert [os.path.ismount(mount) for mount in mounts] == [True]
     assert json.loads(json.dumps(after.to_dict()))["bytes"] == after.bytes
+
+
+def test_a_load_that_waits_shows_for_its_caller_and_stream(model, web, device):
+    # A load can end while its caller is off its core, and then nobody has waited. So the server
+    # holds the data until a signal's handler has run, which only the wait lets it do.
+    is_waiting = threading.Event()
+
+    def hold_data(request):
+        if not request.headers["Range"].startswith("bytes=0-"):
+            _thread.interrupt_main(signal.SIGUSR1)
+            is_waiting.wait(60)
+
+    model.rename(web.folder / model.name)
+    web.script = hold_data
+    handler = signal.signal(signal.SIGUSR1, lambda *_: is_waiting.set())
+    before = headrace.stats()
+    try:
+        headrace.load(f"{web.url}/{model.name}", device)
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
+    after = headrace.stats()
+    assert is_waiting.is_set()
+    assert after.caller_wait_seconds > before.caller_wait_seconds
+    assert (after.stream_wait_seconds > before.stream_wait_seconds) == (device != "cpu")
 
 
 def test_cpu_time_is_that_of_the_engines_threads_and_outlives_them(model):
