@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import itertools
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -81,6 +82,23 @@ class Scripted(ranges.Handler):
 def when(condition, action):
     """A script."""
     return lambda request: condition(request) and (action(request) or True)
+
+
+def hold_data(release, in_wait):
+    """A script that holds all but a file's start until `release` is set. It has a signal's handler
+    call `in_wait` once, which Python can do only when the caller waits for that data."""
+
+    def handle(*_):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        in_wait()
+
+    def script(request):
+        if not request.headers["Range"].startswith("bytes=0-"):
+            os.kill(os.getpid(), signal.SIGUSR1)
+            release.wait(20)
+
+    signal.signal(signal.SIGUSR1, handle)
+    return script
 
 
 @pytest.fixture

@@ -2,14 +2,13 @@
 
 import os
 import pathlib
-import signal
 import threading
 import time
 
 import numpy
 import pytest
 import torch
-from servers import engine
+from servers import engine, hold_data
 
 import headrace
 from benchmarks import page_cache
@@ -165,18 +164,11 @@ def test_a_signal_handler_can_save_the_state_and_end_the_wait(served, web):
     data, states = headrace.Dataset(served, 10, framework="np", engine=engine()), []
     release = threading.Event()
 
-    def stall(handler):
-        if not handler.headers["Range"].startswith("bytes=0-"):
-            os.kill(os.getpid(), signal.SIGUSR1)
-            release.wait(20)
-
-    def handle(*_):
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    def handle():
         states.append(data.state_dict())
         raise KeyboardInterrupt
 
-    web.script = stall
-    signal.signal(signal.SIGUSR1, handle)
+    web.script = hold_data(release, handle)
     with pytest.raises(KeyboardInterrupt):
         list(data)
     release.set()

@@ -1,10 +1,8 @@
-import _thread
 import collections
 import json
 import os
 import pathlib
 import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -15,6 +13,7 @@ import pytest
 import torch
 from files import write
 from native import ROOT, build_library
+from servers import hold_data
 
 import headrace
 
@@ -61,23 +60,12 @@ def test_a_load_shows_by_route_device_and_reason(model, device):
 
 
 def test_a_load_that_waits_shows_for_its_caller_and_stream(model, web, device):
-    # A load can end while its caller is off its core, and then nobody has waited. So the server
-    # holds the data until a signal's handler has run, which only the wait lets it do.
+    # Left alone, a load can end while its caller is off its core, and then nobody has waited.
     is_waiting = threading.Event()
-
-    def hold_data(request):
-        if not request.headers["Range"].startswith("bytes=0-"):
-            _thread.interrupt_main(signal.SIGUSR1)
-            is_waiting.wait(60)
-
     model.rename(web.folder / model.name)
-    web.script = hold_data
-    handler = signal.signal(signal.SIGUSR1, lambda *_: is_waiting.set())
+    web.script = hold_data(is_waiting, is_waiting.set)
     before = headrace.stats()
-    try:
-        headrace.load(f"{web.url}/{model.name}", device)
-    finally:
-        signal.signal(signal.SIGUSR1, handler)
+    headrace.load(f"{web.url}/{model.name}", device)
     after = headrace.stats()
     assert is_waiting.is_set()
     assert after.caller_wait_seconds > before.caller_wait_seconds
