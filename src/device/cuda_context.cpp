@@ -186,6 +186,10 @@ void CudaDeleter::operator()(std::uint32_t* words) const {
   free_on<void*>(ordinal, cudaFreeHost, words);
 }
 
+void CudaDeleter::operator()(std::byte* registered) const {
+  free_on<void*>(ordinal, cudaHostUnregister, registered);
+}
+
 CudaStream make_stream() {
   const CudaDeleter deleter{current_ordinal()};
   int lowest = 0;

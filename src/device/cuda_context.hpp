@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string_view>
@@ -40,12 +41,15 @@ struct CudaDeleter {
   void operator()(cudaStream_t stream) const;
   void operator()(cudaEvent_t event) const;
   void operator()(std::uint32_t* words) const;
+  void operator()(std::byte* registered) const;
 
   int ordinal = 0;
 };
 using CudaStream = std::unique_ptr<CUstream_st, CudaDeleter>;
 using CudaEvent = std::unique_ptr<CUevent_st, CudaDeleter>;
 using PinnedWords = std::unique_ptr<std::uint32_t, CudaDeleter>;
+/// Holds what cudaHostRegister did to memory, and not the memory.
+using HostRegistration = std::unique_ptr<std::byte, CudaDeleter>;
 
 /// On the current GPU, with high priority, and unordered against the default stream.
 CudaStream make_stream();

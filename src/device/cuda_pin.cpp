@@ -7,34 +7,29 @@
 namespace headrace {
 namespace {
 
+HostRegistration register_on(int ordinal, const Landing& memory) {
+  const OnGpu on_gpu(ordinal);
+  const cudaError_t status =
+      cudaHostRegister(memory.bytes.data(), memory.bytes.size(),
+                       memory.is_mapping ? cudaHostRegisterReadOnly : cudaHostRegisterDefault);
+  if (status == cudaSuccess) return {memory.bytes.data(), CudaDeleter{ordinal}};
+  cudaGetLastError();
+  const char* cause = cudaGetErrorString(status);
+  if (memory.is_mapping) {
+    throw Refusal({"mapping_refused",
+                   fmt::format("CUDA cannot pin a file's pages in place ({}).", cause), ""});
+  }
+  throw Refusal({"pinning_refused",
+                 fmt::format("CUDA cannot pin host memory ({}), so copies are slower.", cause),
+                 "Raise the memlock limit with 'ulimit -l', or lower the option pinned_budget."});
+}
+
 class CudaPin final : public Pin {
  public:
-  CudaPin(int ordinal, const Landing& memory) : ordinal_(ordinal), start_(memory.bytes.data()) {
-    const OnGpu on_gpu(ordinal_);
-    const cudaError_t status =
-        cudaHostRegister(start_, memory.bytes.size(),
-                         memory.is_mapping ? cudaHostRegisterReadOnly : cudaHostRegisterDefault);
-    if (status == cudaSuccess) return;
-    cudaGetLastError();
-    const char* cause = cudaGetErrorString(status);
-    if (memory.is_mapping) {
-      throw Refusal({"mapping_refused",
-                     fmt::format("CUDA cannot pin a file's pages in place ({}).", cause), ""});
-    }
-    throw Refusal({"pinning_refused",
-                   fmt::format("CUDA cannot pin host memory ({}), so copies are slower.", cause),
-                   "Raise the memlock limit with 'ulimit -l', or lower the option pinned_budget."});
-  }
-  CudaPin(const CudaPin&) = delete;
-  CudaPin& operator=(const CudaPin&) = delete;
-  ~CudaPin() override {
-    const OnGpu on_gpu(ordinal_);
-    cudaHostUnregister(start_);
-  }
+  CudaPin(int ordinal, const Landing& memory) : registration_(register_on(ordinal, memory)) {}
 
  private:
-  int ordinal_;
-  void* start_;
+  HostRegistration registration_;
 };
 
 }  // namespace
