@@ -1,33 +1,11 @@
+file(GLOB test_sources CONFIGURE_DEPENDS cpp/*_test.cpp)
 add_executable(headrace_tests
   support/deferred_device.cpp
   support/faulty_store.cpp
   support/rig.cpp
   support/test_model.cpp
   support/web_server.cpp
-  cpp/bench_test.cpp
-  cpp/checksum_test.cpp
-  cpp/dataset_test.cpp
-  cpp/device_conformance_test.cpp
-  cpp/device_decode_test.cpp
-  cpp/direct_test.cpp
-  cpp/fault_test.cpp
-  cpp/file_test.cpp
-  cpp/format_test.cpp
-  cpp/load_into_test.cpp
-  cpp/load_test.cpp
-  cpp/manifest_test.cpp
-  cpp/node_test.cpp
-  cpp/pace_test.cpp
-  cpp/packed_test.cpp
-  cpp/plan_test.cpp
-  cpp/probe_test.cpp
-  cpp/reader_test.cpp
-  cpp/remote_test.cpp
-  cpp/save_test.cpp
-  cpp/sizing_test.cpp
-  cpp/stats_test.cpp
-  cpp/store_conformance_test.cpp
-  cpp/tmpfs_test.cpp)
+  ${test_sources})
 target_include_directories(headrace_tests PRIVATE support ${PROJECT_SOURCE_DIR}/src/dataset
                            $<TARGET_PROPERTY:headrace_doctor,INCLUDE_DIRECTORIES>)
 target_link_libraries(headrace_tests PRIVATE headrace fmt::fmt GTest::gmock GTest::gtest_main)
