@@ -74,12 +74,25 @@ void add_bench_options(CLI::App& bench, Arguments& arguments) {
       ->check(CLI::Range(0.1, 86400.0));
 }
 
+// A shell leaves "~" alone in quotes and after "=", and a job scheduler may use no shell.
+void expand_homes(Arguments& arguments) {
+  std::vector<std::string*> paths{&arguments.path,        &arguments.destination,
+                                  &arguments.report,      &arguments.doctor.topology,
+                                  &arguments.doctor.from, &arguments.doctor.capture,
+                                  &arguments.bench.model, &arguments.bench.html};
+  if (arguments.bench.tune) paths.push_back(&*arguments.bench.tune);
+  for (std::string& source : arguments.source) paths.push_back(&source);
+  for (std::string* path : paths) *path = detail::with_home(*path);
+}
+
 using Run = void (*)(const Arguments&);
 
 CLI::App* add_command(CLI::App& parent, Arguments& arguments, const char* name, const char* summary,
                       Run run) {
-  CLI::App* added =
-      parent.add_subcommand(name, summary)->callback([&arguments, run] { run(arguments); });
+  CLI::App* added = parent.add_subcommand(name, summary)->callback([&arguments, run] {
+    expand_homes(arguments);
+    run(arguments);
+  });
   added->add_flag("--json", arguments.json, "Print one JSON object");
   return added;
 }

@@ -7,6 +7,7 @@
 
 #include "fail.hpp"
 #include "handles.hpp"
+#include "permissions.hpp"
 #include "same_file.hpp"
 
 namespace headrace::detail {
@@ -81,9 +82,10 @@ void replace_file(const fs::path& path, std::string_view text) {
   }
   const fs::path real = followed(path);
   const fs::path part = real.parent_path() / fmt::format(".headrace-part-{}", getpid());
-  const Descriptor file(::open(part.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  struct stat old{};
-  if (file && ::stat(real.c_str(), &old) == 0) ::fchmod(file.get(), old.st_mode & 0777U);
+  const auto old = permissions_of(real);
+  const Descriptor file(
+      ::open(part.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, old ? 0600 : 0666));
+  if (file && old) set_permissions(part, *old);
   if (write_all(file, text) && ::fsync(file.get()) == 0 &&
       ::rename(part.c_str(), real.c_str()) == 0) {
     return;

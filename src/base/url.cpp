@@ -5,6 +5,7 @@
 
 #include "fail.hpp"
 #include "headrace/detail/objects.hpp"
+#include "home.hpp"
 #include "text.hpp"
 
 namespace headrace {
@@ -157,6 +158,7 @@ std::string percent_decoded(std::string_view text) {
 
 bool detail::names_url(const fs::path& location) { return is_url(location); }
 std::string detail::name_to_show(const fs::path& location) { return shown(location); }
+fs::path detail::with_home(const fs::path& location) { return expand_home(location); }
 fs::path detail::path_inside(const fs::path& folder, std::string_view name) {
   return inside(folder, name);
 }

@@ -4,6 +4,7 @@
 
 #include "arena.hpp"
 #include "fail.hpp"
+#include "home.hpp"
 #include "one_stream.hpp"
 #include "ranges.hpp"
 #include "runtime.hpp"
@@ -167,7 +168,7 @@ void FileTransfer::cancel() {
 
 File::File(const std::filesystem::path& path, OpenMode mode, const std::optional<Engine>& engine) {
   check_location(path);
-  state_ = std::make_shared<State>(engine_or_shared(engine), path, mode);
+  state_ = std::make_shared<State>(engine_or_shared(engine), expand_home(path), mode);
 }
 
 std::uint64_t File::size() const { return state_->size(); }

@@ -49,7 +49,7 @@ void check_numbered_shards(const fs::path& folder, Names shards) {
 
 bool is_uncommitted(const fs::path& folder, std::string_view name) {
   std::error_code ignored;
-  return model_shards.generation_of(name) || state_shards.generation_of(name) ||
+  return has_generation(name) ||
          (is_rank_shard_name(plain_name(name)) && fs::exists(folder / ranks_folder_name, ignored));
 }
 
@@ -73,6 +73,13 @@ bool is_uncommitted(const fs::path& folder, std::string_view name) {
 }
 
 }  // namespace
+
+void fail_unfinished_copy(const fs::path& folder) {
+  fail(ErrorKind::format,
+       "{}: a copy into this folder has not finished, so it may mix old and new files; run the cp, "
+       "pack or unpack again ({} lists the files)",
+       shown(folder), copy_marker_name);
+}
 
 Names ending_in(Names names, std::string_view ending) {
   std::erase_if(names,
@@ -134,8 +141,9 @@ fs::path cached_snapshot(const fs::path& repository) {
 
 std::vector<fs::path> model_files_in(const fs::path& folder, const Runtime& runtime) {
   const Names names = is_url(folder) ? discover_names(folder, runtime) : names_in(folder);
-  for (const std::string_view usual : {manifest_name, usual_index_name}) {
-    if (std::ranges::binary_search(names, usual)) return {inside(folder, usual)};
+  if (std::ranges::binary_search(names, copy_marker_name)) fail_unfinished_copy(folder);
+  for (const std::string_view entry : entry_names) {
+    if (std::ranges::binary_search(names, entry)) return {inside(folder, entry)};
   }
 
   Names indexes;

@@ -1,12 +1,34 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <string>
 #include <vector>
 
+#include "manifest.hpp"
+#include "names.hpp"
 #include "runtime.hpp"
 
 namespace headrace {
+
+/// A folder loads as the first of these files that it holds, which is its entry file. The order is
+/// transformers': one whole file comes before an index.
+inline constexpr std::array<std::string_view, 5> entry_names{
+    usual_model_name, "model.safetensors.hrpack", "model.hrpack", usual_index_name, manifest_name};
+
+/// A folder holds this file while a copy is replacing several of the folder's files.
+inline constexpr std::string_view copy_marker_name = "headrace-copy-unfinished.txt";
+/// Throws the error for a folder that holds that file.
+[[noreturn]] void fail_unfinished_copy(const std::filesystem::path& folder);
+
+/// Whether a file of this name lists shards: an index or a manifest.
+inline bool is_listing_name(std::string_view name) {
+  return name.ends_with(".index.json") || name == manifest_name;
+}
+/// Whether the name is that of a shard which counts only while an index or a manifest names it.
+inline bool has_generation(std::string_view name) {
+  return model_shards.generation_of(name) || state_shards.generation_of(name);
+}
 
 /// In either case. The ending is in lower case.
 std::vector<std::string> ending_in(std::vector<std::string> names, std::string_view ending);
@@ -23,8 +45,8 @@ std::vector<std::string> names_if_any(const std::filesystem::path& folder, const
 /// Of a repository's folder in the Hugging Face cache: that of refs/main, or else the only one.
 std::filesystem::path cached_snapshot(const std::filesystem::path& repository);
 
-/// The files that stand for the model in a folder: its manifest, its index, or else all its
-/// safetensors files, packed or not, but those of a save that was never committed.
+/// The files that stand for the model in a folder: its entry file, its only index, or else all its
+/// safetensors files, packed or not, except those of a save that was never committed.
 /// A repository's folder in the Hugging Face cache stands for its main snapshot.
 std::vector<std::filesystem::path> model_files_in(const std::filesystem::path& folder,
                                                   const Runtime& runtime);

@@ -1,8 +1,8 @@
 #include "objects.hpp"
 
 #include "fail.hpp"
-#include "manifest.hpp"
-#include "names.hpp"
+#include "folder.hpp"
+#include "home.hpp"
 #include "text.hpp"
 
 namespace headrace {
@@ -47,16 +47,15 @@ std::vector<std::string> discover_names(const fs::path& folder, const Runtime& r
     refusal = std::current_exception();
   }
   const bool is_listable = refusal != nullptr;
-  const std::string packed = packed_name(std::string(usual_model_name));
-  for (const std::string_view name :
-       {manifest_name, usual_index_name, usual_model_name, std::string_view(packed)}) {
+  for (const std::string_view name : entry_names) {
     try {
       runtime.open(inside(folder, name));
-      return {std::string(name)};
     } catch (const Error& error) {
       if (!may_be_absent(error)) throw;
-      if (!is_listable && name != packed) refusal = std::current_exception();
+      if (!is_listable && name == usual_model_name) refusal = std::current_exception();
+      continue;
     }
+    return {std::string(name)};
   }
   std::rethrow_exception(refusal);
 }
@@ -121,7 +120,7 @@ std::unique_ptr<Store> open_listed_file(const fs::path& location, const Runtime&
 
 fs::path pinned(const fs::path& location, const Runtime& runtime) {
   check_location(location);
-  return is_url(location) ? fs::path(runtime.objects().pin(location)) : location;
+  return is_url(location) ? fs::path(runtime.objects().pin(location)) : expand_home(location);
 }
 
 void for_each_file(bool are_remote, std::size_t count,

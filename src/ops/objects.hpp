@@ -35,7 +35,7 @@ std::unique_ptr<Store> open_if_any(const std::filesystem::path& location, const 
 /// Opens a file that an index or a manifest names; or else its packed form.
 std::unique_ptr<Store> open_listed_file(const std::filesystem::path& location,
                                         const Runtime& runtime);
-/// Checks a location that a user gave, and pins it if it is a URL.
+/// Checks a location that a user gave. Pins a URL to one revision, and expands "~" in a path.
 std::filesystem::path pinned(const std::filesystem::path& location, const Runtime& runtime);
 
 /// Calls `each` with every number below `count`: side by side where it will wait for a server.

@@ -8,6 +8,23 @@
 
 namespace headrace {
 
+/// A random value in an upload's metadata. It shows whether an object is this upload's own, when
+/// the reply to the upload's last request was lost.
+class UploadMark {
+ public:
+  UploadMark();
+
+  std::string header() const;
+  bool is_on(const Link& object) const;
+
+ private:
+  std::string value_;
+};
+
+/// Makes `request` a conditional write, performs it, and returns the reply. Throws with EEXIST if
+/// another upload has made the object. Unset if an earlier try of `request` has made it.
+std::optional<Reply> write_if_absent(const Link& object, Errand request, const UploadMark& mark);
+
 /// One multipart upload to S3. Unless it is completed, it is aborted when it goes.
 class Multipart {
  public:
@@ -23,14 +40,12 @@ class Multipart {
              Ending done);
   /// While no part is in flight. None beyond that count has been started.
   void shorten(std::size_t parts) { tags_.resize(parts); }
-  /// After all parts have ended well.
-  void complete();
+  /// Call it after all parts have ended well. With `if_absent`, the write is conditional.
+  void complete(bool if_absent);
 
  private:
-  bool is_in_place() const;
-
   const Link link_;
-  const std::string mark_;
+  const UploadMark mark_;
   std::string query_;
   std::vector<std::string> tags_;
   bool is_complete_ = false;

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <map>
 
+#include "exclusive_upload.hpp"
 #include "fail.hpp"
 #include "multipart.hpp"
 #include "staging_memory.hpp"
@@ -47,7 +48,7 @@ class Joint {
   std::exception_ptr error_;
 };
 
-class UploadStore final : public UrlStore {
+class UploadStore final : public UrlStore, public ExclusiveUpload {
  public:
   explicit UploadStore(Link link) : UrlStore(std::move(link)) {}
 
@@ -97,9 +98,15 @@ class UploadStore final : public UrlStore {
       fail(ErrorKind::storage, "{}: {} of its {} bytes were written", traits_.name, written_.load(),
            traits_.size);
     }
-    if (upload_) return upload_->complete();
-    link_.perform({.action = "upload", .method = "PUT", .body = memory_of(0)});
+    if (upload_) return upload_->complete(if_absent_);
+    Errand request{.action = "upload", .method = "PUT", .body = memory_of(0)};
+    if (!if_absent_) return void(link_.perform(request));
+    const UploadMark mark;
+    request.headers.push_back(mark.header());
+    write_if_absent(link_, request, mark);
   }
+
+  void require_absent() override { if_absent_ = true; }
 
  private:
   struct Part {
@@ -159,6 +166,7 @@ class UploadStore final : public UrlStore {
     });
   }
 
+  bool if_absent_ = false;
   std::uint64_t part_size_ = 0;
   std::atomic<std::uint64_t> written_ = 0;
   std::optional<Multipart> upload_;  // unset where one request takes it all

@@ -1,4 +1,5 @@
 #include "draft.hpp"
+#include "exclusive_upload.hpp"
 #include "objects.hpp"
 
 namespace headrace {
@@ -13,7 +14,7 @@ class BucketDraft final : public Draft {
  public:
   explicit BucketDraft(const WriteContext& context) : Draft(context) {}
 
-  fs::path new_file(const fs::path& path) override {
+  fs::path new_copy(const fs::path& path, const std::optional<Permissions>& /*source*/) override {
     settled_.insert(path);
     own_.insert(path);
     return path;
@@ -22,15 +23,13 @@ class BucketDraft final : public Draft {
   void place(const fs::path& /*written*/, const fs::path& /*path*/) override {}
 
   void commit(const fs::path& path, std::string_view text) override {
-    try {
-      write_text(path, Opening::draft, text);
-    } catch (const Error& error) {
-      if (error.system_error() != EACCES && error.kind() != ErrorKind::argument) doubt_own();
-      throw;
-    } catch (...) {
-      doubt_own();
-      throw;
-    }
+    upload(*context_.runtime.open(path, Opening::draft), text);
+  }
+
+  void commit_new(const fs::path& path, std::string_view text) override {
+    const auto store = context_.runtime.open(path, Opening::draft);
+    dynamic_cast<ExclusiveUpload&>(*store).require_absent();
+    upload(*store, text);
   }
 
   Names sift(const fs::path& folder, Names shards, const Names& live) override {
@@ -50,6 +49,20 @@ class BucketDraft final : public Draft {
   }
 
  private:
+  void upload(Store& store, std::string_view text) {
+    try {
+      write_text(store, text);
+    } catch (const Error& error) {
+      const bool was_refused = error.system_error() == EACCES || error.system_error() == EEXIST ||
+                               error.kind() == ErrorKind::argument;
+      if (!was_refused) doubt_own();
+      throw;
+    } catch (...) {
+      doubt_own();
+      throw;
+    }
+  }
+
   // A request that got no answer may yet take effect.
   void doubt_own() {
     for (const std::string& path : own_) settled_.erase(path);

@@ -1,107 +1,140 @@
 #include "copier.hpp"
 
 #include <algorithm>
+#include <map>
+#include <set>
 
-#include "draft.hpp"
 #include "durable.hpp"
 #include "fail.hpp"
+#include "file_set.hpp"
+#include "folder.hpp"
 #include "manifest.hpp"
 #include "objects.hpp"
-#include "save.hpp"
+#include "run_folder.hpp"
 
 namespace headrace {
 namespace {
 
 namespace fs = std::filesystem;
-using Names = std::vector<std::string>;
-using LeavesOut = std::function<bool(const fs::path& subfolder)>;
+using Errands = std::vector<FileErrand>;
 
-// A link to a file stands for the file, as in a model cache. One to a folder could be a loop.
-Names files_below(const fs::path& folder, const LeavesOut& leaves_out) {
-  Names names;
-  std::error_code error;
-  for (fs::recursive_directory_iterator entry(folder, error); !error && entry != fs::end(entry);
-       entry.increment(error)) {
-    std::error_code ignored;
-    const fs::path name = entry->path().lexically_relative(folder);
-    const bool is_file = !entry->is_directory(ignored);
-    if (name.filename().native().starts_with(".headrace-") || (!is_file && leaves_out(name))) {
-      entry.disable_recursion_pending();
-    } else if (is_file) {
-      names.push_back(name);
-    } else if (entry->is_symlink(ignored)) {
-      fail(ErrorKind::argument, "{}: is a link to a folder; copy that by itself",
-           entry->path().string());
-    }
+constexpr int most_plans = 5;
+
+// The errands of a plan, by what is committed together.
+struct Groups {
+  std::map<fs::path, Errands> steps;  ///< By their folders in the source.
+  Errands others;
+};
+
+Groups group_by_step(const CopyPlan& plan) {
+  Groups groups;
+  for (const FileErrand& errand : plan.errands) {
+    const std::string name = file_name_of(errand.from);
+    const fs::path folder = parent_of(errand.from);
+    const bool is_of_step = plan.root && step_of(file_name_of(folder)) &&
+                            (name == manifest_name || has_generation(name));
+    (is_of_step ? groups.steps[folder] : groups.others).push_back(errand);
   }
-  if (error) throw system_failure(folder.string(), "list the folder", error.value());
-  return names;
+  return groups;
+}
+
+std::vector<fs::path> newest_first(const std::map<fs::path, Errands>& steps,
+                                   const Runtime& /*runtime*/) {
+  std::vector<fs::path> folders;
+  for (const auto& [folder, errands] : steps) folders.push_back(folder);
+  std::ranges::sort(folders, std::greater(),
+                    [](const fs::path& folder) { return step_of(file_name_of(folder)); });
+  return folders;
+}
+
+// Whether a save has put shards beside a listing of these errands, which that listing may name.
+bool has_new_shards(std::span<const FileErrand> errands, const Runtime& runtime) {
+  std::set<fs::path> folders;
+  std::set<fs::path> planned;
+  for (const FileErrand& errand : errands) {
+    const std::string name = file_name_of(errand.from);
+    if (is_listing_name(name)) folders.insert(parent_of(errand.from));
+    planned.insert(inside(parent_of(errand.from), plain_name(name)));
+  }
+  return std::ranges::any_of(folders, [&](const fs::path& folder) {
+    return std::ranges::any_of(names_if_any(folder, runtime), [&](const std::string& name) {
+      return has_generation(name) && !planned.contains(inside(folder, plain_name(name)));
+    });
+  });
 }
 
 }  // namespace
 
-void check_confined(const std::string& name, const fs::path& source) {
-  const fs::path path(name);
-  if (name.find('\0') == std::string::npos && path.is_relative() &&
-      path == path.lexically_normal() && *path.begin() != ".." && name != ".") {
-    return;
-  }
-  fail(ErrorKind::format, "{}: holds {}, which is no name for a file in a folder", shown(source),
-       quote(name));
-}
+Copier::Copier(const detail::Progress& progress, Convert convert)
+    : context{runtime, tally, {}, {}, [this, &progress] { progress(moved() - before_, size_); }},
+      convert_(std::move(convert)) {}
 
-std::vector<std::string> names_to_copy(const fs::path& folder, const fs::path& destination,
-                                       HiddenFolders hidden, const Runtime& runtime) {
-  const fs::path output = real_path(destination).lexically_relative(real_path(anchored(folder)));
-  const auto leaves_out = [&](const fs::path& subfolder) {
-    fs::path above;
-    return std::ranges::any_of(subfolder, [&](const fs::path& part) {
-      above /= part;
-      return above == output || (hidden == HiddenFolders::left_out && part.native()[0] == '.');
-    });
-  };
-  Names names = is_url(folder) ? Names() : files_below(folder, leaves_out);
-  if (is_url(folder)) {
-    for (ListedObject& object : objects_in(folder, ObjectSpace::Reach::all, runtime)) {
-      check_confined(object.name, folder);
-      if (!leaves_out(fs::path(object.name).parent_path())) names.push_back(std::move(object.name));
+void Copier::run(const std::function<CopyPlan()>& make_plan) {
+  std::set<fs::path> copied_steps;
+  for (int plans = 1;; ++plans) {
+    const CopyPlan plan = make_plan();
+    const Groups groups = group_by_step(plan);
+    std::optional<Error> failure;
+    const auto try_commit = [&](const Errands& errands) {
+      try {
+        commit(errands, plan);
+        return true;
+      } catch (const Error& error) {
+        const bool is_outdated =
+            error.kind() == ErrorKind::not_found || error.system_error() == ESTALE;
+        if (!is_outdated || !plan.root) throw;
+        failure = error;
+        return false;
+      }
+    };
+    bool is_complete = true;
+    for (const fs::path& step : newest_first(groups.steps, runtime)) {
+      if (copied_steps.contains(step)) continue;
+      if (try_commit(groups.steps.at(step))) {
+        copied_steps.insert(step);
+      } else if (copied_steps.empty() || is_taken(inside(step, manifest_name), runtime)) {
+        is_complete = false;  // otherwise the run has dropped an old step, as it may
+      }
     }
+    if (is_complete && try_commit(groups.others)) return;
+    if (failure && plans == most_plans) throw Error(*failure);
   }
-  if (names.empty()) throw Error(ErrorKind::not_found, shown(folder) + ": holds no file", ENOENT);
-  std::ranges::sort(names, {}, [](const std::string& name) {
-    return std::pair(name.ends_with(".index.json") || name.ends_with(manifest_name), name);
-  });
-  return names;
 }
 
-Copier::Copier(const detail::Progress& progress)
-    : context{runtime, tally, {}, {}, [this, &progress] { progress(moved() - before_, size_); }} {}
-
-void Copier::write(const fs::path& destination, std::uint64_t size,
-                   const std::function<void(Store&)>& fill) {
-  if (std::error_code ignored; fs::is_other(destination, ignored)) {
-    fail(ErrorKind::argument, "{}: is not a regular file, so it is not replaced",
-         destination.string());
+void Copier::commit(std::span<const FileErrand> errands, const CopyPlan& plan) {
+  // A save into the source removes the shards that it supersedes. An open file outlives that.
+  std::vector<std::unique_ptr<Store>> sources(errands.size());
+  const auto open = [&](std::size_t i) { sources[i] = open_listed_file(errands[i].from, runtime); };
+  for_each_file(!errands.empty() && is_url(errands[0].from), errands.size(), [&](std::size_t i) {
+    const std::string name = file_name_of(errands[i].from);
+    if (is_listing_name(name) || has_generation(name)) open(i);
+  });
+  if (plan.is_listed && has_new_shards(errands, runtime)) {
+    throw Error(ErrorKind::storage,
+                fmt::format("{}: is being saved to; copy it when the save has ended",
+                            shown(parent_of(errands[0].from))),
+                ESTALE);
   }
+  FileSet files(plan.root, context);
+  for (std::size_t i = 0; i < errands.size(); ++i) {
+    files.add(errands[i], [&, i](Store& out) {
+      if (!sources[i]) open(i);
+      if (convert_) return convert_(errands[i], std::move(sources[i]), out);
+      copy_bytes(*std::exchange(sources[i], nullptr), out);
+    });
+  }
+  files.commit();
+  files_ += errands.size();
+}
+
+void Copier::copy_bytes(Store& source, Store& out) {
+  start_progress(source.traits().size);
+  relay.run(source, &out, context.poll);
+}
+
+void Copier::start_progress(std::uint64_t size) {
   before_ = moved();
   size_ = size;
-  make_folders(parent_of(destination));
-  const auto draft = begin_draft(parent_of(destination), file_name_of(destination), context);
-  const fs::path written = draft->new_file(destination);
-  {
-    const auto store = runtime.open(written, Opening::draft);
-    fill(*store);
-    store->sync();
-  }
-  draft->place(written, destination);
-  sync_folder(parent_of(destination));
-  mention_rivals(destination, context);
-  ++files_;
-}
-
-void Copier::copy(Store& source, const fs::path& destination) {
-  write(destination, source.traits().size,
-        [&](Store& written) { relay.run(source, &written, context.poll); });
 }
 
 detail::Copied Copier::result() const {

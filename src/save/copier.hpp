@@ -1,39 +1,38 @@
-// What the jobs that turn files into other files share.
+// Writing the files of `cp`, `pack` and `unpack`, so that no interruption leaves a mix of old and
+// new files that loads. docs/formats.md gives the steps.
 #pragma once
 
 #include <filesystem>
-#include <string>
+#include <functional>
+#include <optional>
+#include <span>
 #include <vector>
 
+#include "errands.hpp"
 #include "headrace/detail/objects.hpp"
 #include "relay.hpp"
-#include "writer.hpp"
 
 namespace headrace {
 
-/// Throws unless a name that a server chose stays within a folder.
-void check_confined(const std::string& name, const std::filesystem::path& source);
-
-enum class HiddenFolders : std::uint8_t { taken, left_out };
-
-/// Of all files below a folder, with indexes and manifests last. A destination that lies below it
-/// is left out. Throws if there is none.
-std::vector<std::string> names_to_copy(const std::filesystem::path& folder,
-                                       const std::filesystem::path& destination,
-                                       HiddenFolders hidden, const Runtime& runtime);
-
-/// Writes files with the shared engine, each so that it appears whole or not at all.
+/// Runs one command's copies with the shared engine.
 class Copier {
  public:
-  /// The progress must outlive it.
-  explicit Copier(const detail::Progress& progress);
+  /// Writes the errand's destination into `out`, from its opened source.
+  using Convert = std::function<void(const FileErrand&, std::unique_ptr<Store> source, Store& out)>;
 
-  /// `fill` moves `size` bytes, through the relay or with the context.
-  void write(const std::filesystem::path& destination, std::uint64_t size,
-             const std::function<void(Store&)>& fill);
-  void copy(Store& source, const std::filesystem::path& destination);
+  /// `progress` must outlive the copier. With no `convert`, files are copied byte for byte.
+  explicit Copier(const detail::Progress& progress, Convert convert = nullptr);
 
-  /// With the tally's report if that has counted bytes, and else the relay's.
+  /// Writes the files that `make_plan` lists. Each step of a run is committed by itself, the newest
+  /// first, and all other files are committed together. `make_plan` is called again if a save into
+  /// the source has outdated the plan.
+  void run(const std::function<CopyPlan()>& make_plan);
+
+  void copy_bytes(Store& source, Store& out);
+  /// Starts the progress of the next file, of which `size` bytes will move.
+  void start_progress(std::uint64_t size);
+
+  /// The report is the tally's if that has counted bytes, and otherwise the relay's.
   detail::Copied result() const;
 
   Runtime& runtime = Runtime::of(Engine::shared());
@@ -43,7 +42,9 @@ class Copier {
 
  private:
   std::uint64_t moved() const { return relay.bytes_read() + tally.bytes(); }
+  void commit(std::span<const FileErrand> errands, const CopyPlan& plan);
 
+  const Convert convert_;
   std::uint64_t before_ = 0;
   std::uint64_t size_ = 0;
   std::size_t files_ = 0;

@@ -11,13 +11,11 @@ std::unique_ptr<Draft> begin_draft(const std::filesystem::path& folder, std::str
                         : begin_folder_draft(folder, subject, context);
 }
 
-void Draft::write_text(const std::filesystem::path& path, Opening opening,
-                       std::string_view text) const {
+void Draft::write_text(Store& store, std::string_view text) {
   check_listing_size(text.size());
-  const auto store = context_.runtime.open(path, opening);
-  if (store->remote() != nullptr) store->reserve({0, text.size()});
-  store->write(0, std::as_bytes(std::span(text)));
-  store->sync();
+  if (store.remote() != nullptr) store.reserve({0, text.size()});
+  store.write(0, std::as_bytes(std::span(text)));
+  store.sync();
 }
 
 void Draft::between_sweeps(const std::function<void()>& sweep, const std::function<void()>& work) {

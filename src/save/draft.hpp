@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "permissions.hpp"
 #include "writer.hpp"
 
 namespace headrace {
@@ -23,12 +24,20 @@ class Draft {
   Draft& operator=(const Draft&) = delete;
   virtual ~Draft() = default;
 
-  /// Where to write what is to be at `path`.
-  virtual std::filesystem::path new_file(const std::filesystem::path& path) = 0;
+  /// Where to write what is to be at `path`. The file gets the permissions of what it replaces.
+  std::filesystem::path new_file(const std::filesystem::path& path) { return new_copy(path, {}); }
+  /// The same for the copy of a file, which admits no user whom `source` keeps out.
+  virtual std::filesystem::path new_copy(const std::filesystem::path& path,
+                                         const std::optional<Permissions>& source) = 0;
   /// Puts it there, once it is synced. That is durable only after `sync_folder`.
   virtual void place(const std::filesystem::path& written, const std::filesystem::path& path) = 0;
   /// Makes the names beside `path` durable, and then replaces it with this text, durably.
   virtual void commit(const std::filesystem::path& path, std::string_view text) = 0;
+  /// As `commit`, for a `path` that was absent earlier in this draft. On a drive the lock keeps it
+  /// absent. In a bucket, the commit fails with EEXIST if another saver has made it since.
+  virtual void commit_new(const std::filesystem::path& path, std::string_view text) {
+    commit(path, text);
+  }
 
   /// For a sweep: which of a folder's shards may go, when only those in `live` are named by an
   /// index or a manifest.
@@ -40,7 +49,7 @@ class Draft {
  protected:
   explicit Draft(const WriteContext& context) : context_(context) {}
 
-  void write_text(const std::filesystem::path& path, Opening opening, std::string_view text) const;
+  static void write_text(Store& store, std::string_view text);
 
   const WriteContext& context_;
   bool is_swept_ = true;

@@ -5,6 +5,7 @@
 
 #include "fail.hpp"
 #include "handles.hpp"
+#include "home.hpp"
 #include "objects.hpp"
 
 namespace headrace {
@@ -19,17 +20,15 @@ void sync_folder(const fs::path& folder) {
   throw system_failure(folder.string(), "sync the folder", errno);
 }
 
-void make_folders(const fs::path& folder) {
+bool make_folders(const fs::path& folder, mode_t mode) {
   std::error_code ignored;
-  if (is_url(folder) || fs::is_directory(folder, ignored)) return;
+  if (is_url(folder) || fs::is_directory(folder, ignored)) return false;
   make_folders(folder.parent_path());
-  if (::mkdir(folder.c_str(), 0777) != 0) {
-    const int code = errno;
-    if (!fs::is_directory(folder, ignored)) {
-      throw system_failure(folder.string(), "make the folder", code);
-    }
-  }
+  const int code = ::mkdir(folder.c_str(), mode) == 0 ? 0 : errno;
+  if (code != 0 && !fs::is_directory(folder, ignored))
+    throw system_failure(folder.string(), "make the folder", code);
   sync_folder(folder.parent_path());
+  return code == 0;
 }
 
 void move_file(const fs::path& from, const fs::path& to) {
@@ -64,7 +63,7 @@ fs::path anchored(const fs::path& path) {
   if (is_url(path)) return file_name_of(path).empty() ? parent_of(path) : path;
   if (path.empty()) fail(ErrorKind::argument, "the path is empty");
   std::error_code error;
-  const fs::path whole = fs::absolute(path, error);
+  const fs::path whole = fs::absolute(expand_home(path), error);
   if (error) throw system_failure(path.string(), "find the current folder", error.value());
   return whole.has_filename() ? whole : whole.parent_path();
 }

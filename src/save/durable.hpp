@@ -9,8 +9,9 @@ namespace headrace {
 
 /// Makes the changes to its names durable.
 void sync_folder(const std::filesystem::path& folder);
-/// Makes it and any above it, durably. A bucket needs neither of these.
-void make_folders(const std::filesystem::path& folder);
+/// Makes the folder and any missing ones above it, durably, and says whether the folder is new.
+/// `mode` applies to the folder alone. Neither function does anything for a URL.
+bool make_folders(const std::filesystem::path& folder, mode_t mode = 0777);
 
 /// These two are durable only after `sync_folder`. A file to remove need not exist.
 void move_file(const std::filesystem::path& from, const std::filesystem::path& to);
@@ -22,8 +23,8 @@ void remove_file(const std::filesystem::path& location, const Runtime& runtime);
 bool is_taken(const std::filesystem::path& path);
 bool is_taken(const std::filesystem::path& location, const Runtime& runtime);
 
-/// The path from the root, with no trailing slash, so that it outlasts a change of directory.
-/// A URL only loses that slash.
+/// The absolute path, with "~" expanded and no trailing slash, which outlasts a change of
+/// directory. A URL only loses that slash.
 std::filesystem::path anchored(const std::filesystem::path& path);
 /// With no links or dots, as far as it exists.
 std::filesystem::path real_path(const std::filesystem::path& path);

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "copier.hpp"
+#include "copy_sources.hpp"
 #include "durable.hpp"
 #include "fail.hpp"
 #include "folder.hpp"
@@ -121,8 +121,7 @@ class Planner {
   Tally& tally_;
 };
 
-}  // namespace
-
+// Throws where two errands write one file, or one replaces what another reads.
 void check_apart(const std::vector<FileErrand>& errands) {
   std::map<fs::path, const FileErrand*> writers;
   for (const FileErrand& errand : errands) {
@@ -139,8 +138,36 @@ void check_apart(const std::vector<FileErrand>& errands) {
   }
 }
 
-std::vector<FileErrand> errands_for(const fs::path& source, const fs::path& destination, Form form,
-                                    const WriteContext& context) {
+// That would put copies in the place of links, such as a run's to its other drives.
+void refuse_itself(const fs::path& from, const fs::path& to) {
+  if (!is_url(to) && real_path(anchored(from)) == real_path(to))
+    fail(ErrorKind::argument, "{}: cannot be copied onto itself", shown(from));
+}
+
+}  // namespace
+
+CopyPlan plan_copy(const fs::path& source, const fs::path& destination, const Runtime& runtime) {
+  const fs::path to = anchored(destination);
+  check_writable(to);
+  const fs::path from = pinned(source, runtime);
+  if (open_unless_folder(from, runtime)) {
+    const bool goes_inside = file_name_of(destination).empty() || is_folder(to, runtime);
+    if (goes_inside) check_confined(file_name_of(from), from);
+    const fs::path target = goes_inside ? inside(to, file_name_of(from)) : to;
+    refuse_itself(from, target);
+    return {{{from, target}}};
+  }
+  refuse_object(to, runtime);
+  refuse_itself(from, to);
+  CopyPlan plan{.root = to, .is_listed = true};
+  for (const std::string& name : names_to_copy(from, to, HiddenFolders::taken, runtime))
+    plan.errands.push_back({inside(from, name), inside(to, name)});
+  check_apart(plan.errands);
+  return plan;
+}
+
+CopyPlan plan_repack(const fs::path& source, const fs::path& destination, Form form,
+                     const WriteContext& context) {
   const Runtime& runtime = context.runtime;
   const fs::path to = anchored(destination);
   check_writable(to);
@@ -149,19 +176,20 @@ std::vector<FileErrand> errands_for(const fs::path& source, const fs::path& dest
   const std::string start = file ? read_start(*file) : "";
   const bool is_shard = file && !looks_like_json(start);
   if (is_shard && !file_name_of(destination).empty() && !is_folder(to, runtime))
-    return {{from, to, true}};
+    return {{{from, to, true}}};
   refuse_object(to, runtime);
   Planner planner(to, form, context);
+  const bool is_listed = !file || looks_like_manifest(start);
   if (is_shard) {
     check_confined(file_name_of(from), from);
     planner.add_unlisted(from, file_name_of(from));
-  } else if (file && !looks_like_manifest(start)) {
+  } else if (!is_listed) {
     planner.add_index(from, *file);
   } else {
     planner.add_folder(file ? parent_of(anchored(from)) : from);
   }
   check_apart(planner.errands);
-  return std::move(planner.errands);
+  return {std::move(planner.errands), is_shard ? std::nullopt : std::optional(to), is_listed};
 }
 
 }  // namespace headrace

@@ -1,7 +1,8 @@
-// Which files `pack` and `unpack` write, and from what.
+// Which files `cp`, `pack` and `unpack` write, and from what.
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <vector>
 
 #include "writer.hpp"
@@ -16,14 +17,21 @@ struct FileErrand {
   bool is_shard = false;
 };
 
-/// Throws where two errands write one file, or one replaces what another reads.
-void check_apart(const std::vector<FileErrand>& errands);
+struct CopyPlan {
+  std::vector<FileErrand> errands;
+  /// The destination folder. Unset where the source is one file.
+  std::optional<std::filesystem::path> root;
+  /// Whether the errands come from a listing of the source folder, and not from an index.
+  bool is_listed = false;
+};
 
-/// In order: an index or a manifest comes after its shards. It writes nothing, and throws where a
-/// loader would not take what the errands write, or one would undo another. The context's tally is
-/// told of packed files that are left out.
-std::vector<FileErrand> errands_for(const std::filesystem::path& source,
-                                    const std::filesystem::path& destination, Form form,
-                                    const WriteContext& context);
+/// Plans `cp`. Writes nothing, and throws where one errand would undo another.
+CopyPlan plan_copy(const std::filesystem::path& source, const std::filesystem::path& destination,
+                   const Runtime& runtime);
+
+/// Plans `pack` or `unpack` likewise. Also throws where a loader would not take what the errands
+/// write. The context's tally is told of packed files that are left out.
+CopyPlan plan_repack(const std::filesystem::path& source, const std::filesystem::path& destination,
+                     Form form, const WriteContext& context);
 
 }  // namespace headrace

@@ -8,6 +8,7 @@
 #include "draft.hpp"
 #include "durable.hpp"
 #include "fail.hpp"
+#include "file_permissions.hpp"
 #include "handles.hpp"
 #include "names.hpp"
 #include "same_file.hpp"
@@ -39,17 +40,18 @@ class FolderDraft final : public Draft {
   FolderDraft& operator=(const FolderDraft&) = delete;
   ~FolderDraft() override;
 
-  // No tool takes such a name for a model's.
-  fs::path new_file(const fs::path& /*path*/) override {
-    return path_ / (unique_token() + part_extension);
+  fs::path new_copy(const fs::path& path, const std::optional<Permissions>& source) override;
+
+  void place(const fs::path& written, const fs::path& path) override {
+    if (const auto entry = permissions_.extract(written)) set_permissions(written, entry.mapped());
+    move_file(written, path);
   }
-  void place(const fs::path& written, const fs::path& path) override { move_file(written, path); }
 
   void commit(const fs::path& path, std::string_view text) override {
     const fs::path part = new_file(path);
-    write_text(part, Opening::create, text);
+    write_text(*context_.runtime.open(part, Opening::create), text);
     sync_folder(path.parent_path());
-    move_file(part, path);
+    place(part, path);
     sync_folder(path.parent_path());
   }
 
@@ -61,10 +63,36 @@ class FolderDraft final : public Draft {
  private:
   bool try_lock();
   void clear() const noexcept;
+  // No tool takes such a name for a model's.
+  fs::path new_part_name() const { return path_ / (unique_token() + part_extension); }
+  fs::path create_part(mode_t mode) const;
 
   const fs::path path_;
   Descriptor lock_;
+  ReplacedPermissions replaced_;
+  std::optional<Permissions> default_permissions_;  // of a new file, by the umask and the folder
+  std::map<fs::path, Permissions> permissions_;     // what each part gets when it is placed
 };
+
+fs::path FolderDraft::create_part(mode_t mode) const {
+  fs::path part = new_part_name();
+  if (!Descriptor(::open(part.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode)))
+    throw system_failure(path_.parent_path().string(), "write in the folder", errno);
+  return part;
+}
+
+fs::path FolderDraft::new_copy(const fs::path& path, const std::optional<Permissions>& source) {
+  std::optional<Permissions> permissions = replaced_.find(path);
+  if (source && !permissions) {
+    if (!default_permissions_) default_permissions_ = permissions_of(create_part(ACCESSPERMS));
+    permissions = default_permissions_;
+  }
+  if (!permissions) return new_part_name();
+  if (source) permissions->mode &= source->widest_mode_for(permissions->group);
+  fs::path part = create_part(S_IRUSR | S_IWUSR);  // private until it is placed
+  permissions_.emplace(part, std::move(*permissions));
+  return part;
+}
 
 // The saver before removes the folder and the lock as it leaves, at any point in this.
 bool FolderDraft::try_lock() {

@@ -125,9 +125,14 @@ void commit_in_bucket(const fs::path& folder, const RankFiles& files,
       [&] {
         for (const auto& [name, corners] : files) draft->new_file(inside(folder, name));
         check_vacant(folder, context.runtime);
-        draft->commit(
-            inside(folder, manifest_name),
-            manifest_text(describe(folder, files, tensors, metadata, context), folder.string()));
+        const Manifest manifest = describe(folder, files, tensors, metadata, context);
+        try {
+          draft->commit_new(inside(folder, manifest_name),
+                            manifest_text(manifest, folder.string()));
+        } catch (const Error& error) {
+          if (error.system_error() != EEXIST) throw;
+          fail_occupied(folder, manifest_name);
+        }
       });
 }
 

@@ -73,61 +73,58 @@ void refuse_own_links(const std::vector<FileErrand>& errands,
 
 class Repacker {
  public:
-  explicit Repacker(const Progress& progress) : copier_(progress) {}
+  /// With no codec, it unpacks.
+  Repacker(const Progress& progress, std::optional<Codec> codec)
+      : codec_(codec), copier_(progress, std::bind_front(&Repacker::convert, this)) {}
 
-  Repacked pack(const fs::path& source, const fs::path& destination, Codec codec) {
-    const auto errands = errands_for(source, destination, Form::packed, copier_.context);
-    refuse_own_links(errands, &FileErrand::is_shard);
-    for (const FileErrand& errand : errands) errand.is_shard ? pack(errand, codec) : copy(errand);
-    return result();
-  }
-
-  Repacked unpack(const fs::path& source, const fs::path& destination) {
-    const auto errands = errands_for(source, destination, Form::plain, copier_.context);
-    const auto is_packed = [&](const FileErrand& errand) {
-      return errand.is_shard && looks_packed(read_start(*open(errand)));
-    };
-    if (std::ranges::none_of(errands, is_packed))
-      fail(ErrorKind::format, "{}: is not packed, or is unpacked there already", shown(source));
-    refuse_own_links(errands, is_packed);
-    for (const FileErrand& errand : errands) errand.is_shard ? unpack(errand) : copy(errand);
-    return result();
+  Repacked run(const fs::path& source, const fs::path& destination) {
+    copier_.run([&] { return make_plan(source, destination); });
+    return {copier_.result(), original_bytes_, packed_bytes_};
   }
 
  private:
-  std::unique_ptr<Store> open(const FileErrand& errand) const {
-    return open_listed_file(errand.from, copier_.runtime);
+  CopyPlan make_plan(const fs::path& source, const fs::path& destination) const {
+    CopyPlan plan =
+        plan_repack(source, destination, codec_ ? Form::packed : Form::plain, copier_.context);
+    const auto is_rewritten = [&](const FileErrand& errand) {
+      return errand.is_shard &&
+             (codec_ || looks_packed(read_start(*open_listed_file(errand.from, copier_.runtime))));
+    };
+    if (std::ranges::none_of(plan.errands, is_rewritten))
+      fail(ErrorKind::format, "{}: is not packed, or is unpacked there already", shown(source));
+    refuse_own_links(plan.errands, is_rewritten);
+    std::erase_if(plan.errands, [&](const FileErrand& errand) {
+      std::error_code ignored;
+      return fs::equivalent(errand.from, errand.to, ignored) && !is_rewritten(errand);
+    });
+    return plan;
   }
 
-  void copy(const FileErrand& errand) {
-    if (std::error_code ignored; !fs::equivalent(errand.from, errand.to, ignored))
-      copier_.copy(*open(errand), errand.to);
+  void convert(const FileErrand& errand, std::unique_ptr<Store> source, Store& out) {
+    if (!errand.is_shard) return copier_.copy_bytes(*source, out);
+    codec_ ? pack(Shard(std::move(source), Verify::automatic, copier_.context.poll), *codec_, out)
+           : unpack(*source, out);
   }
 
-  void pack(const FileErrand& errand, Codec codec) {
-    const Shard shard(open(errand), Verify::automatic, copier_.context.poll);
+  void pack(const Shard& shard, Codec codec, Store& out) {
     const Extent data = shard.framing().data();
-    copier_.write(errand.to, data.size, [&](Store& out) {
-      packed_bytes_ += pack_shard(shard, codec, out, copier_.context);
-    });
+    copier_.start_progress(data.size);
+    packed_bytes_ += pack_shard(shard, codec, out, copier_.context);
     original_bytes_ += data.end();
   }
 
-  void unpack(const FileErrand& errand) {
-    const auto store = open(errand);
-    const Front front = read_front(*store, copier_.context.poll);
-    if (!front.frames) return copy(errand);
+  void unpack(Store& source, Store& out) {
+    const Front front = read_front(source, copier_.context.poll);
+    if (!front.frames) return copier_.copy_bytes(source, out);
     const Extent data = front.frames->framing().data();
-    copier_.write(errand.to, data.size, [&](Store& out) {
-      copier_.relay.run(*store, &out, copier_.context.poll, front.frames.get());
-      out.write(0, std::as_bytes(std::span(front.text)));
-    });
+    copier_.start_progress(data.size);
+    copier_.relay.run(source, &out, copier_.context.poll, front.frames.get());
+    out.write(0, std::as_bytes(std::span(front.text)));
     original_bytes_ += data.end();
-    packed_bytes_ += store->traits().size;
+    packed_bytes_ += source.traits().size;
   }
 
-  Repacked result() const { return {copier_.result(), original_bytes_, packed_bytes_}; }
-
+  const std::optional<Codec> codec_;
   Copier copier_;
   std::uint64_t original_bytes_ = 0;
   std::uint64_t packed_bytes_ = 0;
@@ -138,11 +135,11 @@ class Repacker {
 Repacked pack(const fs::path& source, const fs::path& destination, Codec codec,
               const Progress& progress) {
   require_codec(codec, shown(destination));
-  return Repacker(progress).pack(source, destination, codec);
+  return Repacker(progress, codec).run(source, destination);
 }
 
 Repacked unpack(const fs::path& source, const fs::path& destination, const Progress& progress) {
-  return Repacker(progress).unpack(source, destination);
+  return Repacker(progress, std::nullopt).run(source, destination);
 }
 
 }  // namespace headrace::detail

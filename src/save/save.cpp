@@ -2,8 +2,10 @@
 
 #include <set>
 
+#include "copy_marker.hpp"
 #include "draft.hpp"
 #include "durable.hpp"
+#include "entry_files.hpp"
 #include "fail.hpp"
 #include "folder.hpp"
 #include "index.hpp"
@@ -33,6 +35,12 @@ std::vector<NewShard> split_by_size(const std::vector<Outgoing>& tensors, std::u
   return shards;
 }
 
+// Makes a committed entry file the model that its folder loads as.
+void take_over_folder(const fs::path& entry, const Runtime& runtime) {
+  retire(files_shadowing(entry, runtime), runtime);
+  remove_copy_marker(parent_of(entry), runtime);
+}
+
 void publish_file(const fs::path& path, const Metadata& metadata,
                   const std::vector<Outgoing>& tensors, const WriteContext& context) {
   std::error_code ignored;
@@ -40,19 +48,35 @@ void publish_file(const fs::path& path, const Metadata& metadata,
     throw Error(ErrorKind::storage, "it is a folder; name a file, or give max_shard_size", EISDIR);
   }
   if (fs::is_other(path, ignored)) fail(ErrorKind::storage, "it is not a regular file");
-  mention_rivals(path, context);
   const auto draft = begin_draft(parent_of(path), file_name_of(path), context);
   auto shards = split_by_size(tensors, UINT64_MAX, metadata);
   shards[0].path = draft->new_file(path);
   write_shards(shards, context);
   draft->place(shards[0].path, path);
   sync_folder(parent_of(path));
+  if (plain_name(file_name_of(path)) == usual_model_name) take_over_folder(path, context.runtime);
+  report_rivals(path, context);
 }
 
 // A folder's name may have any ending too. One that cannot be read counts, and so fails the sweep.
 bool is_file(const fs::path& location, const Runtime& runtime) {
   std::error_code ignored;
   return is_url(location) ? !is_folder(location, runtime) : fs::is_regular_file(location, ignored);
+}
+
+// The text need not be valid JSON, since a damaged index can still be repaired.
+void add_shards_named_in(std::string_view text, const Draft::Names& shards, Draft::Names& named) {
+  constexpr std::string_view extension = ".safetensors";
+  constexpr std::size_t longest_name = 80;
+  for (std::size_t at = 0; (at = text.find(model_shards.stem, at)) != std::string_view::npos;
+       ++at) {
+    const std::size_t size = text.substr(at, longest_name).find(extension);
+    if (size == std::string_view::npos) continue;
+    const std::string plain(text.substr(at, size + extension.size()));
+    for (const std::string& name : {plain, packed_name(plain)}) {
+      if (shards.contains(name)) named.insert(name);
+    }
+  }
 }
 
 // A user may have kept an earlier index under another name, so any JSON file may hold a shard back.
@@ -73,9 +97,7 @@ void sweep_shards(const fs::path& folder, Draft& draft, const Runtime& runtime) 
     if (!is_index && store->traits().size > max_index_size) continue;
     std::string text = read_listing(*store);
     if (is_utf16(text)) std::erase(text, '\0');
-    std::ranges::copy_if(shards, std::inserter(live, live.end()), [&](const auto& shard) {
-      return text.find(plain_name(shard)) != std::string::npos;
-    });
+    add_shards_named_in(text, shards, live);
   }
   const Draft::Names dead = draft.sift(folder, shards, live);
   if (dead.empty()) return;
@@ -99,13 +121,13 @@ void write_sharded(const fs::path& folder, std::vector<NewShard> shards, std::ui
     for (const Outgoing* tensor : shards[i].tensors) names.push_back(tensor->info.name);
   }
   draft.commit(inside(folder, usual_index_name), index_text(index, bytes));
+  take_over_folder(inside(folder, usual_index_name), context.runtime);
 }
 
 void publish_sharded(const fs::path& folder, std::uint64_t most, const Metadata& metadata,
                      const std::vector<Outgoing>& tensors, const WriteContext& context) {
   refuse_object(folder, context.runtime);
   make_folders(folder);
-  mention_rivals(inside(folder, usual_index_name), context);
   const auto draft = begin_draft(folder, usual_index_name, context);
   draft->between_sweeps([&] { sweep_shards(folder, *draft, context.runtime); },
                         [&] {
@@ -127,24 +149,6 @@ std::vector<Outgoing> to_write(const std::map<std::string, Tensor>& tensors, con
 }
 
 }  // namespace
-
-// Loaders that are given a folder do not agree on which of these comes first.
-void mention_rivals(const fs::path& saved, const WriteContext& context) {
-  const std::string name = file_name_of(saved);
-  const std::string original = original_name(name);
-  std::vector<std::string_view> rivals{original};
-  if (original == usual_model_name || name == usual_index_name)
-    rivals = {usual_model_name, usual_index_name, manifest_name};
-  for (const std::string_view rival : rivals) {
-    const fs::path path = inside(parent_of(saved), rival);
-    if (name == rival || !is_taken(path, context.runtime)) continue;
-    context.tally.fallback(
-        {"shadowed",
-         fmt::format("{} also holds {}, which a loader may take in place of this save.",
-                     parent_of(saved).string(), rival),
-         "Remove it if it is out of date."});
-  }
-}
 
 Publish model_publisher(const fs::path& path, const SaveOptions& options) {
   if (!options.max_shard_size)

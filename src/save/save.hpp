@@ -7,7 +7,4 @@ namespace headrace {
 /// What replaces the file or the sharded model at an anchored path. Throws for bad options.
 Publish model_publisher(const std::filesystem::path& path, const SaveOptions& options);
 
-/// Reports the files beside a new model that a loader may take instead.
-void mention_rivals(const std::filesystem::path& saved, const WriteContext& context);
-
 }  // namespace headrace

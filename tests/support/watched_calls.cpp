@@ -1,10 +1,13 @@
 // Preloaded, it shows a hook each call that changes a file or a folder, one call at a time and
 // before it is made. The hook gives an errno to fail it with, or 0.
+// For a program that sets no hook, KILL_AT_CALL=N kills the process before its Nth such call.
 #include <dlfcn.h>
 
 #include <atomic>
 #include <cerrno>
+#include <csignal>
 #include <cstddef>
+#include <cstdlib>
 #include <mutex>
 
 namespace {
@@ -15,9 +18,16 @@ std::atomic<Hook> hook = nullptr;
 std::mutex one_at_a_time;
 thread_local bool is_inside = false;
 
+void count_down_to_kill() {
+  static const char* const setting = std::getenv("KILL_AT_CALL");
+  static std::atomic<long> calls = 0;
+  if (setting != nullptr && ++calls == std::strtol(setting, nullptr, 10)) std::raise(SIGKILL);
+}
+
 template <class Result, class... Arguments>
 Result watch(const char* call, int fd, Arguments... arguments) {
   auto* real = reinterpret_cast<Result (*)(Arguments...)>(dlsym(RTLD_NEXT, call));
+  count_down_to_kill();
   const Hook tell = hook;
   if (tell == nullptr || is_inside) return real(arguments...);
   const std::lock_guard lock(one_at_a_time);

@@ -15,6 +15,8 @@ namespace headrace::detail {
 using Progress = std::function<void(std::uint64_t done, std::uint64_t total)>;
 
 bool names_url(const std::filesystem::path& location);
+/// The location with a leading "~" expanded.
+std::filesystem::path with_home(const std::filesystem::path& location);
 /// A web address keeps its query.
 std::filesystem::path path_inside(const std::filesystem::path& folder, std::string_view name);
 /// With no secret that a URL may hold.
@@ -25,8 +27,8 @@ struct Copied {
   std::size_t files = 0;
 };
 
-/// Copies a file, or all that is in a folder. Each file appears whole or not at all, and indexes
-/// and manifests come last. The progress is of one file at a time.
+/// Copies a file, or all that is in a folder. An interrupted copy leaves a model all old, all new
+/// or refused by loaders. The progress is of one file at a time.
 Copied copy(const std::filesystem::path& source, const std::filesystem::path& destination,
             const Progress& progress);
 

@@ -1,0 +1,73 @@
+#include "entry_files.hpp"
+
+#include <algorithm>
+
+#include "durable.hpp"
+#include "fail.hpp"
+#include "folder.hpp"
+#include "objects.hpp"
+#include "seal.hpp"
+#include "shard.hpp"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A sealed header holds the checksums of all tensors, so equal headers mean equal tensors.
+bool hold_same_tensors(const fs::path& one, const fs::path& other, const Runtime& runtime) {
+  try {
+    const std::string header = read_front(*runtime.open(one), nullptr).text;
+    return intact_seal(header) && header == read_front(*runtime.open(other), nullptr).text;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::format && error.kind() != ErrorKind::checksum) throw;
+    return false;
+  }
+}
+
+}  // namespace
+
+std::vector<fs::path> files_shadowing(const fs::path& saved, const Runtime& runtime) {
+  const std::string name = file_name_of(saved);
+  const std::string original = original_name(name);
+  std::vector<std::string_view> earlier;
+  if (const auto* entry = std::ranges::find(entry_names, name); entry != entry_names.end()) {
+    earlier.assign(entry_names.begin(), entry);
+  } else if (original != name) {
+    earlier = {original};
+  }
+  std::vector<fs::path> files;
+  // If the first name went first, an even older model could show for a moment.
+  std::ranges::reverse(earlier);
+  for (const std::string_view each : earlier) {
+    fs::path path = inside(parent_of(saved), each);
+    const bool is_twin = original_name(each) == original;
+    if (is_taken(path, runtime) && !(is_twin && hold_same_tensors(saved, path, runtime)))
+      files.push_back(std::move(path));
+  }
+  return files;
+}
+
+void retire(const std::vector<fs::path>& files, const Runtime& runtime) {
+  for (const fs::path& file : files) {
+    remove_file(file, runtime);
+    sync_folder(parent_of(file));
+  }
+}
+
+void report_rivals(const fs::path& saved, const WriteContext& context) {
+  std::vector<fs::path> rivals = files_shadowing(saved, context.runtime);
+  // vLLM, for one, takes the index first.
+  const fs::path index = inside(parent_of(saved), usual_index_name);
+  if (original_name(file_name_of(saved)) == usual_model_name && is_taken(index, context.runtime))
+    rivals.push_back(index);
+  for (const fs::path& rival : rivals) {
+    context.tally.fallback(
+        {"shadowed",
+         fmt::format("{} also holds {}, which a loader may take in place of {}.",
+                     shown(parent_of(saved)), file_name_of(rival), file_name_of(saved)),
+         "Remove it if it is out of date."});
+  }
+}
+
+}  // namespace headrace
