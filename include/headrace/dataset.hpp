@@ -44,8 +44,10 @@ struct DatasetOptions {
   std::optional<DeviceId> device;
   bool shuffle = false;
   std::uint64_t seed = 0;
-  std::uint64_t rank = 0;
-  std::uint64_t world_size = 1;
+  /// Unset, these come from `set_group`, or else from RANK and WORLD_SIZE in the environment, or
+  /// else are 0 and 1.
+  std::optional<std::uint64_t> rank;
+  std::optional<std::uint64_t> world_size;
   /// Leaves out a last batch that would be short.
   bool drop_last = false;
   /// Lets a batch take as many records as are ready, up to this. The size then depends on timing.
@@ -57,8 +59,9 @@ struct DatasetOptions {
   /// By the field's name, instead of that.
   std::map<std::string, Conversion> conversions;
 
-  /// The most bytes of neighbouring records that stay together when they are shuffled.
-  std::uint64_t shuffle_block_bytes = 4'000'000;
+  /// The most bytes of neighbouring records that stay together when they are shuffled. Unset means
+  /// 320 KB, or what a loaded state used.
+  std::optional<std::uint64_t> shuffle_block_bytes;
   /// The bytes of such blocks whose records are then mixed.
   std::uint64_t shuffle_window_bytes = 128'000'000;
   /// The most bytes on the device for records that are read ahead. Unset means 512 MiB, or more
@@ -107,16 +110,27 @@ class Dataset {
   /// In one epoch of one rank; with `largest_batch`, at most.
   std::uint64_t batches() const;
 
-  /// A tensor for each field, or none at the end of the epoch; the call after that starts the same
-  /// epoch again. Tensors from an allocator are filled by the next work on `stream`, and others
+  /// A tensor for each field, or none at the end of the epoch; the call after that starts the next
+  /// epoch. Tensors from an allocator are filled by the next work on `stream`, and others
   /// before this returns. A failed read is thrown until `stop`.
   std::vector<Tensor> next(Stream stream = nullptr);
   /// Ends the pass, and frees its memory, threads and files. Its state still says how far it came.
   void stop();
 
-  /// Both stop the pass. Setting the epoch that was just restored keeps the place in it.
+  // These five stop the pass.
+
+  /// Moves to where the next pass begins, as `next` does after `stop`: a state that was just
+  /// loaded, the next epoch if the last batch was taken, or else the start of this epoch.
+  void rewind();
+  /// Setting the epoch that was just restored keeps the place in it.
   void set_epoch(std::uint64_t epoch);
+  /// Gives this process's place in a group that was made without RANK and WORLD_SIZE.
+  void set_group(std::uint64_t rank, std::uint64_t world_size);
+  /// Makes this one of several copies that divide the rank's batches. Each of its passes then takes
+  /// a new epoch, finished or not.
+  void set_worker(std::uint64_t worker, std::uint64_t workers);
   void load_state_dict(const DatasetState& state);
+
   DatasetState state_dict() const;
 
   /// Of the pass that is running, or else of the latest.

@@ -3,10 +3,12 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "allocator.hpp"
 #include "headrace/dataset.hpp"
+#include "headrace/detail/glob.hpp"
 #include "interpreter.hpp"
 #include "values.hpp"
 
@@ -65,6 +67,7 @@ void open(Dataset* self, const std::vector<nb::bytes>& paths, std::uint64_t batc
 
 void bind_dataset(nb::module_& module) {
   bind_options(module);
+  module.def("matches_glob", matches_glob);
   nb::class_<Dataset>(module, "Dataset")
       .def("__init__", open)
       .def("names",
@@ -86,6 +89,15 @@ void bind_dataset(nb::module_& module) {
       .def("stop", [](Dataset& self) { without_gil([&] { self.stop(); }); })
       .def("set_epoch",
            [](Dataset& self, std::uint64_t epoch) { without_gil([&] { self.set_epoch(epoch); }); })
+      .def("rewind", [](Dataset& self) { without_gil([&] { self.rewind(); }); })
+      .def("set_group",
+           [](Dataset& self, std::uint64_t rank, std::uint64_t world_size) {
+             without_gil([&] { self.set_group(rank, world_size); });
+           })
+      .def("set_worker",
+           [](Dataset& self, std::uint64_t worker, std::uint64_t workers) {
+             without_gil([&] { self.set_worker(worker, workers); });
+           })
       .def("load_state_dict",
            [](Dataset& self, const DatasetState& state) {
              without_gil([&] { self.load_state_dict(state); });

@@ -4,10 +4,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from . import _frameworks, _native
-from ._arguments import Source, Verify, count_of, make_request, paths_of, size_of
-from ._dataset_arguments import batch_range, place_in_world, set_conversions, set_cut, state_of
+from ._arguments import Source, Verify, count_of, make_request, size_of
+from ._dataset_arguments import (
+    batch_range,
+    flag_of,
+    set_conversions,
+    set_cut,
+    shard_paths,
+    state_of,
+)
+from ._dataset_processes import Processes
 from ._engine import Engine
 from ._errors import ArgumentError
+from ._frameworks.base import stream_handle
 from ._report import Report, warn_about
 
 
@@ -26,31 +35,46 @@ class DatasetReport(Report):
     read_bytes: int
 
 
+class _Sampler:
+    """Lightning sets the epoch only through `loader.sampler.set_epoch`."""
+
+    def __init__(self, data: "Dataset") -> None:
+        self._data = data
+
+    def set_epoch(self, epoch: int) -> None:
+        # Lightning may already have taken the epoch's first batch.
+        if epoch != self._data.epoch:
+            self._data.set_epoch(epoch)
+
+
 class Dataset:
     """Batches of records from shards, which are read ahead while the consumer computes.
 
-    Each `for` loop is one pass over the current epoch. A batch is a tensor, or for safetensors
-    shards a dict of tensors. It is filled by the next work on the stream. Other threads may ask
-    for the state or the report meanwhile.
+    Each `for` loop is one pass over the current epoch, and one that finishes advances the epoch.
+    A batch is a tensor, or for safetensors shards a dict of tensors. It is filled by the next work
+    on the stream. Other threads may ask for the state or the report meanwhile.
 
     Args:
         shards: A file, a folder, a glob, or a list of those; each may be a URL.
         batch_size: Or (least, most), for batches of as many records as are ready.
         device: As for `load`, and so are `framework`, `verify`, `require` and `engine`.
-        shuffle: Mixes blocks across the shards, and then records within a window.
+        shuffle: Fills each window with blocks from all over the shards, and mixes its records.
         seed: With the epoch, it decides that order. Every rank must give the same.
-        rank: This and `world_size` default to torch.distributed's.
+        rank: This and `world_size` default to those of torch.distributed's group when a loop
+            starts, or else to RANK and WORLD_SIZE in the environment.
         drop_last: Leaves out a last batch that would be short.
         dtype: Of the batches. This and the next three may be dicts, by a field's name.
         mean: Is subtracted in float32. It is a number, or one for each channel.
         std: Then divides.
         channel_axis: Of a record. None means the only one that has so many channels.
         record_shape: Cuts raw files, and .npy files of one dimension, into records.
-        stored_dtype: What raw files hold. None means `dtype`.
+        stored_dtype: What raw files hold. None means what an llm.c header or a Megatron index
+            says, or else `dtype`.
         header: The bytes to skip in each raw file.
         overlap: How much of its first dimension a record shares with the next.
         drop_partial: Leaves out what follows a file's last whole record.
         shuffle_block_bytes: The most bytes of neighbouring records that a shuffle keeps together.
+            None means 320 KB, or what a loaded state used.
         shuffle_window_bytes: The bytes of such blocks whose records it then mixes.
         memory_budget: The most bytes on the device for records that are read ahead.
         stream: The consumer's. None means the one that is current as each batch is taken.
@@ -77,7 +101,7 @@ class Dataset:
         header: int = 0,
         overlap: int = 0,
         drop_partial: bool = False,
-        shuffle_block_bytes: int | str = "4MB",
+        shuffle_block_bytes: int | str | None = None,
         shuffle_window_bytes: int | str = "128MB",
         memory_budget: int | str | None = None,
         verify: Verify = "auto",
@@ -87,46 +111,60 @@ class Dataset:
     ) -> None:
         options = _native.DatasetOptions()
         least, options.largest_batch = batch_range(batch_size)
-        options.shuffle, options.drop_last = bool(shuffle), bool(drop_last)
+        options.shuffle = flag_of(shuffle, "shuffle")
+        options.drop_last = flag_of(drop_last, "drop_last")
         options.seed = count_of(seed, "seed")
-        options.rank, options.world_size = place_in_world(rank, world_size)
-        options.shuffle_block_bytes = size_of(shuffle_block_bytes, "shuffle_block_bytes")
+        if rank is not None:
+            options.rank = count_of(rank, "rank")
+        if world_size is not None:
+            options.world_size = count_of(world_size, "world_size")
+        if shuffle_block_bytes is not None:
+            options.shuffle_block_bytes = size_of(shuffle_block_bytes, "shuffle_block_bytes")
         options.shuffle_window_bytes = size_of(shuffle_window_bytes, "shuffle_window_bytes")
         if memory_budget is not None:
             options.memory_budget = size_of(memory_budget, "memory_budget")
         set_cut(options, record_shape, stored_dtype, header, overlap, drop_partial)
         set_conversions(options, dtype, mean, std, channel_axis)
+        if stream is not None:
+            stream_handle(stream)
         request = make_request(verify=verify, require=require, engine=engine)
         self._adapter = _frameworks.named(framework)(device)
         self._adapter.prepare(request, None)
-        self._native = _native.Dataset(paths_of(shards), least, options, request)
+        self._native = _native.Dataset(shard_paths(shards), least, options, request)
+        self._processes = Processes(self._native, options.world_size)
         self._names = self._native.names()
         self._stream = stream
         self._has_length = options.largest_batch == least
         self._pass: object = None
+        self._update()
         warn_about(self.report)
 
     def __len__(self) -> int:
         """The batches in an epoch, which every rank has."""
         if not self._has_length:
             raise TypeError("with a range of batch sizes, the number of batches is not known")
+        self._update()
         return self._native.batches()
 
     def __bool__(self) -> bool:
+        self._update()
         return self._native.batches() > 0
 
     def __iter__(self) -> Iterator[Any]:
-        """Ends any other pass. It starts where a state was just loaded, or else at the start."""
-        self._native.set_epoch(self.epoch)
-        self._pass = object()
-        return self._batches(self._pass)
+        """Ends any other pass. The new one starts when its first batch is asked for: where a state
+        was just loaded, or else at the start of the epoch."""
+        self._rewind()
+        return self._batches()
 
-    def _batches(self, own: object) -> Iterator[Any]:
+    def _batches(self) -> Iterator[Any]:
+        self._rewind()
+        own = self._pass = object()
         adapter, is_array = self._adapter, self._names == [""]
         try:
             while self._pass is own:
                 with adapter.on_stream(self._stream) as handle:
                     batch = self._native.next(handle)
+                self._processes.publish_progress()
                 if not batch:
                     return
                 if not adapter.allocates:
@@ -135,24 +173,45 @@ class Dataset:
         finally:
             if self._pass is own:
                 self._native.stop()
+                self._pass = None
         raise ArgumentError("this pass was ended by another, by set_epoch or by load_state_dict")
+
+    def _rewind(self) -> None:
+        self._pass = None
+        self._update()
+        self._native.rewind()
+
+    def _update(self) -> None:
+        """A running pass keeps the rank that it started with."""
+        if self._pass is None:
+            self._processes.update()
 
     @property
     def epoch(self) -> int:
-        return self._native.state_dict()["epoch"]
+        return self.state_dict()["epoch"]
+
+    @property
+    def sampler(self) -> _Sampler:
+        """Has `set_epoch`, for trainers that expect a DataLoader."""
+        return _Sampler(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Setting the epoch of a state that was just loaded keeps the place in it."""
+        self._update()
         self._native.set_epoch(count_of(epoch, "epoch"))
+        self._processes.forget_progress()
         self._pass = None
 
     def state_dict(self) -> dict[str, int]:
         """The place after the last batch that was taken. Every rank has the same."""
+        self._update()
         return self._native.state_dict()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Makes the next pass go on from there. Raises if the order would differ."""
+        """Makes the next pass go on from there. Raises if the order or the records would differ."""
+        self._update()
         self._native.load_state_dict(state_of(state))
+        self._processes.forget_progress()
         self._pass = None
 
     @property

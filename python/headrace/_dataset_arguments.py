@@ -2,12 +2,11 @@
 
 import numbers
 import operator
-import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from . import _native
-from ._arguments import count_of, text_of
+from ._arguments import Source, count_of, paths_of, text_of
 from ._errors import ArgumentError
 from ._frameworks.dtypes import stored_name
 
@@ -20,18 +19,22 @@ def batch_range(batch_size: Any) -> tuple[int, int]:
     return count_of(batch_size[0], "batch_size"), count_of(batch_size[1], "batch_size")
 
 
-def place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    distributed: Any = sys.modules.get("torch.distributed")
-    is_joined = distributed and distributed.is_available() and distributed.is_initialized()
-    own_rank, own_size = (
-        (distributed.get_rank(), distributed.get_world_size()) if is_joined else (0, 1)
-    )
-    size = own_size if world_size is None else count_of(world_size, "world_size")
-    if rank is not None:
-        return count_of(rank, "rank"), size
-    if size > 1 and size != own_size:
-        raise ArgumentError(f"give a rank, as world_size {size} is not torch.distributed's")
-    return (own_rank if size > 1 else 0), size
+def shard_paths(shards: Source) -> list[bytes]:
+    if isinstance(shards, Mapping):
+        raise ArgumentError(
+            "shards must be a path or a list of paths, not a dict; sources cannot be given weights"
+        )
+    paths = paths_of(shards)
+    # A set's order differs between processes, and all ranks must number the records alike.
+    return sorted(paths) if isinstance(shards, Set) else paths
+
+
+def flag_of(value: Any, what: str) -> bool:
+    """Takes 0, 1, None and NumPy's booleans too, but nothing that is merely truthy."""
+    plain = value.item() if getattr(value, "shape", None) == () else value
+    if plain is None or (isinstance(plain, int) and plain in (0, 1)):
+        return bool(plain)
+    raise ArgumentError(f"{what} must be True or False, not {value!r}")
 
 
 def set_cut(
@@ -42,6 +45,10 @@ def set_cut(
     overlap: int,
     drop_partial: bool,
 ) -> None:
+    header, overlap = count_of(header, "header"), count_of(overlap, "overlap")
+    drop_partial = flag_of(drop_partial, "drop_partial")
+    if isinstance(record_shape, str | bytes | Mapping | Set):
+        raise ArgumentError(f"record_shape must be a number or a tuple, not {record_shape!r}")
     if record_shape is None:
         if stored_dtype is not None or header or overlap or drop_partial:
             raise ArgumentError(
@@ -52,9 +59,9 @@ def set_cut(
     options.cut(
         [count_of(size, "each size of record_shape") for size in sizes],
         _dtype_name(stored_dtype),
-        count_of(header, "header"),
-        count_of(overlap, "overlap"),
-        bool(drop_partial),
+        header,
+        overlap,
+        drop_partial,
     )
 
 
@@ -63,13 +70,18 @@ def set_conversions(
 ) -> None:
     """Each is one value, or maps fields' names to values. One value goes with every named field."""
     given = (dtype, mean, std, channel_axis)
-    names = [name for each in given if isinstance(each, Mapping) for name in each]
+    names = [
+        text_of(name, "a field's name")
+        for each in given
+        if isinstance(each, Mapping)
+        for name in each
+    ]
     for name in (None, *names):
         dtype, mean, std, axis = (
             each.get(name) if isinstance(each, Mapping) else each for each in given
         )
         options.convert(
-            None if name is None else text_of(name, "a field's name"),
+            name,
             _dtype_name(dtype),
             _floats(mean, "mean"),
             _floats(std, "std"),
@@ -90,18 +102,22 @@ def _dtype_name(dtype: object) -> str | None:
     return None if dtype is None else stored_name(dtype)
 
 
+def _is_number(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
 def _floats(values: Any, what: str) -> list[float]:
     if hasattr(values, "flatten"):
         values = values.flatten().tolist()
     if values is None:
         return []
     values = values if isinstance(values, list | tuple) else [values]
-    if not values or not all(isinstance(value, numbers.Real) for value in values):
+    if not values or not all(_is_number(value, numbers.Real) for value in values):
         raise ArgumentError(f"{what} must be a number, or one for each channel; it is {values!r}")
     return [float(value) for value in values]
 
 
 def _axis(axis: Any) -> int:
-    if isinstance(axis, numbers.Integral) and abs(operator.index(axis)) < 2**31:
+    if _is_number(axis, numbers.Integral) and abs(operator.index(axis)) < 2**31:
         return operator.index(axis)
     raise ArgumentError(f"channel_axis must be an axis of a record, not {axis!r}")

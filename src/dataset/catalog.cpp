@@ -5,6 +5,7 @@
 #include "crc32c.hpp"
 #include "fail.hpp"
 #include "objects.hpp"
+#include "raw_file.hpp"
 #include "shard_list.hpp"
 #include "text.hpp"
 
@@ -22,6 +23,8 @@ struct Seen {
   std::uint64_t least_read = 0;
   bool is_checked = false;
   std::optional<Reason> staleness;
+  std::uint32_t sample_checksum = 0;
+  RawLayout layout;
 };
 
 Records records_of(const RecordFile& file) {
@@ -37,14 +40,20 @@ std::uint64_t least_read_of(const RecordFile& file) {
   return tensors && tensors->checksums ? tensors->checksums->block_size : 4 * KiB;
 }
 
-Seen look_at(const RecordFile& file) {
+Seen look_at(const fs::path& location, const DatasetOptions& options, const Runtime& runtime) {
+  RawLayout layout;
+  const RecordFile file(runtime.open(location), options, [&](const FileProbe& raw) {
+    return layout = find_raw_layout(raw, location, options, runtime);
+  });
   const auto& tensors = file.tensors();
   return {file.store().traits(),
           records_of(file),
           file.records(),
           least_read_of(file),
           tensors && tensors->is_checked(),
-          tensors && tensors->is_stale ? std::optional(tensors->staleness()) : std::nullopt};
+          tensors && tensors->is_stale ? std::optional(tensors->staleness()) : std::nullopt,
+          file.sample_checksum(),
+          layout};
 }
 
 bool is_same(const TensorInfo& a, const TensorInfo& b) {
@@ -75,32 +84,34 @@ Catalog::Catalog(const Source& source, const DatasetOptions& options, const Runt
   std::vector<Seen> seen(files.size());
   for_each_file(is_url(files[0]), files.size(), [&](std::size_t i) {
     PollScope::poll();
-    seen[i] = look_at(RecordFile(runtime.open(files[i]), options));
+    seen[i] = look_at(files[i], options, runtime);
   });
 
   // An empty shard may be of any kind, as numpy.array([]) is.
   const auto filled = std::ranges::find_if(seen, [](auto& each) { return each.records > 0; });
   const Seen& first = filled == seen.end() ? seen[0] : *filled;
+  std::vector<std::uint32_t> samples;
   for (std::size_t i = 0; i < files.size(); ++i) {
     const Seen& shard = seen[i];
     if (shard.records == 0 && &shard != &first) continue;
     check_alike(shard, first);
     // The working directory may change before it is opened again.
     shards_.push_back({is_url(files[i]) ? files[i] : fs::absolute(files[i]), shard.file.version,
-                       shard.file.size});
+                       shard.file.size, shard.layout});
+    samples.push_back(shard.sample_checksum);
     bounds_.push_back(records() + shard.records);
     file_bytes_ += shard.file.size;
     least_read_ = std::max(least_read_, shard.least_read);
     is_checked_ = is_checked_ && shard.is_checked;
     if (!staleness_) staleness_ = shard.staleness;
   }
+  sizes_checksum_ = crc32c(std::as_bytes(std::span(bounds_)));
+  contents_checksum_ = crc32c(std::as_bytes(std::span(samples)));
   stored_ = first.stored;
   fields_ = make_fields(stored_, options);
   for (const Field& field : fields_) record_bytes_ += field.bytes();
   if (record_bytes_ == 0) fail(ErrorKind::format, "{}: its records hold no bytes", first.file.name);
 }
-
-std::uint32_t Catalog::fingerprint() const { return crc32c(std::as_bytes(std::span(bounds_))); }
 
 void Catalog::describe(Tally& tally) const {
   tally.verified(options_.verify != Verify::never && is_checked_);
@@ -117,7 +128,8 @@ std::unique_ptr<RecordFile> Catalog::open(std::size_t shard) const {
   auto store = runtime_.open(listed.location);
   const StoreTraits now = store->traits();
   if (now.version == listed.version && now.size == listed.size) {
-    auto file = std::make_unique<RecordFile>(std::move(store), options_);
+    auto file = std::make_unique<RecordFile>(std::move(store), options_,
+                                             [&](const FileProbe&) { return listed.layout; });
     if (file->records() == bounds_[shard + 1] - bounds_[shard] &&
         std::ranges::equal(records_of(*file), stored_, is_same)) {
       return file;

@@ -34,7 +34,9 @@ class Catalog {
   std::size_t shards() const { return shards_.size(); }
   bool is_remote() const { return is_url(shards_[0].location); }
   /// A checksum of how many records each shard has.
-  std::uint32_t fingerprint() const;
+  std::uint32_t sizes_checksum() const { return sizes_checksum_; }
+  /// A checksum of samples of each shard's records. It does not depend on names or dates.
+  std::uint32_t contents_checksum() const { return contents_checksum_; }
   /// Tells a report whether what is read is verified, and why not.
   void describe(Tally& tally) const;
 
@@ -48,6 +50,7 @@ class Catalog {
     std::filesystem::path location;
     std::string version;
     std::uint64_t size = 0;
+    RawLayout layout;  // used only if the file is raw
   };
 
   const DatasetOptions& options_;
@@ -59,6 +62,8 @@ class Catalog {
   std::uint64_t record_bytes_ = 0;
   std::uint64_t file_bytes_ = 0;
   std::uint64_t least_read_ = 0;
+  std::uint32_t sizes_checksum_ = 0;
+  std::uint32_t contents_checksum_ = 0;
   bool is_checked_ = true;
   std::optional<Reason> staleness_;
 };

@@ -6,14 +6,17 @@
 
 namespace headrace {
 
+/// Throws unless the rank is less than the world size.
+void check_rank(std::uint64_t rank, std::uint64_t world_size);
+
 /// What every pass over a dataset shares.
 struct Course {
   /// Throws where the arguments do not fit each other or the shards.
   Course(const Source& shards, std::uint64_t its_batch, DatasetOptions its_options);
 
-  Order order(std::uint64_t epoch) const {
-    return {catalog.records(), catalog.record_bytes(), options, epoch};
-  }
+  /// The records that a ring holds for this order: a whole number of windows, or else all of the
+  /// rank's part. Throws if the memory budget is too small.
+  std::uint64_t ring_capacity(const Order& order) const;
 
   bool fits_page_cache() const { return catalog.file_bytes() <= available_host_memory() / 2; }
 
@@ -23,7 +26,6 @@ struct Course {
   const DeviceId device;
   const Engine engine;
   const Catalog catalog;
-  const std::uint64_t capacity;  ///< Of a ring.
 };
 
 }  // namespace headrace

@@ -7,37 +7,95 @@
 namespace headrace {
 namespace {
 
-// A small dataset gets smaller blocks, so that ranks and windows still draw from all over it.
-constexpr std::uint64_t least_blocks = 1024;
+// The product of two counts of records may pass 64 bits.
+__extension__ using Wide = unsigned __int128;
+
+// Where share `number` begins when `total` is cut into `shares` that differ by at most 1.
+std::uint64_t share_begin(std::uint64_t total, std::uint64_t shares, std::uint64_t number) {
+  return static_cast<std::uint64_t>(Wide{total} * number / shares);
+}
+
+// The number of the share that holds `index`.
+std::uint64_t share_holding(std::uint64_t total, std::uint64_t shares, std::uint64_t index) {
+  return static_cast<std::uint64_t>((Wide{index + 1} * shares - 1) / total);
+}
 
 }  // namespace
 
-Order::Order(std::uint64_t records, std::uint64_t record_bytes, const DatasetOptions& options,
-             std::uint64_t epoch)
-    : records_(records),
-      shuffles_(options.shuffle && records > 0),
-      windows_{records / options.world_size},
-      part_begin_(options.rank * size()) {
-  if (!shuffles_) return;
-  const std::uint64_t key = draw(draw(options.seed, 0), epoch);
-  block_ = std::max<std::uint64_t>(
-      1, std::min(options.shuffle_block_bytes / record_bytes, records / least_blocks));
+std::uint64_t shortened_block(const OrderConfig& config, bool is_chosen) {
+  constexpr std::uint64_t fewest_blocks = 1024;
+  constexpr std::uint64_t fewest_strata = 400;
+  std::uint64_t block = std::min(config.block, config.records / fewest_blocks);
+  if (!is_chosen && config.shuffle == Shuffle::stratified) {
+    const std::uint64_t window = std::min(config.window, config.records / config.world_size);
+    block = std::min(block, window / fewest_strata);
+  }
+  return std::max<std::uint64_t>(1, block);
+}
+
+Order::Order(const OrderConfig& config, std::uint64_t epoch)
+    : config_(config), windows_{config.records / config.world_size} {
+  if (config.shuffle == Shuffle::none || config.records == 0) return;
+  const std::uint64_t key = draw(draw(config.seed, 0), epoch);
   blocks_key_ = draw(key, 0);
-  turn_ = draw(key, 1) % records;
-  windows_.window =
-      std::max<std::uint64_t>(1, std::min(options.shuffle_window_bytes / record_bytes, size()));
-  windows_.key = draw(key, 2 + options.rank);
+  rotation_ = draw(key, 1) % config.records;
+  windows_.window = std::clamp<std::uint64_t>(size(), 1, config.window);
+  windows_.key = draw(key, 2 + config.rank);
+  // One window that holds every record is a true permutation, however it is read.
+  if (windows_.window < config.records) strata_ = (windows_.window - 1) / config.block + 1;
 }
 
 Order::Run Order::read_at(std::uint64_t position) const {
-  std::uint64_t at = part_begin_ + position;
-  if (!shuffles_) return {at, records_ - at};
-  // A short block stays last. The turn gives it other records in each epoch.
-  const std::uint64_t whole = records_ / block_;
-  const std::uint64_t count = std::min(block_ - at % block_, records_ - at);
-  if (at / block_ < whole) at = permuted(at / block_, whole, blocks_key_) * block_ + at % block_;
-  const std::uint64_t first = (at + turn_) % records_;
-  return {first, std::min(count, records_ - first)};
+  if (config_.shuffle == Shuffle::none) {
+    const std::uint64_t first = config_.rank * size() + position;
+    return {first, config_.records - first};
+  }
+  const Run block = config_.shuffle == Shuffle::stratified ? stratified_block_at(position)
+                                                           : random_block_at(position);
+  const std::uint64_t first = (block.first + rotation_) % config_.records;
+  return {first, std::min(block.count, config_.records - first)};
+}
+
+// A short block stays last. The rotation gives it other records in each epoch.
+Order::Run Order::random_block_at(std::uint64_t position) const {
+  const std::uint64_t at = config_.rank * size() + position;
+  const std::uint64_t block = config_.block;
+  const std::uint64_t whole = config_.records / block;
+  if (at / block >= whole) return {at, config_.records - at};
+  return {permuted(at / block, whole, blocks_key_) * block + at % block, block - at % block};
+}
+
+// A stratum holds one block for each window of each rank. A short last window has shorter blocks
+// rather than fewer, so the last batches of an epoch are mixed as well as the others.
+Order::Run Order::stratified_block_at(std::uint64_t position) const {
+  const std::uint64_t ranks = config_.world_size;
+  const std::uint64_t window = windows_.window;
+  const std::uint64_t full_windows = size() / window;
+  const std::uint64_t last_window = size() % window;
+  const bool is_full = position / window < full_windows;
+  const std::uint64_t stratum =
+      share_holding(is_full ? window : last_window, strata_, position % window);
+  const auto block_in = [&](std::uint64_t records) {
+    const std::uint64_t begin = share_begin(records, strata_, stratum);
+    return Run{begin, share_begin(records, strata_, stratum + 1) - begin};
+  };
+  const Run full = block_in(window);
+  const Run last = block_in(last_window);
+  const std::uint64_t stratum_begin = ranks * (full_windows * full.first + last.first);
+  const std::uint64_t stratum_size = ranks * (full_windows * full.count + last.count);
+
+  const std::uint64_t key = draw(blocks_key_, 2 * stratum);
+  const std::uint64_t block_begin =
+      is_full ? full.count *
+                    permuted(position / window * ranks + config_.rank, full_windows * ranks, key)
+              : full.count * full_windows * ranks + last.count * permuted(config_.rank, ranks, key);
+  const Run block = is_full ? full : last;
+  const std::uint64_t within = position % window - block.first;
+  // Without this rotation the short blocks would be evenly spaced, as the classes of shards that
+  // are each sorted are.
+  const std::uint64_t rotation = draw(blocks_key_, 2 * stratum + 1) % stratum_size;
+  const std::uint64_t offset = (block_begin + within + rotation) % stratum_size;
+  return {stratum_begin + offset, std::min(block.count - within, stratum_size - offset)};
 }
 
 std::uint64_t Order::window_begin(std::uint64_t position) const {

@@ -21,11 +21,11 @@ Allocated allocate(const Course& course, Device& device, std::span<const TensorI
   }
 }
 
-Terms terms_for(const Course& course, bool fills_cache) {
+Terms terms_for(const Course& course, std::uint64_t world_size, bool fills_cache) {
   const auto require = course.options.require;
   // Blocks that go to another node are not worth reading here.
   const bool caches_all = (fills_cache || (require == Route::cached && course.fits_page_cache())) &&
-                          course.options.world_size <= ranks_on_node();
+                          world_size <= ranks_on_node();
   return {.require = require,
           .is_prefetch = true,
           .fills_cache = fills_cache,
@@ -34,29 +34,24 @@ Terms terms_for(const Course& course, bool fills_cache) {
 
 }  // namespace
 
-Pass::Pass(const Course& course, std::uint64_t epoch, std::uint64_t first, bool fills_cache,
-           Stream stream)
+Pass::Pass(const Course& course, const PassPlan& plan, bool fills_cache, Stream stream)
     : course_(course),
       pipeline_(Runtime::of(course.engine).pipeline(course.device)),
-      order_(course.order(epoch)),
-      first_(first),
-      end_(end_of(first)),
+      order_(plan.order),
+      first_(plan.first),
+      end_(plan.end),
       ring_(make_ring()),
       // A block fresh from an allocator may still be in use by queued kernels.
-      feeder_({course.catalog, order_, ring_, pipeline_, tally_, terms_for(course, fills_cache),
-               first, end_, std::min(course.largest_batch, order_.size())},
+      feeder_({course.catalog, order_, ring_, pipeline_, tally_,
+               terms_for(course, plan.world_size, fills_cache), first_, end_,
+               std::min(course.largest_batch, order_.size())},
               pipeline_.device().capture({}, own(stream))) {
   tally_.used(course.device, pipeline_.sizing().threads);
   course.catalog.describe(tally_);
 }
 
-std::uint64_t Pass::end_of(std::uint64_t first) const {
-  const bool is_known = course_.options.drop_last && course_.largest_batch == course_.batch;
-  return order_.size() - (is_known ? (order_.size() - first) % course_.batch : 0);
-}
-
 Ring Pass::make_ring() const {
-  const std::uint64_t capacity = first_ < end_ ? course_.capacity : 0;
+  const std::uint64_t capacity = first_ < end_ ? course_.ring_capacity(order_) : 0;
   std::vector<TensorInfo> rooms;
   for (const Field& field : course_.catalog.fields())
     rooms.push_back({field.delivered.name, DType::u8, {capacity * field.bytes()}});

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <vector>
 
-#include "course.hpp"
+#include "cursor.hpp"
 #include "feeder.hpp"
 
 namespace headrace {
@@ -11,22 +11,22 @@ namespace headrace {
 /// One rank's way through one epoch. One thread at a time calls `next`; any may call the rest.
 class Pass {
  public:
-  /// Starts reading for position `first`, after the work now on the stream. With `fills_cache`,
-  /// what it reads stays in the page cache.
-  Pass(const Course& course, std::uint64_t epoch, std::uint64_t first, bool fills_cache,
-       Stream stream);
+  /// Starts reading after the work now on the stream. With `fills_cache`, what it reads stays in
+  /// the page cache.
+  Pass(const Course& course, const PassPlan& plan, bool fills_cache, Stream stream);
 
   /// As Dataset's.
   std::vector<Tensor> next(Stream stream);
   void stop() { feeder_.stop(); }
 
   std::uint64_t position() const { return feeder_.progress().position; }
+  /// Whether it has delivered all of the rank's part, but for a short last batch.
+  bool took_whole_part() const { return position() - first_ + course_.batch > order_.size(); }
   DatasetReport report() const;
 
  private:
   Stream own(Stream stream) const { return course_.device.is_host() ? nullptr : stream; }
   Ring make_ring() const;
-  std::uint64_t end_of(std::uint64_t first) const;
   void wait_for(std::uint64_t position, Stream stream);
   std::unique_ptr<Fence> gather(std::uint64_t position, std::span<const Tensor> batch,
                                 Stream stream);

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "crc32c.hpp"
 #include "fail.hpp"
 #include "names.hpp"
 #include "npy.hpp"
 #include "packed.hpp"
+#include "raw_file.hpp"
 #include "sniff.hpp"
 #include "text.hpp"
 #include "transform.hpp"
@@ -14,8 +16,6 @@ namespace headrace {
 namespace {
 
 using Endings = std::initializer_list<std::string_view>;
-
-constexpr std::uint64_t largest_error_page = MiB;
 
 bool may_hold_tensors(std::string_view start) {
   return looks_packed(start) ||
@@ -32,18 +32,32 @@ std::optional<std::string_view> own_ending(std::string_view name) {
   return ending_among(name, {".npy", ".safetensors", packed_extension});
 }
 
-// Raw records may begin with any bytes, so only the name can tell of these.
 std::optional<std::string_view> foreign_ending(std::string_view name) {
   return ending_among(name, {".npz", ".pt", ".pth", ".parquet", ".arrow", ".h5", ".tfrecord",
                              ".tar", ".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".lz4"});
 }
 
-// A download that failed must not pass for records, though a corpus of text may be markup.
-bool may_be_raw(const StoreTraits& file, std::string_view start) {
-  const bool is_error_page = is_web_page(start) && file.size <= largest_error_page &&
-                             !ending_among(file.name, {".html", ".htm", ".xml", ".txt"});
-  return !is_error_page && !is_lfs_pointer(start) && !own_ending(file.name) &&
-         !foreign_ending(file.name);
+// A caller who says what a file holds is believed over its name: dolma's raw files end in .npy.
+bool may_be_raw(std::string_view name, std::string_view start, const RecordCut& cut) {
+  return !begins_as_tensors(start) && (cut.dtype || (!own_ending(name) && !foreign_ending(name)));
+}
+
+[[noreturn]] void fail_unknown_format(const FileProbe& file) {
+  constexpr std::string_view if_raw = "give stored_dtype and record_shape if it is raw records";
+  if (const auto ending = foreign_ending(file.name)) {
+    fail(ErrorKind::format, "{}: a {} file is not supported; convert it to .npy, or {}", file.name,
+         *ending, if_raw);
+  }
+  auto what = container_format(file, false);
+  if (!what) what = foreign_format(file.start);
+  if (what) fail(ErrorKind::format, "{}: is no .npy or safetensors file, but {}", file.name, *what);
+  if (const auto own = own_ending(file.name)) {
+    fail(ErrorKind::format, "{}: does not begin as a {} file must; download it again, or {}",
+         file.name, *own, if_raw);
+  }
+  fail(ErrorKind::format,
+       "{}: is no .npy or safetensors file; for raw records, give dtype and record_shape",
+       file.name);
 }
 
 // Raw integers can begin as a header does, so only a whole one counts.
@@ -60,7 +74,8 @@ bool holds_tensors(Store& store, std::string_view start) {
 
 }  // namespace
 
-RecordFile::RecordFile(std::unique_ptr<Store> opened, const DatasetOptions& options)
+RecordFile::RecordFile(std::unique_ptr<Store> opened, const DatasetOptions& options,
+                       const std::function<RawLayout(const FileProbe&)>& find_layout)
     : store_(std::move(opened)), name_(store_->traits().name) {
   const std::string start = read_start(*store_);
   if (looks_like_npy(start)) {
@@ -68,24 +83,49 @@ RecordFile::RecordFile(std::unique_ptr<Store> opened, const DatasetOptions& opti
   } else if (options.cut && holds_tensors(*store_, start)) {
     fail(ErrorKind::argument, "{}: holds tensors, which have their shapes; give no record_shape",
          name_);
-  } else if (options.cut && may_be_raw(store_->traits(), start)) {
-    take_raw(options);
+  } else if (options.cut && may_be_raw(name_, start, *options.cut)) {
+    take_raw(*options.cut, find_layout(probe_of(*store_, start)));
   } else if (may_hold_tensors(start)) {
     take_tensors(options.verify);
-  } else if (const auto ending = foreign_ending(name_)) {
-    fail(ErrorKind::format,
-         "{}: a {} file is not supported; convert it to .npy, or name it .bin if it is raw records",
-         name_, *ending);
-  } else if (const auto what = foreign_format(start)) {
-    fail(ErrorKind::format, "{}: is no .npy or safetensors file, but {}", name_, *what);
-  } else if (const auto own = own_ending(name_)) {
-    fail(ErrorKind::format, "{}: does not begin as a {} file must; download it again", name_, *own);
   } else {
-    fail(ErrorKind::format,
-         "{}: is no .npy or safetensors file; for raw records, give dtype and record_shape", name_);
+    fail_unknown_format(probe_of(*store_, start));
   }
   if (options.verify == Verify::always && !tensors_)
     fail(ErrorKind::format, "{}: has no checksums, so it cannot be verified", name_);
+}
+
+std::uint32_t RecordFile::sample_checksum() const {
+  constexpr std::uint64_t sample_size = 4 * KiB;
+  std::string samples;
+  for (const Column& column : columns_) {
+    const auto [offset, size] = column.extent;
+    if (size <= 3 * sample_size) {
+      samples += read_plain(column.extent);
+      continue;
+    }
+    for (const std::uint64_t at : {0UL, (size - sample_size) / 2, size - sample_size})
+      samples += read_plain({offset + at, sample_size});
+  }
+  return crc32c(std::as_bytes(std::span(samples)));
+}
+
+// The extent is one of the original, if the file is packed.
+std::string RecordFile::read_plain(Extent extent) const {
+  if (extent.size == 0) return {};
+  if (!tensors_ || !tensors_->frames) return read_text(store(), extent.offset, extent.size);
+  const Frames& frames = *tensors_->frames;
+  frames.require_decoder();
+  const std::size_t first = frames.framing().frame_at(extent.offset);
+  std::string plain;
+  for (std::size_t frame = first; frame <= frames.framing().frame_at(extent.end() - 1); ++frame) {
+    const Extent place = frames.stored(frame, frame);
+    const std::string stored = read_text(store(), place.offset, place.size);
+    std::string decoded(frames.plain(frame, frame).size, '\0');
+    frames.decode(frame, std::as_bytes(std::span(stored)),
+                  std::as_writable_bytes(std::span(decoded)));
+    plain += decoded;
+  }
+  return plain.substr(extent.offset - frames.plain(first, first).offset, extent.size);
 }
 
 void RecordFile::take_tensors(Verify verify) {
@@ -111,21 +151,13 @@ void RecordFile::take_array(std::string_view start, const std::optional<RecordCu
   }
 }
 
-void RecordFile::take_raw(const DatasetOptions& options) {
-  const RecordCut& cut = *options.cut;
-  const Conversion& conversion = options.conversion;
-  if (!cut.dtype && normalizes(conversion)) {
-    fail(ErrorKind::argument, "{}: is a raw file, so with mean or std give its stored_dtype",
-         name_);
-  }
-  const auto dtype = cut.dtype ? cut.dtype : conversion.dtype;
-  if (!dtype) fail(ErrorKind::argument, "{}: is a raw file, so give its dtype", name_);
+void RecordFile::take_raw(const RecordCut& cut, RawLayout layout) {
   const std::uint64_t size = store_->traits().size;
-  if (size > 0 && size < cut.header) {
+  if (size > 0 && size < layout.header) {
     fail(ErrorKind::format, "{}: has {} bytes, fewer than its header of {}", name_, size,
-         cut.header);
+         layout.header);
   }
-  cut_up(cut, *dtype, {cut.header, size - std::min(size, cut.header)});
+  cut_up(cut, layout.dtype, {layout.header, size - std::min(size, layout.header)});
 }
 
 void RecordFile::take_rows(TensorInfo whole, std::uint64_t offset) {
@@ -137,14 +169,15 @@ void RecordFile::take_rows(TensorInfo whole, std::uint64_t offset) {
          whole.shape[0], quote(columns_[0].record.name), records_);
   }
   records_ = whole.shape[0];
+  const Extent extent{offset, whole.bytes()};
   whole.shape.erase(whole.shape.begin());
-  columns_.push_back({std::move(whole), offset, columns_.size()});
+  columns_.push_back({std::move(whole), extent, columns_.size()});
 }
 
 void RecordFile::cut_up(const RecordCut& cut, DType dtype, Extent data) {
   if (bit_width(dtype) < 8)
     fail(ErrorKind::argument, "{} is packed, and a dataset needs whole bytes", to_string(dtype));
-  columns_.push_back({{"", dtype, cut.shape}, data.offset});
+  columns_.push_back({{"", dtype, cut.shape}, data});
   const std::uint64_t record = columns_[0].record.bytes();
   const std::uint64_t shared = shared_elements(cut) * width_of(dtype);
   records_ = data.size < record ? 0 : (data.size - shared) / (record - shared);

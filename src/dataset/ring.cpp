@@ -84,7 +84,7 @@ void RingReader::add(RingRead& read, const Run& run) const {
     const Field& field = catalog_.fields()[i];
     if (field.bytes() == 0) continue;
     const RecordFile::Column& column = file.columns()[i];
-    Piece piece{.origin = column.offset + run.place.first * field.step_bytes(),
+    Piece piece{.origin = column.extent.offset + run.place.first * field.step_bytes(),
                 .count = (count - 1) * field.step_bytes() + field.bytes()};
     const std::uint64_t room_end = (run.position % ring_.capacity + count) * field.bytes();
     piece.target = ring_.fields[i].memory.subrange(room_end - piece.count, piece.count).data;

@@ -1,13 +1,13 @@
 #include "shard_list.hpp"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <set>
 
 #include "fail.hpp"
 #include "folder.hpp"
+#include "headrace/detail/glob.hpp"
 #include "objects.hpp"
+#include "shard_names.hpp"
 #include "text.hpp"
 
 namespace headrace {
@@ -33,8 +33,7 @@ bool matches(Parts pattern, Parts name, Fit fit) {
     return pattern.size() == 1 || matches(pattern.subspan(1), name, fit) ||
            matches(pattern, name.subspan(1), fit);
   }
-  return ::fnmatch(std::string(pattern[0]).c_str(), std::string(name[0]).c_str(), FNM_NOESCAPE) ==
-             0 &&
+  return (pattern[0] == name[0] || matches_glob(pattern[0], name[0])) &&
          matches(pattern.subspan(1), name.subspan(1), fit);
 }
 
@@ -70,17 +69,36 @@ Names matching(const fs::path& folder, std::string_view glob, const Runtime& run
   return files;
 }
 
+// After a wildcard too, as in "*/data[1]/*.npy", a name that exists stands only for itself.
+void prefer_literal_names(Names& files, Parts pattern) {
+  for (const std::string_view part : pattern) {
+    const auto has_part = [&](const std::string& file) {
+      return std::ranges::count(split(file, '/'), part) > 0;
+    };
+    if (std::ranges::any_of(files, has_part)) std::erase_if(files, std::not_fn(has_part));
+  }
+}
+
+bool exists_literally(const fs::path& location, const Runtime& runtime) {
+  if (is_url(location)) return is_folder(location, runtime) || is_object(location, runtime);
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(location, ignored));
+}
+
 // Where the part of a location begins that is a pattern. A name that exists stands for itself.
-std::size_t start_of_pattern(const fs::path& location) {
+std::size_t start_of_pattern(const fs::path& location, const Runtime& runtime) {
   const std::string& text = location.native();
   if (is_url(location) && Url(text).is_http()) return std::string::npos;
-  const std::size_t host = is_url(location) ? text.find("://") + 3 : 0;
-  std::size_t wild = text.find_first_of("*?[", is_url(location) ? text.find('/', host) : 0);
+  const std::size_t path = is_url(location) ? text.find('/', text.find("://") + 3) : 0;
+  std::size_t wild = text.find_first_of(glob_wildcards, path);
+  // A reader may be allowed to get an object, but not to list the folders above it.
+  if (wild == std::string::npos ||
+      (is_url(location) && text.find('*') == std::string::npos && is_object(location, runtime)))
+    return std::string::npos;
   while (wild != std::string::npos) {
     const std::size_t end = text.find('/', wild);
-    if (std::error_code ignored; is_url(location) || !fs::exists(text.substr(0, end), ignored))
-      return text.rfind('/', wild) + 1;
-    wild = text.find_first_of("*?[", end);
+    if (!exists_literally(text.substr(0, end), runtime)) return text.rfind('/', wild) + 1;
+    wild = text.find_first_of(glob_wildcards, end);
   }
   return wild;
 }
@@ -105,12 +123,12 @@ Names shards_in(const fs::path& folder, bool takes_raw, const Runtime& runtime) 
 std::vector<fs::path> expand(const fs::path& given, bool takes_raw, const Runtime& runtime) {
   fs::path folder = pinned(given, runtime);
   Names names;
-  if (const std::size_t start = start_of_pattern(folder); start != std::string::npos) {
-    const std::string glob = folder.native().substr(start);
-    if (is_url(folder) && glob.find('*') == std::string::npos && is_object(folder, runtime))
-      return {folder};
+  std::string glob = "*";
+  if (const std::size_t start = start_of_pattern(folder, runtime); start != std::string::npos) {
+    glob = folder.native().substr(start);
     folder = folder.native().substr(0, start);
     names = matching(folder, glob, runtime);
+    prefer_literal_names(names, split(glob, '/'));
     if (names.empty()) fail_none(given, "the glob matches no file");
   } else if (is_url(folder) ? file_name_of(folder).empty() ||
                                   (!is_object(folder, runtime) && is_folder(folder, runtime))
@@ -119,6 +137,10 @@ std::vector<fs::path> expand(const fs::path& given, bool takes_raw, const Runtim
   } else {
     return {folder};
   }
+  check_one_split(shown(given), names);
+  check_no_gaps(shown(given), names, [pattern = split(glob, '/')](const std::string& name) {
+    return matches(pattern, split(name, '/'), Fit::whole);
+  });
   std::vector<fs::path> files;
   files.reserve(names.size());
   for (const std::string& name : names) files.push_back(inside(folder, name));

@@ -1,18 +1,46 @@
 #include "selection.hpp"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 
 #include "convert.hpp"
 #include "fail.hpp"
+#include "headrace/detail/glob.hpp"
 #include "text.hpp"
 
 namespace headrace {
 namespace {
 
-bool matches(const std::string& glob, const std::string& name) {
-  return ::fnmatch(glob.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
+std::vector<std::string_view> sorted_names(const Model& model) {
+  std::vector<std::string_view> names;
+  names.reserve(model.tensors().size());
+  for (const TensorInfo& tensor : model.tensors()) names.emplace_back(tensor.name);
+  std::ranges::sort(names);
+  return names;
+}
+
+// A glob is tried only on names with this start, so that a glob for each layer stays cheap.
+std::string_view literal_start(std::string_view glob) {
+  return glob.substr(0, glob.find_first_of(glob_wildcards));
+}
+
+bool matches_any_name(std::string_view glob, std::span<const std::string_view> sorted) {
+  const std::string_view start = literal_start(glob);
+  for (auto name = std::ranges::lower_bound(sorted, start);
+       name != sorted.end() && name->starts_with(start); ++name) {
+    if (matches_glob(glob, *name)) return true;
+  }
+  return false;
+}
+
+// The globs are sorted by their literal starts.
+bool matches_any_glob(std::span<const std::string> globs, std::string_view name) {
+  for (std::size_t size = 0; size <= name.size() && !globs.empty(); ++size) {
+    const auto tried = std::ranges::equal_range(globs, name.substr(0, size), {}, literal_start);
+    if (std::ranges::any_of(tried, [&](const auto& glob) { return matches_glob(glob, name); }))
+      return true;
+    globs = {tried.end(), globs.end()};
+  }
+  return false;
 }
 
 std::uint64_t clip(std::int64_t bound, std::uint64_t size) {
@@ -76,25 +104,25 @@ std::uint64_t Selection::bytes() const {
 
 NameFilter::NameFilter(const Model& model, const LoadOptions& options) : options_(options) {
   if (!options.names) return;
+  std::vector<std::string_view> sorted;  // the model's names, once a glob needs them
   for (const std::string& name : *options.names) {
     // A tensor's own name stands for itself, even if it looks like a glob.
     if (model.find(name)) {
       exact_.insert(name);
-    } else if (std::ranges::any_of(model.tensors(), [&](const auto& tensor) {
-                 return matches(name, tensor.name);
-               })) {
-      globs_.push_back(name);
-    } else {
+      continue;
+    }
+    if (sorted.empty()) sorted = sorted_names(model);
+    if (!matches_any_name(name, sorted)) {
       fail(ErrorKind::argument, "{}: no tensor matches {}; 'headrace inspect' lists them",
            model.name(), quote(name));
     }
+    globs_.push_back(name);
   }
+  std::ranges::sort(globs_, {}, literal_start);
 }
 
 bool NameFilter::accepts(const std::string& name) const {
-  const bool named =
-      !options_.names || exact_.contains(name) ||
-      std::ranges::any_of(globs_, [&](const auto& glob) { return matches(glob, name); });
+  const bool named = !options_.names || exact_.contains(name) || matches_any_glob(globs_, name);
   return named && (!options_.filter || options_.filter(name));
 }
 

@@ -133,6 +133,22 @@ TEST_P(Datasets, OverlappingRecordsComeFromManyRunsAtOnce) {
   EXPECT_TRUE(sorted(take(data)) == sorted(all));
 }
 
+TEST_P(Datasets, AFinishedPassAdvancesTheEpoch) {
+  const Records all = write({100}, 16);
+  DatasetOptions options = wanted(16);
+  options.shuffle = true;
+  Dataset data(paths, 10, options);
+  const Records begun = take(data, 3);
+  const Records first = take(data);
+  EXPECT_TRUE(std::equal(begun.begin(), begun.end(), first.begin()));
+  EXPECT_EQ(data.state_dict().at("epoch"), 1U);
+  const Records second = take(data, 10);  // the last batch, but not the end
+  const Records third = take(data);
+  EXPECT_TRUE(first != second && second != third && sorted(third) == sorted(all));
+  data.set_epoch(1);
+  EXPECT_TRUE(take(data) == second);
+}
+
 TEST_P(Datasets, ElementsAreWidenedAndNormalized) {
   const Records all = write({5}, 3 * 700UL);
   DatasetOptions options = wanted(1);
@@ -160,13 +176,14 @@ TEST_P(Datasets, ElementsAreWidenedAndNormalized) {
 
 TEST_P(Datasets, AFailedReadIsThrownInItsPlaceAndCanBeTriedAgain) {
   const Records all = write({400}, 1000);
-  std::atomic<bool> is_broken = true;
+  std::atomic<bool> is_broken = false;
   faults.before_read = [&](const StoreTraits&, Extent extent, bool) {
     if (is_broken && extent.end() > 300'000) throw Error(ErrorKind::storage, "a bad sector", EIO);
   };
   DatasetOptions options = wanted(1000);
   options.memory_budget = 40'000;
   Dataset data(paths, 10, options);
+  is_broken = true;
   const auto run = [&] {
     while (!data.next().empty()) {
     }
@@ -193,6 +210,7 @@ TEST_P(Datasets, ShardsAreCachedAheadOnlyWhereThisNodeWantsAllOfThem) {
     evict(paths[0]);
     DatasetOptions options = wanted(4096);
     options.require = require;
+    options.rank = 0;
     options.world_size = world_size;
     Dataset data(paths, 100, options);
     const Records taken = take(data);
@@ -203,10 +221,10 @@ TEST_P(Datasets, ShardsAreCachedAheadOnlyWhereThisNodeWantsAllOfThem) {
   EXPECT_GT(asked_for(Route::cached, 1), 3 * MiB);
   EXPECT_EQ(asked_for(Route::cached, 2), 0U);
 
+  Dataset held_up(paths, 100, wanted(4096));
   faults.before_read = [](const StoreTraits&, Extent, bool) {
     std::this_thread::sleep_for(std::chrono::milliseconds(500));
   };
-  Dataset held_up(paths, 100, wanted(4096));
   EXPECT_TRUE(take(held_up) == all);
   ASSERT_EQ(held_up.report().limit, "storage");
   EXPECT_EQ(asked, 0U);

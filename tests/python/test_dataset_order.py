@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import pathlib
 import shutil
 
 import numpy
@@ -90,6 +91,7 @@ def test_a_state_goes_on_exactly(tmp_path, device, counts, arguments, width, cho
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
     second.set_epoch(second.epoch)
     assert numbers(second) == whole[taken:]
+    second.set_epoch(3)
     assert numbers(second) == whole
 
 
@@ -114,65 +116,93 @@ def test_the_order_is_the_same_for_any_batch_budget_route_and_device(tmp_path, d
     assert len({tuple(each) for each in [usual, *others]}) == 5
 
 
-def specified_order(
-    records, record_bytes, seed, epoch, rank, world, shuffle_block_bytes, shuffle_window_bytes
-):
-    """From docs/formats.md, which saved states rely on."""
+def draw(key, number):
+    bits = (key + (number + 1) * 0x9E3779B97F4A7C15) % 2**64
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+    return bits ^ bits >> 31
 
-    def draw(key, number):
-        bits = (key + (number + 1) * 0x9E3779B97F4A7C15) % 2**64
-        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
-        return bits ^ bits >> 31
 
-    def permuted(index, size, key):
-        half = max(3, ((size - 1).bit_length() + 1) // 2)
-        while size > 1:
-            for turn in range(6):
-                high, low = divmod(index, 2**half)
-                index = low * 2**half + (high ^ draw(key, 6 * low + turn)) % 2**half
-            if index < size:
-                break
-        return index
+def permuted(index, size, key):
+    half = max(3, ((size - 1).bit_length() + 1) // 2)
+    while size > 1:
+        for turn in range(6):
+            high, low = divmod(index, 2**half)
+            index = low * 2**half + (high ^ draw(key, 6 * low + turn)) % 2**half
+        if index < size:
+            break
+    return index
 
-    key, part = draw(draw(seed, 0), epoch), records // world
-    block = max(1, min(shuffle_block_bytes // record_bytes, records // 1024))
-    window = max(1, min(shuffle_window_bytes // record_bytes, part))
-    for position in range(part):
-        number, within = divmod(position, window)
-        size = min(window, part - number * window)
-        within = permuted(within, size, draw(draw(key, 2 + rank), number))
-        number, within = divmod(rank * part + number * window + within, block)
+
+def random_blocks(state, rank, key):
+    records, block = state["records"], state["block_records"]
+    part = records // state["world_size"]
+    for position in range(rank * part, (rank + 1) * part):
+        number, within = divmod(position, block)
         if number < records // block:
-            number = permuted(number, records // block, draw(key, 0))
-        yield (number * block + within + draw(key, 1)) % records
+            number = permuted(number, records // block, key)
+        yield number * block + within
 
 
-def test_a_state_of_version_1_keeps_its_order(tmp_path, device):
-    folder = write(tmp_path / "data", [5000, 2003])
-    given = {
-        "seed": 7,
-        "rank": 1,
-        "world_size": 2,
-        "shuffle_block_bytes": 80,
-        "shuffle_window_bytes": 9000,
-    }
-    data = headrace.Dataset(folder, 100, device=device, shuffle=True, **given)
-    data.load_state_dict(
-        {
-            "version": 1,
-            "epoch": 2,
-            "position": 1234,
-            "records": 7003,
-            "shards_checksum": 490755228,
-            "world_size": 2,
-            "shuffle": 1,
-            "seed": 7,
-            "block_records": 5,
-            "window_records": 562,
-        }
-    )
-    assert flat(data) == list(specified_order(7003, 16, 7, 2, 1, 2, 80, 9000))[1234:]
+def stratified_blocks(state, rank, key):
+    world, window = state["world_size"], state["window_records"]
+    full, last = divmod(state["records"] // world, window)
+    strata = 1 if window == state["records"] else -(-window // state["block_records"])
+    for number in range(full + 1):
+        begin = 0
+        for k in range(strata):
+            b, t = (each * (k + 1) // strata - each * k // strata for each in (window, last))
+            size = world * (full * b + t)
+            if number < full:
+                first = b * permuted(number * world + rank, full * world, draw(key, 2 * k))
+            else:
+                first = b * full * world + t * permuted(rank, world, draw(key, 2 * k))
+            for within in range(b if number < full else t):
+                yield begin + (first + within + draw(key, 2 * k + 1)) % size
+            begin += size
+
+
+def specified_order(state, rank):
+    """From docs/formats.md, which saved states rely on."""
+    key, window = draw(draw(state["seed"], 0), state["epoch"]), state["window_records"]
+    blocks = {1: random_blocks, 2: stratified_blocks}[state["shuffle"]]
+    read = list(blocks(state, rank, draw(key, 0)))
+    for position in range(state["position"], len(read)):
+        number, within = divmod(position, window)
+        size = min(window, len(read) - number * window)
+        within = permuted(within, size, draw(draw(key, 2 + rank), number))
+        yield (read[number * window + within] + draw(key, 1)) % state["records"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_saved_state_keeps_its_order(tmp_path, device, version):
+    """Each golden file was written by the release that had that version, and never changes."""
+    golden = pathlib.Path(__file__).parent / f"golden/datasets/version-{version}.json"
+    for case in json.loads(golden.read_text()):
+        folder, given = write(tmp_path / "data", case["counts"]), case["arguments"]
+        data, again = (headrace.Dataset(folder, 50, device=device, **given) for _ in "12")
+        data.load_state_dict(case["state"])
+        again.load_state_dict(data.state_dict())
+        for each in (data, again):
+            assert flat(each) == case["rest"]
+            assert flat(each) == case["next_epoch"]
+        if given.get("shuffle"):
+            assert list(specified_order(case["state"], given["rank"])) == case["rest"]
+
+
+def test_one_window_of_all_records_has_the_specified_order(tmp_path):
+    data = headrace.Dataset(write(tmp_path / "data", [700]), 50, framework="np", shuffle=True)
+    assert list(specified_order(data.state_dict(), 0)) == flat(data)
+
+
+def test_the_default_mixes_the_classes_of_1_5_gb(tmp_path):
+    """The order follows from the state, so the file can be sparse."""
+    records, path = 1_500_000_000 // 4096, tmp_path / "sorted.npy"
+    rows = numpy.lib.format.open_memmap(path, "w+", "u1", (records, 4096))
+    del rows
+    state = headrace.Dataset(path, 256, framework="np", shuffle=True).state_dict()
+    classes = [100 * each // records for each in itertools.islice(specified_order(state, 0), 2560)]
+    assert numpy.mean([len(set(batch)) for batch in numpy.reshape(classes, (-1, 256))]) > 89
 
 
 def test_a_shuffle_mixes_shards_and_favours_no_order(tmp_path):
@@ -226,7 +256,7 @@ def test_a_state_goes_into_checkpoints(tmp_path):
     run.restore({"data": again, "weights": torch.zeros(2)})
     assert again.epoch == 4
     assert flat(again) == flat(batches)
-    again.load_state_dict(data.state_dict() | {"position": 8})
+    again.load_state_dict(data.state_dict() | {"epoch": 4, "position": 8})
     again.set_epoch(5)
     assert len(flat(again)) == 135
 
@@ -238,7 +268,8 @@ def test_a_state_of_another_order_is_refused(tmp_path):
     for changed, kind, cause in [
         ({"seed": 5}, headrace.MismatchError, "seed was 5 and is 0"),
         ({"world_size": 2}, headrace.MismatchError, "world_size was 2 and is 1"),
-        ({"version": 2}, headrace.FormatError, "a later Headrace"),
+        ({"version": 3}, headrace.FormatError, "a later Headrace"),
+        ({"shuffle": 0}, headrace.MismatchError, "shuffle was 0 and is 2"),
         ({"position": 51}, headrace.ArgumentError, "past the end"),
         ({"epoch": "3"}, headrace.ArgumentError, "must be an integer"),
     ]:
@@ -251,15 +282,24 @@ def test_a_state_of_another_order_is_refused(tmp_path):
         other.load_state_dict(state)
 
 
-def test_the_rank_comes_from_torch_distributed(tmp_path):
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+def test_a_state_is_refused_for_other_records_of_the_same_size(tmp_path):
+    rows = numpy.arange(200_000, dtype="i4").reshape(-1, WIDTH)
 
-    folder = write(tmp_path / "data", [40])
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=2, world_size=4)
-    try:
-        assert flat(headrace.Dataset(folder, 3, device="cpu")) == list(range(20, 30))
-        assert len(flat(headrace.Dataset(folder, 3, device="cpu", world_size=1))) == 40
-        with pytest.raises(headrace.ArgumentError, match="give a rank"):
-            headrace.Dataset(folder, 3, device="cpu", world_size=2)
-    finally:
-        torch.distributed.destroy_process_group()
+    def dataset(name, *arrays, codec=None):
+        paths = [tmp_path / f"{name}-{number}" for number in range(len(arrays))]
+        paths = [path.with_suffix(".hrpack" if codec else ".safetensors") for path in paths]
+        for path, array in zip(paths, arrays, strict=True):
+            headrace.save({"x": array}, path, codec=codec)
+        return headrace.Dataset(paths, 8, framework="np")
+
+    state = dataset("first", rows, -rows).state_dict() | {"position": 8}
+    for same in (dataset("moved", rows, -rows), dataset("packed", rows, -rows, codec="zstd")):
+        same.load_state_dict(state)
+        assert (next(iter(same))["x"] == rows[8:16]).all()
+    others = [(-rows, rows)]
+    for at in (0, len(rows) // 2, -1):
+        others.append((rows, changed := -rows))
+        changed[at] += 1
+    for arrays in others:
+        with pytest.raises(headrace.MismatchError, match="other records"):
+            dataset("other", *arrays).load_state_dict(state)

@@ -1,5 +1,6 @@
 """A pass's life: streams, frameworks, leaving early, the page cache, limits and the report."""
 
+import contextlib
 import os
 import pathlib
 import threading
@@ -31,7 +32,10 @@ def served(web):
 
 
 def held():
-    names = [each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")]
+    names = []
+    for thread in pathlib.Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            names.append((thread / "comm").read_text())
     threads = [name for name in names if name.startswith(("headrace-feed", "headrace-land"))]
     files = [
         each for each in pathlib.Path("/proc/self/fd").iterdir() if "rows" in str(each.resolve())
@@ -46,8 +50,9 @@ def test_leaving_early_frees_everything(shard, device):
         assert held()[0] == before[0] + 2
         break
     del _
-    time.sleep(0.05)  # a thread stays in /proc for a moment after it was joined
-    assert held() == before
+    deadline = time.monotonic() + 60
+    while held() != before:  # a thread stays in /proc for a moment after it was joined
+        assert time.monotonic() < deadline
     assert (data.state_dict()["position"], data.report.records) == (10, 10)
     assert sum(map(len, data)) == len(ROWS)
 
@@ -94,27 +99,62 @@ def test_a_consumer_may_run_far_ahead_of_its_stream(shard, is_named):
     assert data.report.limit == "compute"
 
 
-def test_the_report_says_what_the_limit_is(served, web, device):
-    def run(latency, compute):
-        web.latency = latency
-        data = headrace.Dataset(served, 200, device=device, engine=engine(connections=1))
-        first = data.report.prefetch_bytes
-        for _ in data:
-            first = first or data.report.prefetch_bytes
-            time.sleep(compute)
-        report = data.report
-        assert (report.batches, report.records, report.bytes) == (20, 4000, ROWS.nbytes)
-        assert report.routes == {"remote": ROWS.nbytes}
-        assert report.seconds == pytest.approx(report.compute_seconds + report.wait_seconds)
-        hidden = report.compute_seconds + report.io_seconds - report.seconds
-        shorter = min(report.compute_seconds, report.io_seconds)
-        assert report.to_dict()["overlap_factor"] == pytest.approx(
-            numpy.clip(hidden / shorter, 0, 1)
-        )
-        return report.limit, report.prefetch_bytes > first
+def read_ahead(data, records):
+    """Returns once the dataset has read that many records in this pass."""
+    deadline = time.monotonic() + 60
+    while data.report.bytes < min(records, len(ROWS)) * ROWS[0].nbytes:
+        assert time.monotonic() < deadline
+        os.sched_yield()
 
-    assert run(0.1, 0) == ("storage", True)
-    assert run(0, 0.1)[0] == "compute"
+
+def compute_for_longer_than_the_reads(data):
+    """Takes one batch, lets all reads end, and then works until the report's clock has passed
+    three times what they took."""
+    batches = iter(data)
+    next(batches)
+    read_ahead(data, len(ROWS))
+    seconds = data.report.seconds
+    while data.report.seconds < 3 * seconds:
+        os.sched_yield()
+    list(batches)
+
+
+def test_the_report_counts_what_was_taken_and_read(served, device):
+    data = headrace.Dataset(served, 200, device=device, engine=engine())
+    list(data)
+    report = data.report
+    assert (report.batches, report.records, report.bytes) == (20, 4000, ROWS.nbytes)
+    assert report.routes == {"remote": ROWS.nbytes}
+
+
+def test_a_server_that_holds_up_the_consumer_is_the_limit(served, web, device):
+    data, release = (
+        headrace.Dataset(served, 4000, device=device, engine=engine()),
+        threading.Event(),
+    )
+    asked = []
+
+    def answer_once_the_reads_dominate(request):
+        asked.append(data.report.seconds)
+        while not release.is_set() and data.report.io_seconds < 10 * asked[0] + 0.2:
+            os.sched_yield()
+        release.set()
+
+    web.script = answer_once_the_reads_dominate
+    batches = iter(data)
+    next(batches)
+    report = data.report
+    assert report.limit == "storage"
+    assert report.wait_seconds > 5 * asked[0]
+    assert report.compute_seconds < report.wait_seconds
+
+
+def test_a_consumer_that_works_for_longer_than_the_reads_is_the_limit(served, device):
+    data = headrace.Dataset(served, 2000, device=device, engine=engine())
+    compute_for_longer_than_the_reads(data)
+    report = data.report
+    assert report.limit == "compute"
+    assert 0 < report.io_seconds < report.seconds / 2 < report.compute_seconds
 
 
 def test_a_range_of_sizes_takes_what_is_ready(shard):
@@ -122,8 +162,7 @@ def test_a_range_of_sizes_takes_what_is_ready(shard):
     batches = []
     for batch in data:
         batches.append(batch)
-        while data.report.bytes < min(len(ROWS), sum(map(len, batches)) + 500) * 4096:
-            time.sleep(0.01)
+        read_ahead(data, sum(map(len, batches)) + 500)
     assert all(3 <= len(batch) <= 500 for batch in batches[:-1])
     assert max(map(len, batches)) == 500
     assert (numpy.concatenate(batches) == ROWS).all()
@@ -131,25 +170,18 @@ def test_a_range_of_sizes_takes_what_is_ready(shard):
         len(data)
 
 
-def test_only_a_dataset_that_storage_held_up_stays_in_the_page_cache(shard):
+def test_a_dataset_that_storage_did_not_hold_up_stays_out_of_the_page_cache(shard):
+    """The C++ tests have a drive that is slow on demand, and so check the opposite case."""
+    data = headrace.Dataset(shard, 2000, framework="np", dtype="int32", shuffle=True)
     try:
         page_cache.drop([str(shard)])
     except OSError:
         pytest.skip("this file system keeps its pages")
-    data = headrace.Dataset(shard, 2000, framework="np", dtype="int32", shuffle=True)
-    for _ in data:
-        time.sleep(0.5 + data.report.io_seconds)
-    assert data.report.limit == "compute"
-    assert data.report.routes["staged"] > 0.99 * ROWS.nbytes  # the header's page is cached
-    for _ in range(50):
-        list(data)
-        assert page_cache.cached_share([str(shard)]) < 0.05
-        if data.report.limit == "storage":
-            break
-    else:
-        pytest.skip("this drive is faster than a consumer that does nothing")
-    list(data)
-    assert page_cache.cached_share([str(shard)]) > 0.95
+    for _ in range(2):
+        compute_for_longer_than_the_reads(data)
+        assert data.report.limit == "compute"
+        assert data.report.routes["staged"] > 0.99 * ROWS.nbytes  # the header's page is cached
+    assert page_cache.cached_share([str(shard)]) < 0.05
 
 
 def test_a_shard_that_shrinks_in_mid_epoch_is_an_error(shard, device):

@@ -192,6 +192,13 @@ def test_lists_folders_and_globs(tmp_path, monkeypatch):
     assert [batch.tolist() for batch in data] == [[3]]
 
 
+def test_a_set_of_shards_has_one_order_in_every_process(tmp_path):
+    paths = [tmp_path / f"{number:02}.npy" for number in range(20)]
+    for number, path in enumerate(paths):
+        numpy.save(path, [number])
+    assert whole(set(paths), shuffle=numpy.False_).tolist() == list(range(20))
+
+
 def test_shards_in_a_bucket_come_through_the_cache(bucket, tmp_path, device):
     arrays = [noise("uint16", count, 1024) for count in (900, 0, 1300)]
     for number, array in enumerate(arrays):
@@ -203,6 +210,7 @@ def test_shards_in_a_bucket_come_through_the_cache(bucket, tmp_path, device):
     data = headrace.Dataset(f"{bucket.url}/data", 100, device=device, shuffle=True, engine=cached)
     first = torch.cat([batch.cpu() for batch in data])
     assert "remote" in data.report.routes
+    data.set_epoch(0)
     assert same(torch.cat([batch.cpu() for batch in data]), first)
     assert "remote" not in data.report.routes
     assert sorted(first.tolist()) == sorted(wanted.tolist())
@@ -352,6 +360,17 @@ def test_every_cut_and_changed_byte_of_a_header_is_an_error_or_is_read_as_numpy_
         ({"mean": 1, "dtype": "int64"}, "cannot be normalized into I64"),
         ({"memory_budget": 10}, "must be at least 18 bytes"),
         ({"shuffle_window_bytes": "wide"}, "is not a size"),
+        ({"shards": {"a.npy": 0.5}}, "not a dict"),
+        ({"shuffle": "full"}, "shuffle must be True or False, not 'full'"),
+        ({"shuffle": 10_000}, "shuffle must be True or False"),
+        ({"drop_last": "no"}, "drop_last must be True or False"),
+        ({"record_shape": (3, 3), "drop_partial": [0]}, "drop_partial must be True or False"),
+        ({"record_shape": {3: 3}}, "record_shape must be a number or a tuple"),
+        ({"record_shape": b"\3\3"}, "record_shape must be a number or a tuple"),
+        ({"header": ""}, "header must be an integer"),
+        ({"mean": True}, "mean must be a number"),
+        ({"dtype": {None: "int64"}}, "a field's name must be a string"),
+        ({"stream": "default"}, "stream must be a CUDA stream"),
         ({"verify": True}, "has no checksums"),
     ],
 )

@@ -1,11 +1,11 @@
 """Which part of a tensor a rank holds, on which device, and the memory for it."""
 
-import fnmatch
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from .. import _native
 from .._arguments import text_of
 from .._cutouts import Cutout
 from .._errors import ArgumentError, MismatchError, OutOfMemoryError
@@ -79,7 +79,7 @@ class DeviceMap:
             return self._adapters[name]
         modules = ["", *(name[:at] for at, letter in enumerate(name) if letter == ".")]
         keys = [key for key in modules if key in self._adapters]
-        keys += [key for key in self._globs if fnmatch.fnmatchcase(name, key)]
+        keys += [key for key in self._globs if _native.matches_glob(key, name)]
         if not keys:
             raise ArgumentError(
                 f'the map gives tensor {name!r} no device; the key "" takes the rest'

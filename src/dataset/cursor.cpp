@@ -1,0 +1,238 @@
+#include "cursor.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "fail.hpp"
+#include "text.hpp"
+
+namespace headrace {
+namespace {
+
+constexpr std::uint64_t state_version = 2;
+
+// A launcher that sets only WORLD_SIZE, as Lightning does, makes a group before the first pass.
+Member launcher_group() {
+  const char* const rank = std::getenv("RANK");
+  const char* const size = std::getenv("WORLD_SIZE");
+  if (rank == nullptr || size == nullptr || trim(rank).empty() || trim(size).empty()) return {};
+  const auto number = parse_number<std::int64_t>(trim(rank));
+  const auto count = parse_number<std::int64_t>(trim(size));
+  // Scripts write -1 for "not distributed".
+  if (number && count && (*number == -1 || *count == 1)) return {};
+  if (!number || !count || *number < 0 || *number >= *count) {
+    fail(ErrorKind::argument,
+         "the environment has RANK {} and WORLD_SIZE {}, which name no rank; correct them, or give "
+         "rank and world_size",
+         quote(rank), quote(size));
+  }
+  return {static_cast<std::uint64_t>(*number), static_cast<std::uint64_t>(*count)};
+}
+
+bool needs_group(const DatasetOptions& options) {
+  return !options.world_size || (!options.rank && *options.world_size > 1);
+}
+
+std::uint64_t records_in(std::uint64_t bytes, const Catalog& catalog) {
+  return std::max<std::uint64_t>(1, bytes / catalog.record_bytes());
+}
+
+std::uint64_t entry_of(const DatasetState& state, const std::string& key) {
+  const auto found = state.find(key);
+  if (found == state.end()) fail(ErrorKind::argument, "the dataset's state lacks '{}'", key);
+  return found->second;
+}
+
+[[noreturn]] void fail_other_order(std::string_view differences) {
+  fail(ErrorKind::mismatch,
+       "the state is of another order of records: {}give the same shards and arguments, or begin "
+       "an epoch with set_epoch",
+       differences);
+}
+
+}  // namespace
+
+Cursor::Cursor(const Course& course)
+    : course_(&course),
+      group_(needs_group(course.options) ? launcher_group() : Member()),
+      shuffle_(course.options.shuffle ? Shuffle::stratified : Shuffle::none),
+      default_block_(records_in(default_block_bytes, course.catalog)) {
+  check_world();
+}
+
+void Cursor::check_world() const {
+  if (course_->largest_batch > course_->batch && world_size() > 1) {
+    fail(ErrorKind::argument,
+         "a range of batch sizes needs world_size 1, as ranks would get different numbers of "
+         "batches");
+  }
+  course_->ring_capacity(Order(order_config(), 0));
+}
+
+std::uint64_t Cursor::rank() const {
+  const std::uint64_t size = world_size();
+  const auto given = course_->options.rank;
+  if (given) check_rank(*given, size);
+  if (given || size == 1) return given.value_or(0);
+  if (size == group_.count) return group_.number;
+  fail(ErrorKind::argument,
+       "give a rank, as world_size {} is not that of the process group or the launcher", size);
+}
+
+OrderConfig Cursor::order_config(std::uint64_t rank) const {
+  const DatasetOptions& options = course_->options;
+  const Catalog& catalog = course_->catalog;
+  OrderConfig config{catalog.records(), rank, world_size(), shuffle_};
+  if (shuffle_ == Shuffle::none) return config;
+  config.seed = options.seed;
+  config.window = records_in(options.shuffle_window_bytes, catalog);
+  config.block = options.shuffle_block_bytes ? records_in(*options.shuffle_block_bytes, catalog)
+                                             : default_block_;
+  config.block = shortened_block(config, options.shuffle_block_bytes.has_value());
+  return config;
+}
+
+// Where the rank's last batch ends, if its first begins at `first`.
+std::uint64_t Cursor::end_of_part(std::uint64_t first) const {
+  const std::uint64_t size = course_->catalog.records() / world_size();
+  const bool is_cut = course_->options.drop_last && course_->largest_batch == course_->batch;
+  return size - (is_cut ? (size - first) % course_->batch : 0);
+}
+
+std::uint64_t Cursor::batches() const {
+  return align_up(end_of_part(0), course_->batch) / course_->batch;
+}
+
+PassPlan Cursor::plan_pass() {
+  const OrderConfig config = order_config(rank());
+  rewind();
+  PassPlan plan{{config, epoch_}, config.world_size, position_, end_of_part(position_)};
+  if (end_) {
+    plan.end = *end_;
+  } else if (worker_) {
+    const std::uint64_t batch = course_->batch;
+    const std::uint64_t batches = align_up(plan.end - plan.first, batch) / batch;
+    // The first workers get the odd batches, as a DataLoader asks them first.
+    const auto bound = [&, end = plan.end](std::uint64_t worker) {
+      const std::uint64_t before =
+          batches / worker_->count * worker + std::min(worker, batches % worker_->count);
+      return std::min(end, position_ + before * batch);
+    };
+    plan.first = bound(worker_->number);
+    plan.end = bound(worker_->number + 1);
+  }
+  position_ = plan.first;
+  end_ = plan.end;
+  return plan;
+}
+
+void Cursor::reach(std::uint64_t position) {
+  position_ = position;
+  origin_ = Origin::pass;
+}
+
+void Cursor::rewind() {
+  if (origin_ == Origin::state) return;
+  // Lightning takes the last batch and asks for no more. When a loop is left early, some workers
+  // have finished and others have not, and all must agree on the next epoch.
+  const bool advances = origin_ == Origin::pass && (position_ == end_ || worker_);
+  set_epoch(epoch_ + (advances ? 1 : 0));
+}
+
+void Cursor::set_epoch(std::uint64_t epoch) {
+  if (origin_ == Origin::state && epoch == epoch_) return;
+  epoch_ = epoch;
+  position_ = 0;
+  origin_ = Origin::start;
+  end_.reset();
+}
+
+void Cursor::set_group(Member group) {
+  check_rank(group.number, group.count);
+  Cursor next = *this;
+  next.group_ = group;
+  next.rank();
+  if (next.world_size() != world_size()) {
+    next.check_world();
+    if (origin_ == Origin::state && position_ > 0)
+      fail_other_order(fmt::format("world_size was {} and is {}; ", world_size(), group.count));
+    next.rewind();
+    next.end_.reset();
+  }
+  *this = next;
+}
+
+void Cursor::set_worker(Member worker) {
+  if (worker.number >= worker.count) {
+    fail(ErrorKind::argument, "worker {} must be less than the number of workers, {}",
+         worker.number, worker.count);
+  }
+  // A pass that ran before the fork was the parent's.
+  if (!worker_) rewind();
+  worker_ = worker;
+}
+
+// All that the order depends on, except the epoch and the rank.
+DatasetState Cursor::order_entries() const {
+  const OrderConfig config = order_config();
+  return {{"records", config.records},
+          {"shards_checksum", course_->catalog.sizes_checksum()},
+          {"contents_checksum", course_->catalog.contents_checksum()},
+          {"world_size", config.world_size},
+          {"shuffle", static_cast<std::uint64_t>(config.shuffle)},
+          {"seed", config.seed},
+          {"block_records", config.block},
+          {"window_records", Order(config, 0).windows().window}};
+}
+
+DatasetState Cursor::state() const {
+  DatasetState state = order_entries();
+  state.insert({{"version", state_version}, {"epoch", epoch_}, {"position", position_}});
+  if (worker_ && end_)
+    state.insert({{"worker", worker_->number}, {"workers", worker_->count}, {"end", *end_}});
+  return state;
+}
+
+void Cursor::load(const DatasetState& state) {
+  const std::uint64_t version = entry_of(state, "version");
+  if (version < 1 || version > state_version) {
+    fail(ErrorKind::format, "the dataset's state has version {}, which needs a later Headrace",
+         version);
+  }
+  Cursor next = *this;
+  next.origin_ = Origin::state;
+  next.epoch_ = entry_of(state, "epoch");
+  next.position_ = entry_of(state, "position");
+  next.end_.reset();
+  for (const Shuffle kind : {Shuffle::random_blocks, Shuffle::stratified}) {
+    if (shuffle_ == Shuffle::none || entry_of(state, "shuffle") != static_cast<unsigned>(kind))
+      continue;
+    next.shuffle_ = kind;
+    next.default_block_ = std::max<std::uint64_t>(1, entry_of(state, "block_records"));
+  }
+
+  DatasetState entries = next.order_entries();
+  if (version == 1) entries.erase("contents_checksum");
+  if (state.contains("workers")) {
+    entries.insert({{"worker", worker_ ? worker_->number : 0},  //
+                    {"workers", worker_ ? worker_->count : 1}});
+    next.end_ = entry_of(state, "end");
+  }
+  std::string differences;
+  for (const auto& [key, own] : entries) {
+    const std::uint64_t saved = entry_of(state, key);
+    if (saved == own) continue;
+    differences += key == "contents_checksum"
+                       ? "the shards hold other records, or are in another order; "
+                       : fmt::format("{} was {} and is {}; ", key, saved, own);
+  }
+  if (!differences.empty()) fail_other_order(differences);
+  const std::uint64_t size = course_->catalog.records() / world_size();
+  if (next.position_ > next.end_.value_or(size) || next.end_ > size) {
+    fail(ErrorKind::argument, "the state's position {} is past the end of an epoch",
+         next.position_);
+  }
+  *this = next;
+}
+
+}  // namespace headrace

@@ -1,0 +1,28 @@
+// What llm.c's header and Megatron's index say about a file of tokens.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "raw_content.hpp"
+
+namespace headrace {
+
+inline constexpr std::string_view megatron_index_magic{"MMIDIDX\0\0", 9};
+
+/// Where the elements of a raw file begin, and what they are.
+struct RawLayout {
+  DType dtype = DType::u8;
+  std::uint64_t header = 0;
+};
+
+/// Unset unless the file begins with llm.c's header. Throws unless it holds the tokens that the
+/// header counts.
+std::optional<RawLayout> parse_llmc_header(const FileProbe& file);
+
+/// The dtype of the .bin file `tokens`. Unset unless `index` is Megatron's. Throws if `tokens` is
+/// shorter than the index says.
+std::optional<DType> parse_megatron_index(const FileProbe& index, const FileProbe& tokens);
+
+}  // namespace headrace

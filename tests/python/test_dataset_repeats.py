@@ -1,0 +1,231 @@
+"""No record comes twice: across ranks, epochs, DataLoader workers and Lightning's loop."""
+
+import contextlib
+import itertools
+import warnings
+
+import numpy
+import pytest
+import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+import headrace
+
+RECORDS = 103
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:This DataLoader will create", "ignore:.*fork.*:DeprecationWarning", "ignore:os.fork"
+)
+
+
+@pytest.fixture
+def make(tmp_path):
+    numpy.save(tmp_path / "numbers.npy", numpy.arange(RECORDS))
+
+    def dataset(batch_size=10, **arguments):
+        return headrace.Dataset(tmp_path / "numbers.npy", batch_size, device="cpu", **arguments)
+
+    return dataset
+
+
+def flat(batches):
+    return [number for batch in batches for number in batch.tolist()]
+
+
+def order_of(data, epoch):
+    data.set_epoch(epoch)
+    return flat(data)
+
+
+@contextlib.contextmanager
+def group(rank, world_size):
+    torch.distributed.init_process_group(
+        "fake", store=FakeStore(), rank=rank, world_size=world_size
+    )
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_the_rank_comes_from_the_group_when_the_loop_starts(make):
+    early, sized, whole = make(), make(world_size=4), make(world_size=1)
+    batches = iter(early)
+    with group(2, 4):
+        assert flat(batches) == flat(sized) == flat(make()) == list(range(50, 75))
+        assert (len(early), early.state_dict()["world_size"]) == (3, 4)
+        assert len(flat(whole)) == RECORDS
+        with pytest.raises(headrace.ArgumentError, match="give a rank"):
+            make(world_size=2)
+    with pytest.raises(headrace.ArgumentError, match="give a rank"):
+        flat(make(world_size=2))
+
+
+def test_a_running_loop_keeps_its_rank(make):
+    data = make()
+    batches = iter(data)
+    first = next(batches)
+    with group(1, 2):
+        assert (len(data), data.state_dict()["position"]) == (11, 10)
+        assert flat([first, *batches]) == list(range(RECORDS))
+
+
+def test_a_state_is_refused_by_a_later_group_of_another_size(make):
+    data = make()
+    data.load_state_dict(data.state_dict() | {"position": 10})
+    with group(1, 2), pytest.raises(headrace.MismatchError, match="world_size was 1 and is 2"):
+        flat(data)
+
+
+def test_the_rank_comes_from_the_launcher_until_there_is_a_group(make, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert len(flat(make())) == RECORDS
+    monkeypatch.setenv("RANK", "1")
+    data = make()
+    assert flat(data) == flat(make(world_size=2)) == list(range(51, 102))
+    assert flat(make(rank=0)) == list(range(51))
+    with group(3, 4):
+        assert flat(data) == list(range(75, 100))
+    monkeypatch.setenv("RANK", "-1")
+    assert len(flat(make())) == RECORDS
+    for rank in ("2", "first"):
+        monkeypatch.setenv("RANK", rank)
+        with pytest.raises(headrace.ArgumentError, match=f"RANK '{rank}' and WORLD_SIZE '2'"):
+            make()
+        assert len(flat(make(world_size=1))) == RECORDS
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_only_a_finished_loop_advances_the_epoch(make, drop_last):
+    data, other = (make(shuffle=True, drop_last=drop_last) for _ in "12")
+    orders = [order_of(other, epoch) for epoch in range(3)]
+    assert len(set(map(tuple, orders))) == 3
+    assert flat(itertools.islice(data, 2)) == orders[0][:20]
+    assert flat(data) == orders[0]
+    other.load_state_dict(data.state_dict())
+    assert data.epoch == other.epoch == 1
+    assert flat(itertools.islice(data, len(data))) == flat(other) == orders[1]
+    assert flat(data) == orders[2]
+
+
+def test_an_iterator_that_has_not_started_follows_the_epoch_and_the_state(make):
+    data, wanted = make(shuffle=True), order_of(make(shuffle=True), 5)
+    batches = iter(data)
+    data.set_epoch(5)
+    assert flat(batches) == wanted
+    batches = iter(data)
+    data.load_state_dict(data.state_dict() | {"epoch": 5, "position": 30})
+    data.set_epoch(5)
+    assert flat(batches) == wanted[30:]
+
+
+class Wrapper(IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        yield from self.batches()
+
+
+def loader(batches, workers, **arguments):
+    return DataLoader(
+        Wrapper(batches), None, num_workers=workers, multiprocessing_context="fork", **arguments
+    )
+
+
+def batch_set(batches):
+    return sorted(batch.tolist() for batch in batches)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("workers", [1, 3])
+def test_workers_divide_the_batches_of_each_epoch(make, workers, persistent):
+    data, alone = (make(shuffle=True, rank=1, world_size=2) for _ in "12")
+    for each in (data, alone):
+        each.load_state_dict(each.state_dict() | {"epoch": 4, "position": 10})
+    batches = loader(lambda: data, workers, persistent_workers=persistent)
+    assert batch_set(batches) == batch_set(alone)
+    assert batch_set(itertools.islice(batches, len(data))) == batch_set(alone)
+    assert batch_set(batches) == batch_set(alone)
+    assert data.epoch == 7
+    if not persistent:
+        for each in (data, alone):
+            each.set_epoch(2)
+        assert batch_set(batches) == batch_set(alone)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_agree_on_the_epoch_after_a_loop_is_left(make, persistent):
+    data = make(40, shuffle=True)  # the second worker finishes with its first batch
+    batches = loader(lambda: data, 2, persistent_workers=persistent, prefetch_factor=1)
+    next(iter(batches))
+    assert sorted(flat(batches)) == list(range(RECORDS))
+
+
+def test_a_dataset_that_a_worker_makes_is_divided_once(make):
+    assert sorted(flat(loader(make, 2))) == list(range(RECORDS))
+    by_hand = loader(lambda: make(rank=get_worker_info().id, world_size=2), 2)
+    assert sorted(flat(by_hand)) == list(range(102))
+    assert len(flat(loader(lambda: make(world_size=1), 2))) == 2 * RECORDS
+    with group(1, 2):
+        assert sorted(flat(loader(lambda: make(rank=1, world_size=2), 2))) == list(range(51, 102))
+
+
+def test_a_worker_resumes_from_its_own_state(make):
+    def interrupted():
+        first, second = make(), make()
+        yield from itertools.islice(first, 2)
+        second.load_state_dict(first.state_dict())
+        yield from second
+
+    assert sorted(flat(loader(interrupted, 2))) == list(range(RECORDS))
+
+
+@pytest.fixture
+def fit(tmp_path):
+    """Trains with Lightning, and gives the records of each epoch."""
+    lightning = pytest.importorskip("lightning")
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(())), {}
+
+        def training_step(self, batch):
+            self.seen.setdefault(self.current_epoch, []).extend(batch.tolist())
+            return self.weight * 2
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    def run(data, resume=None, every=None, **arguments):
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(
+            tmp_path / "run", "{step}", save_top_k=-1, every_n_train_steps=every
+        )
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=3, callbacks=saver, **quiet, **arguments
+        )
+        checkpoint = resume and tmp_path / f"run/step={resume}.ckpt"
+        trainer.fit(model := Model(), data, ckpt_path=checkpoint)
+        return model.seen
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield run
+
+
+def test_lightning_gets_a_new_order_in_each_epoch(make, fit):
+    wanted = {epoch: order_of(make(shuffle=True), epoch) for epoch in range(3)}
+    assert fit(make(shuffle=True)) == wanted
+    assert fit(make((10, 20), shuffle=True)) == wanted
+    assert fit(make(shuffle=True), limit_train_batches=2) == {k: v[:20] for k, v in wanted.items()}
+    data = make(shuffle=True)
+    assert fit(DataLoader(Wrapper(lambda: data), None)) == wanted
+
+
+@pytest.mark.parametrize(("every", "step"), [(None, 11), (11, 11), (7, 14)])
+def test_lightning_resumes_with_the_next_batch(make, fit, every, step):
+    whole = fit(make(shuffle=True), every=every)
+    resumed = fit(make(shuffle=True), resume=step, every=every)
+    assert resumed == {1: whole[1][10 * (step - 11) :], 2: whole[2]}
