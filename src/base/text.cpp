@@ -7,10 +7,27 @@
 #include <numeric>
 #include <vector>
 
-#include "arithmetic.hpp"
 #include "fail.hpp"
 
 namespace headrace {
+namespace {
+
+// "M" and "MB" are powers of 1000, and "Mi" and "MiB" are powers of 1024.
+std::optional<double> bytes_in_unit(std::string_view unit) {
+  const std::string lower = lower_case(unit);
+  if (lower.empty() || lower == "b") return 1;
+  const std::size_t prefix = std::string_view("kmgtpe").find(lower[0]);
+  if (prefix == std::string_view::npos) return std::nullopt;
+  const auto power = static_cast<double>(prefix + 1);
+  const std::string_view ending = std::string_view(lower).substr(1);
+  if (ending == "i" || ending == "ib") return std::pow(1024, power);
+  // Kubernetes has no "g", and Docker's is a power of 1024, so that spelling is ambiguous.
+  const bool is_kubernetes_letter = unit == "k" || (ending.empty() && unit != lower);
+  if (ending == "b" || is_kubernetes_letter) return std::pow(1000, power);
+  return std::nullopt;
+}
+
+}  // namespace
 
 std::string format_bytes(std::uint64_t bytes) {
   constexpr std::array units{"kB", "MB", "GB", "TB"};
@@ -22,26 +39,18 @@ std::string format_bytes(std::uint64_t bytes) {
 }
 
 std::optional<std::uint64_t> parse_bytes(std::string_view text) {
-  constexpr std::array<std::pair<std::string_view, std::uint64_t>, 10> units{
-      {{"", 1},
-       {"b", 1},
-       {"kb", 1000},
-       {"mb", 1000'000},
-       {"gb", 1000'000'000},
-       {"tb", 1000'000'000'000},
-       {"kib", KiB},
-       {"mib", MiB},
-       {"gib", KiB * MiB},
-       {"tib", MiB * MiB}}};
   text = trim(text);
+  if (text.starts_with('+')) text.remove_prefix(1);
   double count = 0;
-  const auto [rest, error] =
-      std::from_chars(text.begin(), text.end(), count, std::chars_format::fixed);
-  const std::string suffix = lower_case(trim({rest, text.end()}));
-  const auto* unit = std::ranges::find(units, suffix, [](const auto& each) { return each.first; });
-  if (error != std::errc() || unit == units.end()) return std::nullopt;
-  const double bytes = std::round(count * static_cast<double>(unit->second));
-  const bool is_valid = count >= 0 && bytes < 0x1p63 && (unit->second > 1 || bytes == count);
+  const auto [rest, error] = std::from_chars(text.begin(), text.end(), count);
+  if (error != std::errc() || count < 0) return std::nullopt;
+  const std::string_view suffix = trim({rest, text.end()});
+  // Kubernetes prints 1.2Gi in thousandths of a byte, as 1288490188800m. A small number with this
+  // suffix is more likely Docker's spelling of MiB, and is refused.
+  const auto unit = suffix == "m" && count >= 1e9 ? 1e-3 : bytes_in_unit(suffix);
+  if (!unit) return std::nullopt;
+  const double bytes = std::round(count * *unit);
+  const bool is_valid = bytes < 0x1p63 && (*unit != 1 || bytes == count);
   return is_valid ? std::optional(static_cast<std::uint64_t>(bytes)) : std::nullopt;
 }
 
