@@ -13,6 +13,7 @@
 #include "credentials.hpp"
 #include "dataset.hpp"
 #include "file.hpp"
+#include "headrace/detail/memory.hpp"
 #include "headrace/detail/objects.hpp"
 #include "headrace/headrace.hpp"
 #include "interpreter.hpp"
@@ -37,7 +38,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const Error& error) {
     raise(error);
   } catch (const std::bad_alloc&) {
-    raise(Error(ErrorKind::out_of_memory, "the host is out of memory"));
+    raise(detail::out_of_host_memory(""));
   }
 }
 
@@ -160,6 +161,7 @@ void bind(nb::module_& module) {
     const std::string path = detail::path_inside(path_from(folder), path_from(name).native());
     return nb::bytes(path.data(), path.size());
   });
+  module.def("host_memory_limit", detail::host_memory_limit);
   module.def("parse_device", [](std::string_view name) { return DeviceId::parse(name).ordinal(); });
   bind_engine(module);
   bind_request(module);

@@ -16,6 +16,7 @@
 #include "direction.hpp"
 #include "fail.hpp"
 #include "gpu.hpp"
+#include "headrace/detail/memory.hpp"
 #include "host_gather.hpp"
 #include "reasons.hpp"
 #include "refusal.hpp"
@@ -165,7 +166,7 @@ class HostDevice final : public Device {
             std::shared_ptr<void>(memory, std::free)};
   }
 
-  std::uint64_t free_bytes() override { return available_host_memory(); }
+  std::uint64_t free_bytes() override { return detail::allocatable_host_memory(); }
   std::unique_ptr<Pin> pin(const Landing& /*memory*/) override { return nullptr; }
   // A GPU may be copying to or from host memory, so a stream that is named counts.
   bool is_idle(void* stream) override { return stream == nullptr || stream_is_idle(stream); }

@@ -1,10 +1,15 @@
 #include "index.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <filesystem>
+#include <set>
+#include <unordered_map>
 
 #include "fail.hpp"
+#include "headrace/detail/memory.hpp"
 #include "json_text.hpp"
+#include "text.hpp"
 
 namespace headrace {
 namespace {
@@ -22,6 +27,106 @@ std::string confined(const std::string& shard, std::string_view file) {
   return path.string();
 }
 
+// Collects "weight_map" from a streaming parse, so that a large index costs no document tree. Of
+// keys that are repeated, the last counts.
+class IndexEvents {
+ public:
+  explicit IndexEvents(std::string_view file) : file_(file) {}
+
+  bool null() { return other_value(); }
+  bool boolean(bool /*value*/) { return other_value(); }
+  bool number_integer(std::int64_t /*value*/) { return other_value(); }
+  bool number_unsigned(std::uint64_t /*value*/) { return other_value(); }
+  bool number_float(double /*value*/, const std::string& /*text*/) { return other_value(); }
+  bool binary(nlohmann::json::binary_t& /*value*/) { return other_value(); }
+
+  bool string(std::string& value) {
+    if (!is_in_map()) return other_value();
+    entries_.push_back({key_, &*shards_.insert(value).first});
+    return true;
+  }
+
+  bool key(std::string& key) {
+    key_ = key;
+    if (depth_ > 1) return true;
+    is_under_map_key_ = key == "weight_map";
+    if (is_under_map_key_) {
+      has_map_ = false;
+      entries_.clear();
+    }
+    return true;
+  }
+
+  bool start_object(std::size_t /*size*/) {
+    if (depth_ == 1 && is_under_map_key_) has_map_ = true;
+    if (depth_ > 0) other_value();
+    return enter();
+  }
+  bool start_array(std::size_t /*size*/) { return other_value() && enter(); }
+  bool end_object() { return leave(); }
+  bool end_array() { return leave(); }
+
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                   const nlohmann::json::exception& error) {
+    fail(ErrorKind::format, "{}: is not valid JSON: {}", file_, json_error_text(error));
+  }
+
+  ShardIndex take() {
+    if (!has_map_) {
+      fail(ErrorKind::format,
+           "{}: is JSON, but neither safetensors nor an index: it has no \"weight_map\" object",
+           file_);
+    }
+    if (entries_.empty()) fail(ErrorKind::format, "{}: its \"weight_map\" names no tensor", file_);
+    if (!std::ranges::is_sorted(entries_, {}, &Entry::tensor))
+      std::ranges::stable_sort(entries_, {}, &Entry::tensor);
+    ShardIndex index;
+    std::unordered_map<const std::string*, std::vector<std::string>*> tensors_by_shard;
+    for (; !entries_.empty(); entries_.pop_front()) {
+      auto& [tensor, shard] = entries_.front();
+      if (entries_.size() > 1 && entries_[1].tensor == tensor) continue;
+      auto*& tensors = tensors_by_shard[shard];
+      if (tensors == nullptr) tensors = &index[confined(*shard, file_)];
+      tensors->push_back(std::move(tensor));
+    }
+    return index;
+  }
+
+ private:
+  struct Entry {
+    std::string tensor;
+    const std::string* shard;
+  };
+
+  bool is_in_map() const { return depth_ == 2 && is_under_map_key_ && has_map_; }
+
+  // For any value but the outermost object and a shard's name.
+  bool other_value() const {
+    if (depth_ == 0) fail(ErrorKind::format, "{}: must hold a JSON object", file_);
+    if (is_in_map())
+      fail(ErrorKind::format, "{}: the shard of tensor {} is not a string", file_, quote(key_));
+    return true;
+  }
+
+  bool enter() {
+    if (++depth_ <= max_json_depth) return true;
+    fail(ErrorKind::format, "{}: nests deeper than {} levels", file_, max_json_depth);
+  }
+
+  bool leave() {
+    --depth_;
+    return true;
+  }
+
+  std::string_view file_;
+  int depth_ = 0;
+  std::string key_;
+  bool is_under_map_key_ = false;
+  bool has_map_ = false;
+  std::set<std::string> shards_;  // as the index spells them
+  std::deque<Entry> entries_;
+};
+
 }  // namespace
 
 void check_listing_size(std::uint64_t size) {
@@ -33,22 +138,12 @@ void check_listing_size(std::uint64_t size) {
 }
 
 ShardIndex parse_index(std::string_view text, std::string_view file) {
-  const auto json = parse_json_object(text, file, ErrorKind::format);
-  const auto weights = json.find("weight_map");
-  if (weights == json.end() || !weights->is_object()) {
-    fail(ErrorKind::format,
-         "{}: is JSON, but neither safetensors nor an index: it has no \"weight_map\" object",
-         file);
-  }
-  if (weights->empty()) fail(ErrorKind::format, "{}: its \"weight_map\" names no tensor", file);
-  ShardIndex index;
-  for (const auto& [name, shard] : weights->items()) {
-    if (!shard.is_string()) {
-      fail(ErrorKind::format, "{}: the shard of tensor {} is not a string", file, quote(name));
-    }
-    index[confined(shard.get_ref<const std::string&>(), file)].push_back(name);
-  }
-  return index;
+  refuse_utf16(text, file, ErrorKind::format);
+  return detail::name_file_if_out_of_memory(file, [&] {
+    IndexEvents events(file);
+    nlohmann::json::sax_parse(text, &events);
+    return events.take();
+  });
 }
 
 std::string index_text(const ShardIndex& index, std::uint64_t total_size) {

@@ -6,6 +6,7 @@
 #include "compressor.hpp"
 #include "crc32c.hpp"
 #include "fail.hpp"
+#include "headrace/detail/memory.hpp"
 #include "seal.hpp"
 
 namespace headrace {
@@ -69,7 +70,15 @@ std::uint64_t index_offset(const Framing& framing) {
 
 }  // namespace
 
-bool looks_packed(std::string_view start) { return start.starts_with(magic); }
+bool looks_packed(std::string_view start) {
+  if (start.starts_with(magic)) return true;
+  if (start.size() < sizeof(Preamble)) return false;
+  // The preamble's checksum still identifies a file whose magic is damaged.
+  Preamble preamble;
+  std::memcpy(&preamble, start.data(), sizeof preamble);
+  magic.copy(preamble.mark.data(), magic.size());
+  return crc_of(preamble) == preamble.own_crc;
+}
 
 std::uint64_t packed_front_size(const Framing& framing) {
   return align_up(index_offset(framing) + framing.index_size(), frame_alignment);
@@ -90,6 +99,8 @@ Front parse_packed_front(std::string_view start, const ReadExtent& read, std::ui
   for (const StoredTensor& tensor : front.header.tensors) framing.add(tensor.info);
   const std::uint64_t end = packed_front_size(framing);
   check_room(end, file_size, file);
+  // `Frames` keeps the index, and the offset of each frame.
+  detail::check_host_memory(file, framing.index_size() + framing.count() * sizeof(std::uint64_t));
   std::string index = read({index_offset(framing), end - index_offset(framing)});
   check_part(crc_of(index) == preamble.index_crc, "index", file);
   front.frames =

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fail.hpp"
+#include "headrace/detail/memory.hpp"
 #include "index.hpp"
 #include "seal.hpp"
 #include "sniff.hpp"
@@ -57,7 +58,9 @@ Framing Shard::framing() const {
 }
 
 std::string read_text(Store& store, std::uint64_t offset, std::uint64_t size) {
-  std::string text(size, '\0');
+  detail::check_host_memory(store.traits().name, size);
+  std::string text = detail::name_file_if_out_of_memory(store.traits().name,
+                                                        [&] { return std::string(size, '\0'); });
   const auto bytes = std::as_writable_bytes(std::span(text));
   store.remote() != nullptr ? store.remote()->fetch(offset, bytes) : store.read(offset, bytes);
   return text;
@@ -68,8 +71,10 @@ std::string read_start(Store& store) {
 }
 
 Front read_front(Store& store, const Poll& poll) {
-  return parse_front([&](Extent extent) { return read_text(store, extent.offset, extent.size); },
-                     store.traits().size, store.traits().name, poll);
+  return detail::name_file_if_out_of_memory(store.traits().name, [&] {
+    return parse_front([&](Extent extent) { return read_text(store, extent.offset, extent.size); },
+                       store.traits().size, store.traits().name, poll);
+  });
 }
 
 std::string read_listing(Store& store) {
