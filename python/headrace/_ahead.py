@@ -1,6 +1,7 @@
 """Reads ahead of a consumer that takes tensors in about a known order."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -40,7 +41,8 @@ class ReadAhead:
         self._source, self._cutouts, self._guess = source, cutouts, guess
         self._budget, self._stream = budget, stream
         self._lock = threading.Lock()
-        self._started: dict[int, _Started] = {}
+        # Finding a plain dict's first key takes time in proportion to the keys removed before it.
+        self._started: OrderedDict[int, _Started] = OrderedDict()
         self._held = 0
         self._frontier = 0
 

@@ -50,6 +50,10 @@ void Transfer::admit(Store& store, const Frames* frames) {
 void Transfer::add(Store& store, std::span<const Piece> pieces, bool will_wait) {
   throw_if_failed();
   if (pieces.empty()) return;
+  if (stores_.size() > 1) {
+    for (const Piece& piece : pieces)
+      stores_by_item_.emplace_hint(stores_by_item_.end(), piece.item, &store);
+  }
   const Terms& terms = ledger_.terms();
   // A long write stays whole, since reserving its blocks would wait for the part that had started.
   // A required route is refused before any of the pieces moves.
@@ -106,6 +110,11 @@ void Transfer::help(const Poll& poll) {
   }
 }
 
+void Transfer::check_store(Store& store) {
+  fail_if_thrown([&] { store.check_unchanged(); });
+  for (const Reason& reason : store.fallbacks()) ledger_.tally().fallback(reason);
+}
+
 void Transfer::wait(const Poll& poll, std::optional<std::size_t> item) {
   try {
     if (!ledger_.is_idle()) {
@@ -116,9 +125,13 @@ void Transfer::wait(const Poll& poll, std::optional<std::size_t> item) {
       }
     }
     throw_if_failed();
-    for (Store* store : stores_) {
-      fail_if_thrown([&] { store->check_unchanged(); });
-      for (const Reason& reason : store->fallbacks()) ledger_.tally().fallback(reason);
+    if (!item || stores_.size() == 1) {
+      for (Store* store : stores_) check_store(*store);
+      return;
+    }
+    for (auto at = stores_by_item_.lower_bound({*item, nullptr});
+         at != stores_by_item_.end() && at->first == *item; ++at) {
+      check_store(*at->second);
     }
   } catch (...) {
     cancel();

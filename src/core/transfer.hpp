@@ -1,7 +1,9 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "arena.hpp"
@@ -35,7 +37,8 @@ class Transfer {
   /// nothing else to do.
   void add(Store& store, std::span<const Piece> pieces, bool will_wait = false);
 
-  /// Returns once the item, or else every item, has moved, and no snapshot has changed.
+  /// Returns once the item, or else every item, has moved. Throws if a file that was opened as a
+  /// snapshot and holds any of those bytes has changed.
   void wait(const Poll& poll, std::optional<std::size_t> item = std::nullopt);
   /// Whether it has ended or failed by then.
   bool ends_within(std::chrono::milliseconds patience) {
@@ -50,12 +53,15 @@ class Transfer {
   void help(const Poll& poll);
   void fail_if_thrown(auto check);
   void throw_if_failed();
+  void check_store(Store& store);
 
   Pipeline& pipeline_;
   Ledger ledger_;
   Arena<96> arena_;
   Router router_;
   std::pmr::vector<Store*> stores_{arena_.get()};
+  /// Pairs of an item and a store that holds part of it. Empty if there is only one store.
+  std::set<std::pair<std::size_t, Store*>> stores_by_item_;
 };
 
 }  // namespace headrace

@@ -1,4 +1,5 @@
 import gc
+import os
 import time
 
 import numpy
@@ -57,3 +58,14 @@ def test_damage_ends_it(path):
     with pytest.raises(headrace.ChecksumError, match="tensor 'c' is damaged"):
         next(tensors)
     assert list(tensors) == []
+
+
+def test_taking_a_tensor_examines_only_its_own_shard(tmp_path):
+    """Examining every shard for each tensor would be quadratic."""
+    headrace.save({name: torch.ones(4) for name in "abc"}, tmp_path, max_shard_size=1)
+    tensors = headrace.iter_tensors(tmp_path, "cpu")
+    assert next(tensors)[0] == "a"
+    os.utime(max(tmp_path.glob("*.safetensors")), ns=(0, 0))
+    assert next(tensors)[0] == "b"
+    with pytest.raises(headrace.StorageError, match="was changed"):
+        next(tensors)
