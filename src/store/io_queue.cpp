@@ -3,8 +3,11 @@
 #include <sys/resource.h>
 
 #include <cerrno>
+#include <chrono>
+#include <thread>
 
 #include "blocking_pool.hpp"
+#include "counters.hpp"
 #include "fail.hpp"
 #include "system.hpp"
 
@@ -39,10 +42,19 @@ Reason uring_refusal(int code, std::uint64_t memlock) {
 }
 
 std::int64_t IoRequest::perform() const {
+  // The pauses double, and add up to 0.4 s.
+  constexpr unsigned most_retries = 12;
+  constexpr std::chrono::microseconds first_pause{100};
   const auto at = static_cast<off_t>(offset);
-  const ssize_t count = direction == Direction::read ? ::pread(fd, bytes.data(), bytes.size(), at)
-                                                     : ::pwrite(fd, bytes.data(), bytes.size(), at);
-  return count < 0 ? -errno : count;
+  for (unsigned retries = 0;; ++retries) {
+    const ssize_t count = direction == Direction::read
+                              ? ::pread(fd, bytes.data(), bytes.size(), at)
+                              : ::pwrite(fd, bytes.data(), bytes.size(), at);
+    if (count >= 0) return count;
+    if (errno != EAGAIN || retries == most_retries) return -errno;
+    Counters::shared().count_retry("would_block");
+    std::this_thread::sleep_for(first_pause * (1U << retries));
+  }
 }
 
 void SharedIoQueue::submit(IoRequest request) {

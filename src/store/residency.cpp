@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/uio.h>
+#include <sys/vfs.h>
 
 #include <algorithm>
 #include <chrono>
@@ -16,17 +17,22 @@ namespace {
 constexpr std::uint64_t most_samples = 4;
 // A sample takes as long as copying a page or two.
 constexpr std::uint64_t pages_per_sample = 32;
+// Of the calls that are skipped between two probes that wait: at most 255, or 1 GiB of chunks.
+constexpr int most_doublings = 8;
+constexpr int lustre_magic = 0x0BD00BD0;
 
 bool mincore_says_resident(std::byte* page) {
   unsigned char state = 1;
   return ::mincore(page, 1, &state) != 0 || (state & 1U) != 0;
 }
 
-std::int64_t blocks_read_by_this_thread() {
+rusage thread_usage() {
   rusage usage{};
   getrusage(RUSAGE_THREAD, &usage);
-  return usage.ru_inblock;
+  return usage;
 }
+
+std::int64_t context_switches(const rusage& usage) { return usage.ru_nvcsw + usage.ru_nivcsw; }
 
 }  // namespace
 
@@ -40,6 +46,7 @@ Residency::Residency(int fd, std::uint64_t file_size) : fd_(fd) {
 }
 
 bool Residency::is_cached(Extent extent) {
+  if (calls_to_skip_ > 0 && calls_to_skip_-- > 0) return false;
   // The pages differ from run to run, so that those an earlier probe cached do not mislead.
   thread_local std::minstd_rand random(
       static_cast<unsigned>(std::chrono::steady_clock::now().time_since_epoch().count()));
@@ -50,6 +57,7 @@ bool Residency::is_cached(Extent extent) {
     const std::uint64_t page = first + pages * part / parts + random() % (pages / parts);
     if (!has_page(page * page_size())) return false;
   }
+  if (waits_in_a_row_ > 0) waits_in_a_row_ = 0;
   return true;
 }
 
@@ -60,22 +68,45 @@ bool Residency::has_page(std::uint64_t offset) {
   return grown && mincore_says_resident(grown.bytes().data());
 }
 
-// Neither way waits for the drive.
 bool Residency::probe_page(std::uint64_t offset) {
-  const std::int64_t blocks_before = blocks_read_by_this_thread();
   if (can_read_without_waiting_) {
+    const std::int64_t blocks_before = thread_usage().ru_inblock;
     char byte = 0;
     const iovec one{&byte, 1};
-    if (::preadv2(fd_, &one, 1, static_cast<off_t>(offset), RWF_NOWAIT) < 0) {
-      if (errno == EAGAIN) return false;
-      can_read_without_waiting_ = false;
-    }
+    if (::preadv2(fd_, &one, 1, static_cast<off_t>(offset), RWF_NOWAIT) >= 0)
+      return thread_usage().ru_inblock == blocks_before;
+    if (errno == EAGAIN) return false;
+    can_read_without_waiting_ = false;
   }
-  // Overlay file systems refuse RWF_NOWAIT. There a page was absent if asking for it starts I/O.
-  if (!can_read_without_waiting_) {
-    posix_fadvise(fd_, static_cast<off_t>(offset), 1, POSIX_FADV_WILLNEED);
+  return probe_page_by_blocking_read(offset);
+}
+
+// For file systems that refuse RWF_NOWAIT.
+bool Residency::probe_page_by_blocking_read(std::uint64_t offset) {
+  // On an overlay of a local drive, this starts a read that is counted, and does not wait for it.
+  const rusage before = thread_usage();
+  posix_fadvise(fd_, static_cast<off_t>(offset), 1, POSIX_FADV_WILLNEED);
+  if (thread_usage().ru_inblock != before.ru_inblock) return false;
+
+  // Lustre ignores that advice, and FUSE does not count its reads. There the page was absent if
+  // reading it gives the CPU away. A FUSE daemon may preempt this thread before it can sleep.
+  char byte = 0;
+  const bool has_read = ::pread(fd_, &byte, 1, static_cast<off_t>(offset)) >= 0;
+  const rusage after = thread_usage();
+  if (has_read && after.ru_inblock == before.ru_inblock &&
+      context_switches(after) == context_switches(before)) {
+    return true;
   }
-  return blocks_read_by_this_thread() == blocks_before;
+  const int waits = waits_in_a_row_;
+  waits_in_a_row_ = std::min(waits + 1, most_doublings);
+  calls_to_skip_ = (1 << waits) - 1;
+  return false;
+}
+
+void stop_read_ahead(int fd) {
+  struct statfs mount{};
+  if (::fstatfs(fd, &mount) == 0 && mount.f_type == lustre_magic) return;
+  posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
 }
 
 }  // namespace headrace

@@ -12,7 +12,7 @@ namespace headrace {
 /// A wrong estimate costs only time. Thread-safe.
 class Residency {
  public:
-  /// Does not own `fd`, on which read-ahead must be off unless it `uses_mincore`.
+  /// Does not own `fd`. Unless it `uses_mincore`, call `stop_read_ahead(fd)` before `is_cached`.
   Residency(int fd, std::uint64_t file_size);
 
   bool is_cached(Extent extent);
@@ -23,10 +23,19 @@ class Residency {
  private:
   bool has_page(std::uint64_t offset);
   bool probe_page(std::uint64_t offset);
+  bool probe_page_by_blocking_read(std::uint64_t offset);
 
   const int fd_;
   Mapping view_;  // never touched
   std::atomic<bool> can_read_without_waiting_ = true;
+  // A probe that waits for storage is slow, so after several in a row, `is_cached` answers false
+  // for some calls without probing.
+  std::atomic<int> waits_in_a_row_ = 0;
+  std::atomic<int> calls_to_skip_ = 0;
 };
+
+/// Keeps small reads of `fd` from filling the page cache with the bytes that follow them. It does
+/// nothing on Lustre, which needs its read-ahead to fetch even one large read in large requests.
+void stop_read_ahead(int fd);
 
 }  // namespace headrace

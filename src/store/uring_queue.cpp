@@ -8,6 +8,7 @@
 #include <deque>
 #include <thread>
 
+#include "counters.hpp"
 #include "handles.hpp"
 #include "io_queue.hpp"
 #include "threads.hpp"
@@ -58,7 +59,7 @@ class UringQueue final : public IoQueue {
 
   void submit(IoRequest request) override {
     const std::lock_guard lock(mutex_);
-    waiting_.push_back(std::make_unique<IoRequest>(std::move(request)));
+    waiting_.push_back(std::make_unique<Submission>(Submission{std::move(request)}));
     // If others wait before it, the thread has been rung already, or wakes when a request ends.
     if (waiting_.size() == 1) eventfd_write(doorbell_.get(), 1);
   }
@@ -66,24 +67,41 @@ class UringQueue final : public IoQueue {
  private:
   static constexpr unsigned entries = 128;
 
+  struct Submission {
+    IoRequest request;
+    bool is_retry = false;
+  };
+
   void run() {
     while (prepare()) {
       // What the kernel did not take stays in the ring, and goes with the next call.
       if (io_uring_submit_and_wait(&ring_, 1) < 0)
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
       for (io_uring_cqe* event = nullptr; io_uring_peek_cqe(&ring_, &event) == 0;) {
-        const std::unique_ptr<IoRequest> request(
-            static_cast<IoRequest*>(io_uring_cqe_get_data(event)));
+        std::unique_ptr<Submission> submission(
+            static_cast<Submission*>(io_uring_cqe_get_data(event)));
         const int result = event->res;
         io_uring_cqe_seen(&ring_, event);
-        if (request) {
+        if (submission) {
           --in_flight_;
-          request->done(result);
+          complete(std::move(submission), result);
         } else {
           listening_ = false;
         }
       }
     }
+  }
+
+  // The kernel first tries a request without blocking, and reports -EAGAIN if, for example, the
+  // drive's queue was full. The retry runs in a kernel worker, which may block. If that gives
+  // -EAGAIN too, this thread makes the call itself.
+  void complete(std::unique_ptr<Submission> submission, int result) {
+    const IoRequest& request = submission->request;
+    if (result != -EAGAIN) return request.done(result);
+    Counters::shared().count_retry("would_block");
+    if (std::exchange(submission->is_retry, true)) return request.done(request.perform());
+    const std::lock_guard lock(mutex_);
+    waiting_.push_front(std::move(submission));
   }
 
   // Fills the submission queue. False when it is time to stop.
@@ -97,12 +115,14 @@ class UringQueue final : public IoQueue {
     }
     const std::lock_guard lock(mutex_);
     for (; !waiting_.empty() && in_flight_ < entries - 1; ++in_flight_, waiting_.pop_front()) {
-      IoRequest* request = waiting_.front().release();
+      Submission* submission = waiting_.front().release();
+      const IoRequest& request = submission->request;
       io_uring_sqe* entry = io_uring_get_sqe(&ring_);
-      io_uring_prep_rw(request->direction == Direction::read ? IORING_OP_READ : IORING_OP_WRITE,
-                       entry, request->fd, request->bytes.data(),
-                       static_cast<unsigned>(request->bytes.size()), request->offset);
-      io_uring_sqe_set_data(entry, request);
+      io_uring_prep_rw(request.direction == Direction::read ? IORING_OP_READ : IORING_OP_WRITE,
+                       entry, request.fd, request.bytes.data(),
+                       static_cast<unsigned>(request.bytes.size()), request.offset);
+      if (submission->is_retry) io_uring_sqe_set_flags(entry, IOSQE_ASYNC);
+      io_uring_sqe_set_data(entry, submission);
     }
     return !stopping_;
   }
@@ -114,7 +134,7 @@ class UringQueue final : public IoQueue {
   unsigned in_flight_ = 0;
 
   std::mutex mutex_;  // guards the next two
-  std::deque<std::unique_ptr<IoRequest>> waiting_;
+  std::deque<std::unique_ptr<Submission>> waiting_;
   bool stopping_ = false;
 
   std::thread thread_;
