@@ -1,9 +1,10 @@
 import contextlib
+import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from . import _native
+from . import _frameworks, _native
 from ._arguments import Path, native_engine, path_of, text_of
 from ._buffers import memory_of
 from ._engine import Engine
@@ -151,7 +152,16 @@ class File:
         handle = stream if stream is None else named_stream(stream)
         route = require if require is None else text_of(require, "require")
         native = self._opened().start(writes, ranges, memory_of, handle, route)
+        if not writes:
+            _tell_autograd(ranges)
         return FileTransfer(native, self if self._unseen.add(native) else None)
+
+
+def _tell_autograd(ranges: list[tuple[Any, int]]) -> None:
+    """Makes a backward pass fail if it needs values that a read overwrites."""
+    if torch := sys.modules.get("torch"):
+        tensors = [buffer for buffer, _ in ranges if isinstance(buffer, torch.Tensor)]
+        _frameworks.named("pt").mark_changed(tensors)
 
 
 def _listed(ranges: Iterable[tuple[Any, int]]) -> list[tuple[Any, int]]:

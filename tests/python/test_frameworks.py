@@ -1,6 +1,7 @@
 """NumPy, JAX and CuPy, and PyTorch's streams and allocator."""
 
 import contextlib
+import types
 
 import numpy
 import pytest
@@ -10,6 +11,7 @@ import torch
 from files import assert_same, write
 
 import headrace
+from headrace import _frameworks
 
 PLAIN = {"f": ("F32", [7, 5]), "scalar": ("I8", []), "none": ("F16", [0, 3]), "b": ("BOOL", [3])}
 
@@ -59,6 +61,45 @@ def test_a_tensor_with_no_memory_is_refused(path):
     write(path, {"w": ("F32", [5])})
     with torch._subclasses.FakeTensorMode(), pytest.raises(headrace.ArgumentError, match="'w'"):
         headrace.load(path, "cpu", dtype="float16")
+
+
+@pytest.mark.parametrize("device", [None, "cuda", torch.device("cuda")])
+def test_the_current_gpu_is_pytorchs(monkeypatch, device):
+    """PyTorch can hold a current device that it has not yet told the CUDA runtime."""
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    adapter = _frameworks.named("pt")
+    assert (adapter(device).ordinal, adapter(device).device) == (3, torch.device("cuda:3"))
+    assert adapter("cuda:1").ordinal == 1
+
+
+@pytest.mark.parametrize(("default", "wanted"), [(0, 2), (1, 5), (None, 2)])
+def test_the_current_gpu_of_jax_is_its_default_or_else_its_first(monkeypatch, default, wanted):
+    import jax
+
+    gpus = [types.SimpleNamespace(local_hardware_id=ordinal) for ordinal in (2, 5)]
+    usual = jax.devices("cpu")[0] if default is None else gpus[default]
+    adapter = _frameworks.named("jax")
+    monkeypatch.setattr(jax, "local_devices", lambda backend: gpus)
+    monkeypatch.setattr(adapter, "usual_device", lambda _: usual)
+    assert (adapter(None).ordinal, adapter("cuda").ordinal) == (wanted, wanted)
+
+
+def test_autograd_notices_a_file_read_into_a_tensor_that_it_needs(path, device):
+    path.write_bytes(bytes(16))
+    weight = torch.ones(4, device=device, requires_grad=True)
+    with torch.inference_mode():
+        untracked = torch.ones(4, device=device)
+    with headrace.open(path, "r+") as file:
+        file.read(untracked).result()
+        batch = torch.ones(4, device=device)
+        loss = (weight * batch).sum()
+        file.write(batch).result()
+        loss.backward(retain_graph=True)
+        file.read(batch).result()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 @pytest.mark.gpu

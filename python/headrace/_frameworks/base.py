@@ -101,11 +101,16 @@ class Framework(abc.ABC):
         """Tells the framework that these are being written in place."""
 
 
-def ordinal_of(device: object) -> int:
-    """The device that a number, a name or a torch.device stands for. None is the current GPU."""
+def ordinal_of(device: object) -> int | None:
+    """The device that a number, a name or a torch.device stands for.
+
+    The result is None for None and "cuda", which mean the current GPU. Each framework has its own
+    record of that, which can differ from the CUDA runtime's.
+    """
     if isinstance(device, int) and not isinstance(device, bool):
         device = f"cuda:{device}"
-    return _native.parse_device("cuda" if device is None else text_of(str(device), "the device"))
+    name = "cuda" if device is None else text_of(str(device), "the device")
+    return None if name == "cuda" else _native.parse_device(name)
 
 
 def stream_handle(stream: Any) -> int:

@@ -19,15 +19,15 @@ def _borrow(handle: int) -> Any:
 
 class Cupy(Framework):
     def __init__(self, device: object) -> None:
-        self.ordinal = device.id if isinstance(device, cupy.cuda.Device) else ordinal_of(device)
-        if self.ordinal == HOST:
+        ordinal = device.id if isinstance(device, cupy.cuda.Device) else ordinal_of(device)
+        if ordinal == HOST:
             raise ArgumentError("CuPy arrays are on a GPU; use framework='np' for the host")
-        self._device = cupy.cuda.Device(self.ordinal)
         try:
-            with self._device:
-                pass
+            with cupy.cuda.Device(ordinal) as self._device:  # None is CuPy's current GPU
+                self.ordinal = self._device.id
         except cupy.cuda.runtime.CUDARuntimeError as error:
-            raise DeviceError(f"CuPy cannot use cuda:{self.ordinal}: {error}") from None
+            name = "a GPU" if ordinal is None else f"cuda:{ordinal}"
+            raise DeviceError(f"CuPy cannot use {name}: {error}") from None
 
     @classmethod
     def usual_device(cls) -> object:

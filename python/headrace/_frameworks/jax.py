@@ -16,11 +16,15 @@ class Jax(Framework):
     def __init__(self, device: Any) -> None:
         if isinstance(device, jax.Device):
             device = device.local_hardware_id if device.platform == "gpu" else device.platform
-        self.ordinal = ordinal_of(device)
+        ordinal = ordinal_of(device)
         try:
-            jax.local_devices(backend="cpu" if self.ordinal == HOST else "gpu")
+            devices = jax.local_devices(backend="cpu" if ordinal == HOST else "gpu")
         except RuntimeError as error:
             raise DeviceError(f"JAX cannot use that device: {error}") from None
+        if ordinal is None:
+            default: Any = self.usual_device()
+            ordinal = (default if default in devices else devices[0]).local_hardware_id
+        self.ordinal = ordinal
 
     @classmethod
     def usual_device(cls) -> object:

@@ -11,8 +11,8 @@ from .dtypes import COMMON_NAMES, stored_name
 
 class Numpy(Framework):
     def __init__(self, device: object) -> None:
-        self.ordinal = HOST if device is None else ordinal_of(device)
-        if self.ordinal != HOST:
+        self.ordinal = HOST
+        if device is not None and ordinal_of(device) != HOST:
             raise ArgumentError(f"NumPy arrays are on the host, not on {device!r}")
 
     def native_dtype(self, stored: str) -> Any:

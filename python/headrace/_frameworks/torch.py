@@ -16,18 +16,9 @@ _ROUNDING, _LARGEST_SMALL = 512, 1 << 20
 
 class Torch(Framework):
     def __init__(self, device: object) -> None:
-        self.ordinal = ordinal_of(device)
+        ordinal = ordinal_of(device)
+        self.ordinal = HOST if ordinal == HOST else _usable_gpu(ordinal)
         self.device = torch.device("cpu" if self.ordinal == HOST else f"cuda:{self.ordinal}")
-        if self.ordinal == HOST:
-            return
-        try:
-            torch.cuda.init()  # type: ignore[no-untyped-call]
-        except (AssertionError, RuntimeError) as error:
-            raise DeviceError(
-                f'PyTorch can use no GPU: {error}; load to the device "cpu"'
-            ) from None
-        if self.ordinal >= (count := torch.cuda.device_count()):
-            raise DeviceError(f"there is no GPU {self.device}: this process sees {count}")
 
     def native_dtype(self, stored: str) -> Any:
         dtype = getattr(torch, COMMON_NAMES.get(stored, stored), None)
@@ -88,7 +79,7 @@ class Torch(Framework):
     @classmethod
     def view(cls, tensor: Any) -> View:
         if tensor.device.type not in ("cpu", "cuda"):
-            hint = "; give it memory with to_empty()" if tensor.is_meta else ""
+            hint = "; pass its module to load_into, which gives it memory" if tensor.is_meta else ""
             raise ArgumentError(f"it is on the device {tensor.device}{hint}")
         if not is_plain(tensor):
             hint = (
@@ -113,6 +104,21 @@ class Torch(Framework):
         for tensor in tensors:
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
+
+
+def _usable_gpu(ordinal: int | None) -> int:
+    """Checks that PyTorch can use the GPU. None is this thread's current one."""
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except (AssertionError, RuntimeError) as error:
+        raise DeviceError(
+            f'no GPU can be used by PyTorch: {error}; load to the device "cpu"'
+        ) from None
+    if ordinal is None:
+        return torch.cuda.current_device()
+    if ordinal >= (count := torch.cuda.device_count()):
+        raise DeviceError(f"there is no GPU cuda:{ordinal}: this process sees {count}")
+    return ordinal
 
 
 def _unused(stats: dict[str, Any]) -> int:
