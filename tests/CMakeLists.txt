@@ -25,6 +25,8 @@ add_dependencies(headrace_tests fake_cufile)
 # The Python tests build these for themselves. Here they meet the warnings and the linter.
 add_library(watched_calls MODULE support/watched_calls.cpp)
 headrace_warnings(watched_calls)
+add_library(old_cufile MODULE support/old_cufile.cpp)
+headrace_warnings(old_cufile)
 if(HEADRACE_HAS_CUDA)
   add_library(nvtx_tool MODULE support/nvtx_tool.cpp)
   target_include_directories(nvtx_tool SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

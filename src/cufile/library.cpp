@@ -47,8 +47,9 @@ Library::Library(void* loaded)
 Library* Library::load(const fs::path& path, std::string& failures) {
   static auto& mutex = *new std::mutex;
   static auto& by_handle = *new std::map<void*, Library*>;
-  // Under the drop-in, the library's calls to its own functions must not come to ours.
-  const int binding = dlsym(RTLD_DEFAULT, drop_in_mark) != nullptr ? RTLD_DEEPBIND : 0;
+  // The library's calls to its own functions must not bind to the drop-in, or to the other
+  // libcufile that PyTorch has loaded.
+  const int binding = dlsym(RTLD_DEFAULT, "cuFileRead") != nullptr ? RTLD_DEEPBIND : 0;
   void* loaded = dlopen(fs::absolute(path).c_str(), RTLD_LAZY | RTLD_LOCAL | binding);
   if (loaded == nullptr) {
     failures += fmt::format(" ({})", dlerror());
@@ -69,9 +70,14 @@ Library& Library::find(const fs::path& path) {
   constexpr std::array<std::string_view, 2> folders{"cu13/lib", "cufile/lib"};
   const auto candidates = path.empty() ? library_candidates(names, folders) : std::vector{path};
   std::string failures;
+  // PyTorch loads its own libcufile first, which may be too old to have counters.
+  Library* first = nullptr;
   for (const fs::path& candidate : candidates) {
-    if (Library* library = load(candidate, failures)) return *library;
+    Library* library = load(candidate, failures);
+    if (library != nullptr && library->calls_.cuFileGetStatsL3 != nullptr) return *library;
+    if (first == nullptr) first = library;
   }
+  if (first != nullptr) return *first;
   throw Refusal({"no_cufile_library",
                  fmt::format("NVIDIA's libcufile cannot be loaded{}.", failures),
                  "Run 'pip install nvidia-cufile', or give its path in HEADRACE_CUFILE_LIBRARY."});

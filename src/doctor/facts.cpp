@@ -40,7 +40,7 @@ void fields(Host& of, auto f) {
   FIELD(options_error), FIELD(direct_disabled), FIELD(gds), FIELD(cufile_config_error);
   FIELD(cufile_flags), FIELD(cufile_lists), FIELD(nvfs_hooks), FIELD(has_peer_memory),
       FIELD(nvidia_driver);
-  FIELD(has_static_bar1), FIELD(kernel_has_p2pdma), FIELD(nvme_multipath);
+  FIELD(has_static_bar1), FIELD(kernel_has_p2pdma), FIELD(nvme_multipath), FIELD(uses_dmabuf);
 }
 
 void fields(Reason& of, auto f) { FIELD(code), FIELD(message), FIELD(fix); }

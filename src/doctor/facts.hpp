@@ -75,6 +75,7 @@ struct Host {
   /// Whether each storage driver has the hook that nvidia-fs needs. Empty if that is not known.
   std::map<std::string, bool> nvfs_hooks;
   std::optional<bool> has_peer_memory;
+  bool uses_dmabuf = false;   ///< cuFile registers GPU memory for RDMA without nvidia_peermem.
   std::string nvidia_driver;  ///< Its line in /proc.
   std::optional<bool> has_static_bar1;
   std::optional<bool> kernel_has_p2pdma;

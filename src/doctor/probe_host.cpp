@@ -8,6 +8,7 @@
 #include "probes.hpp"
 #include "sysfs.hpp"
 #include "system.hpp"
+#include "text.hpp"
 
 namespace headrace::checkup {
 namespace {
@@ -25,8 +26,10 @@ std::optional<bool> has_line_with(const fs::path& path, std::string_view text) {
 void probe_cufile_config(Host& host, const fs::path& root) {
   try {
     const cufile::Config config(root);
-    for (const auto* key : {"properties.allow_compat_mode", "block.nvme.use_pci_p2pdma",
-                            "fs.weka.rdma_write_support", "fs.gpfs.gds_write_support"}) {
+    for (const auto* key :
+         {"properties.allow_compat_mode", "block.nvme.use_pci_p2pdma",
+          "block.nvmeof.use_pci_p2pdma", "block.raid.use_pci_p2pdma", "fs.virtiofs.use_pci_p2pdma",
+          "fs.weka.rdma_write_support", "fs.gpfs.gds_write_support"}) {
       if (const auto flag = config.flag(key)) host.cufile_flags[key] = *flag;
     }
     for (const auto* key : {"denylist.mounts", "denylist.filesystems", "denylist.devices",
@@ -35,6 +38,8 @@ void probe_cufile_config(Host& host, const fs::path& root) {
                             "fs.gpfs.rdma_dev_addr_list", "fs.weka.rdma_dev_addr_list"}) {
       if (auto list = config.list(key); !list.empty()) host.cufile_lists[key] = std::move(list);
     }
+    host.uses_dmabuf = config.text("properties.rdma_peer_type") == "dmabuf" ||
+                       parse_flag(variable({"CUFILE_DMABUF_ENABLE"})) == true;
     host.gds = cufile::read_node_state(config, root);
   } catch (const Error& error) {
     host.cufile_config_error = error.what();

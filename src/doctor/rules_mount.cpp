@@ -63,7 +63,9 @@ void judge_stack(Case& at, const Mount& mount) {
 
   const bool is_parallel = is_one_of(mount.type, {"wekafs", "gpfs", "beegfs"});
   const auto ends_in_hardware = [](const Layer& layer) { return !layer.transport.empty(); };
-  if (!is_parallel && !is_one_of(mount.type, {"ext4", "xfs", "nfs", "nfs4", "lustre"})) {
+  if (mount.type == "virtiofs") {
+    at.unknown({"drive", "virtiofs does not show the host's storage.", ""});
+  } else if (!is_parallel && !is_one_of(mount.type, {"ext4", "xfs", "nfs", "nfs4", "lustre"})) {
     at.unknown({"file_system", fmt::format("cuFile is not known to serve {}.", mount.type), ""});
   } else if (is_parallel) {
     at.unknown({"drive", fmt::format("{} does not show which network it uses.", mount.type),
@@ -116,14 +118,17 @@ void judge_user_rdma(Case& at, const Mount& mount, const Host& host) {
   if (!is_weka && mount.type != "gpfs") {
     return at.pass("peer_memory", fmt::format("{} does not need nvidia_peermem.", mount.type));
   }
-  if (!host.has_peer_memory) {
+  if (host.uses_dmabuf) {
+    at.pass("peer_memory", "cuFile is set to use DMA-BUF, which needs no nvidia_peermem.");
+  } else if (!host.has_peer_memory) {
     at.unknown({"peer_memory", "The kernel's modules cannot be listed.", ""});
   } else if (*host.has_peer_memory) {
     at.pass("peer_memory", "nvidia_peermem is loaded.");
   } else {
     at.presume_blocked({"no_peer_memory",
                         fmt::format("{} needs nvidia_peermem, which is not loaded.", mount.type),
-                        "Run 'modprobe nvidia_peermem'."});
+                        "Run 'modprobe nvidia_peermem', or set properties.rdma_peer_type to "
+                        "\"dmabuf\" in cufile.json."});
   }
   const std::string own = is_weka ? "fs.weka." : "fs.gpfs.";
   if (!host.gds) return;

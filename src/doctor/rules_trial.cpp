@@ -23,7 +23,8 @@ void judge_ending(Case& at) {
       facts.ending == "hung" ? "cufile_hung" : "cufile_crashed",
       fmt::format("libcufile {} as it {}.", how,
                   facts.step == "cufile_read" ? "read" : "was loaded"),
-      "Install a libcufile that matches the driver. Until then set HEADRACE_DIRECT=false."};
+      "Install a libcufile that matches the driver, and give its path in HEADRACE_CUFILE_LIBRARY, "
+      "since PyTorch loads its own. Until then set HEADRACE_DIRECT=false."};
   // It may only have been slow.
   facts.ending == "hung" ? at.unknown(reason) : at.block(reason);
 }
@@ -39,7 +40,9 @@ void judge_library(Case& at, int version) {
        fmt::format("libcufile is {}, and has no counters, so Headrace cannot prove DMA and does "
                    "not take it.",
                    name),
-       "Install cuFile 1.15 or later, as by 'pip install nvidia-cufile'."});
+       "Install cuFile 1.15 or later, as by 'pip install -U nvidia-cufile'. If it is not in the "
+       "job's Python environment, give its path in HEADRACE_CUFILE_LIBRARY (the option "
+       "cufile_library), since PyTorch loads its own."});
 }
 
 void judge_read(Case& at) {

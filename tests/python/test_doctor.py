@@ -12,7 +12,7 @@ import time
 
 import pytest
 import torch
-from native import ROOT
+from native import ROOT, build_library
 
 import headrace
 
@@ -237,6 +237,40 @@ def test_a_bad_libcufile_is_a_finding(
     assert codes(verdict)[code] == severity
     assert verdict["storage"]["layers"], "what came before is kept"
     assert not probes_of(data)
+
+
+@pytest.fixture
+def captured(run, data, tmp_path):
+    def capture():
+        run("doctor", data, "--capture", tmp_path / "facts.json")
+        return json.loads((tmp_path / "facts.json").read_text())
+
+    return capture
+
+
+def test_a_newer_libcufile_is_taken_over_an_old_one_that_is_loaded(
+    captured, doctor, data, fake_cufile, tmp_path, monkeypatch
+):
+    old = build_library("old_cufile.cpp", tmp_path / "libcufile.so.0", "-Wl,-soname,libcufile.so.0")
+    monkeypatch.setenv("LD_PRELOAD", f"{os.environ.get('LD_PRELOAD', '')} {old}")  # as PyTorch does
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(fake_cufile.parent), prepend=os.pathsep)
+    assert captured()["trial"]["cufile_version"] >= 1150
+    monkeypatch.setenv("HEADRACE_CUFILE_LIBRARY", str(old))
+    (finding,) = (each for each in doctor(data)["findings"] if each["code"] == "old_cufile")
+    assert "HEADRACE_CUFILE_LIBRARY" in finding["fix"]
+
+
+def test_the_switches_of_p2pdma_and_dmabuf_are_captured(captured, tmp_path, monkeypatch):
+    on = {"use_pci_p2pdma": True}
+    config = {"block": {"raid": on, "nvmeof": on}, "fs": {"virtiofs": on}}
+    (tmp_path / "cufile.json").write_text(
+        json.dumps(config | {"properties": {"rdma_peer_type": "dmabuf"}})
+    )
+    monkeypatch.setenv("CUFILE_ENV_PATH_JSON", str(tmp_path / "cufile.json"))
+    host = captured()["host"]
+    sections = ("block.raid", "block.nvmeof", "fs.virtiofs")
+    assert host["cufile_flags"] == {f"{section}.use_pci_p2pdma": True for section in sections}
+    assert host["uses_dmabuf"]
 
 
 def probes_of(path):

@@ -138,6 +138,53 @@ def test_the_first_blocker_is_the_cause_and_not_the_symptom(judge, facts, case):
     assert words in verdict["summary"]
 
 
+RAID0 = {"kind": "md", "name": "md0", "detail": "raid0"}
+FABRIC = NVME | {"transport": "rdma"}
+
+
+@pytest.mark.parametrize(
+    ("layers", "file_system", "switch", "host", "unmet"),
+    [
+        ([NVME], "ext4", "block.nvme", {}, None),
+        ([RAID0, NVME], "ext4", "block.raid", {"kernel": "7.1.0-3-generic"}, None),
+        ([RAID0, NVME], "ext4", "block.raid", {"architecture": "aarch64"}, None),
+        ([RAID0, NVME], "ext4", "block.raid", {"kernel": "7.0.9"}, "Linux 7.1"),
+        ([RAID0, NVME], "ext4", "block.nvme", {"kernel": "7.1.0"}, "block.raid.use_pci_p2pdma"),
+        ([RAID0 | {"detail": "raid5"}, NVME], "xfs", "block.raid", {"kernel": "7.2"}, "RAID 0"),
+        ([FABRIC], "xfs", "block.nvmeof", {"nvme_multipath": True}, None),
+        ([FABRIC], "xfs", "block.nvme", {}, "block.nvmeof.use_pci_p2pdma"),
+        ([], "virtiofs", "fs.virtiofs", {"nvme_multipath": True}, None),
+        ([], "virtiofs", "block.nvme", {}, "fs.virtiofs.use_pci_p2pdma"),
+        ([], "lustre", "block.nvme", {}, "does not serve lustre"),
+    ],
+)
+def test_each_kind_of_storage_has_its_own_needs_for_p2pdma(
+    judge, facts, layers, file_system, switch, host, unmet
+):
+    facts["trial"].update(route="", file="")
+    facts["storage"]["layers"][1:] = []
+    facts.mount(*layers, type=file_system)
+    facts["host"]["gds"].update(has_driver=False, uses_p2pdma=True)
+    facts["host"].update(nvme_multipath=False, cufile_flags={f"{switch}.use_pci_p2pdma": True})
+    facts["host"].update(host)
+    verdict = judge()
+    blockers = [each["message"] for each in verdict["findings"] if each["severity"] == "blocker"]
+    assert len(blockers) == (1 if unmet else 0), blockers
+    assert all(unmet in message for message in blockers)
+
+
+@pytest.mark.parametrize("file_system", ["wekafs", "gpfs"])
+def test_dmabuf_needs_no_peer_memory_module(judge, facts, file_system):
+    facts["trial"].update(route="", file="")
+    facts.mount(type=file_system)
+    facts["host"]["gds"]["uses_p2pdma"] = True
+    assert found(judge(), "blocker") == ["no_peer_memory"]
+    facts["host"]["uses_dmabuf"] = True
+    verdict = judge()
+    assert found(verdict, "blocker") == []
+    assert "p2pdma_unmet" not in found(verdict, "warning")
+
+
 WARNINGS = {
     "ACS on": (DRIVE_PORT, {"acs": 0x1D}, "acs_on"),
     "narrow link": (DRIVE, {"width": 2}, "link_downtrained"),
