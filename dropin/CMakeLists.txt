@@ -7,7 +7,8 @@ else()
 endif()
 
 add_library(dropin_core MODULE batches.cpp buffers.cpp calls.cpp driver.cpp file_handle.cpp
-            files.cpp parameters.cpp recorder.cpp statistics.cpp ${stream_sources})
+            files.cpp parameters.cpp recorder.cpp reopened_files.cpp statistics.cpp
+            ${stream_sources})
 set_target_properties(dropin_core PROPERTIES OUTPUT_NAME headrace-cufile)
 target_include_directories(dropin_core PRIVATE
                            $<TARGET_PROPERTY:headrace_cufile,INCLUDE_DIRECTORIES>

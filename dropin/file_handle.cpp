@@ -26,24 +26,16 @@ std::uint64_t drive_of(int fd) {
   return facts.st_dev;
 }
 
-std::string path_of(int fd) { return fmt::format("/proc/self/fd/{}", fd); }
-
-// The engine needs descriptors both with O_DIRECT and without, so it opens its own.
-File reopen(int fd, int flags) {
-  try {
-    const OpenMode mode = (flags & O_ACCMODE) == O_RDONLY ? OpenMode::read : OpenMode::update;
-    return File(path_of(fd), mode, process().engine);
-  } catch (const Error& error) {
-    throw Failure(error.system_error() == EACCES ? permission_denied : new_descriptor_failed);
-  }
+OpenMode mode_of(int flags) {
+  return (flags & O_ACCMODE) == O_RDONLY ? OpenMode::read : OpenMode::update;
 }
 
 }  // namespace
 
 FileHandle::FileHandle(int fd)
-    : fd_(fd), flags_(checked_flags(fd)), drive_(drive_of(fd)), file_(reopen(fd, flags_)) {
+    : fd_(fd), flags_(checked_flags(fd)), drive_(drive_of(fd)), file_(fd, mode_of(flags_)) {
   try {
-    if ((flags_ & O_DIRECT) != 0) file_.read({}, 0, {.require = Route::staged}).result();
+    if ((flags_ & O_DIRECT) != 0) file_->read({}, 0, {.require = Route::staged}).result();
   } catch (const Error&) {
     can_bypass_cache_ = false;
   }
@@ -137,9 +129,9 @@ ssize_t FileHandle::move_by_engine(const Call& call, DeviceId device) const {
   if ((flags_ & O_ACCMODE) == (reads ? O_WRONLY : O_RDONLY)) throw Failure(EBADF);
   const TransferOptions options{std::nullopt, route_for(call), true};
   const auto offset = static_cast<std::uint64_t>(call.offset);
-  const Report report = reads ? file_.read(call.memory, offset, options).result()
-                              : file_.write(call.memory, offset, options).result();
-  if (!reads && (flags_ & O_DSYNC) != 0) file_.sync();
+  const Report report = reads ? file_->read(call.memory, offset, options).result()
+                              : file_->write(call.memory, offset, options).result();
+  if (!reads && (flags_ & O_DSYNC) != 0) file_->sync();
   process().recorder.add(call.direction, device, report);
   process().statistics.count(call.direction, device, report);
   return static_cast<ssize_t>(report.bytes);

@@ -8,6 +8,7 @@
 
 #include "direction.hpp"
 #include "headrace/file.hpp"
+#include "reopened_files.hpp"
 
 namespace headrace::dropin {
 
@@ -45,7 +46,7 @@ class FileHandle {
   const int fd_;
   const int flags_;
   const std::uint64_t drive_;
-  const File file_;
+  const ReopenedFile file_;
   bool can_bypass_cache_ = true;
   void* theirs_ = nullptr;
 };

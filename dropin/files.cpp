@@ -1,8 +1,8 @@
 // Registering files, and the synchronous calls.
 #include "files.hpp"
 
-#include <algorithm>
 #include <span>
+#include <utility>
 
 #include "calls.hpp"
 #include "process.hpp"
@@ -34,15 +34,14 @@ ssize_t move_each(Direction direction, void* handle, const Buffer* buffers, size
 void* Files::add(int fd) {
   auto file = std::make_shared<FileHandle>(fd);
   const std::lock_guard lock(mutex_);
-  expect(
-      std::ranges::none_of(by_handle_, [&](const auto& each) { return each.second->fd() == fd; }),
-      handle_already_registered);
+  expect(descriptors_.insert(fd).second, handle_already_registered);
   return by_handle_.emplace(file.get(), file).first->first;
 }
 
 void Files::remove(void* handle) {
   std::unique_lock lock(mutex_);
   const auto removed = by_handle_.extract(handle);
+  if (removed) descriptors_.erase(removed.mapped()->fd());
   lock.unlock();
 }
 

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <shared_mutex>
 
 #include "file_handle.hpp"
@@ -19,6 +20,7 @@ class Files {
  private:
   std::shared_mutex mutex_;
   std::map<void*, std::shared_ptr<const FileHandle>> by_handle_;
+  std::set<int> descriptors_;
 };
 
 }  // namespace headrace::dropin

@@ -8,6 +8,7 @@
 #include "headrace/engine.hpp"
 #include "parameters.hpp"
 #include "recorder.hpp"
+#include "reopened_files.hpp"
 #include "session.hpp"
 #include "statistics.hpp"
 
@@ -29,6 +30,7 @@ struct Process {
   Parameters parameters;
   Statistics statistics{parameters.stats_level()};
   Recorder recorder;
+  ReopenedFiles reopened;
   Files files;
   Buffers buffers;
   /// Runs the entries of batches, and the storage half of stream calls.

@@ -39,6 +39,34 @@ assert open(path, "rb").read() == data[5:13] + bytes(3) + data[5:]
     assert report["not_direct"]
 
 
+def test_deregistering_a_file_keeps_the_programs_lock_on_it(run_script):
+    script = """
+import fcntl
+def is_locked():
+    if os.fork() == 0:
+        try:
+            fcntl.lockf(os.open(path, os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os._exit(1)
+        os._exit(0)
+    return os.wait()[1] != 0
+def descriptors_after_one_use():
+    code, handle = try_register(fd)
+    assert (code, lib.cuFileWrite(handle, data, 8192, 0, 0)) == (0, 8192)
+    lib.cuFileHandleDeregister(handle)
+    return len(os.listdir("/proc/self/fd"))
+fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
+unlocked = descriptors_after_one_use()
+fcntl.lockf(fd, fcntl.LOCK_EX)
+assert len({descriptors_after_one_use() for _ in range(5)}) == 1
+assert is_locked()
+fcntl.lockf(fd, fcntl.LOCK_UN)
+assert not is_locked()
+assert descriptors_after_one_use() == unlocked
+"""
+    assert run_script(START + script)["written_bytes"] == 7 * 8192
+
+
 def test_failures_follow_cufiles_conventions(run_script):
     script = """
 fd = os.open(path, os.O_RDONLY | os.O_CREAT)
