@@ -120,6 +120,16 @@ void find_bottleneck(detail::Forecast& forecast,
   forecast.is_held_by_hop = forecast.rate >= near_ceiling * rate_of(forecast.slowest_hop);
 }
 
+double predict_seconds(const detail::Forecast& job, const ScratchTimes& times,
+                       std::uint64_t bytes) {
+  const double scale = static_cast<double>(bytes) / static_cast<double>(times.bytes);
+  if (job.job == "warm_load") return times.fixed_seconds + times.warm_seconds * scale;
+  const double seconds = static_cast<double>(times.bytes) / job.rate;
+  // The drive keeps working while the engine starts, and so hides much of that time.
+  const double fixed = std::min(times.fixed_seconds, seconds / 8);
+  return fixed + (seconds - fixed) * scale;
+}
+
 std::map<std::string, std::uint64_t> tuning_for(const detail::Survey& survey, unsigned cores) {
   std::map<std::string, std::uint64_t> options;
   tune_drive(survey, options);

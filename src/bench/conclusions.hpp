@@ -18,6 +18,16 @@ std::vector<detail::Knee> find_knees(std::span<const detail::Measurement> measur
 void find_bottleneck(detail::Forecast& forecast,
                      const std::map<std::string, detail::Measurement>& ceilings);
 
+/// What loads and saves of the scratch model took, apart from their rates.
+struct ScratchTimes {
+  std::uint64_t bytes = 0;   ///< That each timed job moved.
+  double warm_seconds = 0;   ///< The part of a warm load that grows with its size.
+  double fixed_seconds = 0;  ///< What starting an engine adds.
+};
+
+/// The job's time for a model of `bytes`. The fixed part is not scaled.
+double predict_seconds(const detail::Forecast& job, const ScratchTimes& times, std::uint64_t bytes);
+
 /// From the knees and the ceilings.
 std::map<std::string, std::uint64_t> tuning_for(const detail::Survey& survey, unsigned cores);
 

@@ -4,6 +4,7 @@
 
 #include "arithmetic.hpp"
 #include "clock.hpp"
+#include "conclusions.hpp"
 #include "fail.hpp"
 #include "headrace/detail/files.hpp"
 #include "headrace/save.hpp"
@@ -76,13 +77,8 @@ Report ScratchModel::load_tensors(std::uint64_t count, const Engine& engine) con
 
 std::optional<double> ScratchModel::predict(const detail::Forecast& job) const {
   if (!model_) return std::nullopt;
-  const auto bytes = static_cast<double>(timed_tensors_ * tensor_size_);
-  const auto weight = static_cast<double>(std::max(model_->bytes, model_->tensors * least_tensor));
-  if (job.job == "warm_load") return fixed_seconds_ + warm_seconds_ * weight / bytes;
-  const double seconds = bytes / job.rate;
-  // A drive goes on while the engine starts, and so hides much of that.
-  const double fixed = std::min(fixed_seconds_, seconds / 8);
-  return fixed + (seconds - fixed) * weight / bytes;
+  return predict_seconds(job, {timed_tensors_ * tensor_size_, warm_seconds_, fixed_seconds_},
+                         std::max(model_->bytes, model_->tensors * least_tensor));
 }
 
 double ScratchModel::pilot_rate(std::uint64_t bytes) const {

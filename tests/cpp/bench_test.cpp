@@ -38,6 +38,18 @@ TEST(BenchRun, OnePassAsksForEachBlockOnce) {
   }
 }
 
+TEST(BenchPrediction, ScalesAllButTheFixedPart) {
+  const ScratchTimes times{.bytes = 1000, .warm_seconds = 0.25, .fixed_seconds = 0.5};
+  const auto predicted = [&](const char* job, double rate, std::uint64_t bytes) {
+    return predict_seconds({.job = job, .rate = rate}, times, bytes);
+  };
+  EXPECT_DOUBLE_EQ(predicted("warm_load", 4000, 100'000), 25.5);
+  EXPECT_DOUBLE_EQ(predicted("cold_load", 100, 1000), 10);
+  EXPECT_DOUBLE_EQ(predicted("cold_load", 100, 100'000), 950.5);
+  // At most an eighth of a job on a drive counts as fixed.
+  EXPECT_DOUBLE_EQ(predicted("save", 1000, 100'000), 87.625);
+}
+
 TEST(BenchRun, BlocksOfARangeStayInTheFile) {
   for (const bool random : {false, true}) {
     std::set<std::uint64_t> sizes;

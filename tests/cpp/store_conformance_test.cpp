@@ -7,7 +7,6 @@
 #include <cstring>
 #include <fstream>
 #include <future>
-#include <thread>
 
 #include "faulty_store.hpp"
 #include "file_store.hpp"
@@ -26,6 +25,12 @@ bool reads_huge_pages(const fs::path& path) {
   return ::uname(&system) == 0 && ::strverscmp(system.release, "5.18") >= 0 &&
          ::statfs(path.c_str(), &mount) == 0 && mount.f_type == EXT4_SUPER_MAGIC &&
          page_size() == 4 * KiB && !modes.empty() && !modes.ends_with("[never]");
+}
+
+std::uint64_t bytes_read_by_this_thread() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return 512 * static_cast<std::uint64_t>(usage.ru_inblock);
 }
 
 class StoreConformance : public testing::TestWithParam<std::string> {
@@ -120,20 +125,28 @@ TEST_P(StoreConformance, KnowsWhatIsCached) {
   EXPECT_EQ(store->is_cached({0, size}), !evicted);
 }
 
+TEST_P(StoreConformance, FillingTheCacheChangesNoByte) {
+  evict(path);
+  store->fill_cache({MiB / 2, MiB});
+  EXPECT_TRUE(same_values(read(0, size), content));
+}
+
 TEST_P(StoreConformance, FillsTheCacheWithTheBlocksThatAnExtentTouches) {
-  const Bytes longer = content + random_bytes(random, 11 * MiB);
   store.reset();
-  folder.write("file", longer);
+  folder.write("file", random_bytes(random, 12 * MiB));
   open();
-  const bool can = evict(path) && reads_huge_pages(path);
+  if (!evict(path) || !reads_huge_pages(path)) GTEST_SKIP() << "needs huge pages on ext4";
+  // The kernel counts a read when it starts, so nothing has to be waited for.
+  const std::uint64_t before = bytes_read_by_this_thread();
+  const auto bytes_read = [&] { return bytes_read_by_this_thread() - before; };
   store->fill_cache({3 * MiB, 2 * MiB});
   store->fill_cache({9 * MiB, 100});
-  // Where huge pages are scarce, small ones follow the first.
-  for (int i = 0; can && i < 1000 && cached_bytes(path) < 6 * MiB; ++i)
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  std::this_thread::sleep_for(std::chrono::milliseconds(100));  // for any read that went further
-  EXPECT_TRUE(!can || cached_bytes(path) == 6 * MiB) << cached_bytes(path);
-  EXPECT_TRUE(same_values(read(0, longer.size()), longer));
+  EXPECT_EQ(bytes_read() / MiB, 6U);
+  // Those were the right blocks if reading them takes nothing more from the drive.
+  read(2 * MiB, 4 * MiB);
+  read(8 * MiB, 2 * MiB);
+  EXPECT_EQ(bytes_read() / MiB, 6U);
+  EXPECT_EQ(cached_bytes(path), 6 * MiB);
 }
 
 TEST_P(StoreConformance, NamesATruncation) {

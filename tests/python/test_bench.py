@@ -114,9 +114,13 @@ def test_the_text_names_the_bottleneck_and_predicts_a_model(run, folder, path):
     assert text.replace("\n", "").isprintable()
 
 
-def test_a_prediction_scales_with_the_model(bench, folder):
-    for job in bench(folder, *QUICK, "--model", "1TB")["jobs"].values():
-        assert 0.3 < job["predicted_seconds"] * job["rate"] / 1e12 < 1.01, "less the fixed part"
+def test_each_job_is_predicted_for_the_size_that_was_given(bench, folder):
+    """BenchPrediction, in the C++ tests, checks the formula. Its fixed part is at most a fifth."""
+    result = bench(folder, *QUICK, "--model", "1Ti")
+    assert result["model_bytes"] == 2**40
+    assert result["jobs"].keys() == {"cold_load", "warm_load", "save"}
+    for job in result["jobs"].values():
+        assert 0.79 < job["predicted_seconds"] * job["rate"] / 2**40 < 1.01
 
 
 def test_on_tmpfs_nothing_is_cold(bench):
