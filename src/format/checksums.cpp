@@ -1,6 +1,7 @@
 #include "checksums.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "arithmetic.hpp"
@@ -35,11 +36,31 @@ std::map<std::string, std::string> take_own_entries(std::map<std::string, std::s
   return own;
 }
 
-std::string own_entries_json(const Checksums& checksums) {
-  std::string text = fmt::format(R"({},"{}":"{}","{}":"{}","{}":")", blank_seal, version_key,
-                                 format_version, block_size_key, checksums.block_size, sums_key);
+std::string header_start(const Checksums& checksums) {
+  std::string text(length_prefix_size, '\0');
+  text += fmt::format(R"({{"__metadata__":{{{},"{}":"{}","{}":"{}","{}":")", blank_seal,
+                      version_key, format_version, block_size_key, checksums.block_size, sums_key);
   for (const std::uint32_t sum : checksums.sums) text += fmt::format("{:08x}", sum);
   return text + '"';
+}
+
+bool has_own_key_layout(std::string_view start) {
+  const auto offset_of = [](std::string_view text, const char* key) {
+    return text.find(fmt::format(R"("{}":")", key));
+  };
+  const std::array keys{digest_key, version_key, block_size_key, sums_key};
+  std::array<std::size_t, keys.size()> found{};
+  std::ranges::transform(keys, found.begin(), [&](auto key) { return offset_of(start, key); });
+  if (std::ranges::count(found, std::string_view::npos) == std::ssize(found)) return false;
+  // The offset of the last key depends on the number of digits in the block size.
+  for (std::uint64_t size = least_block; size <= largest_block; size *= 2) {
+    const std::string own = header_start({.block_size = size});
+    const auto fits = [&](const char* key, std::size_t offset) {
+      return offset == std::string_view::npos || offset == offset_of(own, key);
+    };
+    if (std::ranges::equal(keys, found, fits)) return true;
+  }
+  return false;
 }
 
 Checksums parse_checksums(std::map<std::string, std::string> entries,

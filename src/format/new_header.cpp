@@ -47,9 +47,8 @@ NewHeader::NewHeader(const std::vector<TensorInfo>& tensors,
 }
 
 std::string NewHeader::text() const {
-  std::string text(length_prefix_size, '\0');
-  text += R"({"__metadata__":{)" + own_entries_json(checksums_) + after_checksums_;
-  text.resize(align_up(text.size(), 4 * KiB), ' ');
+  std::string text = header_start(checksums_) + after_checksums_;
+  text.resize(align_up(text.size(), data_alignment), ' ');
   const std::uint64_t size = text.size() - length_prefix_size;
   std::memcpy(text.data(), &size, sizeof size);
   return text;

@@ -25,10 +25,16 @@ Shard::Shard(std::unique_ptr<Store> opened, Verify verify, const Poll& poll)
     is_stale = digest.empty();
     if (!is_stale) checksums = parse_checksums(std::move(own), header.tensors, file.name);
   }
+  // Other programs order the keys differently, or do not pad the header to a page.
+  if (is_stale && data_start % data_alignment == 0 && has_own_key_layout(text)) {
+    fail(ErrorKind::checksum,
+         "{}: the header is damaged: it does not match its digest; restore the file from a copy",
+         file.name);
+  }
   if (verify == Verify::always && is_stale) {
     fail(ErrorKind::checksum,
-         "{}: the header does not match its digest: it is damaged, or another program rewrote the "
-         "file",
+         "{}: cannot be verified: another program rewrote it, and the header does not match its "
+         "digest",
          file.name);
   }
   if (verify == Verify::always && !is_checked()) {
@@ -46,9 +52,9 @@ Shard::Shard(std::unique_ptr<Store> opened, Verify verify, const Poll& poll)
 Reason Shard::staleness() const {
   return {"stale_checksums",
           fmt::format("The header of {} does not match its digest, so the file is not verified. "
-                      "Another program rewrote it, or it is damaged.",
+                      "Its layout shows that another program rewrote it.",
                       name()),
-          "If it is sound, save it again with Headrace."};
+          "Save it again with Headrace to give it new checksums."};
 }
 
 Framing Shard::framing() const {

@@ -22,7 +22,8 @@ struct Shard {
     std::size_t first_sum = 0;
   };
 
-  /// Unless `verify` is never, checksums that cannot be used are an error where it is always.
+  /// A damaged header is an error unless `verify` is never. Absent or stale checksums are an error
+  /// if it is always.
   Shard(std::unique_ptr<Store> opened, Verify verify, const Poll& poll);
 
   const std::string& name() const { return store->traits().name; }
@@ -42,7 +43,7 @@ struct Shard {
   std::optional<Metadata> metadata;  ///< The user's.
   std::optional<Checksums> checksums;
   std::string digest;     ///< Set with the checksums.
-  bool is_stale = false;  ///< It has checksums, but for another header.
+  bool is_stale = false;  ///< Another program rewrote it, and kept the old checksums.
 };
 
 std::string read_text(Store& store, std::uint64_t offset, std::uint64_t size);
