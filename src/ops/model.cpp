@@ -13,6 +13,31 @@ namespace headrace {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+// The shard that supplies each stored name. The keys are views into the shards' entries.
+using Holders = std::unordered_map<std::string_view, std::size_t>;
+
+// As in transformers, every tensor of a listed shard counts, whether or not the index lists it. Of
+// several shards that hold one name, the index's choice wins, or else the last by file name.
+Holders holders_of(const ShardIndex& index, std::span<const std::optional<Shard>> shards) {
+  Holders holders;
+  std::unordered_set<std::string_view> chosen;
+  std::size_t number = 0;
+  for (const auto& [file, names] : index) {
+    const std::unordered_set<std::string_view> listed(names.begin(), names.end());
+    for (const Shard::Entry& entry : shards[number]->entries) {
+      const std::string& name = entry.info.name;
+      if (!chosen.contains(name)) holders[name] = number;
+      if (listed.contains(name)) chosen.insert(name);
+    }
+    ++number;
+  }
+  return holders;
+}
+
+}  // namespace
+
 const Shard& Model::Place::shard() const {
   auto* const* listed = std::get_if<ListedShard*>(&file);
   return listed != nullptr ? (*listed)->open() : *std::get<const Shard*>(file);
@@ -117,7 +142,16 @@ std::optional<std::size_t> Model::find(std::string_view name) const {
 
 std::size_t Model::index_of(std::string_view name) const {
   if (const auto index = find(name)) return *index;
+  refuse_unstored(name);
   fail(ErrorKind::argument, "{}: has no tensor named {}", name_, quote(name));
+}
+
+void Model::refuse_unstored(std::string_view name) const {
+  const auto listed = unstored_.find(name);
+  if (listed == unstored_.end() || find(name)) return;
+  fail(ErrorKind::format,
+       "{}: lacks tensor {}, which the index places there; the two may be from different revisions",
+       listed->second->name(), quote(name));
 }
 
 std::vector<Model::OpenedFile> Model::open_files_of(const fs::path& given) const {
@@ -141,7 +175,7 @@ void Model::add_file(OpenedFile file) {
     return add_checkpoint(path, parse_manifest(read_listing(*store), store->traits().name));
   }
   if (looks_like_json(start)) return add_indexed(path, read_listing(*store));
-  add_shard(Shard(std::move(store), verify_, poll_), nullptr);
+  add_shard(Shard(std::move(store), verify_, poll_));
 }
 
 void Model::add_indexed(const fs::path& path, const std::string& text) {
@@ -167,25 +201,25 @@ void Model::add_indexed(const fs::path& path, const std::string& text) {
     if (i > 0) PollScope::poll();
     shards[i].emplace(std::move(files[i].store), verify_, PollScope::poll);
   });
-  auto shard = shards.begin();
-  for (const auto& [name, tensors] : index) add_shard(std::move(**shard++), &tensors);
+  const Holders holders = holders_of(index, shards);
+  std::size_t number = 0;
+  for (const auto& [file, listed] : index) {
+    add_shard(std::move(*shards[number]),
+              [&](const std::string& name) { return holders.at(name) == number; });
+    for (const std::string& name : listed) {
+      if (!holders.contains(name)) unstored_.emplace(name, &shards_.back());
+    }
+    ++number;
+  }
 }
 
-void Model::add_shard(Shard opened, const std::vector<std::string>* only) {
+void Model::add_shard(Shard opened, const std::function<bool(const std::string&)>& is_used) {
   Shard& shard = shards_.emplace_back(std::move(opened));
-  std::unordered_set<std::string_view> wanted;
-  if (only != nullptr) wanted.insert(only->begin(), only->end());
   for (std::size_t i = 0; i < shard.entries.size(); ++i) {
-    if (only != nullptr && wanted.erase(shard.entries[i].info.name) == 0) continue;
+    if (is_used && !is_used(shard.entries[i].info.name)) continue;
     tensors_.push_back(shard.entries[i].info);
     places_.push_back({&shard, i});
     place_bounds_.push_back(places_.size());
-  }
-  if (!wanted.empty()) {
-    fail(ErrorKind::format,
-         "{}: lacks tensor {}, which the index places there; the two may be from different "
-         "revisions",
-         shard.name(), quote(std::ranges::min(wanted)));
   }
   if (shard.metadata) merge(std::move(*shard.metadata));
   files_.emplace_back(&shard);

@@ -2,6 +2,8 @@
 
 #include <deque>
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -59,6 +61,9 @@ class Model {
   std::optional<std::size_t> find(std::string_view name) const;
   /// Throws if no tensor has that name.
   std::size_t index_of(std::string_view name) const;
+  /// Throws if an index lists the name and no shard holds it. Call it for a name that the user
+  /// asked for.
+  void refuse_unstored(std::string_view name) const;
 
  private:
   struct OpenedFile {
@@ -70,7 +75,8 @@ class Model {
   void open_listed(std::span<ListedShard* const> shards) const;
   void add_file(OpenedFile file);
   void add_indexed(const std::filesystem::path& path, const std::string& text);
-  void add_shard(Shard opened, const std::vector<std::string>* only);
+  /// Takes the tensors for which `is_used` holds, or all of them.
+  void add_shard(Shard opened, const std::function<bool(const std::string&)>& is_used = nullptr);
   void add_checkpoint(const std::filesystem::path& path, Manifest parsed);
   void merge(Metadata metadata);
 
@@ -87,6 +93,8 @@ class Model {
   std::vector<Place> places_;
   std::vector<std::size_t> place_bounds_{0};  // a tensor's places lie between two of these
   std::optional<Metadata> metadata_;
+  /// Names that an index lists and its shards lack, each with the file that should hold it.
+  std::map<std::string, const Shard*, std::less<>> unstored_;
   std::unordered_map<std::string_view, std::size_t> by_name_;  // views into tensors_
 };
 

@@ -14,14 +14,13 @@ Report verify_model(const Model& model, Runtime& runtime, const LoadOptions& opt
   std::deque<Check> checks;
   PiecesByShard pieces;
   std::uint64_t total = 0;
-  for (std::size_t tensor = 0; tensor < model.tensors().size(); ++tensor) {
-    for (const Model::Place& place : model.places(tensor)) {
-      const Shard& shard = place.shard();
-      const auto [offset, size] = shard.entries[place.entry].extent;
+  for (const Shard* shard : model.shards()) {
+    for (std::size_t i = 0; i < shard->entries.size(); ++i) {
+      const auto [offset, size] = shard->entries[i].extent;
       if (size == 0) continue;
-      Piece& piece = pieces.of(shard).emplace_back(Piece{.origin = offset, .count = size});
-      if (shard.checksums)
-        piece.sums = &checks.emplace_back(shard, place.entry, model.tensors()[tensor].name);
+      Piece& piece = pieces.of(*shard).emplace_back(Piece{.origin = offset, .count = size});
+      if (shard->checksums)
+        piece.sums = &checks.emplace_back(*shard, i, shard->entries[i].info.name);
       total += size;
     }
   }
