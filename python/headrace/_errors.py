@@ -2,9 +2,15 @@
 
 from ._native import ErrorKind
 
+# Programs and libraries that call the replacements of safetensors' functions catch its error.
+try:
+    from safetensors import SafetensorError as _Base
+except ImportError:
+    _Base = Exception  # type: ignore[assignment, misc]
 
-class Error(Exception):
-    """Every failure of Headrace."""
+
+class Error(_Base):
+    """Every failure of Headrace. It is a SafetensorError too, where safetensors is installed."""
 
 
 class StorageError(Error, OSError):
