@@ -10,6 +10,7 @@
 
 #include "allocator.hpp"
 #include "headrace/detail/parts.hpp"
+#include "headrace/detail/pretrained.hpp"
 #include "interpreter.hpp"
 #include "values.hpp"
 
@@ -58,11 +59,6 @@ void bind_description(nb::class_<OpenSource>& source) {
       .def("metadata", &OpenSource::metadata)
       .def("fingerprint",
            [](const OpenSource& self) { return without_gil([&] { return self.fingerprint(); }); })
-      .def("read_beside",
-           [](const OpenSource& self, const std::string& name) -> nb::object {
-             const auto text = without_gil([&] { return self.read_beside(name); });
-             return text ? nb::object(nb::bytes(text->data(), text->size())) : nb::none();
-           })
       .def("report", [](const OpenSource& self) { return self.report().to_json(); });
 }
 
@@ -100,11 +96,35 @@ void bind_reading(nb::class_<OpenSource>& source) {
           nb::keep_alive<0, 5>());
 }
 
+void bind_pretrained_folder(nb::module_& module) {
+  using detail::PretrainedFolder;
+  nb::class_<PretrainedFolder>(module, "PretrainedFolder")
+      .def("__init__",
+           [](PretrainedFolder* self, const nb::bytes& location, const LoadOptions& request) {
+             const auto path = path_from(location);
+             new (self)
+                 PretrainedFolder(without_gil([&] { return PretrainedFolder(path, request); }));
+           })
+      .def("read",
+           [](const PretrainedFolder& self, const std::string& name) -> nb::object {
+             const auto text = without_gil([&] { return self.read(name); });
+             return text ? nb::object(nb::bytes(text->data(), text->size())) : nb::none();
+           })
+      .def(
+          "weights",
+          [](const PretrainedFolder& self, const std::optional<std::string>& configured) {
+            const std::string path = without_gil([&] { return self.weights(configured); });
+            return nb::bytes(path.data(), path.size());
+          },
+          nb::arg().none());
+}
+
 }  // namespace
 
 void bind_parts(nb::module_& module) {
   module.def("bit_width", [](const std::string& dtype) { return bit_width(dtype_from(dtype)); });
   bind_filling(module);
+  bind_pretrained_folder(module);
   nb::class_<OpenSource> source(module, "OpenSource");
   source.def("__init__",
              [](OpenSource* self, const std::vector<nb::bytes>& paths, LoadOptions request) {

@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import transformers
 
 from . import _hub, _native
 from ._ahead import Form, ReadAhead
-from ._arguments import Verify, make_request, path_of
+from ._arguments import Verify, make_request, path_of, text_of
 from ._cutouts import Cutout, from_native
 from ._engine import Engine
 from ._errors import ArgumentError, NotFoundError
@@ -34,6 +34,7 @@ _HUB_ARGUMENTS = (
     "force_download",
     "subfolder",
 )
+_KERNEL_ARGUMENTS = ("attn_implementation", "experts_implementation")
 _UNSUPPORTED = (
     *("quantization_config", "gguf_file", "variant", "state_dict", "adapter_kwargs", "proxies"),
     *("tp_plan", "tp_size", "device_mesh", "distributed_config", "offload_folder"),
@@ -70,6 +71,11 @@ def from_pretrained(
         device_map = {"": Torch(device).device}
     if isinstance(device_map, Mapping) and "disk" in device_map.values():
         _refuse("offloading to disk")
+    if isinstance(device_map, Mapping):  # transformers' threads have another current GPU
+        device_map = {
+            key: Torch(each).device if str(each) == "cuda" else each
+            for key, each in device_map.items()
+        }
     hub = {key: arguments.pop(key) for key in _HUB_ARGUMENTS if key in arguments}
     name = os.fsdecode(path_of(source))
     shown = os.fsdecode(_native.shown(path_of(name)))
@@ -79,30 +85,37 @@ def from_pretrained(
             "hf://org/repo@revision, and takes HF_TOKEN and HEADRACE_CACHE_DIR"
         )
     request = make_request(verify=verify, require=require, engine=engine)
-    opened = _open_weights(_hub.inside(_hub.locate(name, **hub), hub.get("subfolder")), request)
+    location = _hub.inside(_hub.locate(name, **hub), hub.get("subfolder"))
+    files = _native.PretrainedFolder(path_of(location), request)
     dtype = arguments.pop("torch_dtype", None) or dtype
+    gives_info = arguments.pop("output_loading_info", False)
 
-    with _configs_of(opened, shown, "config" in arguments) as folder:
+    with _configs_of(files, shown, "config" in arguments) as folder:
         given, is_auto = dict(arguments), hasattr(model_class, "_model_mapping")
         model_class, config, arguments = _resolve(model_class, folder, arguments)
+        configured = getattr(config, "transformers_weights", None)
+        if configured is not None:
+            configured = text_of(configured, "the config's transformers_weights")
+        opened = _native.OpenSource([files.weights(configured)], request)
         weights = _Weights(opened, from_native(opened.select(request)), stream)
         if arguments.get("generation_config") is None and model_class.can_generate():
             arguments["generation_config"] = _generation_config(
                 folder, arguments if is_auto else given
             )
         with contextlib.closing(weights.ahead):
-            result = model_class.from_pretrained(
+            model, info = model_class.from_pretrained(
                 None,
                 config=config,
                 state_dict=weights.state_dict(),
                 dtype=dtype,
                 device_map=device_map,
+                output_loading_info=True,
                 **arguments,
             )
-    model = result[0] if isinstance(result, tuple) else result
+    _refuse_unstored(opened, model, info["missing_keys"])
     model.name_or_path = model.config.name_or_path = shown
     model.headrace_report = warn_about(parse_report(opened.report()))
-    return result
+    return (model, info) if gives_info else model
 
 
 def _refuse(what: str) -> None:
@@ -119,36 +132,26 @@ def _refuse_unsupported(arguments: dict[str, Any]) -> None:
         _refuse("use_safetensors=False")
 
 
-def _open_weights(location: str, request: _native.Request) -> _native.OpenSource:
-    """In a folder only the usual names count, since other files may be variants or other heads."""
-    shown = os.fsdecode(_native.shown(path_of(location)))
-    is_file = "://" in shown and shown.endswith((".safetensors", ".hrpack", ".json"))
-    if is_file or not ("://" in shown or os.path.isdir(location)):
-        return _native.OpenSource([path_of(location)], request)
-    causes: list[OSError] = []
-    for name in _hub.WEIGHTS:
-        try:
-            return _native.OpenSource([path_of(_hub.inside(location, name))], request)
-        except (FileNotFoundError, PermissionError) as error:
-            if "a shard is missing" in str(error) or (os.path.exists(_hub.inside(location, name))):
-                raise
-            causes.append(error)
-    if denials := [cause for cause in causes if isinstance(cause, PermissionError)]:
-        raise denials[0]
-    raise NotFoundError(
-        f"{shown}: has no {' or '.join(_hub.WEIGHTS[:2])}, packed or not, and pickle files are not "
-        f"supported; name any other file itself ({causes[0]})"
-    )
+def _refuse_unstored(opened: _native.OpenSource, model: Any, missing: Iterable[str]) -> None:
+    """Raises for a weight that stayed random although the index lists it."""
+    prefix = f"{model.base_model_prefix}."
+    stored = {name for name, _, _ in opened.tensors()}
+    for key in sorted(missing):
+        for name in {key, prefix + key, key.removeprefix(prefix)} - stored:
+            # A name that the index lists is a FormatError, and any other an ArgumentError.
+            request = make_request(verify="auto", require=None, engine=None, slices={name: ()})
+            with contextlib.suppress(ArgumentError):
+                opened.select(request)
 
 
 @contextlib.contextmanager
-def _configs_of(opened: _native.OpenSource, name: str, has_config: bool) -> Iterator[Path]:
+def _configs_of(files: _native.PretrainedFolder, name: str, has_config: bool) -> Iterator[Path]:
     """A local folder with the configs, which are of the same revision as the weights."""
-    if opened.read_beside("adapter_config.json") is not None:
+    if files.read("adapter_config.json") is not None:
         _refuse(f"{name} holds a PEFT adapter, which")
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
         for file in ("config.json", "generation_config.json"):
-            if (text := opened.read_beside(file)) is not None:
+            if (text := files.read(file)) is not None:
                 Path(folder, file).write_bytes(text.removeprefix(b"\xef\xbb\xbf"))
             elif file == "config.json" and not has_config:
                 raise NotFoundError(f"{name}: has no config.json; put one there, or pass config=")
@@ -162,13 +165,15 @@ def _resolve(model_class: Any, folder: Path, arguments: dict[str, Any]) -> tuple
         raise ArgumentError(f"the first argument must be a class of transformers: {model_class!r}")
     config = arguments.pop("config", None)
     if not isinstance(config, transformers.PreTrainedConfig):
+        chosen_kernels = {key for key in _KERNEL_ARGUMENTS if arguments.get(key) is not None}
         reader = model_class.config_class if mapping is None else transformers.AutoConfig
         refusal = {} if mapping is None else {"trust_remote_code": False}
         config, arguments = reader.from_pretrained(
             config or folder, return_unused_kwargs=True, **refusal, **arguments
         )
         arguments.pop("name_or_path", None)
-    for key in ("quantization_config", "transformers_weights", "extra_files"):
+        _refuse_hub_kernels(config, chosen_kernels)
+    for key in ("quantization_config", "extra_files"):
         if getattr(config, key, None):
             _refuse(f"a model whose config has {key}")
     if mapping is None:
@@ -181,6 +186,17 @@ def _resolve(model_class: Any, folder: Path, arguments: dict[str, Any]) -> tuple
     chosen = (named or choices)[0]
     takes_text_part = chosen.config_class is config.sub_configs.get("text_config")
     return chosen, config.get_text_config() if takes_text_part else config, arguments
+
+
+def _refuse_hub_kernels(config: Any, chosen: set[str]) -> None:
+    """transformers would download and import a kernel "org/repo", and no file may run code."""
+    for key in set(_KERNEL_ARGUMENTS) - chosen:
+        if "/" in str(kernel := getattr(config, f"_{key}", None)):
+            raise ArgumentError(
+                f"config.json names code on the hub, {kernel!r}, as its {key}; pass {key}= yourself"
+            )
+    for name in getattr(config, "sub_configs", ()):
+        _refuse_hub_kernels(getattr(config, name, None), chosen)
 
 
 def _generation_config(folder: Path, arguments: dict[str, Any]) -> Any:

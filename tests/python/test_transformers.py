@@ -7,6 +7,7 @@ import re
 
 import huggingface_hub
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from files import assert_same
@@ -16,6 +17,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 import headrace
 from headrace.transformers import from_pretrained
 
+INDEX = "model.safetensors.index.json"
 SIZES = {"hidden_size": 32, "num_hidden_layers": 11, "num_attention_heads": 4, "vocab_size": 99}
 DECODER = SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
 CONFIGS = {
@@ -186,8 +188,82 @@ def test_it_says_what_it_does_not_support(tmp_path):
     refused(r"has no config\.json")
     (tmp_path / "adapter_config.json").write_text("{}")
     refused("holds a PEFT adapter")
+    (tmp_path / "adapter_config.json").unlink()
     (tmp_path / "model.safetensors").rename(tmp_path / "value_head.safetensors")
-    refused("pickle files are not supported")
+    refused("pickle files are not supported", config=CONFIGS["tied"])
+
+
+def test_a_config_cannot_choose_code_from_the_hub(tmp_path):
+    auto = make(tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config.update(attn_implementation="a/b"))
+    with pytest.raises(headrace.ArgumentError, match="names code on the hub"):
+        from_pretrained(auto, tmp_path, device="cpu")
+    model = from_pretrained(auto, tmp_path, device="cpu", attn_implementation="eager")
+    assert model.config._attn_implementation == "eager"
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def test_an_index_that_disagrees_with_its_shards_gives_what_transformers_gives(tmp_path):
+    def change(index):
+        names = index["weight_map"]
+        shard = names.pop("model.layers.1.mlp.up_proj.weight")
+        names |= {"lm_head.weight": shard, "model.rotary_emb.inv_freq": shard}
+        assert names["model.norm.weight"] != names["model.embed_tokens.weight"]
+        names["model.norm.weight"] = names["model.embed_tokens.weight"]
+
+    auto = make(tmp_path, max_shard_size="100KB")
+    wanted = auto.from_pretrained(tmp_path)
+    edit_json(tmp_path / INDEX, change)
+    assert_alike(auto.from_pretrained(tmp_path), wanted)
+    assert_alike(from_pretrained(auto, tmp_path, device="cpu"), wanted)
+
+
+def test_a_listed_weight_that_no_shard_holds_is_not_left_random(tmp_path):
+    auto, name = make(tmp_path, max_shard_size="100KB"), "model.layers.1.mlp.up_proj.weight"
+    new_head = transformers.AutoModelForSequenceClassification
+    _, info = from_pretrained(new_head, tmp_path, device="cpu", output_loading_info=True)
+    assert info["missing_keys"] == {"score.weight"}
+    shard = tmp_path / json.loads((tmp_path / INDEX).read_text())["weight_map"][name]
+    headrace.save(headrace.load(shard, "cpu", names=lambda each: each != name), shard)
+    for kind in (auto, AutoModel):
+        with pytest.raises(headrace.FormatError, match=f"lacks tensor '{name}'"):
+            from_pretrained(kind, tmp_path, device="cpu")
+
+
+def test_of_several_models_in_a_folder_it_takes_that_of_transformers(web, run, tmp_path):
+    def check(value):
+        for source in (web.folder, f"{web.url}/"):
+            ours = from_pretrained(auto, source, device="cpu", engine=engine())
+            assert ours.model.norm.weight[0] == value
+
+    def save(value, name):
+        tensors["model.norm.weight"][0] = value
+        (web.folder / name).parent.mkdir(exist_ok=True)
+        safetensors.torch.save_file(tensors, web.folder / name, {"format": "pt"})
+
+    def configure(name):
+        edit_json(web.folder / "config.json", lambda c: c.update(transformers_weights=name))
+
+    auto = make(web.folder, max_shard_size="100KB")
+    tensors = headrace.load(web.folder, "cpu")
+    save(2, "model.safetensors")
+    save(3, "sub/other.safetensors")
+    for name, value in ((None, 2), (INDEX, 1), ("sub/other.safetensors", 3)):
+        configure(name)
+        assert auto.from_pretrained(web.folder).model.norm.weight[0] == value
+        check(value)
+    plain = (web.folder / "sub/other.safetensors").rename(tmp_path / "plain.safetensors")
+    assert run("pack", plain, web.folder / "sub/other.safetensors.hrpack").returncode == 0
+    check(3)
+    for name in ("../plain.safetensors", str(plain), "weights.bin", ""):
+        configure(name)
+        with pytest.raises(headrace.FormatError, match="transformers_weights"):
+            check(None)
 
 
 @pytest.mark.hub
