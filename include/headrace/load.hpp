@@ -103,8 +103,9 @@ Loaded load(const Source& source, const LoadOptions& options = {});
 /// `allocator` do not apply: floating-point tensors are converted to their target's dtype.
 ///
 /// Targets may be strided, and may share memory; one whose memory is filled under another name is
-/// not missing. With `strict`, a missing or unexpected name is an error. Names, shapes and dtypes
-/// are checked before any target is written; checksums only afterwards.
+/// not missing. Targets that share memory must get equal values there. With `strict`, a missing or
+/// unexpected name is an error; without, some name must still match. All that, and shapes and
+/// dtypes, are checked before any target is written; checksums only afterwards.
 Report load_into(const std::map<std::string, Tensor>& targets, const Source& source,
                  const LoadOptions& options = {}, bool strict = true);
 

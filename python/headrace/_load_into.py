@@ -1,10 +1,11 @@
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _frameworks, _native
 from ._arguments import Names, Slices, Source, Verify, make_request, paths_of, text_of
 from ._engine import Engine
-from ._errors import ArgumentError, ChecksumError, NotFoundError
+from ._errors import ArgumentError, ChecksumError, MismatchError, NotFoundError
 from ._frameworks import is_dtensor
 from ._frameworks.base import Framework, View
 from ._report import Report, parse_report, warn_about
@@ -18,6 +19,7 @@ def load_into(
     source: Source,
     *,
     strict: bool = True,
+    device: object = None,
     names: Names | None = None,
     slices: Slices | None = None,
     verify: Verify = "auto",
@@ -30,29 +32,49 @@ def load_into(
 
     Targets may be strided, tied, DTensors, and on any devices. Floating-point tensors are converted
     to their target's dtype. With `strict`, a missing or unexpected name is an error; without, the
-    report lists them. Names, shapes and dtypes are checked before any target is written, and
-    checksums afterwards. The other arguments are those of `load`.
+    report lists them, but some name must match. Tied targets must get equal tensors. All that is
+    checked before any target is written, and checksums afterwards.
+
+    A module's meta tensors get memory on `device`. None means the device of its other parameters,
+    or else the current GPU, or else the host. The other arguments are those of `load`.
     """
     targets = None if group is not None else targets_of(module_or_dict)
-    if targets is None or any(map(is_dtensor, targets.values())):
+    if targets is None or _depends_on_source(module_or_dict, targets):
         from ._group import jobs
 
         asked = {"names": names, "slices": slices, "verify": verify, "require": require}
         return warn_about(
-            jobs.load_into(module_or_dict, source, strict, group, stream, engine=engine, **asked)
+            jobs.load_into(
+                module_or_dict, source, strict, device, group, stream, engine=engine, **asked
+            )
         )
     paths = paths_of(source)
     request = make_request(
         verify=verify, require=require, engine=engine, names=names, slices=slices
     )
-    return warn_about(
-        fill(
+    with contextlib.ExitStack() as stack:
+        if not isinstance(module_or_dict, Mapping):
+            from ._module.prepare import Preparation
+
+            stack.enter_context(Preparation(module_or_dict)).check_buffers()
+        report = fill(
             targets,
             request,
             stream,
             lambda views: _native.load_into(views, paths, request, bool(strict)),
         )
-    )
+    return warn_about(report)
+
+
+def _depends_on_source(module_or_dict: Any, targets: Mapping[str, Any]) -> bool:
+    """Whether the source's header must be read to tell which memory is filled."""
+    if any(map(is_dtensor, targets.values())):
+        return True
+    if isinstance(module_or_dict, Mapping):
+        return False
+    from ._module.prepare import needs_stored_names
+
+    return needs_stored_names(module_or_dict, targets)
 
 
 def fill(
@@ -67,8 +89,9 @@ def fill(
     try:
         return parse_report(job(views))
     except (ValueError, NotFoundError) as error:
-        if not isinstance(error, ChecksumError):
-            groups.clear()  # these come before any target is written
+        # These two may come after targets were written, the second for a value that overflowed.
+        if not isinstance(error, ChecksumError | MismatchError):
+            groups.clear()
         raise
     finally:
         for (framework, _), changed in groups.items():

@@ -13,9 +13,11 @@ from ._ahead import Form, ReadAhead
 from ._arguments import Path, Source, check_backend, make_request, paths_of
 from ._cutouts import Cutout, from_native
 from ._errors import ArgumentError, MismatchError
+from ._frameworks.base import HOST, View
 from ._frameworks.dtypes import can_fill
 from ._frameworks.torch import Torch, editing_prefixes, is_plain, module_state, storage_of
 from ._load_into import fill
+from ._module.prepare import Preparation
 from ._report import parse_report, warn_about
 
 __all__ = ["load_file", "load_model", "save_file", "save_model"]
@@ -41,46 +43,61 @@ def load_model(
 
     Tensors that fit are filled in place, wherever they are. Any others are loaded to `device`, as
     all are for a module that has its own way to load. All then pass through `load_state_dict`.
+    Meta tensors get memory on `device`. As in `load_into`, some name must match, and tied tensors
+    must get equal values.
     """
     check_backend(backend)
-    own, _ = module_state(model)
+    own, copies = module_state(model)
     adapter = Torch("cpu" if device is None else device)
     request = make_request(verify="auto", require=None, engine=None)
     source = _native.OpenSource(paths_of(filename), request)
     warn_about(parse_report(source.report()))
     stored = {each.name: each for each in from_native(source.select(request))}
-    groups = _tied_groups(own)
-    twice = {name for group in groups if len(group & stored.keys()) > 1 for name in group}
-    targets = {
-        name: tensor
-        for name, tensor in ({} if editing_prefixes(model) else own).items()
-        if name not in twice and name in stored and _fits(tensor, stored[name])
-    }
-    new = _load_new(source, [each for each in stored.values() if each.name not in targets], adapter)
-    if targets:
-        fill(targets, request, None, lambda views: source.fill(views, request))
-    state = {name: targets[name] if name in targets else new[name] for name in stored}
+    has_hooks = bool(editing_prefixes(model))
+    # Batch norm layers never report this buffer as missing, but keep its value.
+    counters = {name for name in own if name.endswith("num_batches_tracked")}
+    with Preparation(model) as preparation:
+        # A hook may rename any stored tensor to any of the module's.
+        selected = own.keys() if has_hooks else stored.keys() | counters
+        own = preparation.complete(own, stored, selected, adapter.device, None)
+        groups = _tied_groups(own)
+        targets = {
+            name: tensor
+            for name, tensor in ({} if has_hooks else own).items()
+            if name in stored and _fits(tensor, stored[name])
+        }
+        copied = stored.keys() - targets.keys()  # `fill` checks the ties among its own targets
+        tied = {name for group in groups if group & copied for name in group}
+        _check_ties(source, {name: own[name] for name in tied & stored.keys()}, stored, request)
+        rest = [each for each in stored.values() if each.name not in targets]
+        new = _load_new(source, rest, adapter)
+        if targets:
+            fill(targets, request, None, lambda views: source.fill(views, request))
+        state = {name: targets[name] if name in targets else new[name] for name in stored}
+        try:
+            result = model.load_state_dict(state, strict=False)
+        except RuntimeError as error:
+            raise MismatchError(str(error)) from None
 
-    failure = f"Error(s) in loading state_dict for {type(model).__name__}:"
-    try:
-        result = model.load_state_dict(state, strict=False)
-    except RuntimeError as error:
-        raise MismatchError(str(error)) from None
-    missing, unexpected = set(result.missing_keys), list(result.unexpected_keys)
-    # One name stands for each group, and another that is loaded as well overwrites it.
-    for group in groups:
-        whole = {name for name in group if _is_whole(own[name])}
-        others = group - {min(whole & stored.keys() or whole)} if whole else set()
-        unexpected += sorted(others - missing)
-        missing -= others
-    if strict and (missing or unexpected):
-        for kind, names in (("Missing", missing), ("Unexpected", unexpected)):
-            if names:
-                failure += (
-                    f"\n    {kind} key(s) in state_dict: {', '.join(map(repr, sorted(names)))}"
-                )
-        raise MismatchError(failure)
-    return missing, unexpected
+        missing, unexpected = set(result.missing_keys), list(result.unexpected_keys)
+        names = {*own, *copies} - counters
+        if not strict and names <= missing and (unexpected or not stored) and not targets:
+            _refuse_no_match(source, names - stored.keys(), request)
+        preparation.release(own, missing)
+        repeated = []
+        for group in groups:  # one name stands for each
+            whole = {name for name in group if _is_whole(own[name])}
+            others = (
+                group - {min([name for name in whole if name in stored] or whole)}
+                if whole
+                else set()
+            )
+            repeated += sorted(others - missing)
+            missing -= others
+        if strict:
+            _check_strictly(model, missing, unexpected)
+    # As in safetensors, the second name of a tied tensor is unexpected; but it is no error.
+    return missing, [] if strict else unexpected + repeated
 
 
 def save_file(
@@ -107,6 +124,39 @@ def save_model(
             aliases |= dict.fromkeys(group - {whole[0]}, whole[0])
     kept = {name: tensor for name, tensor in state.items() if name not in aliases}
     _save.save(kept, filename, metadata={**aliases, **(metadata or {})})
+
+
+def _check_ties(
+    source: _native.OpenSource,
+    tied: Mapping[str, torch.Tensor],
+    stored: Mapping[str, Cutout],
+    request: _native.Request,
+) -> None:
+    """Raises if `load_state_dict` would copy different values into the memory that these share."""
+    views = {}
+    for name, tensor in tied.items():
+        with contextlib.suppress(ArgumentError):
+            if tuple((view := Torch.view(tensor)).shape) == stored[name].shape:
+                views[name] = view
+    if len(views) > 1:
+        source.match(views, request, False)
+
+
+def _refuse_no_match(source: _native.OpenSource, names: set[str], request: _native.Request) -> None:
+    """Raises the error of `load_into`, which names a differing prefix, for names that it lacks."""
+    source.match(dict.fromkeys(names, View(0, "U8", [0], [1], HOST)), request, False)
+
+
+def _check_strictly(model: torch.nn.Module, missing: set[str], unexpected: list[str]) -> None:
+    faults = [
+        f"\n    {kind} key(s) in state_dict: {', '.join(map(repr, sorted(names)))}"
+        for kind, names in (("Missing", missing), ("Unexpected", unexpected))
+        if names
+    ]
+    if faults:
+        raise MismatchError(
+            f"Error(s) in loading state_dict for {type(model).__name__}:{''.join(faults)}"
+        )
 
 
 def _load_new(source: _native.OpenSource, cutouts: list[Cutout], adapter: Torch) -> dict[str, Any]:

@@ -27,6 +27,7 @@ Report fill_targets(const std::map<std::string, Tensor>& targets, const Model& m
   for (Fill& fill : fills) fill.wait(poll);
 
   Report report = tally.report();
+  report.storage_bytes += matching.compared_bytes;
   report.missing = std::move(matching.missing);
   report.unexpected = std::move(matching.unexpected);
   return report;

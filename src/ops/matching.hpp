@@ -24,9 +24,11 @@ struct Matching {
   std::map<int, Share> by_device;
   std::vector<std::string> missing;
   std::vector<std::string> unexpected;
+  std::uint64_t compared_bytes = 0;  ///< Read from storage to compare the tensors of tied targets.
 };
 
-/// Throws where the names, shapes or dtypes do not fit.
+/// Throws where the names, shapes or dtypes do not fit, where no name matches, and where targets
+/// that share memory would get different values. It writes to no target.
 Matching match_targets(const Model& model, const std::map<std::string, Tensor>& targets,
                        const LoadOptions& options, Leeway leeway);
 

@@ -47,6 +47,56 @@ TEST_P(LoadInto, ATiedTargetIsNotMissing) {
   expect_tensor(tied, a);
 }
 
+TEST_P(LoadInto, ATargetIsNotMissingIfNeighboursFillAllOfIt) {
+  TestModel model;
+  std::map<std::string, Tensor> targets;
+  const Tensor flat = blank(DType::u8, {60});
+  const auto part = [&](std::uint64_t offset, std::uint64_t size) {
+    return Tensor{DType::u8, {size}, flat.memory.subrange(offset, size), {}, 0};
+  };
+  for (const std::uint64_t offset : {20U, 0U, 40U, 10U}) {
+    model.push_back(random_tensor(random, {std::to_string(offset), DType::u8, {10}}));
+    targets[std::to_string(offset)] = part(offset, 10);
+  }
+  targets.insert({{"across", part(5, 25)}, {"gap", part(25, 20)}, {"past", part(45, 6)}});
+  const Report report =
+      load_into(targets, folder.write("parts", serialise(model)), options(), false);
+  EXPECT_THAT(report.missing, ElementsAre("gap", "past"));
+}
+
+TEST_P(LoadInto, TiedTargetsTakeEqualTensorsOnly) {
+  Stored head{{"head", DType::f32, {300, 200}}, a.bytes};
+  const Tensor tied = blank(DType::f32, {300, 200});
+  const std::map<std::string, Tensor> targets{{"a", tied}, {"head", tied}};
+  const fs::path equal = folder.write("equal", serialise({a, head}));
+  head.bytes[head.bytes.size() - 4] ^= 1;
+  const fs::path different = folder.write("different", serialise({a, head}));
+  EXPECT_TRUE(fails([&] { load_into(targets, different, options()); }, ErrorKind::mismatch,
+                    "'a', 'head' are tied"));
+  EXPECT_TRUE(same_values(download(tied.memory), Bytes(a.bytes.size(), '.')));
+  load_into(targets, equal, options());
+  expect_tensor(tied, a);
+}
+
+TEST_P(LoadInto, ARestoreChecksTiedTargetsToo) {
+  const Checkpoints run(folder.path() / "run");
+  const Tensor saved{DType::i64, {7}, upload(b.bytes), {}, 0};
+  run.save(1, {{"x", saved}, {"y", saved}, {"z", blank(DType::i64, {7})}},
+           {.engine = options().engine})
+      .result();
+  const Tensor tied = blank(DType::i64, {7});
+  EXPECT_TRUE(fails([&] { run.restore({{"x", tied}, {"z", tied}}, 1, options()); },
+                    ErrorKind::mismatch, "'x', 'z' are tied"));
+  run.restore({{"x", tied}, {"y", tied}}, 1, options());
+  expect_tensor(tied, b);
+}
+
+TEST_P(LoadInto, ALenientLoadMustMatchSomeName) {
+  const std::map<std::string, Tensor> targets{{"module.b", blank(DType::i64, {7})}};
+  EXPECT_TRUE(fails([&] { load_into(targets, path, options(), false); }, ErrorKind::mismatch,
+                    "extra prefix 'module.'"));
+}
+
 TEST_P(LoadInto, ChecksEverythingBeforeItWrites) {
   const Tensor good = blank(DType::f32, {300, 200});
   const auto with = [&](const std::string& name, const Tensor& other) {

@@ -129,11 +129,15 @@ def a_module_under_fsdp_and_tensor_parallelism():
         headrace.torch.save_model(make(0), FOLDER / "module")
     dist.barrier()
     mesh = init_device_mesh("cpu", (2, WORLD // 2), mesh_dim_names=("dp", "tp"))
-    model = parallelize_module(make(1), mesh["tp"], {"0": ColwiseParallel()})
-    fully_shard(model, mesh=mesh["dp"])
-    headrace.load_into(model, FOLDER / "module", group=ALL)
-    got = {name: each.full_tensor() for name, each in model.state_dict().items()}
-    assert_same(got, make(0).state_dict())
+    for device in ("cpu", "meta"):
+        with torch.device(device):
+            model = make(1)
+        fully_shard(
+            parallelize_module(model, mesh["tp"], {"0": ColwiseParallel()}), mesh=mesh["dp"]
+        )
+        headrace.load_into(model, FOLDER / "module", group=ALL)
+        got = {name: each.full_tensor() for name, each in model.state_dict().items()}
+        assert_same(got, make(0).state_dict())
 
 
 @scene

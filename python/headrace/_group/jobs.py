@@ -1,4 +1,4 @@
-"""`load` and `load_into`, with a group, a map of devices or DTensors."""
+"""`load` and `load_into`, with a group, a map of devices, DTensors or meta tensors."""
 
 import contextlib
 import dataclasses
@@ -15,6 +15,7 @@ from .._errors import ArgumentError, MismatchError
 from .._frameworks.dtypes import stored_name
 from .._frameworks.torch import Torch
 from .._load_into import targets_of, views_of
+from .._module.prepare import Preparation
 from .._report import Report, parse_report
 from . import plan
 from .places import DeviceMap, allocate, local_part
@@ -64,7 +65,13 @@ def load(
 
 
 def load_into(
-    module_or_dict: Any, source: Source, strict: bool, group: Any, stream: object, **asked: Any
+    module_or_dict: Any,
+    source: Source,
+    strict: bool,
+    device: object,
+    group: Any,
+    stream: object,
+    **asked: Any,
 ) -> Report:
     def prepare(team: Team, streams: contextlib.ExitStack) -> _Share:
         targets = dict(targets_of(module_or_dict))
@@ -77,6 +84,16 @@ def load_into(
         opened = _native.OpenSource(paths_of(source), make_request(**asked))
         slices = dict(asked["slices"] or {})
         shapes = {name: shape for name, _, shape in opened.tensors()}
+        if not isinstance(module_or_dict, Mapping):
+            selected = {
+                name for name, _, _ in opened.select(make_request(**asked | {"slices": None}))
+            }
+            preparation = changes.enter_context(Preparation(module_or_dict))
+            targets = preparation.complete(targets, shapes, selected, device, stream)
+            for name, target in targets.items():
+                team.gpu = team.gpu or (target.device if target.is_cuda else None)
+                if target.is_meta and name not in selected:
+                    targets[name] = torch.empty(0, device="cpu")  # it only counts as missing
         filled = {id(target) for name, target in targets.items() if name in shapes}
         # A rank's part of a tied DTensor may be empty, and then has no memory to show the tie.
         targets = {k: v for k, v in targets.items() if k in shapes or id(v) not in filled}
@@ -91,7 +108,8 @@ def load_into(
         _switch_stream(streams, {view.ordinal for view in views.values()}, stream)
         return _Share(opened, from_native(cutouts), targets, missing, unexpected)
 
-    return _run(Team(group), prepare, stream)[1]
+    with contextlib.ExitStack() as changes:
+        return _run(Team(group), prepare, stream)[1]
 
 
 def _switch_stream(streams: contextlib.ExitStack, ordinals: set[int], stream: object) -> None:

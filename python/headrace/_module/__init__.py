@@ -1,0 +1,1 @@
+"""Loading into a PyTorch module that was built on the meta device."""
