@@ -55,7 +55,7 @@ class SortedData:
     def batches(self, order: str, size: int, seed: int = 0) -> Iterator[torch.Tensor]:
         if order == PERMUTATION:
             numbers = torch.as_tensor(numpy.random.default_rng(seed).permutation(self.records))
-            return (self.rows[each] for each in numbers.to(self.device).split(size))
+            return (self.rows[each] for each in torch.split(numbers.to(self.device), size))
         data = headrace.Dataset(self.files, size, device=self.device, shuffle=True, seed=seed)
         if order == VERSION_1:
             block = max(1, min(4_000_000 // self.record_bytes, self.records // 1024))
@@ -92,7 +92,7 @@ def train(data: SortedData, runs: list[tuple[str, int]], size: int) -> list[tupl
     with torch.no_grad():
         hits = [
             logits(rows.expand(len(runs), -1, -1)).argmax(2) == rows[:, FEATURES]
-            for rows in data.test.split(10_000)
+            for rows in torch.split(data.test, 10_000)
         ]
     accuracy = torch.cat(hits, 1).float().mean(1) * 100
     return list(zip((classes / steps).tolist(), accuracy.tolist(), strict=True))

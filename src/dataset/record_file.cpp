@@ -38,8 +38,10 @@ std::optional<std::string_view> foreign_ending(std::string_view name) {
 }
 
 // A caller who says what a file holds is believed over its name: dolma's raw files end in .npy.
+// An empty file with such a name is still a download that failed.
 bool may_be_raw(std::string_view name, std::string_view start, const RecordCut& cut) {
-  return !begins_as_tensors(start) && (cut.dtype || (!own_ending(name) && !foreign_ending(name)));
+  if (begins_as_tensors(start)) return false;
+  return (cut.dtype && !start.empty()) || (!own_ending(name) && !foreign_ending(name));
 }
 
 [[noreturn]] void fail_unknown_format(const FileProbe& file) {

@@ -79,8 +79,9 @@ void prefer_literal_names(Names& files, Parts pattern) {
   }
 }
 
+// An object whose name has a star is found later, in the listing.
 bool exists_literally(const fs::path& location, const Runtime& runtime) {
-  if (is_url(location)) return is_folder(location, runtime) || is_object(location, runtime);
+  if (is_url(location)) return is_folder(location, runtime);
   std::error_code ignored;
   return fs::exists(fs::symlink_status(location, ignored));
 }

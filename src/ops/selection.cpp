@@ -1,6 +1,8 @@
 #include "selection.hpp"
 
 #include <algorithm>
+#include <numeric>
+#include <set>
 
 #include "convert.hpp"
 #include "fail.hpp"
@@ -41,6 +43,20 @@ bool matches_any_glob(std::span<const std::string> globs, std::string_view name)
     globs = {tried.end(), globs.end()};
   }
   return false;
+}
+
+// The tensors that may be selected, in file order. A request for a few names of a large model must
+// not visit them all.
+std::vector<std::size_t> candidates(const Model& model, const LoadOptions& options) {
+  const auto is_stored = [&](const std::string& name) { return model.find(name).has_value(); };
+  if (options.names && std::ranges::all_of(*options.names, is_stored)) {
+    std::set<std::size_t> named;
+    for (const std::string& name : *options.names) named.insert(model.index_of(name));
+    return {named.begin(), named.end()};
+  }
+  std::vector<std::size_t> all(model.tensors().size());
+  std::iota(all.begin(), all.end(), std::size_t{0});
+  return all;
 }
 
 std::uint64_t clip(std::int64_t bound, std::uint64_t size) {
@@ -130,9 +146,10 @@ Selection select(const Model& model, const NameFilter& filter, const LoadOptions
                  std::optional<DType> dtype) {
   for (const auto& [name, slices] : options.slices) model.index_of(name);
   Selection selection;
-  selection.parts.reserve(model.tensors().size());
-  selection.results.reserve(model.tensors().size());
-  for (std::size_t i = 0; i < model.tensors().size(); ++i) {
+  const std::vector<std::size_t> tensors = candidates(model, options);
+  selection.parts.reserve(tensors.size());
+  selection.results.reserve(tensors.size());
+  for (const std::size_t i : tensors) {
     poll_sometimes(model.poll(), i);
     const std::string& name = model.tensors()[i].name;
     if (!filter.accepts(name)) continue;

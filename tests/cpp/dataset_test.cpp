@@ -129,6 +129,7 @@ TEST_P(Datasets, OverlappingRecordsComeFromManyRunsAtOnce) {
   DatasetOptions options = wanted(9, 1);
   options.shuffle = true;
   options.shuffle_block_bytes = 9 * 5UL;
+  options.shuffle_window_bytes = 9 * 2000UL;
   Dataset data(paths, 700, options);
   EXPECT_TRUE(sorted(take(data)) == sorted(all));
 }

@@ -154,6 +154,12 @@ def test_a_headerless_file_is_read_whatever_its_name(tmp_path, name):
     assert read(tmp_path).tobytes() == read(tmp_path / name).tobytes() == RAW
 
 
+def test_an_empty_npy_file_is_a_failed_download(tmp_path):
+    (tmp_path / "a.npy").touch()
+    with pytest.raises(headrace.FormatError, match="an empty file"):
+        read(tmp_path)
+
+
 def test_a_header_that_the_caller_skips_may_be_of_another_format(tmp_path):
     (tmp_path / "a.wav").write_bytes(written(write_wav))
     assert read(tmp_path, header=44).tobytes() == RAW

@@ -157,6 +157,31 @@ def test_a_consumer_that_works_for_longer_than_the_reads_is_the_limit(served, de
     assert 0 < report.io_seconds < report.seconds / 2 < report.compute_seconds
 
 
+def test_a_late_read_overlaps_the_consumer_and_deepens_the_prefetch(served, web):
+    data = headrace.Dataset(served, 256, framework="np", engine=engine())
+    second_asked, release = threading.Event(), threading.Event()
+
+    def hold_the_second_batch(request):
+        first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+        if first <= 3 << 19 <= last:
+            second_asked.set()
+            release.wait(60)
+        elif first <= 1 << 19 <= last:
+            second_asked.wait(60)
+
+    web.script = hold_the_second_batch
+    batches = iter(data)
+    next(batches)
+    before = data.report
+    while data.report.seconds < 10 * before.seconds:
+        os.sched_yield()
+    overlap = data.report.overlap_factor
+    release.set()
+    next(batches)
+    assert overlap > 0.85
+    assert data.report.prefetch_bytes > before.prefetch_bytes
+
+
 def test_a_range_of_sizes_takes_what_is_ready(shard):
     data = headrace.Dataset(shard, (3, 500), framework="np")
     batches = []
