@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from . import _frameworks, _native
+from . import _native
 from ._arguments import Path, native_engine, path_of, text_of
 from ._buffers import memory_of
 from ._engine import Engine
@@ -160,8 +160,9 @@ class File:
 def _tell_autograd(ranges: list[tuple[Any, int]]) -> None:
     """Makes a backward pass fail if it needs values that a read overwrites."""
     if torch := sys.modules.get("torch"):
-        tensors = [buffer for buffer, _ in ranges if isinstance(buffer, torch.Tensor)]
-        _frameworks.named("pt").mark_changed(tensors)
+        for buffer, _ in ranges:
+            if isinstance(buffer, torch.Tensor) and not buffer.is_inference():
+                torch.autograd.graph.increment_version(buffer)
 
 
 def _listed(ranges: Iterable[tuple[Any, int]]) -> list[tuple[Any, int]]:

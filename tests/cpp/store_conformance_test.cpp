@@ -1,4 +1,5 @@
 // What every Store must do.
+#include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/resource.h>
 #include <sys/utsname.h>
@@ -8,6 +9,7 @@
 #include <fstream>
 #include <future>
 
+#include "advised_view.hpp"
 #include "faulty_store.hpp"
 #include "file_store.hpp"
 #include "remote_space.hpp"
@@ -132,8 +134,9 @@ TEST_P(StoreConformance, FillingTheCacheChangesNoByte) {
 }
 
 TEST_P(StoreConformance, FillsTheCacheWithTheBlocksThatAnExtentTouches) {
+  const Bytes longer = random_bytes(random, 12 * MiB);
   store.reset();
-  folder.write("file", random_bytes(random, 12 * MiB));
+  folder.write("file", longer);
   open();
   if (!evict(path) || !reads_huge_pages(path)) GTEST_SKIP() << "needs huge pages on ext4";
   // The kernel counts a read when it starts, so nothing has to be waited for.
@@ -142,9 +145,13 @@ TEST_P(StoreConformance, FillsTheCacheWithTheBlocksThatAnExtentTouches) {
   store->fill_cache({3 * MiB, 2 * MiB});
   store->fill_cache({9 * MiB, 100});
   EXPECT_EQ(bytes_read() / MiB, 6U);
-  // Those were the right blocks if reading them takes nothing more from the drive.
-  read(2 * MiB, 4 * MiB);
-  read(8 * MiB, 2 * MiB);
+  // Those were the right blocks if touching them takes nothing more from the drive. A read would
+  // start the kernel's read-ahead, which MADV_RANDOM does not.
+  const Descriptor file(::open(path.c_str(), O_RDONLY));
+  for (const Extent blocks : {Extent{2 * MiB, 4 * MiB}, Extent{8 * MiB, 2 * MiB}}) {
+    const Mapping view = advised_view(file.get(), blocks, {MADV_RANDOM});
+    EXPECT_EQ(std::memcmp(view.bytes().data(), &longer[blocks.offset], blocks.size), 0);
+  }
   EXPECT_EQ(bytes_read() / MiB, 6U);
   EXPECT_EQ(cached_bytes(path), 6 * MiB);
 }
