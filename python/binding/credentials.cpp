@@ -39,7 +39,8 @@ std::function<Credentials()> credentials_from(nb::object callback) {
   return [held] { return ask("from_callback", held.get()).value(); };
 }
 
-void lend_botocore() {
+void lend_credential_libraries() {
+  detail::set_hub_client([] { return ask("from_huggingface_hub", Py_None); });
   detail::set_credential_chain([] { return ask("from_botocore", Py_None); });
 }
 

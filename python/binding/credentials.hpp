@@ -11,7 +11,7 @@ namespace headrace::python {
 /// For the option `credentials`. Any thread may call the result, copy it or let go of it.
 std::function<Credentials()> credentials_from(nanobind::object callback);
 
-/// Has the engine ask botocore, where that is installed.
-void lend_botocore();
+/// Has the engine ask botocore and huggingface_hub, where those are installed.
+void lend_credential_libraries();
 
 }  // namespace headrace::python

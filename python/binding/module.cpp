@@ -141,7 +141,7 @@ void bind(nb::module_& module) {
       .value("checksum", ErrorKind::checksum);
   nb::register_exception_translator(translate);
   watch_for_exit();
-  lend_botocore();
+  lend_credential_libraries();
   module.def("version", version);
 
   module.def("stats", [] {

@@ -1,4 +1,4 @@
-"""Credentials for S3. The extension calls these on a thread of its own."""
+"""Credentials for S3 and the hub. The extension calls these on a thread of its own."""
 
 import datetime
 import importlib.util
@@ -65,3 +65,17 @@ def from_botocore(_: None) -> _Parts | None:
     if isinstance(credentials, botocore.credentials.RefreshableCredentials):
         _found[key] = credentials
     return frozen.access_key, frozen.secret_key, frozen.token or "", None
+
+
+def from_huggingface_hub(_: None) -> _Parts | None:
+    """The hub's token, refreshed and saved if it expires soon. None without huggingface_hub."""
+    if importlib.util.find_spec("huggingface_hub") is None:
+        return None
+    import huggingface_hub
+
+    try:
+        return "", "", huggingface_hub.get_token() or "", None
+    except Exception as error:
+        raise Error(
+            f"huggingface_hub cannot get a token: {type(error).__name__}: {error}"
+        ) from None

@@ -68,7 +68,6 @@ def warn_about(report: Report) -> Report:
             "damaged_step",
             "shadowed",
             "sweep_failed",
-            "unversioned",
         ):
             warnings.warn(f"{reason['message']} {reason['fix']}".strip(), stacklevel=3)
     return report

@@ -1,9 +1,10 @@
 #include "aws_profile.hpp"
 
-#include <algorithm>
 #include <cerrno>
 
 #include "fail.hpp"
+#include "home.hpp"
+#include "ini.hpp"
 #include "system.hpp"
 #include "text.hpp"
 
@@ -13,7 +14,7 @@ namespace {
 std::string text_of(const char* variable_name, std::string_view usual_name) {
   std::string path = variable({variable_name});
   const bool is_named = !path.empty();
-  path = expand_home(is_named ? path : fmt::format("~/.aws/{}", usual_name));
+  path = expand_home(std::filesystem::path(is_named ? path : fmt::format("~/.aws/{}", usual_name)));
   auto text = read_small_file(path);
   // A container often runs with a home that it may not enter.
   const bool is_absent = errno == ENOENT || errno == ENOTDIR || (errno == EACCES && !is_named);
@@ -22,56 +23,53 @@ std::string text_of(const char* variable_name, std::string_view usual_name) {
   return std::move(text).value_or("");
 }
 
-// The name in "[name]", or in the config file's "[profile name]".
-std::string_view section_of(std::string_view line) {
-  constexpr std::string_view prefix = "profile";
-  std::string_view name = trim(line.substr(1, line.find(']') - 1));
-  if (name.starts_with(prefix) && name.find_first_of(" \t") == prefix.size()) {
-    name = trim(name.substr(prefix.size()));
-  }
+// The name in the title of a section such as "[profile name]", if the section is of that kind.
+std::optional<std::string_view> name_in(std::string_view title, std::string_view kind) {
+  if (!title.starts_with(kind) || title.find_first_of(" \t") != kind.size()) return std::nullopt;
+  const std::string_view name = trim(title.substr(kind.size()));
   return name.size() > 2 && name.front() == '"' ? name.substr(1, name.size() - 2) : name;
-}
-
-// Says whether the text has the profile.
-bool add_values(std::string text, AwsProfile& profile) {
-  std::ranges::replace(text, '\r', '\n');
-  bool is_found = false;
-  bool is_inside = false;
-  std::string parent;
-  std::size_t parent_indent = 0;
-  for (const std::string_view whole : split(text, '\n')) {
-    const std::string_view line = trim(whole);
-    if (line.starts_with('[')) {
-      is_inside = section_of(line) == profile.name;
-      is_found |= is_inside;
-      parent.clear();
-    }
-    const std::size_t equals = line.find_first_of("=:");
-    if (!is_inside || equals == std::string_view::npos || line.find_first_of("[#;") == 0) continue;
-    const std::string key = lower_case(trim(line.substr(0, equals)));
-    std::string_view value = line.substr(equals + 1);
-    value = trim(value.substr(0, std::min(value.find(" #"), value.find(" ;"))));
-    const std::size_t indent = whole.find_first_not_of(" \t");
-    if (indent <= parent_indent) parent.clear();
-    profile.values[parent + key] = value;
-    if (parent.empty() && value.empty()) {
-      parent = key + '.';
-      parent_indent = indent;
-    }
-  }
-  return is_found;
 }
 
 }  // namespace
 
 AwsProfile AwsProfile::read() {
   const std::string named = variable({"AWS_PROFILE", "AWS_DEFAULT_PROFILE"});
-  AwsProfile profile{named.empty() ? "default" : named};
-  const bool in_config = add_values(text_of("AWS_CONFIG_FILE", "config"), profile);
-  const bool in_credentials =
-      add_values(text_of("AWS_SHARED_CREDENTIALS_FILE", "credentials"), profile);
-  profile.is_missing = !named.empty() && !in_config && !in_credentials;
+  AwsProfile profile{.name = named.empty() ? "default" : named, .is_missing = !named.empty()};
+  const auto config = parse_ini(text_of("AWS_CONFIG_FILE", "config"));
+  const auto credentials = parse_ini(text_of("AWS_SHARED_CREDENTIALS_FILE", "credentials"));
+  for (const auto* file : {&config, &credentials}) {
+    for (const auto& [title, values] : *file) {
+      if (name_in(title, "profile").value_or(title) != profile.name) continue;
+      profile.is_missing = false;
+      for (const auto& [key, value] : values) profile.values[key] = value;
+    }
+  }
+  for (const auto& [title, values] : config) {
+    if (name_in(title, "services") == profile["services"]) profile.services = values;
+  }
   return profile;
+}
+
+void AwsProfile::check_exists() const {
+  if (!is_missing) return;
+  fail(ErrorKind::argument, "the AWS profile {} does not exist; check AWS_PROFILE", quote(name));
+}
+
+std::string AwsProfile::s3_endpoint() const {
+  const auto ignores = parse_flag(variable({"AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"}));
+  if (ignores.value_or(parse_flag((*this)["ignore_configured_endpoint_urls"]).value_or(false)))
+    return "";
+  if (std::string given = variable({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}); !given.empty())
+    return given;
+  check_exists();
+  if (!services && values.contains("services")) {
+    fail(ErrorKind::argument,
+         "the AWS profile {} names the services section {}, which the config file lacks",
+         quote(name), quote(values.at("services")));
+  }
+  const std::string key = "s3.endpoint_url";
+  if (services && services->contains(key)) return services->at(key);
+  return (*this)[values.contains(key) ? key : "endpoint_url"];
 }
 
 }  // namespace headrace

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <random>
 
+#include "failures.hpp"
 #include "text.hpp"
 
 namespace headrace {
@@ -12,6 +13,9 @@ namespace {
 constexpr double first_pause = 0.05;
 constexpr double longest_pause = 4;
 constexpr unsigned tries_at_first_contact = 3;
+// The hub's windows last five minutes. Many nodes behind one address may use up several in a row.
+constexpr unsigned longest_rate_limit_wait = 600;
+constexpr unsigned most_rate_limit_waits = 5;
 
 // So that requests that failed together, on any number of nodes, do not come back together.
 double jittered(double pause) {
@@ -33,6 +37,14 @@ double Backoff::stall_seconds(bool has_body, bool answers_late) const {
 
 std::optional<Clock::duration> Backoff::after(const Request& sent, const Reply& reply,
                                               bool has_ever_answered) {
+  if (const auto reset = rate_limit_reset(reply)) {
+    ++failures_;
+    if (*reset > longest_rate_limit_wait || ++rate_limit_waits_ > most_rate_limit_waits)
+      return std::nullopt;
+    failing_since_.reset();
+    // The server rounds down.
+    return from_seconds(*reset + 0.5 + jittered(1));
+  }
   const bool is_stall = reply.fault == Fault::stalled;
   if (!failing_since_)
     failing_since_ = Clock::now() - from_seconds(is_stall ? sent.stall_seconds : 0);
@@ -46,7 +58,7 @@ std::optional<Clock::duration> Backoff::after(const Request& sent, const Reply& 
 }
 
 void Backoff::note_progress() {
-  failures_ = 0;
+  failures_ = rate_limit_waits_ = 0;
   failing_since_.reset();
 }
 

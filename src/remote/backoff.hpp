@@ -8,7 +8,7 @@
 namespace headrace {
 
 /// When one errand tries again, and when it gives up. Its deadline counts from the first failure
-/// since it last made progress.
+/// since it last made progress. The wait for a rate limit's window to end does not count.
 class Backoff {
  public:
   explicit Backoff(double deadline) : deadline_(deadline) {}
@@ -28,6 +28,7 @@ class Backoff {
   const double deadline_;
   unsigned failures_ = 0;
   unsigned stalls_ = 0;
+  unsigned rate_limit_waits_ = 0;
   std::optional<Clock::time_point> failing_since_;
 };
 

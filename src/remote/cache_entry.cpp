@@ -5,10 +5,12 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "crc32c.hpp"
 #include "descriptors.hpp"
 #include "fail.hpp"
+#include "file_io.hpp"
 #include "json_output.hpp"
 #include "same_file.hpp"
 
@@ -28,12 +30,6 @@ std::uint64_t blocks_in(std::uint64_t size) { return align_up(size, block_size) 
 std::uint64_t size_of(const Descriptor& file) {
   struct stat facts{};
   return ::fstat(file.get(), &facts) == 0 ? static_cast<std::uint64_t>(facts.st_size) : 0;
-}
-
-// What cannot be read stays as it was.
-void read_at(const Descriptor& file, std::uint64_t offset, std::span<std::byte> out) {
-  std::ignore =
-      TEMP_FAILURE_RETRY(::pread(file.get(), out.data(), out.size(), static_cast<off_t>(offset)));
 }
 
 // A forked child shares the lock, which keeps the entry for as long as that has it open too.
@@ -70,13 +66,17 @@ std::uint64_t CacheEntry::file_size_for(std::uint64_t object_size) {
   return blocks * block_size + align_up(blocks * record_size, description_size) + description_size;
 }
 
-std::optional<CacheEntry> CacheEntry::open(const fs::path& path, std::uint64_t object_size) {
+std::optional<CacheEntry> CacheEntry::peek(const fs::path& path, std::uint64_t object_size) {
   Descriptor file = open_in_use(path, 0);
-  if (!file || !is_within(Quota::cache_entries, file.get())) return std::nullopt;
-  if (size_of(file) != file_size_for(object_size)) return std::nullopt;
-  ::futimens(file.get(), nullptr);
-  CacheEntry entry(path, std::move(file), object_size);
-  ::posix_fadvise(entry.file_.get(), static_cast<off_t>(entry.place_of_record(0)), 0,
+  if (!file || size_of(file) != file_size_for(object_size)) return std::nullopt;
+  return CacheEntry(path, std::move(file), object_size);
+}
+
+std::optional<CacheEntry> CacheEntry::open(const fs::path& path, std::uint64_t object_size) {
+  auto entry = peek(path, object_size);
+  if (!entry || !is_within(Quota::cache_entries, entry->file_.get())) return std::nullopt;
+  ::futimens(entry->file_.get(), nullptr);
+  ::posix_fadvise(entry->file_.get(), static_cast<off_t>(entry->place_of_record(0)), 0,
                   POSIX_FADV_WILLNEED);
   return entry;
 }
@@ -99,7 +99,7 @@ std::pair<CacheEntry::Description, std::uint64_t> CacheEntry::examine(const fs::
   Descriptor file(::open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_CLOEXEC));
   const std::uint64_t file_size = size_of(file);
   std::string text(description_size, ' ');
-  read_at(file, file_size - description_size, std::as_writable_bytes(std::span(text)));
+  read_all(file, file_size - description_size, std::as_writable_bytes(std::span(text)));
   Description description;
   try {
     const Json json = Json::parse(text);
@@ -110,12 +110,8 @@ std::pair<CacheEntry::Description, std::uint64_t> CacheEntry::examine(const fs::
   if (description.size > file_size || file_size_for(description.size) != file_size) return {};
   const CacheEntry entry(path, std::move(file), description.size);
   std::uint64_t held = 0;
-  std::uint64_t block = 0;
-  for (const std::uint64_t record : entry.read_records(0, blocks_in(description.size))) {
-    if (entry.is_record(block, record))
-      held += std::min(block_size, description.size - block * block_size);
-    ++block;
-  }
+  for (const std::uint64_t block : entry.held_blocks())
+    held += std::min(block_size, description.size - block * block_size);
   return {description, held};
 }
 
@@ -136,7 +132,7 @@ bool CacheEntry::is_record(std::uint64_t block, std::uint64_t record) const {
 std::vector<std::uint64_t> CacheEntry::read_records(std::uint64_t first,
                                                     std::uint64_t count) const {
   std::vector<std::uint64_t> records(count);
-  read_at(file_, place_of_record(first), std::as_writable_bytes(std::span(records)));
+  read_all(file_, place_of_record(first), std::as_writable_bytes(std::span(records)));
   return records;
 }
 
@@ -162,6 +158,26 @@ Extent CacheEntry::missing(Extent extent) const {
   return {first * block_size, std::min(end * block_size, size_) - first * block_size};
 }
 
+std::vector<std::uint64_t> CacheEntry::held_blocks() const {
+  const auto records = read_records(0, blocks_in(size_));
+  std::vector<std::uint64_t> blocks;
+  for (std::uint64_t block = 0; block < records.size(); ++block) {
+    if (is_record(block, records[block])) blocks.push_back(block);
+  }
+  return blocks;
+}
+
+bool CacheEntry::differs(std::uint64_t offset, std::span<const std::byte> bytes) const {
+  if (missing({offset, bytes.size()}).size > 0) return false;
+  std::vector<std::byte> held(bytes.size());
+  return read_all(file_, offset, held) != 0 ||
+         std::memcmp(held.data(), bytes.data(), held.size()) != 0;
+}
+
+bool CacheEntry::unlink() const {
+  return !still_names(path_, file_.get()) || ::unlink(path_.c_str()) == 0;
+}
+
 bool CacheEntry::check(std::uint64_t offset, std::span<const std::byte> bytes) const {
   const auto wanted = records_of(offset, bytes);
   const auto stored = read_records(offset / block_size, wanted.size());
@@ -185,13 +201,8 @@ void CacheEntry::put(std::uint64_t offset, std::span<const std::byte> bytes) con
 }
 
 void CacheEntry::write(std::uint64_t offset, std::span<const std::byte> bytes) const {
-  while (!bytes.empty()) {
-    const ssize_t count = TEMP_FAILURE_RETRY(
-        ::pwrite(file_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset)));
-    if (count <= 0) throw system_failure(path_.string(), "write", count < 0 ? errno : ENOSPC);
-    offset += static_cast<std::uint64_t>(count);
-    bytes = bytes.subspan(static_cast<std::size_t>(count));
-  }
+  if (const int code = write_all(file_, offset, bytes); code != 0)
+    throw system_failure(path_.string(), "write", code);
 }
 
 bool CacheEntry::try_claim(Extent extent) const { return lock_range(file_, F_WRLCK, extent); }

@@ -31,6 +31,9 @@ class CacheEntry {
   /// While it is open it is in use, and is not removed. Unset if it is not there.
   static std::optional<CacheEntry> open(const std::filesystem::path& path,
                                         std::uint64_t object_size);
+  /// As `open`, but it does not count as a use.
+  static std::optional<CacheEntry> peek(const std::filesystem::path& path,
+                                        std::uint64_t object_size);
   /// Makes it, or mends one that a crash left. The folder must be locked.
   static CacheEntry create(const std::filesystem::path& path, const Description& description);
   /// For a listing: what it is of, and how many of those bytes it holds.
@@ -40,11 +43,18 @@ class CacheEntry {
 
   /// From the first to the last of the extent's blocks that it lacks. Empty if it has all.
   Extent missing(Extent extent) const;
+  /// The numbers of the blocks that it has, in order.
+  std::vector<std::uint64_t> held_blocks() const;
+  /// Whether it has the block that these bytes lie within, and that holds other bytes.
+  bool differs(std::uint64_t offset, std::span<const std::byte> bytes) const;
   /// These two take bytes from the start of a block, and pass over a last one that is not whole.
   /// `check` forgets the blocks that do not match.
   bool check(std::uint64_t offset, std::span<const std::byte> bytes) const;
   void put(std::uint64_t offset, std::span<const std::byte> bytes) const;
   void forget(Extent extent) const;
+  /// Removes its name, unless that already leads to a newer entry. Those who have it open keep it.
+  /// The folder must be locked. False on failure.
+  bool unlink() const;
 
   /// Tells other users of the entry that this one is fetching the extent. False if one of them is.
   /// A claim ends with its process.

@@ -14,7 +14,7 @@
 #include "descriptors.hpp"
 #include "fail.hpp"
 #include "headrace/report.hpp"
-#include "system.hpp"
+#include "home.hpp"
 #include "url.hpp"
 
 namespace headrace {
@@ -30,7 +30,7 @@ constexpr std::uint64_t most_headroom = 1024 * MiB;
 fs::path folder_of(const std::string& given) {
   if (is_url(given)) fail(ErrorKind::argument, "the option cache_dir must be a local folder");
   std::error_code ignored;
-  return fs::absolute(expand_home(given), ignored) / "objects-v1";
+  return fs::absolute(expand_home(fs::path(given)), ignored) / "objects-v1";
 }
 
 // Holds an entry that nobody uses, so that nobody starts to. False if it is in use.
@@ -161,6 +161,15 @@ CacheEntry CacheFolder::admit(const fs::path& path,
                 ENOSPC);
   }
   return CacheEntry::create(path, description);
+}
+
+bool CacheFolder::remove(const CacheEntry& entry) const {
+  try {
+    const Descriptor locked = lock();
+    return entry.unlink();
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 std::vector<File> CacheFolder::prune(std::uint64_t size) const {

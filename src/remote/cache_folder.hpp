@@ -34,6 +34,8 @@ class CacheFolder {
   /// Opens or makes an entry, after making room for all of it. Throws where there is none.
   CacheEntry admit(const std::filesystem::path& path,
                    const CacheEntry::Description& description) const;
+  /// Removes an entry, even one that is in use. False if the folder cannot be changed.
+  bool remove(const CacheEntry& entry) const;
   /// Removes entries that are not in use until the rest take at most so much. Gives those.
   std::vector<File> prune(std::uint64_t size) const;
 

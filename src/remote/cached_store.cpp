@@ -6,6 +6,7 @@
 #include "fail.hpp"
 #include "failures.hpp"
 #include "object_store.hpp"
+#include "stale_entry.hpp"
 
 namespace headrace {
 namespace {
@@ -46,6 +47,9 @@ class CachedStore final : public ObjectStore {
                                            object_->version(), traits_.size))) {
     traits_.alignment = CacheEntry::block_size;
     traits_.drive = folder_.drive();
+    if (!remove_if_stale(folder_, path_, *object_)) {
+      bypass({ErrorKind::storage, path_.string() + ": holds older bytes, and cannot be removed"});
+    }
   }
 
   bool is_local(Extent extent) override {
@@ -185,6 +189,12 @@ class CachedStore final : public ObjectStore {
     } catch (const Error& error) {
       stop_filling(error);
     }
+  }
+
+  // Makes this store neither read nor fill the entry.
+  void bypass(const Error& cause) {
+    std::call_once(searched_, [] {});
+    std::call_once(admitted_, [&] { stop_filling(cause); });
   }
 
   void stop_filling(const Error& error) {

@@ -36,7 +36,7 @@ Credentials checked(Credentials credentials, std::string_view origin) {
 
 Credentials of_profile(const AwsProfile& profile) {
   const std::string origin = "the AWS profile " + quote(profile.name);
-  if (profile.is_missing) fail(ErrorKind::argument, "{} does not exist; check AWS_PROFILE", origin);
+  profile.check_exists();
   for (const char* key : {"role_arn", "sso_session", "sso_start_url", "credential_process"}) {
     if (profile[key].empty() ||
         (!profile["aws_access_key_id"].empty() && profile["role_arn"].empty()))
@@ -78,7 +78,7 @@ std::shared_ptr<CredentialSource> CredentialSource::find(const Settings& setting
                variable({"AWS_SESSION_TOKEN"})},
               "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");
   if (!given.access_key_id.empty()) return std::make_shared<CredentialSource>(given);
-  if (profile.is_missing) of_profile(profile);
+  profile.check_exists();
   return std::make_shared<CredentialSource>(of_chain);
 }
 
@@ -123,7 +123,7 @@ void CredentialSource::fetch() {
 }
 
 bool CredentialSource::discard(const Authority& refused) {
-  if (fixed_ || refused.key_id.empty()) return false;
+  if (fixed_ || (refused.key_id.empty() && refused.token.empty())) return false;
   State& state = state_.get();
   const std::lock_guard lock(state.mutex);
   if (state.known && state.known->access_key_id == refused.key_id &&

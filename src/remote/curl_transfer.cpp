@@ -98,8 +98,10 @@ void CurlTransfer::set_connection(const Request& request) {
   const Trust& trust = request.trust;
   static const char* const usual = system_certificates();
   if (const char* file = trust.file.empty() ? usual : trust.file.c_str()) set(CURLOPT_CAINFO, file);
-  if (!trust.file.empty() || !trust.folder.empty()) {
-    set(CURLOPT_CAPATH, trust.folder.empty() ? nullptr : trust.folder.c_str());
+  if (!trust.searches_folder) {
+    set(CURLOPT_CAPATH, static_cast<const char*>(nullptr));
+  } else if (!trust.folder.empty()) {
+    set(CURLOPT_CAPATH, trust.folder.c_str());
   }
 }
 

@@ -124,6 +124,21 @@ std::optional<std::string> passing_cause(const Reply& reply, const Complaint& co
   return reply.is_success() ? "short_body" : "connection_lost";
 }
 
+// The header lists quotas such as `"api";r=0;t=55`: r requests remain for the next t seconds.
+std::optional<unsigned> rate_limit_reset(const Reply& reply) {
+  const std::string header = reply.status == 429 ? reply.header("ratelimit") : "";
+  std::optional<unsigned> latest;
+  for (const std::string_view quota : split(header, ',')) {
+    std::map<std::string_view, std::optional<unsigned>> numbers;
+    for (const std::string_view parameter : split(quota, ';')) {
+      const auto halves = split(parameter, '=');
+      numbers[trim(halves.front())] = parse_number<unsigned>(trim(halves.back()));
+    }
+    if (numbers["r"].value_or(0) == 0) latest = std::max(latest, numbers["t"]);
+  }
+  return latest;
+}
+
 Error failure_of(const Target& target, std::string_view action, const Request& sent,
                  const Reply& reply, const Backoff* tries) {
   const Complaint complaint = complaint_of(reply);
@@ -132,7 +147,13 @@ Error failure_of(const Target& target, std::string_view action, const Request& s
           ? Account{describe_status(sent, reply, complaint),
                     target.fix_for(sent, reply.status, complaint), errno_of(reply.status)}
           : account_of_fault(reply);
-  if (tries != nullptr) {
+  // A login goes to the first origin only, so it is not what a later one refuses.
+  if (code == EACCES && origin_of(reply.url) != origin_of(sent.url))
+    fix = "the request was redirected there; check that no proxy or firewall blocks that host";
+  if (const auto reset = rate_limit_reset(reply)) {
+    cause += fmt::format(", and the rate limit resets in {} s", *reset);
+    if (fix.empty()) fix = "try again later";
+  } else if (tries != nullptr) {
     cause += fmt::format(", after {} tries in {:.1f} s", tries->failures(), tries->seconds());
     if (fix.empty()) fix = "try again later, or raise the option 'retry_seconds'";
   }

@@ -16,6 +16,8 @@ Complaint complaint_of(const Reply& reply);
 bool is_passing(std::string_view code);
 /// For a failure that may pass, the name under which its retry is counted.
 std::optional<std::string> passing_cause(const Reply& reply, const Complaint& complaint);
+/// For a reply of 429 whose RateLimit header shows a quota used up: the seconds until its reset.
+std::optional<unsigned> rate_limit_reset(const Reply& reply);
 
 /// Names the location, the status, the cause and the fix. `tries` is null unless they ran out.
 Error failure_of(const Target& target, std::string_view action, const Request& sent,

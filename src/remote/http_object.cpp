@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "crc32c.hpp"
 #include "fail.hpp"
 #include "failures.hpp"
 #include "text.hpp"
@@ -70,24 +71,84 @@ void check_place(const std::string& name, Extent asked, const Reply& reply) {
                   quote(reply.header("content-range"))));
 }
 
+Error changed(const std::string& name, std::string_view evidence) {
+  return {
+      ErrorKind::storage,
+      fmt::format("{}: was changed while it was being read ({}); load it again", name, evidence),
+      ESTALE};
+}
+
 }  // namespace
 
 HttpObject::HttpObject(Link link) : link_(std::move(link)) {
+  read_beginning();
+  const auto needs_validator = [&] { return !is_immutable() && beginning_.size() < size_; };
+  if (needs_validator() && validator_.is_recent) wait_for_date_to_pass();
+  if (needs_validator() && validator_.strength == Validator::Strength::none) download_whole();
+  version_ = make_version();
+}
+
+HttpObject::HttpObject(Link link, std::uint64_t size)
+    : link_(std::move(link)), size_(size), version_(make_version()) {}
+
+void HttpObject::read_beginning() {
   constexpr long empty = 416;
   Reply reply = link_.perform({.range = Extent{0, first_bytes},
                                .most_text = most_kept,
                                .check = [this](auto&, const Reply& head) { check_opening(head); },
                                .also_fine = empty});
   origin_ = origin_of(reply.url);
-  tag_ = reply.header("etag");
-  modified_ = reply.header("last-modified");
-  if (reply.status == empty) return;
-  beginning_ = std::move(reply.text);
+  beginning_ = reply.status == empty ? "" : std::move(reply.text);
   size_ = beginning_.size();
-  if (is_whole(reply)) return;
-  const ContentRange range = *content_range_of(reply);
-  size_ = range.total;
-  beginning_.resize(std::min(beginning_.size(), range.extent.size));
+  if (reply.status != empty && !is_whole(reply)) {
+    const ContentRange range = *content_range_of(reply);
+    size_ = range.total;
+    beginning_.resize(std::min(beginning_.size(), range.extent.size));
+  }
+  validator_ = Validator(reply, size_);
+}
+
+// Dates count whole seconds. Once the date's second is over, any change gives another date.
+void HttpObject::wait_for_date_to_pass() {
+  await([&](const IsAbandoned&, const Ending& end) {
+    link_.network().client().after(std::chrono::seconds(1), [end] { end(nullptr); });
+  });
+  const std::string earlier_date = validator_.modified;
+  read_beginning();
+  // The object keeps changing, or the server gives the present time as every object's date.
+  if (validator_.is_recent && validator_.modified != earlier_date)
+    validator_.strength = Validator::Strength::none;
+}
+
+void HttpObject::download_whole() {
+  Spool& spool = spool_.emplace(link_.name());
+  const auto check_head = [&](const Request& sent, const Reply& reply) {
+    if (!reply.is_success()) return;
+    check_place(link_.name(), *sent.range, reply);
+    const auto range = content_range_of(reply);
+    if (range && range->total != size_) throw changed(link_.name(), "its size differs");
+    if (range && range->extent.size != size_) {
+      throw protocol_failure(link_.name(), "read",
+                             "the server gives it only in parts, with no ETag or date to show that "
+                             "they are of one version; have the server send an ETag");
+    }
+  };
+  const auto receive = [&](std::uint64_t offset, std::span<const std::byte> bytes) {
+    if (offset + bytes.size() > size_) throw changed(link_.name(), "its size differs");
+    spool.write(offset, bytes);
+  };
+  link_.perform({.range = Extent{0, size_}, .receive = receive, .check = check_head});
+  if (spool.size() != size_) throw changed(link_.name(), "its size differs");
+  beginning_.clear();
+}
+
+std::string HttpObject::make_version() const {
+  if (is_immutable()) return "immutable";
+  if (validator_.has_strong_tag()) return validator_.tag;
+  if (spool_) return fmt::format("{:08x}", spool_->crc());
+  const std::uint32_t crc = crc32c(std::as_bytes(std::span(beginning_)));
+  if (beginning_.size() == size_) return fmt::format("{:08x}", crc);
+  return fmt::format("{:08x} {} {}", crc, validator_.modified, validator_.tag);
 }
 
 void HttpObject::check_opening(const Reply& reply) const {
@@ -106,38 +167,20 @@ void HttpObject::check_opening(const Reply& reply) const {
     fail_no_ranges(link_.name());
 }
 
-std::string HttpObject::version() const {
-  if (link_.target().is_immutable()) return "immutable";
-  return tag_.empty() ? modified_ : tag_;
-}
-
-std::optional<Reason> HttpObject::caveat() const {
-  if (!version().empty() || size_ <= first_bytes) return std::nullopt;
-  return Reason{
-      "unversioned",
-      fmt::format("The server gives {} no ETag or date, so it is not cached, and a change "
-                  "in mid-load would be noticed only by its size.",
-                  link_.name()),
-      "Have the server send an ETag."};
-}
-
 bool HttpObject::is_other_version(const Reply& reply) const {
   if (reply.status == 412 || reply.status == 416) return true;
   if (!reply.is_success()) return false;
   if (const auto range = content_range_of(reply); range && range->total != size_) return true;
   // Each of a hub's delivery networks has tags of its own.
-  if (link_.target().is_immutable() && (tag_.empty() || origin_of(reply.url) != origin_))
-    return false;
-  return tag_.empty() ? reply.header("last-modified") != modified_ : reply.header("etag") != tag_;
+  if (is_immutable()) {
+    return !validator_.tag.empty() && origin_of(reply.url) == origin_ &&
+           reply.header("etag") != validator_.tag;
+  }
+  return !validator_.matches(reply);
 }
 
 void HttpObject::check(const Request& sent, const Reply& reply) const {
-  if (is_other_version(reply)) {
-    throw Error(ErrorKind::storage,
-                fmt::format("{}: was changed while it was being read (status {}); load it again",
-                            link_.name(), reply.status),
-                ESTALE);
-  }
+  if (is_other_version(reply)) throw changed(link_.name(), fmt::format("status {}", reply.status));
   if (!reply.is_success()) return;
   if (is_whole(reply) && sent.range->size != size_) fail_no_ranges(link_.name());
   check_place(link_.name(), *sent.range, reply);
@@ -148,24 +191,48 @@ Errand HttpObject::errand_for(std::uint64_t offset, std::span<std::byte> out) co
                 .sink = out,
                 .check = std::bind_front(&HttpObject::check, this)};
   // A weak tag matches nothing.
-  if (tag_.starts_with('"') && !link_.target().is_immutable())
-    errand.headers = {"If-Match: " + tag_};
+  if (validator_.tag.starts_with('"') && !is_immutable())
+    errand.headers = {"If-Match: " + validator_.tag};
   return errand;
 }
 
+// A file can be replaced by another with the same date, as by 'cp -p'.
+void HttpObject::compare_beginning(IsAbandoned is_abandoned, Ending done) const {
+  const auto now = std::make_shared<std::string>(std::min(first_bytes, size_), '\0');
+  link_.start(errand_for(0, std::as_writable_bytes(std::span(*now))), std::move(is_abandoned),
+              [this, now, done = std::move(done)](std::exception_ptr error, const Reply&) {
+                if (!error) {
+                  const std::lock_guard lock(mutex_);
+                  if (!now->starts_with(std::string_view(beginning_).substr(0, now->size())))
+                    error =
+                        std::make_exception_ptr(changed(link_.name(), "its first bytes differ"));
+                }
+                done(std::move(error));
+              });
+}
+
 std::uint64_t HttpObject::copy_known(std::uint64_t offset, std::span<std::byte> out) const {
+  if (spool_) {
+    spool_->read(offset, out);
+    return out.size();
+  }
   const std::lock_guard lock(mutex_);
   if (offset >= beginning_.size()) return 0;
   return beginning_.copy(reinterpret_cast<char*>(out.data()), out.size(), offset);
 }
 
-void HttpObject::start(std::uint64_t offset, std::span<std::byte> out, IsAbandoned is_abandoned,
-                       Ending done) {
+void HttpObject::start(std::uint64_t offset, std::span<std::byte> out,
+                       const IsAbandoned& is_abandoned, Ending done) {
   const std::uint64_t known = copy_known(offset, out);
   if (known == out.size()) return done(nullptr);
-  link_.start(
-      errand_for(offset + known, out.subspan(known)), std::move(is_abandoned),
-      [done = std::move(done)](std::exception_ptr error, const Reply&) { done(std::move(error)); });
+  ++running_reads_;
+  link_.start(errand_for(offset + known, out.subspan(known)), is_abandoned,
+              [this, is_abandoned, done = std::move(done)](std::exception_ptr error, const Reply&) {
+                const bool is_last = --running_reads_ == 0;
+                const bool compares = has_only_date() || (has_dated_tag() && is_last);
+                if (error || !compares) return done(std::move(error));
+                compare_beginning(is_abandoned, done);
+              });
 }
 
 void HttpObject::fetch(std::uint64_t offset, std::span<std::byte> out) {
@@ -173,6 +240,7 @@ void HttpObject::fetch(std::uint64_t offset, std::span<std::byte> out) {
   if (known == out.size()) return;
   const auto rest = out.subspan(known);
   link_.perform(errand_for(offset + known, rest));
+  if (has_only_date()) await(std::bind_front(&HttpObject::compare_beginning, this));
   const std::lock_guard lock(mutex_);
   if (offset + known == beginning_.size() && offset + out.size() <= most_kept) {
     beginning_.append(reinterpret_cast<const char*>(rest.data()), rest.size());

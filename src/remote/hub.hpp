@@ -3,6 +3,7 @@
 #include <memory>
 #include <mutex>
 
+#include "hub_address.hpp"
 #include "link.hpp"
 #include "object_space.hpp"
 
@@ -22,24 +23,26 @@ class Hub {
                                                 ObjectSpace::Reach reach);
 
  private:
-  struct Address;
-  struct Commit {
-    std::string repository;  ///< With its endpoint.
-    std::string id;
-    std::vector<std::string> files;
-  };
-  /// A listing usually follows a pin, and one request serves both.
-  struct Latest {
+  /// Paths from the root of a repository.
+  using Paths = std::vector<std::string>;
+  /// A job lists one folder several times, and the hub limits the calls of its API.
+  struct LatestListing {
     std::mutex mutex;
-    Commit commit;
+    std::string key;
+    std::optional<Paths> paths;
   };
 
-  Link link_to(const Address& address, std::string_view endpoint_path) const;
-  Commit describe(const Address& address);
-  std::string commit_by_file(const Address& address) const;
+  Link link_to(const HubAddress& address, std::string_view endpoint_path) const;
+  Reply describe_revision(const HubAddress& address) const;
+  std::string find_commit(const HubAddress& address) const;
+  std::string commit_by_file(const HubAddress& address) const;
+  /// These give at least the paths within `reach` of the address. Unset if there is no listing.
+  std::optional<Paths> paths_of(const HubAddress& address, ObjectSpace::Reach reach);
+  std::optional<Paths> list_tree(const HubAddress& address, ObjectSpace::Reach reach) const;
+  std::optional<Paths> list_siblings(const HubAddress& address) const;
 
   const std::shared_ptr<Network> network_;
-  PerProcess<Latest> latest_;
+  PerProcess<LatestListing> latest_;
 };
 
 }  // namespace headrace

@@ -6,12 +6,15 @@
 #include "counters.hpp"
 #include "fail.hpp"
 #include "failures.hpp"
+#include "text.hpp"
 #include "url.hpp"
 
 namespace headrace {
 namespace {
 
 constexpr unsigned most_redirects = 10;
+// Shortcuts that are refused this often are signed for the range that they were first used with.
+constexpr unsigned most_refused_shortcuts = 2;
 constexpr std::uint64_t most_complaint_bytes = 16 * KiB;
 // A server that drops every connection after a few bytes is failing.
 constexpr std::uint64_t least_progress = 16 * KiB;
@@ -19,6 +22,12 @@ constexpr std::chrono::milliseconds watch_interval{50};
 constexpr std::chrono::milliseconds credentials_interval{2};
 
 bool is_redirect(const Reply& reply) { return reply.status / 100 == 3; }
+
+// The hub may sign a request's Range into the URL that it redirects to, which then serves no other
+// range. So these URLs, also when given as https://, are first requested with no Range.
+bool is_hub_resolve(std::string_view url) {
+  return Url(url).path.find("/resolve/") != std::string_view::npos;
+}
 
 // The life of one errand. It passes from thread to thread, and one has it at a time.
 class Exchange final : public Call, public std::enable_shared_from_this<Exchange> {
@@ -41,6 +50,7 @@ class Exchange final : public Call, public std::enable_shared_from_this<Exchange
   bool is_abandoned() const override { return is_abandoned_(); }
 
   bool take(Reply& reply, std::span<const std::byte> bytes) override {
+    if (is_unwanted_whole(reply)) return false;
     try {
       check_once(reply);
       return keep(reply, bytes);
@@ -76,9 +86,10 @@ class Exchange final : public Call, public std::enable_shared_from_this<Exchange
     unaddressed_since_.reset();
     first_ = std::move(*addressed);
     redirects_ = 0;
-    const std::string shortcut = errand_.range ? target_->shortcut() : "";
+    const bool may_take_shortcut = errand_.range && refused_shortcuts_ < most_refused_shortcuts;
+    const std::string shortcut = may_take_shortcut ? target_->shortcut() : "";
     took_shortcut_ = !shortcut.empty();
-    send(took_shortcut_ ? shortcut : first_.url);
+    took_shortcut_ ? send(shortcut) : visit(first_.url);
   }
 
   void wait_for_credentials() {
@@ -100,16 +111,30 @@ class Exchange final : public Call, public std::enable_shared_from_this<Exchange
     });
   }
 
-  void send(const std::string& url) {
+  // For a URL that may redirect.
+  void visit(const std::string& url) { send(url, errand_.range && is_hub_resolve(url)); }
+
+  void send(const std::string& url, bool omits_range = false) {
     request_ = {errand_.method, url, errand_.headers, errand_.range, errand_.body};
-    if (origin_of(url) == origin_of(first_.url)) request_.authority = first_.authority;
+    if (origin_of(request_.url) == origin_of(first_.url)) request_.authority = first_.authority;
     request_.trust = first_.trust;
+    request_.trust.searches_folder = target_->needs_certificate_folder;
     request_.stall_seconds =
         backoff_.stall_seconds(errand_.body.size() > least_progress, errand_.answers_late);
     if (kept_ > 0) request_.range = {errand_.range->offset + kept_, errand_.range->size - kept_};
+    if (omits_range) request_.range.reset();
     kept_before_ = kept_;
+    received_ = 0;
     is_checked_ = false;
     client_.start(target_->server(), shared_from_this(), is_urgent_);
+  }
+
+  // Whether a request with its Range omitted was answered with the object, and with no redirect.
+  // A small object may be all that the range covers.
+  bool is_unwanted_whole(const Reply& reply) const {
+    if (!errand_.range || request_.range || !reply.is_success()) return false;
+    const auto length = parse_number<std::uint64_t>(reply.header("content-length"));
+    return !errand_.sink.empty() || errand_.receive || !length || *length > errand_.range->size;
   }
 
   void check_once(const Reply& reply) {
@@ -124,13 +149,26 @@ class Exchange final : public Call, public std::enable_shared_from_this<Exchange
       kept_ += bytes.size();
       return true;
     }
+    if (reply.is_success() && errand_.receive) {
+      errand_.receive(std::exchange(received_, received_ + bytes.size()), bytes);
+      return true;
+    }
     reply.text.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
     return reply.text.size() <= (reply.is_success() ? errand_.most_text : most_complaint_bytes);
   }
 
   void judge(Reply reply) {
+    if (is_unwanted_whole(reply)) {
+      target_->set_shortcut(request_.url);
+      return send(request_.url);
+    }
     if (reply.status != 0) check_once(reply);
-    if (kept_ - kept_before_ >= least_progress) backoff_.note_progress();
+    if (received_ >= most_received_ + least_progress) backoff_.note_progress();
+    most_received_ = std::max(most_received_, received_);
+    if (kept_ - kept_before_ >= least_progress) {
+      backoff_.note_progress();
+      refused_shortcuts_ = 0;
+    }
     if (reply.fault == Fault::declined && reply.is_success())
       refuse("the server's reply is too long");
     if (reply.status == errand_.also_fine && reply.status != 0) return succeed(std::move(reply));
@@ -160,6 +198,11 @@ class Exchange final : public Call, public std::enable_shared_from_this<Exchange
   }
 
   void recover(const Reply& reply) {
+    const Trust& trust = request_.trust;
+    if (reply.fault == Fault::untrusted && !trust.searches_folder && trust.has_folder()) {
+      target_->needs_certificate_folder = true;
+      return send_afresh();
+    }
     const Complaint complaint = complaint_of(reply);
     if (const auto cause = passing_cause(reply, complaint)) {
       const bool has_answered = client_.pace_of(target_->server()).has_answered();
@@ -185,7 +228,7 @@ class Exchange final : public Call, public std::enable_shared_from_this<Exchange
     // The place that a redirect named may have expired.
     if (took_shortcut_ && !is_redirect(reply)) {
       leave_shortcut();
-      if (++expiries_ > most_redirects) return false;
+      ++refused_shortcuts_;
       Counters::shared().count_retry("redirect_expired");
       return true;
     }
@@ -205,7 +248,7 @@ class Exchange final : public Call, public std::enable_shared_from_this<Exchange
     if (const auto commit = reply.headers.find("x-repo-commit"); commit != reply.headers.end()) {
       passed_headers_.insert(*commit);
     }
-    send(reply.redirect);
+    visit(reply.redirect);
   }
 
   [[noreturn]] void refuse(std::string_view cause) const {
@@ -228,8 +271,10 @@ class Exchange final : public Call, public std::enable_shared_from_this<Exchange
   std::optional<Clock::time_point> unaddressed_since_;
   std::uint64_t kept_ = 0;
   std::uint64_t kept_before_ = 0;  // this request
+  std::uint64_t received_ = 0;     // by errand_.receive, in this request
+  std::uint64_t most_received_ = 0;
   unsigned redirects_ = 0;
-  unsigned expiries_ = 0;
+  unsigned refused_shortcuts_ = 0;
   bool is_checked_ = false;
   bool took_shortcut_ = false;
   bool has_relocated_ = false;

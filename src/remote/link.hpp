@@ -21,6 +21,8 @@ struct Errand {
   std::optional<Extent> range;
   /// Where set, it gets the range, and a retry asks only for the rest.
   std::span<std::byte> sink;
+  /// Or this gets the body of a success, piece by piece, and may throw. A retry starts at 0 again.
+  std::function<void(std::uint64_t offset, std::span<const std::byte>)> receive;
   /// Otherwise a body of up to this size becomes the reply's text.
   std::uint64_t most_text = 64 * MiB;
   /// Sees a reply that is no redirect before any of its body is kept, and may throw.

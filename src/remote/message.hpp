@@ -24,6 +24,11 @@ struct Authority {
 struct Trust {
   std::string file;
   std::string folder;
+  /// libcurl parses the bundle in `file` again for each connection, unless it is given no folder.
+  /// So the folder, also the system's, is searched only for a server that needs it.
+  bool searches_folder = false;
+
+  bool has_folder() const { return !folder.empty() || file.empty(); }
 };
 
 struct Request {

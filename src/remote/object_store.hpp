@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fmt/core.h>
+
 #include "http_object.hpp"
 #include "url_store.hpp"
 
@@ -22,11 +24,22 @@ class ObjectStore : public UrlStore {
                    });
   }
 
-  void fetch(std::uint64_t offset, std::span<std::byte> out) final { object_->fetch(offset, out); }
+  void fetch(std::uint64_t offset, std::span<std::byte> out) override {
+    object_->fetch(offset, out);
+  }
 
   std::vector<Reason> fallbacks() override {
-    const auto caveat = object_->caveat();
-    return caveat ? std::vector{*caveat} : std::vector<Reason>();
+    const bool misses_cache =
+        !object_->is_cacheable() && !link_.network().settings().cache_dir.empty();
+    if (!misses_cache && !object_->is_spooled()) return {};
+    return {
+        {"unversioned",
+         fmt::format("The server gives {} no ETag that shows whether its bytes have changed, so "
+                     "it is {}.",
+                     traits_.name,
+                     object_->is_spooled() ? "downloaded whole in one request, and not cached"
+                                           : "not cached"),
+         "Have the server send a strong ETag, and give the file its real date."}};
   }
 
  protected:

@@ -3,6 +3,7 @@
 #include "cached_store.hpp"
 #include "fail.hpp"
 #include "hub.hpp"
+#include "hub_cache.hpp"
 #include "object_store.hpp"
 #include "s3.hpp"
 #include "upload_store.hpp"
@@ -16,6 +17,11 @@ std::string encoded(const std::string& url) {
   const Url parts(url);
   const std::string_view rest(parts.host.end(), std::string_view(url).end());
   return url.substr(0, url.size() - rest.size()) + percent_encoded(rest, "/?#%:@!$&'()*+,;=[]");
+}
+
+void refuse_folder(const std::string& url) {
+  if (file_name_of(url).empty())
+    fail(ErrorKind::argument, "{}: names a folder, and no object", url);
 }
 
 class RemoteSpace final : public ObjectSpace {
@@ -33,10 +39,7 @@ class RemoteSpace final : public ObjectSpace {
            shown(url));
     }
     if (opening == Opening::draft) return open_upload_store(link_to_change(url));
-    auto object = std::make_unique<HttpObject>(link_to(url));
-    if (!cache_ || object->version().empty())
-      return std::make_unique<ObjectStore>(std::move(object));
-    return open_cached_store(std::move(object), *cache_, open_file_);
+    return Url(url).scheme == "hf" ? open_on_hub(url) : open_object(link_to(url));
   }
 
   std::string pin(const std::string& url) override {
@@ -54,12 +57,25 @@ class RemoteSpace final : public ObjectSpace {
   }
 
  private:
+  std::unique_ptr<Store> open_object(Link link) {
+    auto object = std::make_unique<HttpObject>(std::move(link));
+    if (!cache_ || !object->is_cacheable()) return std::make_unique<ObjectStore>(std::move(object));
+    return open_cached_store(std::move(object), *cache_, open_file_);
+  }
+
+  std::unique_ptr<Store> open_on_hub(const std::string& url) {
+    refuse_folder(url);
+    const std::string pinned = hub_.pin(url);
+    const auto file = cached_file(HubAddress(pinned));
+    Link link = hub_.link_to(pinned);
+    return file ? open_hub_file(std::move(link), *file, open_file_) : open_object(std::move(link));
+  }
+
+  // For HTTP and S3.
   Link link_to(const std::string& url) {
-    const Url parts(url);
-    if (parts.is_http()) return {network_, std::make_shared<Target>(shown(url), encoded(url))};
-    if (file_name_of(url).empty())
-      fail(ErrorKind::argument, "{}: names a folder, and no object", url);
-    return parts.scheme == "s3" ? s3_.link_to(url) : hub_.link_to(hub_.pin(url));
+    if (Url(url).is_http()) return {network_, std::make_shared<Target>(shown(url), encoded(url))};
+    refuse_folder(url);
+    return s3_.link_to(url);
   }
 
   Link link_to_change(const std::string& url) {

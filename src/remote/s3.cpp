@@ -27,9 +27,7 @@ std::string first_set(std::initializer_list<std::string> values) {
 struct Bucket {
   Bucket(std::string_view its_name, const Settings& settings, const AwsProfile& profile)
       : name(its_name),
-        endpoint(
-            first_set({settings.s3_endpoint, variable({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}),
-                       profile["s3.endpoint_url"], profile["endpoint_url"]})),
+        endpoint(trim(settings.s3_endpoint.empty() ? profile.s3_endpoint() : settings.s3_endpoint)),
         region(first_set({settings.s3_region, variable({"AWS_REGION", "AWS_DEFAULT_REGION"}),
                           profile["region"]})),
         authorities(first_set({variable({"AWS_CA_BUNDLE"}), profile["ca_bundle"]})) {
@@ -115,12 +113,18 @@ class S3Target final : public Target {
     if (code == "SignatureDoesNotMatch") return "check the secret access key";
     if (code == "RequestTimeTooSkewed") return "set this machine's clock";
     if (code == "NoSuchBucket") return "check the bucket's name and the endpoint";
+    if (code == "InvalidRequest") {
+      return "an object under a customer-provided key (SSE-C), and a bucket that demands checksum "
+             "headers, are not supported";
+    }
     if (status == 404) return "check the bucket and the key";
     if (status != 401 && status != 403) return "";
     return sent.authority.key_id.empty()
                ? "no credentials were found: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
                  "AWS_PROFILE"
-               : "check that these credentials may do that, and that the key exists";
+               : "check that these credentials may do that, and that the key exists; "
+                 "requester-pays buckets, and policies that demand encryption headers, are not "
+                 "supported";
   }
 
  private:
@@ -178,6 +182,12 @@ std::shared_ptr<CredentialSource> S3::credentials(const AwsProfile& profile) {
 
 Link S3::link(const std::string& url, bool with_key) {
   const Url parts(url);
+  if (parts.host.ends_with("--x-s3") || parts.host.ends_with("--xa-s3")) {
+    fail(ErrorKind::argument,
+         "{}: is in an S3 Express directory bucket, which is not supported; use a general purpose "
+         "bucket, or read the object by a presigned URL",
+         shown(url));
+  }
   const AwsProfile profile = AwsProfile::read();
   return {network_,
           std::make_shared<S3Target>(shown(url), Bucket(parts.host, network_->settings(), profile),

@@ -7,27 +7,19 @@
 #include "failures.hpp"
 #include "s3.hpp"
 #include "url.hpp"
+#include "validator.hpp"
 #include "xml.hpp"
 
 namespace headrace {
 namespace {
 
-std::optional<std::time_t> time_of(const std::string& text, const char* format) {
-  std::tm parts{};
-  return ::strptime(text.c_str(), format, &parts) != nullptr ? std::optional(::timegm(&parts))
-                                                             : std::nullopt;
-}
-
 // A date that cannot be read counts as now, so that nothing is taken for old.
 double age_of(const pugi::xml_node& object, const Reply& reply) {
-  // The names of days and months would depend on the locale.
-  constexpr std::string_view months = "JanFebMarAprMayJunJulAugSepOctNovDec";
-  std::string date = reply.header("date");  // such as "Fri, 25 Dec 2026 20:51:32 GMT"
-  if (date.size() < 11) return 0;
-  date.replace(8, 3, std::to_string(months.find(date.substr(8, 3)) / 3 + 1));
-  const auto now = time_of(date.substr(5), "%d %m %Y %T");
-  const auto then = time_of(object.child_value("LastModified"), "%Y-%m-%dT%T");
-  return now && then ? std::difftime(*now, *then) : 0;
+  const auto now = parse_http_date(reply.header("date"));
+  std::tm then{};
+  const bool has_date =
+      ::strptime(object.child_value("LastModified"), "%Y-%m-%dT%T", &then) != nullptr;
+  return now && has_date ? std::difftime(*now, ::timegm(&then)) : 0;
 }
 
 void add_page(std::vector<ListedObject>& all, const pugi::xml_node& page, const Reply& reply,

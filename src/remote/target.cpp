@@ -11,34 +11,41 @@
 namespace headrace {
 namespace {
 
-// Those of S3, Google Cloud Storage, CloudFront and Azure.
-bool is_of_signature(std::string_view parameter) {
-  constexpr std::array<std::string_view, 23> names{"awsaccesskeyid",
-                                                   "googleaccessid",
-                                                   "signature",
-                                                   "expires",
-                                                   "policy",
-                                                   "key-pair-id",
-                                                   "sig",
-                                                   "se",
-                                                   "st",
-                                                   "sp",
-                                                   "sv",
-                                                   "sr",
-                                                   "spr",
-                                                   "sip",
-                                                   "si",
-                                                   "ss",
-                                                   "srt",
-                                                   "skoid",
-                                                   "sktid",
-                                                   "skt",
-                                                   "ske",
-                                                   "sks",
-                                                   "skv"};
-  const std::string name = lower_case(parameter.substr(0, parameter.find('=')));
-  return name.starts_with("x-amz-") || name.starts_with("x-goog-") ||
-         std::ranges::count(names, name) > 0;
+// A way to sign URLs. Its parameters have common names, such as "st" and "policy", which in any
+// other URL may select the object.
+struct SigningScheme {
+  std::string_view required;    // parameters that every such URL has
+  std::string_view parameters;  // all that it adds; one that ends in '-' is a prefix
+};
+
+constexpr std::array<SigningScheme, 6> signing_schemes{{
+    {"x-amz-signature", "x-amz-"},
+    {"x-goog-signature", "x-goog-"},
+    {"signature awsaccesskeyid", "signature awsaccesskeyid expires x-amz-"},
+    {"signature googleaccessid", "signature googleaccessid expires"},
+    {"signature key-pair-id", "signature key-pair-id expires policy"},               // CloudFront
+    {"sig sv", "sig sv se st sp sr spr sip si ss srt skoid sktid skt ske sks skv"},  // Azure
+}};
+
+std::string name_of(std::string_view parameter) {
+  return lower_case(parameter.substr(0, parameter.find('=')));
+}
+
+std::vector<std::string_view> without_signature(std::string_view query) {
+  std::vector<std::string_view> parameters = split(query, '&');
+  std::erase(parameters, "");
+  const auto is_present = [&](std::string_view name) {
+    return std::ranges::count(parameters, name, name_of) > 0;
+  };
+  for (const SigningScheme& scheme : signing_schemes) {
+    if (!std::ranges::all_of(split(scheme.required, ' '), is_present)) continue;
+    for (const std::string_view name : split(scheme.parameters, ' ')) {
+      std::erase_if(parameters, [&](std::string_view each) {
+        return name.ends_with('-') ? name_of(each).starts_with(name) : name_of(each) == name;
+      });
+    }
+  }
+  return parameters;
 }
 
 }  // namespace
@@ -51,15 +58,14 @@ Target::Target(std::string name, std::string url)
       server_(std::hash<std::string>()(origin_of(name_) + origin_of(url_)) | std::uint64_t{1}
                                                                                  << 63U) {
   if (std::error_code ignored; std::filesystem::is_directory(trust_.file, ignored)) {
-    trust_ = {"", trust_.file};
+    trust_ = {.folder = trust_.file};
   }
 }
 
 std::string Target::identity() const {
   std::string identity = shown(url_);
-  for (const std::string_view parameter : split(Url(url_).query, '&')) {
-    if (!parameter.empty() && !is_of_signature(parameter)) identity.append("&").append(parameter);
-  }
+  for (const std::string_view parameter : without_signature(Url(url_).query))
+    identity.append("&").append(parameter);
   return identity;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -41,6 +42,9 @@ class Target {
   /// Where redirects last led, so that later reads go straight there; or empty.
   std::string shortcut() const;
   void set_shortcut(std::string url);
+
+  /// Whether a certificate has failed against the bundle alone. See Trust::searches_folder.
+  std::atomic<bool> needs_certificate_folder = false;
 
  protected:
   const std::string url_;

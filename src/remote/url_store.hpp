@@ -32,7 +32,7 @@ class UrlStore : public Store, public RemoteStore {
   void shorten(std::uint64_t /*size*/) override {}
   void sync() override {}
   /// Each reply is checked as it comes.
-  void check_unchanged() final {}
+  void check_unchanged() override {}
   std::vector<Reason> fallbacks() override { return {}; }
 
  protected:

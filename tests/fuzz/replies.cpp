@@ -1,5 +1,7 @@
 // What servers answer, from the moment that libcurl hands it over.
+#include <algorithm>
 #include <cstdlib>
+#include <set>
 
 #include "fuzz.hpp"
 #include "http_object.hpp"
@@ -53,11 +55,12 @@ void http(std::string_view input) {
   static const auto shared = network();
   bool is_open = false;
   bool has_tags = false;
+  std::set<std::string> versions;
   const Script script(input, [&](const Reply& head, std::string_view body) {
     if (!head.is_success()) return std::string(body);
     if (!is_open) has_tags = !head.header("etag").empty();
     const std::string range = head.header("content-range") + "       ";
-    return bytes_of(head.header(has_tags ? "etag" : "last-modified"),
+    return bytes_of(*versions.insert(head.header(has_tags ? "etag" : "last-modified")).first,
                     {std::strtoull(&range[std::size("bytes")], nullptr, 10),
                      std::min(parse_number<std::uint64_t>(trim(body)).value_or(0), longest)});
   });
@@ -65,7 +68,8 @@ void http(std::string_view input) {
   is_open = true;
   std::string bytes(std::min(object.size(), longest), '\0');
   object.fetch(0, std::as_writable_bytes(std::span(bytes)));
-  insist(bytes == bytes_of(object.version(), {0, bytes.size()}),
+  const auto is_read = [&](auto& version) { return bytes == bytes_of(version, {0, bytes.size()}); };
+  insist(bytes.empty() || std::ranges::any_of(versions, is_read),
          "all bytes are in place, and of one version");
 }
 

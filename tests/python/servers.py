@@ -1,8 +1,10 @@
-"""Fixtures for servers on loopback: MinIO, nginx, and one whose faults a test scripts."""
+"""Fixtures for servers on loopback: MinIO, nginx, a hub, and one whose faults a test scripts."""
 
 import contextlib
+import hashlib
 import http.client
 import itertools
+import json
 import os
 import signal
 import socket
@@ -10,6 +12,7 @@ import struct
 import subprocess
 import threading
 import types
+import urllib.parse
 
 import pytest
 import safetensors.torch
@@ -105,7 +108,9 @@ def hold_data(release, in_wait):
 def own_network(monkeypatch, tmp_path):
     """No credentials, proxy or setting of this machine's reaches the test."""
     for name in list(os.environ):
-        if name.startswith(("AWS_", "HF_", "HUGGING")) or name.lower().endswith("_proxy"):
+        if name.startswith(
+            ("AWS_", "HF_", "HUGGING", "TRANSFORMERS_OFFLINE")
+        ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
@@ -143,6 +148,96 @@ def model(web):
     tensors = safetensors.torch.load(path.read_bytes())
     url = f"{web.url}/{path.name}"
     return types.SimpleNamespace(path=path, url=url, tensors=tensors, size=path.stat().st_size)
+
+
+FIRST, SECOND = "a" * 40, "b" * 40
+
+
+class HubScript:
+    """The hub's API and its resolves, for the commits that are folders of the server `files`."""
+
+    def __init__(self, hub, files):
+        self.hub, self.files = hub, files
+
+    def __call__(self, request):
+        url = urllib.parse.urlsplit(request.path)
+        parts = [urllib.parse.unquote(part) for part in url.path.split("/")[1:]]
+        start = parts.index("repo") + 1
+        call, commit = parts[start], self.hub.revisions.get(parts[start + 1])
+        login = request.headers.get("Authorization")
+        has = {"resolve": True, "revision": self.hub.has_api}
+        if (login and login.removeprefix("Bearer ")) not in self.hub.tokens:
+            request.answer(401, X_Error_Message=f"No: {login}")
+        elif commit is None or not has.get(call, self.hub.has_api and self.hub.has_tree):
+            request.answer(404, X_Error_Code="RevisionNotFound")
+        else:
+            path = self.files.folder.joinpath(commit, *parts[start + 2 :])
+            if path.exists():
+                getattr(self, call)(request, commit, path, dict(urllib.parse.parse_qsl(url.query)))
+            else:
+                request.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        if self.hub.main_moves and (self.hub.has_api or call == "resolve"):
+            self.hub.revisions["main"] = SECOND
+        return True
+
+    def entries(self, commit, paths):
+        return [
+            {
+                "type": "file" if path.is_file() else "directory",
+                "path": str(path.relative_to(self.files.folder / commit)),
+                "size": path.stat().st_size,
+                "oid": hashlib.sha1(bytes(path)).hexdigest(),
+            }
+            for path in sorted(paths)
+        ]
+
+    def revision(self, request, commit, path, _):
+        entries = self.entries(commit, filter(os.path.isfile, path.rglob("*")))
+        siblings = [{"rfilename": each["path"]} for each in entries[: self.hub.most_siblings]]
+        body = {"id": "org/repo", "sha": commit, "siblings": siblings}
+        request.answer(200, json.dumps(body).encode())
+
+    def tree(self, request, commit, path, query):
+        entries = self.entries(commit, path.glob("**/*" if query["recursive"] == "true" else "*"))
+        start = int(query.get("cursor", 0))
+        following = urllib.parse.urlencode(query | {"cursor": start + 2})
+        link = f'<{self.hub.links_to}{request.path.partition("?")[0]}?{following}>; rel="next"'
+        page = json.dumps(entries[start : start + 2]).encode()
+        request.answer(200, page, Link=link if entries[start + 2 :] else "")
+
+    def resolve(self, request, commit, path, _):
+        if not path.is_file():
+            return request.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        place = urllib.parse.quote(str(path.relative_to(self.files.folder)))
+        return request.answer(
+            302,
+            Location=f"{self.files.url}/{place}?range={request.headers.get('Range', '')}",
+            X_Repo_Commit=commit,
+            X_Linked_Etag=hashlib.sha256(path.read_bytes()).hexdigest(),
+            X_Linked_Size=str(path.stat().st_size),
+        )
+
+
+@pytest.fixture
+def hub(web, model, start_server, monkeypatch):
+    """A hub that sends files on to `web`, as the real one does. A Range that the hub was asked for
+    is signed into the redirect, and `web` then refuses any other."""
+
+    def is_other_range(request):
+        return request.path.partition("?range=")[2] not in ("", request.headers["Range"])
+
+    hub = start_server()
+    hub.revisions = {"main": FIRST, "refs/pr/1": SECOND, FIRST: FIRST, SECOND: SECOND}
+    hub.has_api, hub.has_tree, hub.main_moves, hub.most_siblings = True, True, False, None
+    hub.tokens, hub.links_to = {"hush-hush"}, web.url
+    hub.script = HubScript(hub, web)
+    web.script = when(is_other_range, lambda request: request.answer(403))
+    headrace.save(model.tensors, web.folder / FIRST, max_shard_size="1MB")
+    write(web.folder / SECOND / "below/x.safetensors", {"x": ("U8", [3])})
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_TOKEN", "hush-hush")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    return hub
 
 
 @pytest.fixture(scope="session")
@@ -202,6 +297,7 @@ http {{
   server {{
     listen 127.0.0.1:{plain}; listen 127.0.0.1:{secure} ssl; root {root};
     ssl_certificate certificate.pem; ssl_certificate_key key.pem;
+    location /closing/ {{ alias {root}/; keepalive_timeout 0; }}
     location /insecure {{ return 302 http://127.0.0.1:{plain}/model.safetensors; }}
   }}
 }}

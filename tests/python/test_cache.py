@@ -2,6 +2,7 @@
 
 import json
 import os
+import pathlib
 import resource
 import shutil
 import signal
@@ -86,6 +87,54 @@ def test_the_key_is_the_url_without_its_signature_and_the_version(web, model, ca
         file.seek(-1, os.SEEK_END)
         file.write(b"\7")
     assert list(load(model, url=f"{model.url}?v=2").routes) == ["remote"]
+
+
+@pytest.mark.parametrize(
+    "name", ["st", "sp", "se", "sig", "policy", "expires", "signature", "x-amz-meta", "x-goog-id"]
+)
+def test_every_parameter_of_an_unsigned_url_is_in_the_key(model, cache, name):
+    for value in (1, 2):
+        assert list(load(model, url=f"{model.url}?{name}={value}").routes) == ["remote"]
+
+
+@pytest.mark.parametrize(
+    "signature",
+    [
+        "X-Amz-Date={0}&X-Amz-Signature={0}",
+        "X-Goog-Date={0}&X-Goog-Signature={0}",
+        "AWSAccessKeyId={0}&Expires={0}&Signature={0}&x-amz-security-token={0}",
+        "GoogleAccessId={0}&Expires={0}&Signature={0}",
+        "Policy={0}&Signature={0}&Key-Pair-Id={0}",
+        "sv=1&se={0}&sig={0}",
+    ],
+)
+def test_a_url_that_is_signed_again_finds_its_entry(model, cache, signature):
+    load(model, url=f"{model.url}?{signature.format(1)}")
+    assert "remote" not in load(model, url=f"{model.url}?{signature.format(2)}").routes
+
+
+def test_a_signature_drops_only_the_parameters_of_its_own_scheme(model, cache):
+    for value in (1, 2):
+        url = f"{model.url}?st={value}&X-Amz-Signature=one"
+        assert list(load(model, url=url).routes) == ["remote"]
+
+
+def test_an_entry_of_the_first_release_is_still_read(web, cache, listed, monkeypatch):
+    shutil.copytree(pathlib.Path(__file__).parent / "golden/cache", cache.parent)
+    content = bytes(i % 251 for i in range(70_000))
+    (web.folder / "object.bin").write_bytes(content)
+
+    def as_proxy(request):
+        request.path = "/object.bin"
+        request.serve(ETag='"one"')
+
+    # The key holds the URL. The proxy answers by itself, so nothing connects to that port.
+    web.script = when(bool, as_proxy)
+    monkeypatch.setenv("http_proxy", web.url)
+    assert [each["cached_bytes"] for each in listed()] == [len(content)]
+    url, got = "http://127.0.0.1:9/object.bin?v=1&X-Amz-Signature=new", bytearray(len(content))
+    headrace.open(url, engine=engine()).read(got, 0).result()
+    assert (got, len(web.seen)) == (content, 1)
 
 
 def test_a_cached_object_still_needs_the_servers_leave(web, model, cache):

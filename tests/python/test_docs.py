@@ -57,7 +57,8 @@ def servers(model, web, bucket, tmp_path):
 
     def as_hub(request):
         if request.path.startswith("/api/"):
-            listing = '{"sha": "%s", "siblings": [{"rfilename": "model.safetensors"}]}' % ("a" * 40)
+            tree = '[{"type": "file", "path": "model.safetensors"}]'
+            listing = tree if "/tree/" in request.path else '{"sha": "%s"}' % ("a" * 40)
             request.answer(200, listing.encode())
             return True
         request.path = "/" + request.path.rpartition("/")[2]

@@ -57,6 +57,28 @@ def test_the_systems_certificates_are_found(
     assert (done.returncode == 0, "not trusted" in done.stderr) == (is_found, not is_found), done
 
 
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_the_bundle_is_read_once_for_all_connections(
+    nginx, model, tmp_path, monkeypatch, has_folder
+):
+    bundle = pathlib.Path(shutil.copy(nginx.certificate, tmp_path / "bundle.pem"))
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(bundle))
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path) if has_folder else "")
+    one_thread, url = engine(threads=1), f"{nginx.secure_url}/closing/model.safetensors"
+    headrace.open(url, engine=one_thread)
+    bundle.write_text("")
+    assert_same(headrace.load(url, "cpu", engine=one_thread), model.tensors)
+
+
+def test_a_certificate_is_found_in_a_folder(nginx, model, tmp_path, monkeypatch):
+    (folder := tmp_path / "authorities").mkdir()
+    shutil.copy(nginx.certificate, folder)
+    subprocess.run(["openssl", "rehash", folder], check=True, capture_output=True)
+    monkeypatch.setenv("SSL_CERT_DIR", str(folder))
+    url = f"{nginx.secure_url}/model.safetensors"
+    assert_same(headrace.load(url, "cpu", engine=engine()), model.tensors)
+
+
 def test_every_reader_takes_a_url(model, device):
     converted = headrace.load(model.url, device, dtype=torch.bfloat16, names="rows")
     assert_same(converted, headrace.load(model.path, "cpu", dtype=torch.bfloat16, names="rows"))

@@ -92,6 +92,26 @@ def test_a_server_is_left_alone_for_as_long_as_it_asks(web, model):
     assert times[1] - times[0] >= 1
 
 
+def test_a_rate_limit_is_waited_out_beyond_the_deadline(web, model):
+    times = []
+    web.script = when(
+        lambda request: times.append(time.monotonic()) or times[-1] - times[0] < 2,
+        lambda request: request.answer(429, RateLimit='"pages";r=9;t=200, "resolvers"; r=0; t=2'),
+    )
+    assert headrace.open(model.url, engine=engine(retry_seconds=1)).size == model.size
+    assert len(web.seen) == 2
+
+
+@pytest.mark.parametrize(
+    ("limit", "said"),
+    [('"api";r=0;t=86400', "resets in 86400 s"), ('"api";r=7;t=200', "tries.*retry_seconds")],
+)
+def test_a_rate_limit_that_is_too_long_or_not_reached_is_not_waited_out(web, model, limit, said):
+    web.script = when(bool, lambda request: request.answer(429, RateLimit=limit))
+    with pytest.raises(headrace.StorageError, match=f"status 429.*{said}"):
+        headrace.open(model.url, engine=engine(retry_seconds=1))
+
+
 @pytest.mark.parametrize(
     ("status", "error"), [(401, PermissionError), (403, PermissionError), (404, FileNotFoundError)]
 )
@@ -158,9 +178,10 @@ def test_an_object_that_changes_is_an_error(web, model, kind):
         if kind != "precondition":
             del request.headers["If-Match"]
         version = str(model.path.stat().st_ino)
+        dates = [f"Mon, 01 Jan 2024 00:00:0{int(request.number >= n)} GMT" for n in (0, 3)]
         changed = {
-            "weak tag": {"ETag": f'W/"{version}"'},
-            "date": {"ETag": "", "Last_Modified": version},
+            "weak tag": {"ETag": f'W/"{version}"', "Last_Modified": dates[0]},
+            "date": {"ETag": "", "Last_Modified": dates[1]},
         }
         request.serve(**changed.get(kind, {}))
         return True
@@ -184,14 +205,6 @@ def test_a_failing_end_of_a_redirect_is_given_up_for_another(web, model, start_s
     ends = iter([f"{sick.url}/model.safetensors"])
     front.script = when(bool, lambda request: request.answer(302, Location=next(ends, model.url)))
     assert_same(headrace.load(f"{front.url}/model", "cpu"), model.tensors)
-
-
-def test_an_object_with_no_version_is_read_with_a_warning_and_not_cached(web, model, tmp_path):
-    web.script = when(bool, lambda request: request.serve(ETag=""))
-    with pytest.warns(UserWarning, match="no ETag or date"):
-        loaded = headrace.load(model.url, "cpu", engine=engine(cache_dir=tmp_path / "cache"))
-    assert_same(loaded, model.tensors)
-    assert not (tmp_path / "cache").exists()
 
 
 def test_a_stalled_server_holds_up_no_other_work(web, model, start_server):

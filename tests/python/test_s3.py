@@ -161,6 +161,64 @@ def test_the_command_reads_a_profile(url, minio, no_keys, run, tmp_path, monkeyp
     assert "profile 'play' does not exist" in run("inspect", url).stderr
 
 
+@pytest.fixture
+def config(url, web, tmp_path, monkeypatch):
+    """AWS's config file. A request for AWS itself would end at the proxy `web`."""
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("https_proxy", web.url)
+    return tmp_path / "config"
+
+
+def test_a_services_section_sets_the_endpoint(url, model, minio, web, config, run):
+    config.write_text(
+        f"[services other]\ns3 =\n  endpoint_url = {web.url}\n"
+        f"[default]\nservices = own\nendpoint_url = {web.url}\n"
+        f"[services own]\ns3 =\n  endpoint_url = {minio.endpoint}\n"
+        f"sts =\n  endpoint_url = {web.url}\n"
+    )
+    assert_same(headrace.load(url, "cpu"), model.tensors)
+    assert run("inspect", url).returncode == 0
+    assert not web.seen
+
+
+@pytest.mark.parametrize(
+    ("profile", "said"), [("default", "services section 'own'"), ("typo", "'typo' does not exist")]
+)
+def test_an_endpoint_that_cannot_be_found_is_not_taken_for_awss(
+    url, config, monkeypatch, profile, said
+):
+    config.write_text("[default]\nservices = own\n")
+    monkeypatch.setenv("AWS_PROFILE", profile)
+    with pytest.raises(headrace.ArgumentError, match=said):
+        headrace.load(url, "cpu")
+
+
+def test_configured_endpoints_can_be_ignored(url, web, config, monkeypatch):
+    config.write_text(f"[default]\nendpoint_url = {web.url}\n")
+    monkeypatch.setenv("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "true")
+    with pytest.raises(headrace.StorageError, match="the proxy answered"):
+        headrace.open(url, engine=engine())
+
+
+@pytest.mark.parametrize("name", ["data--usw2-az1--x-s3", "point--usw2-az1--xa-s3"])
+def test_s3_express_is_refused_before_any_request(gateway, model, name):
+    for job in (lambda at: headrace.load(at, "cpu"), lambda at: headrace.save(model.tensors, at)):
+        with pytest.raises(headrace.ArgumentError, match="S3 Express"):
+            job(f"s3://{name}/model.safetensors")
+    assert not gateway.seen
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "said"),
+    [(403, "AccessDenied", "requester-pays.*encryption headers"), (400, "InvalidRequest", "SSE-C")],
+)
+def test_a_bucket_that_needs_other_headers_is_named(url, gateway, status, code, said):
+    gateway.script = when(bool, lambda request: request.answer(status, xml_error(code)))
+    with pytest.raises(headrace.StorageError, match=f"{said}.*not supported"):
+        headrace.load(url, "cpu")
+
+
 def test_python_follows_botocore_where_the_command_cannot(
     url, model, session, no_keys, run, tmp_path, monkeypatch
 ):

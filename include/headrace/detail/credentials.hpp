@@ -12,4 +12,8 @@ namespace headrace::detail {
 using CredentialChain = std::optional<Credentials> (*)();
 void set_credential_chain(CredentialChain chain);
 
+/// `client` has huggingface_hub refresh or exchange the hub's token, and returns that as
+/// `session_token`. It is asked only for a saved token that is about to expire, and for OIDC.
+void set_hub_client(CredentialChain client);
+
 }  // namespace headrace::detail

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace headrace {
+
+/// The parts of hf://[datasets/]org/repo[@revision][/path].
+struct HubAddress {
+  /// Throws if `url` is not of that form.
+  explicit HubAddress(const std::string& url);
+
+  /// The path on the hub's server that gives a file of this revision.
+  std::string resolve_path(std::string_view file) const;
+  /// The path on the hub's server of an API call for this revision, such as "tree".
+  std::string api_path(std::string_view call) const;
+
+  std::string name;  ///< As messages show it.
+  std::string kind;  ///< "datasets/" or "spaces/". Empty for a model.
+  std::string repository;
+  std::string revision = "main";
+  std::string path;
+};
+
+/// Whether a revision is a commit's full hash.
+bool is_commit(std::string_view revision);
+
+}  // namespace headrace
