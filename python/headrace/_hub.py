@@ -1,6 +1,7 @@
 """Finds a model as transformers and vLLM name it."""
 
-import contextlib
+import concurrent.futures
+import glob
 import json
 import os
 import pathlib
@@ -9,59 +10,146 @@ from typing import Any
 
 from . import _native
 from ._arguments import path_of
-from ._errors import NotFoundError
+from ._errors import FormatError, NotFoundError, OutOfMemoryError
 
 INDEX = "model.safetensors.index.json"
-#: What stands for a model's weights in a folder, the most preferred first.
-WEIGHTS = ("model.safetensors", INDEX, "model.safetensors.hrpack", "model.hrpack")
+#: A folder loads as the first of these that it holds, as in `entry_names` of src/ops/folder.hpp.
+WEIGHTS = ("model.safetensors", "model.safetensors.hrpack", "model.hrpack", INDEX)
+_ANY_INDEX = "*.safetensors.index.json"
+_DOWNLOAD_THREADS = 8
 
 
 def locate(
-    name: str, patterns: list[str] | None = None, subfolder: str | None = None, **hub: Any
+    name: str,
+    patterns: list[str] | None = None,
+    subfolder: str | None = None,
+    *,
+    with_configs: bool = True,
+    **hub: Any,
 ) -> str:
-    """A path or a URL is itself. A repository of the hub is downloaded into the hub's own cache."""
+    """Returns a path or a URL as it is. For a repository of the hub, it downloads the files that a
+    load will read into the hub's own cache, and returns their snapshot's folder.
+
+    Args:
+        patterns: The files to download, in place of the model's usual ones.
+        with_configs: Also downloads transformers' configs, and follows `transformers_weights`.
+        hub: Arguments for huggingface_hub's downloads.
+    """
     if os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         return name
-    import huggingface_hub
-
-    wanted = patterns or ["model*.safetensors*", "model*.hrpack", "*config.json"]
-    allowed = [os.path.join(subfolder or "", each) for each in wanted]
+    download = _Download(name, subfolder or "", hub)
     try:
-        with contextlib.suppress(*([] if patterns else [OSError, ValueError])):
-            return str(huggingface_hub.snapshot_download(name, allow_patterns=allowed, **hub))
-        return _download_by_name(name, subfolder or "", hub)
-    except (OSError, ValueError, KeyError) as error:
+        if patterns:
+            download.matching(patterns)
+        else:
+            download.weights(download.configs() if with_configs else None)
+    except FormatError:
+        raise
+    except (OSError, ValueError) as error:
         raise NotFoundError(
-            f"{name!r} is no path, and the hub does not give it: {error}"
+            f"{name!r} is no path, and the hub does not give it: {download.outage or error}"
         ) from error
+    return str(download.snapshot)
 
 
-def _download_by_name(name: str, subfolder: str, hub: dict[str, Any]) -> str:
-    """For a mirror that lists no files. All come from the commit of the first."""
-    import huggingface_hub
-    from huggingface_hub.errors import EntryNotFoundError
+def _read_json(path: pathlib.Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path}: is not valid JSON: {error}") from None
+    except MemoryError:
+        limit = _native.host_memory_limit()
+        raise OutOfMemoryError(f"{path}: out of host memory: {limit}") from None
+    if not isinstance(content, dict):
+        raise FormatError(f"{path}: must hold a JSON object")
+    return content
 
-    def download(file: str) -> pathlib.Path:
-        path = os.path.join(subfolder, file)
-        return pathlib.Path(huggingface_hub.hf_hub_download(name, path, **hub))
 
-    def download_first(usual: str, *others: str) -> pathlib.Path:
+class _Download:
+    """Downloads files of one folder of a repository, all from the commit of the first. The usual
+    files are requested by name, since a mirror may have no listings."""
+
+    def __init__(self, repository: str, subfolder: str, hub: dict[str, Any]) -> None:
+        self._repository, self._subfolder, self._hub = repository, subfolder, dict(hub)
+        self.snapshot: pathlib.Path | None = None
+        #: The first failure to reach the hub, after which only its cache is searched.
+        self.outage: Exception | None = None
+
+    def configs(self) -> str | None:
+        """Returns the file of weights that the config names, if it names one."""
+        config = self._first_of("config.json")
+        self._first_of("generation_config.json")
+        self._first_of("adapter_config.json")
+        named = _read_json(config).get("transformers_weights") if config else None
+        return named if isinstance(named, str) else None
+
+    def weights(self, named: str | None) -> None:
+        entry = self._plain_or_packed(named) if named else self._first_of(*WEIGHTS)
+        if entry is None:
+            indexes = list(self.matching([_ANY_INDEX], is_deep=False).glob(_ANY_INDEX))
+            if not indexes:
+                self.matching(["*.safetensors", "*.hrpack", "headrace.json"], is_deep=False)
+            if len(indexes) != 1:
+                return
+            entry = indexes[0]
+        if entry.match(_ANY_INDEX):
+            self._shards_of(entry, os.path.dirname(named or ""))
+
+    def matching(self, patterns: list[str], is_deep: bool = True) -> pathlib.Path:
+        """Returns the folder. Unless `is_deep`, the folders below it are left out."""
+        import huggingface_hub
+
+        prefix = os.path.join(glob.escape(self._subfolder), "")
+        snapshot = huggingface_hub.snapshot_download(
+            self._repository,
+            allow_patterns=[prefix + pattern for pattern in patterns],
+            ignore_patterns=None if is_deep else prefix + "*/*",
+            **self._hub,
+        )
+        self._pin(pathlib.Path(snapshot))
+        return pathlib.Path(snapshot, self._subfolder)
+
+    def _shards_of(self, index: pathlib.Path, folder: str) -> None:
+        places = _read_json(index).get("weight_map")
+        if not isinstance(places, dict) or not all(isinstance(s, str) for s in places.values()):
+            raise FormatError(f"{index}: has no weight_map from tensors to the names of shards")
+        shards = {os.path.join(folder, shard) for shard in places.values()}
+        with concurrent.futures.ThreadPoolExecutor(_DOWNLOAD_THREADS) as threads:
+            list(threads.map(self._plain_or_packed, sorted(shards)))
+
+    def _plain_or_packed(self, name: str) -> pathlib.Path:
+        if file := self._first_of(name, f"{name}.hrpack"):
+            return file
+        raise FileNotFoundError(f"it lacks {name!r}")
+
+    def _first_of(self, *names: str) -> pathlib.Path | None:
+        return next(filter(None, map(self._file, names)), None)
+
+    def _file(self, name: str) -> pathlib.Path | None:
+        import huggingface_hub
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+        path = pathlib.PurePath(self._subfolder, name)
         try:
-            return download(usual)
+            file = huggingface_hub.hf_hub_download(self._repository, str(path), **self._hub)
+        except (LocalEntryNotFoundError, ValueError) as error:
+            # A mirror's refusal may lack the hub's code for a missing file.
+            response = getattr(error.__cause__, "response", None)
+            if response is not None and response.status_code in (403, 404):
+                return None
+            if isinstance(error, ValueError):
+                raise
+            # The hub did not answer, so the file may exist. No other is downloaded in its place.
+            self._hub["local_files_only"] = True
+            self.outage = self.outage or error
+            return None
         except EntryNotFoundError:
-            for file in others:
-                with contextlib.suppress(EntryNotFoundError):
-                    return download(file)
-            raise
+            return None
+        self._pin(pathlib.Path(file).parents[len(path.parts) - 1])
+        return pathlib.Path(file)
 
-    snapshot = download("config.json").parents[len(pathlib.Path(subfolder).parts)]
-    hub = hub | {"revision": snapshot.name}
-    with contextlib.suppress(EntryNotFoundError):
-        download("generation_config.json")
-    if (weights := download_first(*WEIGHTS)).name == INDEX:
-        for shard in set(json.loads(weights.read_bytes())["weight_map"].values()):
-            download_first(shard, f"{shard}.hrpack")
-    return str(snapshot)
+    def _pin(self, snapshot: pathlib.Path) -> None:
+        self.snapshot, self._hub["revision"] = snapshot, snapshot.name
 
 
 def inside(folder: str, name: str | None) -> str:
