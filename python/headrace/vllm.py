@@ -20,9 +20,14 @@ from . import _hub
 from ._engine import Engine, Options
 from ._errors import ArgumentError, NotFoundError
 from ._iterate import iter_tensors
+from ._safe_open import safe_open
 
 _KEYS = ("source", "device", "read_ahead", "verify", "require", "options")
 _log = logging.getLogger("vllm.headrace")
+# vLLM makes a new loader for each reload, and its configs take no new attributes. So these are kept
+# here, by the id of a config, together with the config so that the id is not reused.
+_first_models: dict[int, tuple[Any, str]] = {}
+_marked_configs: dict[int, Any] = {}
 
 
 class Loader(DefaultModelLoader):  # type: ignore[misc]
@@ -46,6 +51,19 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
     def download_model(self, model_config: Any) -> None:
         self._files_of(self.Source(self._location_of(model_config), model_config.revision))
 
+    def load_model(self, vllm_config: Any, model_config: Any, *more: Any, **named: Any) -> Any:
+        # Tying would drop a stored lm_head. vLLM looks for one only beside the config, so `source`
+        # is searched here. vLLM ties the two again after the load if they are equal.
+        config, location = model_config.hf_config, self._location_of(model_config)
+        if location != model_config.model and getattr(config, "tie_word_embeddings", False):
+            (weights,) = self._files_of(self.Source(location, model_config.revision))
+            with safe_open(weights, "pt", "cpu", engine=self._settings["engine"]) as file:
+                names = file.keys()
+            if any(name.endswith("lm_head.weight") for name in names):
+                config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+                model_config.word_embeddings_untied_by_checkpoint = True
+        return super().load_model(vllm_config, model_config, *more, **named)
+
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
         if model_config.quantization == "torchao":
             raise ArgumentError("torchao's checkpoints need vLLM's own loader")
@@ -59,18 +77,29 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             yield from self._weights_of(source)
 
     def _location_of(self, model_config: Any) -> str:
-        """A draft model shares the load config, and maybe not the weights."""
-        speculation = getattr(get_current_vllm_config_or_none(), "speculative_config", None)
-        target = speculation.target_model_config.model if speculation else None
-        is_other = model_config.runner_type == "draft" and model_config.model != target
-        return str(model_config.model if is_other or not self._source else self._source)
+        """`source` stands for the model that vLLM started with, until a reload names a path."""
+        if self._source and not _is_other_draft(model_config) and self._is_first(model_config):
+            return str(self._source)
+        return str(model_config.model)
+
+    def _is_first(self, model_config: Any) -> bool:
+        # A reload's `weights_path` becomes `model`, which it may equal, and clears `model_weights`.
+        # So `model_weights` is set once, to the value that vLLM assumes when it is empty.
+        if id(model_config) not in _marked_configs:
+            _marked_configs[id(model_config)] = model_config
+            model_config.model_weights = model_config.model
+        _, first = _first_models.setdefault(
+            id(self.load_config), (self.load_config, model_config.model)
+        )
+        return bool(model_config.model == first and model_config.model_weights)
 
     def _files_of(self, source: Any) -> list[str]:
         patterns, subfolder = source.allow_patterns_overrides, source.subfolder
         folder = _hub.locate(
-            source.model_or_path,
+            os.path.expanduser(source.model_or_path),
             patterns,
             subfolder=subfolder,
+            with_configs=False,
             revision=source.revision,
             cache_dir=self.load_config.download_dir,
         )
@@ -103,6 +132,13 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         _log.info(
             "Headrace read %d bytes in %.2f s: %s", report.bytes, report.seconds, report.routes
         )
+
+
+def _is_other_draft(model_config: Any) -> bool:
+    """A draft model shares the load config, and maybe not the weights."""
+    speculation = getattr(get_current_vllm_config_or_none(), "speculative_config", None)
+    target = speculation.target_model_config.model if speculation else None
+    return bool(model_config.runner_type == "draft" and model_config.model != target)
 
 
 def _has_peers() -> bool:

@@ -95,6 +95,16 @@ def test_another_source_and_options(folder, tmp_path):
         loader_for(sorce="x")
 
 
+def test_a_reload_that_names_a_path_ends_the_use_of_source(folder, tmp_path):
+    headrace.save({"from.the.source": torch.ones(3)}, tmp_path / "model.safetensors")
+    config, ours = config_of(folder), loader_for(source=str(tmp_path))
+    assert list(weights(ours, config)) == ["from.the.source"]
+    config.model, config.model_weights = str(folder), ""  # as vLLM's reload_weights does
+    assert weights(get_model_loader(ours.load_config), config) == weights(
+        loader_for("auto"), config
+    )
+
+
 def test_it_loads_and_reloads_one_of_vllms_models(tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 128}
     config = transformers.LlamaConfig(num_attention_heads=2, **sizes)
