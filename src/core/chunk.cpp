@@ -15,7 +15,7 @@ Piece simplified(const Piece& piece) {
   }
   return {piece.begin(),
           piece.first_target(),
-          {transform.from, transform.to, nullptr},
+          {transform.from, transform.to, nullptr, transform.overflow},
           0,
           piece.count,
           piece.item,

@@ -37,6 +37,7 @@ bool can_fuse(const Piece& piece, Extent plain, unsigned planes) {
 MergeRun run_for(const Piece& piece, Extent plain, MergeRun run) {
   const Extent part = part_in(piece, plain);
   run.element = element_of(piece, run.plane_count);
+  run.overflow = piece.transform.overflow;
   for (const std::byte*& start : std::span(run.planes).first(run.plane_count))
     start += (part.offset - plain.offset) / run.plane_count;
   const std::uint64_t before = part.offset - piece.begin();

@@ -87,6 +87,11 @@ class Device {
   /// Whether work on its streams can reach this host memory while the host goes on.
   virtual bool is_pinned(const void* /*address*/) { return false; }
 
+  /// A cleared flag that this device's conversions can write. It must not outlive the device.
+  virtual std::shared_ptr<OverflowFlag> make_overflow_flag() {
+    return std::make_shared<OverflowFlag>();
+  }
+
   /// Whether all the work queued on a caller's stream has ended.
   virtual bool is_idle(void* stream) = 0;
   /// Calls `ready`, from any thread, when the work now queued on the stream has ended or failed.

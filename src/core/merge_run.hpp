@@ -16,6 +16,7 @@ struct MergeRun {
   std::uint32_t count = 0;
   std::uint32_t plane_count = 1;
   Element element;
+  OverflowFlag* overflow = nullptr;  ///< Null if overflow is allowed.
 };
 
 }  // namespace headrace

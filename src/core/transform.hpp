@@ -49,10 +49,15 @@ struct Element {
   std::uint8_t to_width = 1;
 };
 
+/// A word in host memory, zero at first. A conversion that overflows stores there the address of an
+/// element of the tensor that it was writing.
+using OverflowFlag = std::uintptr_t;
+
 struct Transform {
   DType from = DType::u8;  ///< Both have a whole number of bytes.
   DType to = DType::u8;
   std::shared_ptr<const Layout> layout;  ///< Null where both sides are dense.
+  OverflowFlag* overflow = nullptr;      ///< Null if overflow is allowed.
 
   /// A copy of bytes, and no more.
   bool is_plain() const { return from == to && !layout; }

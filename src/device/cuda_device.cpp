@@ -57,6 +57,14 @@ class CudaDevice final : public Device {
     return facts.type != cudaMemoryTypeUnregistered;
   }
 
+  // Flags are reused, because freeing pinned memory waits for all work on the GPU.
+  std::shared_ptr<OverflowFlag> make_overflow_flag() override {
+    const OnGpu on_gpu(ordinal_);
+    const auto words = std::make_shared<PinnedWords>(spare_flags_.take());
+    return {new (words->get()) OverflowFlag(),
+            [this, words](OverflowFlag*) { spare_flags_.give_back(std::move(*words)); }};
+  }
+
   bool is_idle(void* stream) override {
     const OnGpu on_gpu(ordinal_);
     return stream_is_idle(stream);
@@ -202,6 +210,8 @@ class CudaDevice final : public Device {
   const DeviceTraits traits_;
   CudaFences fences_{ordinal_};
   Spares<CudaStream> spare_streams_{make_stream};
+  Spares<PinnedWords> spare_flags_{
+      [] { return make_pinned_words(sizeof(OverflowFlag) / sizeof(std::uint32_t)); }};
   std::array<Lane, 2> lanes_;
   std::atomic<std::size_t> turn_ = 0;
   CudaBatches batches_{fences_, [this](bool has_kernels) {

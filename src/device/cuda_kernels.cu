@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "overflow.hpp"
+
 namespace headrace {
 namespace {
 
@@ -20,6 +22,7 @@ struct DenseRun {
 struct DenseBatch {
   static constexpr unsigned capacity = 160;
   DenseRun runs[capacity];
+  OverflowFlag* overflow;  // for every run that converts
 };
 
 template <class T>
@@ -53,17 +56,24 @@ __device__ void store(std::byte* at, T value) {
 
 // `fetch` gives the source, in the type of its argument.
 template <class Fetch>
-__device__ void cast_element(Fetch fetch, std::byte* target, Element element) {
+__device__ void cast_element(Fetch fetch, std::byte* target, Element element,
+                             OverflowFlag* overflow) {
   float value = 0;
   visit_cast_source(element.from, element.to, [&](auto format) {
-    value = format.decode(fetch(typename decltype(format)::Bits{}));
+    using Format = decltype(format);
+    const auto bits = fetch(typename Format::Bits{});
+    value = format.decode(bits);
+    if (overflow != nullptr && overflows<Format>(bits, overflow_limit(element.to)))
+      *overflow = reinterpret_cast<std::uintptr_t>(target);
   });
   visit_cast_target(element.to, [&](auto format) { store(target, format.encode(value)); });
 }
 
-__device__ void move_element(const std::byte* source, std::byte* target, Element element) {
+__device__ void move_element(const std::byte* source, std::byte* target, Element element,
+                             OverflowFlag* overflow) {
   if (element.from != element.to) {
-    return cast_element([&](auto bits) { return load<decltype(bits)>(source); }, target, element);
+    return cast_element([&](auto bits) { return load<decltype(bits)>(source); }, target, element,
+                        overflow);
   }
   switch (element.from_width) {
     case 1:
@@ -80,7 +90,7 @@ __device__ void move_element(const std::byte* source, std::byte* target, Element
 __device__ unsigned thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 __device__ unsigned thread_count() { return gridDim.x * blockDim.x; }
 
-__device__ void move_run(const DenseRun run) {
+__device__ void move_run(const DenseRun run, OverflowFlag* overflow) {
   std::uint64_t done = 0;
   if (run.element.from == run.element.to) {  // bytes, which go eight at a time
     done = run.count / 8 * 8;
@@ -90,13 +100,13 @@ __device__ void move_run(const DenseRun run) {
   }
   for (std::uint64_t i = done + thread_index(); i < run.count; i += thread_count()) {
     move_element(run.source + i * run.element.from_width, run.target + i * run.element.to_width,
-                 run.element);
+                 run.element, overflow);
   }
 }
 
 // A row of blocks for each run.
 __global__ void scatter(const __grid_constant__ DenseBatch batch) {
-  move_run(batch.runs[blockIdx.y]);
+  move_run(batch.runs[blockIdx.y], batch.overflow);
 }
 
 template <class Word>
@@ -107,6 +117,7 @@ __device__ void merge_run(const MergeRun& run) {
   std::byte* const target = run.target;
   const std::uint32_t count = run.count;
   const Element element = run.element;
+  OverflowFlag* const overflow = run.overflow;
   for (std::uint32_t i = thread_index(); i < count; i += thread_count()) {
     const Word word = merge_word<Word>(planes, i);
     if (element.from == element.to) {
@@ -118,7 +129,7 @@ __device__ void merge_run(const MergeRun& run) {
             memcpy(&bits, &wide, sizeof bits);
             return bits;
           },
-          target + i * element.to_width, element);
+          target + i * element.to_width, element, overflow);
     }
   }
 }
@@ -128,7 +139,7 @@ __global__ void merge(const MergeRun* runs) {
   const MergeRun& run = runs[blockIdx.y];
   switch (run.plane_count) {
     case 1:
-      return move_run({run.planes[0], run.target, run.count, run.element});
+      return move_run({run.planes[0], run.target, run.count, run.element}, run.overflow);
     case 2:
       return merge_run<std::uint16_t>(run);
     case 4:
@@ -141,13 +152,14 @@ __global__ void merge(const MergeRun* runs) {
 // `stored` holds the box from `skipped` bytes past its element 0.
 __global__ void gather(Direction direction, std::byte* stored, std::uint64_t skipped,
                        std::byte* target, const __grid_constant__ Layout layout,
-                       std::uint64_t first, std::uint64_t count, Element element) {
+                       std::uint64_t first, std::uint64_t count, Element element,
+                       OverflowFlag* overflow) {
   const bool reads = direction == Direction::read;
   for (std::uint64_t i = thread_index(); i < count; i += thread_count()) {
     const Position at = layout.locate(first + i);
     std::byte* in_file = stored + (at.source - skipped);
     std::byte* in_tensor = target + at.target;
-    move_element(reads ? in_file : in_tensor, reads ? in_tensor : in_file, element);
+    move_element(reads ? in_file : in_tensor, reads ? in_tensor : in_file, element, overflow);
   }
 }
 
@@ -178,11 +190,15 @@ cudaError_t launch_transforms(Direction direction, std::byte* stored, std::uint6
     if (transform.layout) {
       gather<<<blocks_for(piece.count, most_blocks), block_threads, 0, stream>>>(
           direction, start, piece.begin() - piece.origin, piece.target, *transform.layout,
-          piece.first, piece.count, element);
+          piece.first, piece.count, element, transform.overflow);
       continue;
     }
     // A copy goes as bytes, whatever its elements are.
     const bool copies = piece.is_copy();
+    if (!copies && transform.overflow != batch.overflow) {
+      flush();
+      batch.overflow = transform.overflow;
+    }
     const auto count = static_cast<std::uint32_t>(copies ? piece.bytes() : piece.count);
     const bool reads = direction == Direction::read;
     batch.runs[runs++] = {reads ? start : piece.first_target(),

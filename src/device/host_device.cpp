@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <future>
@@ -18,6 +19,7 @@
 #include "gpu.hpp"
 #include "headrace/detail/memory.hpp"
 #include "host_gather.hpp"
+#include "overflow.hpp"
 #include "reasons.hpp"
 #include "refusal.hpp"
 #include "threads.hpp"
@@ -45,7 +47,21 @@ void walk(Byte* first, std::int64_t stride, std::int64_t count, Each each) {
   }
 }
 
-void cast_run(const Run& run, DType from, DType to) {
+template <class Format>
+bool any_overflows(const std::byte* first, std::int64_t stride, std::int64_t count, double limit) {
+  unsigned found = 0;
+  walk<typename Format::Bits>(first, stride, count, [&](std::int64_t, const std::byte* at) {
+    typename Format::Bits bits;
+    std::memcpy(&bits, at, sizeof bits);
+    found |= static_cast<unsigned>(overflows<Format>(bits, limit));
+  });
+  return found != 0;
+}
+
+void cast_run(const Run& run, const Transform& transform) {
+  const DType from = transform.from;
+  const DType to = transform.to;
+  const bool checks_overflow = transform.overflow != nullptr && can_overflow(from, to);
   constexpr std::int64_t block = 1024;
   std::array<float, block> storage;  // NOLINT(*-member-init): written before it is read
   float* values = storage.data();
@@ -53,12 +69,17 @@ void cast_run(const Run& run, DType from, DType to) {
     const std::int64_t count = std::min(block, run.count - done);
     visit_cast_source(from, to, [&]<class Format>(Format) {
       using Bits = Format::Bits;
-      walk<Bits>(run.source + done * run.source_stride, run.source_stride, count,
-                 [values](std::int64_t i, const std::byte* at) {
-                   Bits bits;
-                   std::memcpy(&bits, at, sizeof bits);
-                   values[i] = Format::decode(bits);
-                 });
+      const std::byte* first = run.source + done * run.source_stride;
+      walk<Bits>(first, run.source_stride, count, [values](std::int64_t i, const std::byte* at) {
+        Bits bits;
+        std::memcpy(&bits, at, sizeof bits);
+        values[i] = Format::decode(bits);
+      });
+      if (checks_overflow &&
+          any_overflows<Format>(first, run.source_stride, count, overflow_limit(to))) {
+        std::atomic_ref(*transform.overflow)
+            .store(reinterpret_cast<std::uintptr_t>(run.target), std::memory_order_relaxed);
+      }
     });
     visit_cast_target(to, [&]<class Format>(Format) {
       walk<typename Format::Bits>(run.target + done * run.target_stride, run.target_stride, count,
@@ -82,7 +103,7 @@ void copy_run(const Run& run) {
 }
 
 void move_run(const Run& run, const Transform& transform) {
-  if (transform.from != transform.to) return cast_run(run, transform.from, transform.to);
+  if (transform.from != transform.to) return cast_run(run, transform);
   switch (transform.source_width()) {
     case 1:
       return copy_run<1>(run);

@@ -5,7 +5,9 @@
 
 #include "allocation.hpp"
 #include "fail.hpp"
+#include "overflow.hpp"
 #include "overlap.hpp"
+#include "strides.hpp"
 #include "text.hpp"
 
 namespace headrace {
@@ -44,6 +46,22 @@ void Fill::wait(const Poll& poll, std::optional<std::size_t> part) {
   for (const auto& checks : part ? std::span(checks_).subspan(*part, 1) : std::span(checks_)) {
     for (const Check& check : checks) check.check_settled();
   }
+  if (!part) check_overflow();
+}
+
+bool Fill::narrows(std::size_t part) const {
+  return can_overflow(context_.model.tensors()[selection_.parts[part].tensor].dtype,
+                      targets_[part].dtype);
+}
+
+void Fill::check_overflow() const {
+  if (!overflow_ || *overflow_ == 0) return;
+  for (std::size_t part = 0; part < targets_.size(); ++part) {
+    const TensorInfo& stored = context_.model.tensors()[selection_.parts[part].tensor];
+    const Footprint target = check_tensor(Direction::read, stored.name, targets_[part]);
+    if (narrows(part) && target.begin <= *overflow_ && *overflow_ < target.end)
+      fail_overflow(context_.model, stored, targets_[part].dtype);
+  }
 }
 
 void Fill::check_room() {
@@ -74,6 +92,9 @@ void Fill::start(const Poll& poll) {
 
 void Fill::start(std::vector<Tensor> targets, const Poll& poll) {
   targets_ = std::move(targets);
+  for (std::size_t part = 0; part < targets_.size() && !overflow_; ++part) {
+    if (!context_.options.dtype && narrows(part)) overflow_ = device_.make_overflow_flag();
+  }
   start_batches(poll);
 }
 
@@ -123,7 +144,10 @@ void Fill::append_pieces(PiecesByShard& all, std::size_t part) {
     if (!needs(wanted, place)) continue;
     pieces.clear();
     append_overlap(pieces, stored, wanted, place, targets_[part]);
-    for (Piece& piece : pieces) piece.item = part;
+    for (Piece& piece : pieces) {
+      piece.item = part;
+      piece.transform.overflow = overflow_.get();
+    }
     const Shard& shard = place.shard();
     if (shard.needs_checks()) {
       checks_[part].emplace_front(shard, place.entry, stored.name).append(all.of(shard), pieces);
@@ -131,6 +155,12 @@ void Fill::append_pieces(PiecesByShard& all, std::size_t part) {
       std::ranges::move(pieces, std::back_inserter(all.of(shard)));
     }
   }
+}
+
+void fail_overflow(const Model& model, const TensorInfo& stored, DType target) {
+  fail(ErrorKind::mismatch,
+       "{}: tensor {} is {}, and holds a value that overflows {}; use a wider dtype for its target",
+       model.name(), quote(stored.name), to_string(stored.dtype), to_string(target));
 }
 
 DeviceId device_of(const LoadOptions& options) {

@@ -29,7 +29,8 @@ class Fill {
 
   /// Starts filling new tensors.
   void start(const Poll& poll);
-  /// Starts filling checked targets, one for each part.
+  /// Starts filling checked targets, one for each part. Unless the options name a dtype, the wait
+  /// for all parts throws if a finite value was too large for its target's dtype.
   void start(std::vector<Tensor> targets, const Poll& poll);
 
   /// Returns when that part, or else every part, is filled.
@@ -48,6 +49,8 @@ class Fill {
   std::size_t end_of_batch(std::size_t first) const;
   void allocate_until(std::size_t end);
   void append_pieces(PiecesByShard& all, std::size_t part);
+  bool narrows(std::size_t part) const;
+  void check_overflow() const;
   [[noreturn]] void fail_no_room(std::uint64_t free) const;
 
   const FillContext context_;
@@ -58,9 +61,12 @@ class Fill {
   std::uint64_t started_bytes_ = 0;
   std::uint64_t decoder_bytes_ = 0;  // the most that decoding may take on the device
   bool allocates_first_ = false;
-  Transfer transfer_;  // last, so that it drains before the targets are freed
+  std::shared_ptr<OverflowFlag> overflow_;  // null unless overflow is possible and an error
+  Transfer transfer_;                       // last, so that it drains before the targets are freed
 };
 
+/// Throws the error for a stored tensor that holds a value which `target` cannot represent.
+[[noreturn]] void fail_overflow(const Model& model, const TensorInfo& stored, DType target);
 /// The options' device, or the current GPU.
 DeviceId device_of(const LoadOptions& options);
 /// Reports the tally's bytes, out of `total`, to the options' `progress`.

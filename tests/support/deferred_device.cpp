@@ -339,7 +339,7 @@ void DeferredGpu::merge(const MergeRun& run) {
     merge_planes(starts, run.plane_count, merged);
   }
   const Piece piece{.target = reveal(run.target, std::size_t{run.count} * to_width).data(),
-                    .transform = {from, to},
+                    .transform = {from, to, nullptr, run.overflow},
                     .count = from == to ? merged.size() : run.count};
   host_->deliver({merged}, {{&piece, 1}}, Hurry::no);
 }
