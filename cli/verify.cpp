@@ -12,7 +12,7 @@ namespace headrace::cli {
 namespace {
 
 // Whatever keeps a URL from being listed, verifying it gives the better message.
-std::vector<std::uint64_t> steps_of(const std::string& location) {
+std::vector<std::filesystem::path> step_manifests(const std::string& location) {
   std::error_code ignored;
   const bool is_url = detail::names_url(location);
   if (is_url ? location.ends_with(".safetensors") || location.ends_with(".hrpack")
@@ -20,23 +20,28 @@ std::vector<std::uint64_t> steps_of(const std::string& location) {
     return {};
   try {
     const detail::PollScope scope(check_interrupt);
-    return detail::OpenStep::candidates(Checkpoints(location));
+    return detail::OpenStep::manifests(Checkpoints(location));
   } catch (const Error&) {
     if (!is_url) throw;
     return {};
   }
 }
 
-// The folder of a run stands for each of its steps.
-std::vector<Source> sources_of(const Arguments& arguments) {
-  std::vector<Source> sources;
+struct Subject {
+  std::filesystem::path name;  ///< What the output calls it.
+  Source source;
+};
+
+// The folder of a run stands for each of its steps. A step is opened by its manifest, because a
+// model file that a user put in its folder would otherwise be verified in its place.
+std::vector<Subject> subjects_of(const Arguments& arguments) {
+  std::vector<Subject> subjects;
   if (arguments.source.size() == 1) {
-    for (const std::uint64_t step : steps_of(arguments.source[0])) {
-      sources.emplace_back(Checkpoints(arguments.source[0]).folder_of(step));
-    }
+    for (const std::filesystem::path& manifest : step_manifests(arguments.source[0]))
+      subjects.push_back({manifest.parent_path(), manifest});
   }
-  if (sources.empty()) sources.emplace_back(arguments.paths());
-  return sources;
+  if (subjects.empty()) subjects.push_back({arguments.source[0], arguments.paths()});
+  return subjects;
 }
 
 Report verify_one(const Source& source) {
@@ -50,13 +55,13 @@ void run_verify(const Arguments& arguments) {
   catch_interrupts();
   std::optional<Report> total;
   std::string faults;
-  for (const Source& source : sources_of(arguments)) {
+  for (const auto& [name, source] : subjects_of(arguments)) {
     try {
       const Report report = verify_one(source);
       total ? detail::add_to(*total, report) : void(total = report);
       if (arguments.json) continue;
-      fmt::print("{}: {} {}\n", printable(detail::name_to_show(source.paths()[0])),
-                 format_bytes(report.bytes), bold("verified"));
+      fmt::print("{}: {} {}\n", printable(detail::name_to_show(name)), format_bytes(report.bytes),
+                 bold("verified"));
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::argument) throw;
       faults += fmt::format("{}{}", faults.empty() ? "" : "; and ", error.what());

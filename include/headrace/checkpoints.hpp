@@ -14,7 +14,8 @@ class OpenStep;
 }
 
 struct CheckpointOptions {
-  /// After a save, this many steps stay of those up to the saved one. Unset keeps all.
+  /// How many steps stay after a save. Stale steps and steps known to be damaged do not count,
+  /// and steps with a higher number than the saved one always stay. Unset keeps all.
   std::optional<std::uint64_t> keep;
   /// Folders to spread each step's tensors over, one on each drive. The step links to them.
   /// A run in S3 has none.
@@ -25,7 +26,8 @@ struct Restored {
   std::uint64_t step = 0;
   std::filesystem::path folder;  ///< The step's own, which is a source for `load`.
   Metadata metadata;
-  /// Its `fallbacks` name the damaged steps that were passed over, as "damaged_step".
+  /// Its `fallbacks` name what was passed over: "damaged_step", "stale_step" and
+  /// "foreign_checkpoint".
   Report report;
 };
 
@@ -40,13 +42,14 @@ class Checkpoints {
   Save save(std::uint64_t step, const std::map<std::string, Tensor>& tensors,
             const SaveOptions& options = {}) const;
 
-  /// Those that are committed, in order.
+  /// The numbers of the committed steps, ascending.
   std::vector<std::uint64_t> steps(const std::optional<Engine>& engine = std::nullopt) const;
 
-  /// Fills the targets from that step, or else from the newest one that is not damaged. All of the
-  /// step is verified before any target is written. It may hold more than the targets.
+  /// Fills the targets from that step, or else from the last committed step that is not damaged.
+  /// A step is stale, and is restored only by number, once a lower step was committed after it.
+  /// All of the step is verified before any target is written. It may hold more than the targets.
   ///
-  /// Unset if there is no step and none was named. Where all are damaged, it throws.
+  /// Unset only if no step was named and nothing in the folder looks like a checkpoint.
   std::optional<Restored> restore(const std::map<std::string, Tensor>& targets,
                                   std::optional<std::uint64_t> step = std::nullopt,
                                   const LoadOptions& options = {}) const;

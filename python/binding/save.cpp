@@ -51,6 +51,7 @@ auto saving(Start start) {
 void bind_saves(nb::module_& module) {
   nb::class_<Save>(module, "Save")
       .def("done", &Save::done)
+      .def("mark_seen", detail::mark_seen)
       .def("wait_staged",
            [](const Save& self, bool answers_signals) {
              without_gil([&] { self.wait_staged(answers_signals ? check_interrupts : nullptr); });
@@ -61,7 +62,10 @@ void bind_saves(nb::module_& module) {
            })
       .def("ends_unseen",
            [](const Save& self) { return without_gil([&] { return detail::ends_unseen(self); }); });
-  module.def("print_unseen_failures", detail::print_unseen_failures);
+  module.def("finish_saves", [] { return without_gil(detail::finish_saves); });
+  module.def("failed_save", [](const nb::bytes& message) {
+    return detail::failed_save({message.c_str(), message.size()});
+  });
   module.def("save", saving([](const auto&... all) { return save(all...).to_json(); }));
   module.def("save_async", saving(save_async));
 }
@@ -77,6 +81,14 @@ void bind_checkpoints(nb::module_& module) {
                                    found.report.to_json());
            })
       .def("tensors", [](const OpenStep& self) { return info_tuples(self.tensors()); })
+      .def("check_ranges",
+           [](const OpenStep& self, const std::vector<std::pair<std::string, std::string>>& named,
+              const LoadOptions& request) {
+             std::vector<std::pair<std::string, DType>> dtypes;
+             dtypes.reserve(named.size());
+             for (const auto& [name, dtype] : named) dtypes.emplace_back(name, dtype_from(dtype));
+             without_gil([&] { self.check_ranges(dtypes, request); });
+           })
       .def("fill", [](const OpenStep& self, const Views& views, const LoadOptions& request) {
         return without_gil([&] { return self.fill(tensors_from(views), request); }).to_json();
       });
@@ -124,6 +136,11 @@ void bind_ranks(nb::module_& module) {
   module.def("refuse_occupied", [](const nb::bytes& bytes, const SaveOptions& request) {
     const auto folder = path_from(bytes);
     without_gil([&] { detail::refuse_occupied(folder, request.engine); });
+  });
+  module.def("find_manifest", [](const nb::bytes& bytes, const LoadOptions& request) {
+    const auto location = path_from(bytes);
+    const auto found = without_gil([&] { return detail::find_manifest(location, request.engine); });
+    return found ? std::optional(path_bytes(*found)) : std::nullopt;
   });
   module.def("new_rank_file", [](const nb::bytes& bytes) {
     const auto folder = path_from(bytes);

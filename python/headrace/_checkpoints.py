@@ -26,7 +26,8 @@ class Checkpoints:
 
     Args:
         folder: A path or an s3:// URL. The first save makes it.
-        keep: After a save, this many steps stay of those up to the saved one. None keeps all.
+        keep: How many steps stay after a save. Stale and damaged steps do not count, and steps
+            with a higher number than the saved one always stay. None keeps all.
         drives: Folders to spread each step's tensors over, one on each drive.
         codec: Packs the steps that it saves, as in `save`. It restores packed ones either way.
         engine: For the calls that name none.
@@ -62,7 +63,7 @@ class Checkpoints:
         return Save(self._native.save(number, sources.views, request), sources.held, is_ordered)
 
     def steps(self) -> list[int]:
-        """Those that are committed, in order."""
+        """The numbers of the committed steps, ascending."""
         return self._native.steps(native_engine(self._engine))
 
     def restore(
@@ -73,9 +74,10 @@ class Checkpoints:
         stream: object = None,
         engine: Engine | None = None,
     ) -> Restored | None:
-        """Makes the state, in place, what it was at that step, or else at the newest sound one.
+        """Makes the state, in place, what it was at that step, or else at the last one committed.
 
-        All of the step is verified before anything changes. None means that there is no step.
+        All of the step is verified before anything changes, and a damaged step is passed over with
+        a warning. None means that nothing in the folder looks like a checkpoint.
         """
         check_restorable(state)
         request = make_request(verify=True, require=None, engine=engine or self._engine)
@@ -88,6 +90,7 @@ class Checkpoints:
             raise FormatError(f"{os.fsdecode(folder)}: holds only tensors; use headrace.load_into")
         merge = Merge(os.fsdecode(folder), found.tensors(), stream)
         finish = merge.plan(state, metadata["state"])
+        found.check_ranges(merge.conversions, request)
         for targets in merge.rounds:
             reports.append(fill(targets, request, stream, lambda views: found.fill(views, request)))
         finish()

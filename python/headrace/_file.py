@@ -77,7 +77,7 @@ class File:
         self._native: _native.File | None = native
         self._unseen = Unseen()
         # For a file that is dropped, or still open at exit. Python prints what this raises.
-        weakref.finalize(self, self._unseen.settle)
+        weakref.finalize(self, self._unseen.settle_dropped)
 
     @property
     def size(self) -> int:

@@ -1,8 +1,13 @@
+import contextlib
+import os
+import sys
 import threading
 import time
 
 from . import _native
 from ._report import Report, parse_report, warn_about
+
+_WATCHER = "headrace-save"
 
 
 class Save:
@@ -14,13 +19,7 @@ class Save:
     def __init__(self, native: _native.Save, held: list[object], is_ordered: bool) -> None:
         self._native = native
         self._held = held
-        try:
-            threading.Thread(
-                target=_watch, args=(native, held), name="headrace-save", daemon=False
-            ).start()
-        except RuntimeError:  # the interpreter is exiting
-            is_ordered = False
-        if not is_ordered:
+        if not (_start_watcher(native, held) and is_ordered):
             self.wait_staged()
 
     def wait_staged(self) -> None:
@@ -35,20 +34,67 @@ class Save:
     def result(self) -> Report:
         """Waits until it is durable, and gives the report; or raises.
 
-        A failure that nobody asks for is raised by the next save, or printed at exit.
+        A failure that nobody asks for is raised by the next save. If there is none, the failure is
+        printed at exit, and the exit status is 1.
         """
         self.wait_staged()
         return warn_about(parse_report(self._native.result()))
 
 
-def _watch(native: _native.Save, held: list[object]) -> None:
-    """Keeps the tensors alive while they are read, and the process until the save has ended.
+def fail_at_exit(message: str) -> _native.Save:
+    """Treats a failed write as an unseen failed save, until `mark_seen` is called on the result."""
+    native = _native.failed_save(message.encode(errors="backslashreplace"))
+    _start_watcher(native, [])
+    return native
 
-    A child of multiprocessing waits for its threads, but runs no exit handler.
-    """
+
+def _start_watcher(native: _native.Save, held: list[object]) -> bool:
+    """Returns False if the interpreter is exiting, and starts no more threads."""
+    try:
+        threading.Thread(target=_watch, args=(native, held), name=_WATCHER, daemon=False).start()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _watch(native: _native.Save, held: list[object]) -> None:
+    """Keeps the tensors alive while they are read, and the process until the save has ended."""
     native.wait_staged(False)
     held.clear()
     while native.ends_unseen():
         if not threading.main_thread().is_alive():
-            _native.print_unseen_failures()
+            if _is_forked_worker():
+                _end_forked_worker()
+            else:
+                _native.finish_saves()  # the library's exit handler sets the status
+            return
         time.sleep(0.05)
+
+
+def _is_forked_worker() -> bool:
+    """Whether multiprocessing will end this process with os._exit, which runs no exit handler."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return (
+        multiprocessing is not None
+        and multiprocessing.parent_process() is not None
+        and multiprocessing.get_start_method(allow_none=True) != "spawn"
+    )
+
+
+def _end_forked_worker() -> None:
+    """Waits for the other threads, and exits with status 1 if a failure is still unseen."""
+    while others := [
+        thread
+        for thread in threading.enumerate()
+        if thread.is_alive() and not thread.daemon and thread.name != _WATCHER
+    ]:
+        others[0].join()
+    if not _native.finish_saves():
+        return
+    try:
+        sys.modules["multiprocessing.util"]._exit_function()  # flushes the worker's queues
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+    finally:
+        os._exit(1)

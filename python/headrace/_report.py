@@ -66,6 +66,8 @@ def warn_about(report: Report) -> Report:
         if reason["code"] in (
             "stale_checksums",
             "damaged_step",
+            "stale_step",
+            "foreign_checkpoint",
             "shadowed",
             "sweep_failed",
         ):

@@ -1,9 +1,11 @@
+import collections
 import os
 import threading
 import weakref
 
 from . import _native
 from ._errors import Error
+from ._pending import fail_at_exit
 
 
 class Unseen:
@@ -15,7 +17,8 @@ class Unseen:
 
     def forget(self) -> None:
         self._lock = threading.Lock()
-        self._running: dict[_native.Transfer, None] = {}
+        # A plain dict would scan its deleted entries to find the first.
+        self._running: dict[_native.Transfer, None] = collections.OrderedDict()
         self._failed: dict[_native.Transfer, None] = {}
 
     def add(self, transfer: _native.Transfer) -> bool:
@@ -56,6 +59,14 @@ class Unseen:
                 self.discard(transfer)
         if failures:
             raise failures[0]
+
+    def settle_dropped(self) -> None:
+        """As `settle`, for a file that was never closed. A failure makes the exit status 1."""
+        try:
+            self.settle()
+        except Error as error:
+            fail_at_exit(f"a file that was never closed had a failed transfer: {error}")
+            raise
 
 
 _all: weakref.WeakSet[Unseen] = weakref.WeakSet()

@@ -41,6 +41,10 @@ std::optional<Restored> Checkpoints::restore(const std::map<std::string, Tensor>
                                              const LoadOptions& options) const {
   const auto found = detail::OpenStep::find(*this, step, options);
   if (!found) return std::nullopt;
+  std::vector<std::pair<std::string, DType>> dtypes;
+  dtypes.reserve(targets.size());
+  for (const auto& [name, target] : targets) dtypes.emplace_back(name, target.dtype);
+  found->check_ranges(dtypes, options);
   Restored restored = found->checked();
   const Report check = std::exchange(restored.report, found->fill(targets, options));
   Report& report = restored.report;

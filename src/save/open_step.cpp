@@ -1,35 +1,22 @@
 // Finding the step to restore.
 #include <algorithm>
-#include <ranges>
 
 #include "fail.hpp"
-#include "folder.hpp"
+#include "foreign_checkpoints.hpp"
 #include "headrace/detail/saving.hpp"
 #include "load_into.hpp"
+#include "manifest.hpp"
 #include "names.hpp"
-#include "run_folder.hpp"
+#include "range_check.hpp"
 #include "save_queue.hpp"
+#include "step_sweep.hpp"
+#include "text.hpp"
 #include "verify.hpp"
 
 namespace headrace::detail {
 namespace {
 
 namespace fs = std::filesystem;
-
-// A newer version, or a lack of descriptors or of permission, is no reason to lose a step's work.
-bool is_damage(const Error& error) {
-  const int code = error.system_error();
-  switch (error.kind()) {
-    case ErrorKind::checksum:
-    case ErrorKind::not_found:
-      return true;
-    case ErrorKind::format:
-    case ErrorKind::storage:
-      return code == 0 || code == EIO || code == EBADMSG || code == EUCLEAN;
-    default:
-      return false;
-  }
-}
 
 // The tensors are read again at once, so this goes through the page cache where they fit there.
 Report verify_step(const Model& model, Runtime& runtime, LoadOptions options) {
@@ -41,18 +28,101 @@ Report verify_step(const Model& model, Runtime& runtime, LoadOptions options) {
   return verify_model(model, runtime, options);
 }
 
-std::vector<std::uint64_t> candidates_in(const fs::path& run, std::optional<std::uint64_t> step,
-                                         const Runtime& runtime) {
-  std::vector<std::uint64_t> steps = steps_in(run, runtime, Steps::ever_committed);
-  if (!step) return steps;
-  if (std::ranges::binary_search(steps, *step)) return {*step};
-  throw Error(ErrorKind::not_found, fmt::format("{}: has no step {}", run.string(), *step), ENOENT);
+// The steps that a restore may consider, the last committed first. A committed step of unknown
+// order is damaged, and goes before the others so that it is reported.
+std::vector<StepFolder> candidates_in(const fs::path& run, std::optional<std::uint64_t> number,
+                                      const Runtime& runtime) {
+  auto steps = number ? std::vector{read_step(run, *number, runtime)} : list_steps(run, runtime);
+  for (const StepFolder& step : steps) {
+    try {
+      if (step.failure) std::rethrow_exception(step.failure);
+    } catch (const Error& error) {
+      // The commit order is unknown, so any other step could be the wrong one.
+      if (step.state != StepState::committed || !is_damage(error)) throw;
+    }
+  }
+  std::erase_if(steps, [](const StepFolder& step) { return step.state == StepState::uncommitted; });
+  if (number && steps.empty()) {
+    throw Error(ErrorKind::not_found, fmt::format("{}: has no step {}", shown(run), *number),
+                ENOENT);
+  }
+  std::ranges::reverse(steps);
+  std::ranges::stable_partition(steps, [](const StepFolder& step) {
+    return step.state == StepState::committed && !step.commit_order;
+  });
+  return steps;
+}
+
+Error missing_manifest(const StepFolder& step) {
+  return {
+      ErrorKind::not_found,
+      fmt::format("{}: has {}; restore it from a copy, or remove the folder", shown(step.folder),
+                  step.state == StepState::lost_manifest
+                      ? "shards, but has lost its manifest, headrace.json"
+                      : "no manifest, headrace.json, and no shards of a step"),
+      ENOENT};
+}
+
+Reason passed_over(const StepFolder& step, const Error& cause) {
+  return {"damaged_step", fmt::format("Step {} was passed over: {}.", step.number, cause.what()),
+          ""};
+}
+
+// The folders' names of the stale steps with a number of at least `least`.
+std::vector<std::string> stale_names(const std::vector<StepFolder>& steps, std::uint64_t least) {
+  std::vector<std::string> names;
+  for (const StepFolder& step : steps) {
+    if (step.is_stale && step.number >= least) names.push_back(file_name_of(step.folder));
+  }
+  return names;
+}
+
+// Reports what has a higher number than the restored step, and was not tried.
+void report_higher_steps(std::vector<Reason>& reasons, const fs::path& run,
+                         const std::vector<StepFolder>& steps, std::uint64_t restored,
+                         const Runtime& runtime) {
+  for (const StepFolder& step : steps) {
+    if (step.state == StepState::no_shards && step.number > restored &&
+        read_step(run, step.number, runtime).state == StepState::no_shards) {
+      reasons.push_back(passed_over(step, missing_manifest(step)));
+    }
+  }
+  if (const auto stale = stale_names(steps, restored); !stale.empty()) {
+    reasons.push_back({"stale_step",
+                       fmt::format("{} was rolled back, so step {} was restored, and not {}.",
+                                   shown(run), restored, format_names(stale)),
+                       "To restore a stale step, give its number."});
+  }
+  if (const auto foreign = later_foreign_checkpoints(run, restored, runtime); !foreign.empty()) {
+    reasons.push_back(
+        {"foreign_checkpoint",
+         fmt::format("Step {} was restored, but {} also holds {}, which is not a step "
+                     "of the run.",
+                     restored, shown(run), format_names(foreign)),
+         ""});
+  }
+}
+
+[[noreturn]] void fail_all_damaged(const Error& latest, const std::vector<StepFolder>& steps) {
+  const auto stale = stale_names(steps, 0);
+  const std::string advice =
+      stale.empty() ? ""
+                    : fmt::format("; or give the number of a step from before the rollback: {}",
+                                  format_names(stale));
+  throw Error(latest.kind(), latest.what() + advice, latest.system_error());
 }
 
 }  // namespace
 
-std::vector<std::uint64_t> OpenStep::candidates(const Checkpoints& run) {
-  return candidates_in(run.folder_, std::nullopt, Runtime::of(Engine::shared()));
+std::vector<fs::path> OpenStep::manifests(const Checkpoints& run) {
+  std::vector<fs::path> paths;
+  for (const StepFolder& step : list_steps(run.folder_, Runtime::of(Engine::shared()))) {
+    if (step.failure || step.state == StepState::committed ||
+        step.state == StepState::lost_manifest)
+      paths.push_back(inside(step.folder, manifest_name));
+  }
+  std::ranges::sort(paths);
+  return paths;
 }
 
 struct OpenStep::State {
@@ -86,28 +156,36 @@ std::optional<OpenStep> OpenStep::find(const Checkpoints& run, std::optional<std
   const Engine engine = engine_or_shared(options.engine);
   const Runtime& runtime = Runtime::of(engine);
   const auto candidates = candidates_in(run.folder_, step, runtime);
-  std::vector<Reason> damaged;
-  std::exception_ptr newest_damage;
-  for (const std::uint64_t candidate : std::views::reverse(candidates)) {
-    const auto files = names_if_any(run.folder_of(candidate), runtime);
+  std::vector<Reason> skipped;
+  std::optional<Error> latest_damage;
+  for (const StepFolder& candidate : candidates) {
+    if (candidate.is_stale) continue;
+    std::shared_ptr<State> state;
     try {
-      const auto state = std::make_shared<State>(candidate, run.folder_, options);
-      state->check.fallbacks = std::move(damaged);
-      return OpenStep(state);
+      if (candidate.state != StepState::committed) throw missing_manifest(candidate);
+      state = std::make_shared<State>(candidate.number, run.folder_, options);
     } catch (const Error& error) {
       if (!is_damage(error)) throw;
-      // Another process may have replaced the step, or dropped it, just now.
-      if (error.kind() == ErrorKind::not_found &&
-          (names_if_any(run.folder_of(candidate), runtime) != files ||
-           candidates_in(run.folder_, step, runtime) != candidates)) {
-        return find(run, step, options);
+      // Another process may have committed, replaced or dropped the step just now.
+      if (error.kind() == ErrorKind::not_found) {
+        const StepFolder now = read_step(run.folder_, candidate.number, runtime);
+        if (now.state != candidate.state || now.commit_order != candidate.commit_order)
+          return find(run, step, options);
       }
-      if (!newest_damage) newest_damage = std::current_exception();
-      damaged.push_back({"damaged_step",
-                         fmt::format("Step {} was passed over: {}.", candidate, error.what()), ""});
+      record_damage(candidate, true, runtime);
+      if (!latest_damage) latest_damage = error;
+      skipped.push_back(passed_over(candidate, error));
+      continue;
     }
+    // Its manifest could not be read a moment ago, so its place among the others is unknown.
+    if (!candidate.commit_order && !step) return find(run, step, options);
+    record_damage(candidate, false, runtime);
+    if (!step) report_higher_steps(skipped, run.folder_, candidates, candidate.number, runtime);
+    state->check.fallbacks = std::move(skipped);
+    return OpenStep(state);
   }
-  if (newest_damage) std::rethrow_exception(newest_damage);
+  if (latest_damage) fail_all_damaged(*latest_damage, candidates);
+  refuse_foreign_checkpoints(run.folder_, runtime);
   return std::nullopt;
 }
 
@@ -118,10 +196,26 @@ Restored OpenStep::checked() const {
 
 const std::vector<TensorInfo>& OpenStep::tensors() const { return state_->model.tensors(); }
 
+void OpenStep::check_ranges(const std::vector<std::pair<std::string, DType>>& dtypes,
+                            const LoadOptions& options) const {
+  headrace::check_ranges(state_->model, dtypes, Runtime::of(state_->engine), options);
+}
+
 Report OpenStep::fill(const std::map<std::string, Tensor>& targets,
                       const LoadOptions& options) const {
   Tally tally;
   return fill_targets(targets, state_->model, tally, options, Leeway::unexpected);
+}
+
+std::optional<fs::path> find_manifest(const fs::path& location,
+                                      const std::optional<Engine>& engine) {
+  const Engine used = engine_or_shared(engine);
+  const Runtime& runtime = Runtime::of(used);
+  const fs::path source = pinned(location, runtime);
+  if (const auto file = open_unless_folder(source, runtime))
+    return looks_like_manifest(read_start(*file)) ? std::optional(source) : std::nullopt;
+  const fs::path manifest = inside(source, manifest_name);
+  return open_if_any(manifest, runtime) ? std::optional(manifest) : std::nullopt;
 }
 
 }  // namespace headrace::detail

@@ -1,87 +1,58 @@
 #include "run_folder.hpp"
 
 #include <algorithm>
+#include <chrono>
+#include <mutex>
 #include <numeric>
-#include <set>
 
-#include "crc32c.hpp"
 #include "durable.hpp"
 #include "fail.hpp"
-#include "folder.hpp"
 #include "manifest.hpp"
 #include "names.hpp"
-#include "objects.hpp"
-#include "shard.hpp"
+#include "per_process.hpp"
+#include "step_names.hpp"
 
 namespace headrace {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view draft_subject = "steps";
+// Listing every step in every save would take quadratic time over a run that keeps them all. So
+// after a listing, one save for each this many steps goes without.
+constexpr std::size_t steps_per_unlisted_save = 16;
 
-// The name of a step's shard on another drive. It depends on where the run is, so that a copy of
-// the run never removes the original's shards.
-std::string name_on_drive(const fs::path& shard) {
-  const std::string step = real_path(shard.parent_path()).string();
-  return fmt::format("{:08x}-{}.shard", crc32c(std::as_bytes(std::span(step))),
-                     fs::path(plain_name(shard.native())).stem().string());
+// What this process's last save to a run left for its next one.
+struct LastSave {
+  std::uint64_t commit_order = 0;
+  std::size_t unlisted_saves_left = 0;
+};
+
+// Stores `next` for the run, and returns what was stored before.
+LastSave exchange_last_save(const fs::path& run, LastSave next) {
+  struct Runs {
+    std::mutex mutex;
+    std::map<fs::path, LastSave> by_folder;
+  };
+  static auto* const all = new PerProcess<Runs>();
+  Runs& runs = all->get();
+  const std::lock_guard lock(runs.mutex);
+  const LastSave before = std::exchange(runs.by_folder[run], next);
+  if (next.unlisted_saves_left == 0) runs.by_folder.erase(run);
+  return before;
 }
 
-void remove_shard(const fs::path& shard, const Runtime& runtime) {
-  std::error_code ignored;
-  const fs::path linked = fs::read_symlink(shard, ignored);
-  if (linked.filename() == name_on_drive(shard) && is_taken(linked.parent_path())) {
-    remove_file(linked);
-    sync_folder(linked.parent_path());  // once the link has gone, nothing would find it again
+// The run's own record decides, so a wrong clock does no harm. The clock keeps the order right
+// between folders, as when a run that was begun in an empty folder is copied over an older one.
+std::uint64_t next_commit_order(const std::vector<StepFolder>& steps, std::uint64_t last) {
+  const auto now = std::chrono::duration_cast<std::chrono::milliseconds>(
+      std::chrono::system_clock::now().time_since_epoch());
+  auto order =
+      std::max(last + 1, static_cast<std::uint64_t>(std::max<std::int64_t>(now.count(), 0)));
+  for (const StepFolder& step : steps) {
+    for (const auto& [name, generation] : step.generations)
+      order = std::max(order, commit_order_of(name) + 1);
   }
-  remove_file(shard, runtime);
-}
-
-// The names in each step's folder, from one listing.
-std::map<std::uint64_t, std::vector<std::string>> remote_steps(const fs::path& run,
-                                                               const Runtime& runtime) {
-  std::map<std::uint64_t, std::vector<std::string>> steps;
-  for (const ListedObject& object : objects_in(run, ObjectSpace::Reach::all, runtime)) {
-    const std::size_t slash = object.name.find('/');
-    const auto step = step_of(object.name.substr(0, slash));
-    if (step && slash != std::string::npos) steps[*step].push_back(object.name.substr(slash + 1));
-  }
-  return steps;
-}
-
-void sweep_steps(const fs::path& run, Draft& draft, const Runtime& runtime) {
-  if (is_url(run)) {
-    for (const auto& [step, names] : remote_steps(run, runtime))
-      sweep_step(inside(run, step_name(step)), names, draft, runtime);
-    return;
-  }
-  // A step that cannot be swept must not keep the others from it.
-  std::exception_ptr failure;
-  for (const std::string& name : names_in(run)) {
-    try {
-      std::error_code ignored;
-      if (step_of(name) && fs::is_directory(fs::symlink_status(run / name, ignored))) {
-        sweep_step(run / name, names_in(run / name), draft, runtime);
-      }
-    } catch (const Error&) {
-      failure = std::current_exception();
-    }
-  }
-  if (failure) std::rethrow_exception(failure);
-}
-
-// Later steps are of a course that the run has left, and must not push out its present one.
-void drop_old_steps(const fs::path& run, std::uint64_t saved, std::uint64_t keep,
-                    const Runtime& runtime) {
-  std::vector<std::uint64_t> steps = steps_in(run, runtime);
-  std::erase_if(steps, [&](std::uint64_t step) { return step > saved; });
-  for (std::size_t i = 0; steps.size() - i > keep; ++i) {
-    // A link may lead to a step of another run.
-    const fs::path folder = inside(run, step_name(steps[i]));
-    std::error_code ignored;
-    remove_file(fs::is_symlink(folder, ignored) ? folder : inside(folder, manifest_name), runtime);
-  }
+  return order;
 }
 
 // The largest go first, each to the shard that has least.
@@ -111,17 +82,17 @@ fs::path link_to_drive(const fs::path& shard, const fs::path& drive) {
   return linked;
 }
 
-void write_step(const fs::path& folder, const std::vector<fs::path>& drives, Draft& draft,
-                const Metadata& metadata, const std::vector<Outgoing>& tensors,
-                const WriteContext& context) {
+void write_step(const fs::path& folder, const std::string& generation,
+                const std::vector<fs::path>& drives, Draft& draft, const Metadata& metadata,
+                const std::vector<Outgoing>& tensors, const WriteContext& context) {
   if (std::error_code ignored; fs::is_symlink(folder, ignored)) {
     fail(ErrorKind::storage, "{}: is a link, which may lead to another run; remove it",
          folder.string());
   }
   make_folders(folder);
+  mark_uncommitted(folder, generation, draft, context.runtime);
   auto shards = split_evenly(tensors, std::max<std::size_t>(1, drives.size()));
   Manifest manifest{.metadata = metadata};
-  const std::string generation = unique_token();
   for (std::size_t i = 0; i < shards.size(); ++i) {
     manifest.files.push_back({state_shards.name(generation, i + 1, shards.size())});
     const fs::path path = inside(folder, context.file_name(manifest.files[i].name));
@@ -144,77 +115,36 @@ void write_step(const fs::path& folder, const std::vector<fs::path>& drives, Dra
 
 }  // namespace
 
-void sweep_step(const fs::path& folder, const std::vector<std::string>& names, Draft& draft,
-                const Runtime& runtime) {
-  Draft::Names shards;
-  std::set<std::string> generations;
-  for (const std::string& name : names) {
-    const auto generation = state_shards.generation_of(name);
-    if (!generation) continue;
-    generations.emplace(*generation);
-    shards.insert(name);
-  }
-  const bool is_committed = std::ranges::binary_search(names, manifest_name);
-  Draft::Names live;
-  if (is_committed && generations.size() < 2) {
-    live = shards;
-  } else if (is_committed) {
-    const fs::path path = inside(folder, manifest_name);
-    const Manifest manifest = parse_manifest(read_listing(*runtime.open(path)), path.string());
-    for (const Manifest::File& file : manifest.files)
-      live.insert({file.name, packed_name(file.name)});
-  }
-  const Draft::Names dead = draft.sift(folder, shards, live);
-  if (is_committed && dead.empty()) return;
-  sync_folder(folder);  // or a loss of power could bring back the manifest that named them
-  for (const std::string& name : dead) remove_shard(inside(folder, name), runtime);
-  if (!is_committed && !is_url(folder))
-    ::rmdir(folder.c_str());  // unless the user keeps something there
-}
-
-std::vector<std::uint64_t> steps_in(const fs::path& run, const Runtime& runtime, Steps which) {
-  std::vector<std::uint64_t> steps;
-  if (is_url(run)) {
-    for (const auto& [step, names] : remote_steps(run, runtime)) {
-      if (std::ranges::binary_search(names, manifest_name)) steps.push_back(step);
-    }
-    return steps;
-  }
-  const auto is_shard = [](const auto& name) {
-    return state_shards.generation_of(name).has_value();
-  };
-  const auto has_lost_manifest = [&](const fs::path& folder) {
-    // A save that has not finished, or not swept up, leaves its draft. The order of these counts.
-    return std::ranges::any_of(names_if_any(folder), is_shard) &&
-           !is_draft_begun(run, draft_subject) &&
-           std::ranges::any_of(names_if_any(folder), is_shard);
-  };
-  if (!is_taken(run)) return steps;
-  for (const std::string& name : names_in(run)) {
-    const auto step = step_of(name);
-    if (step && (is_taken(run / name / manifest_name) ||
-                 (which == Steps::ever_committed && has_lost_manifest(run / name)))) {
-      steps.push_back(*step);
-    }
-  }
-  std::ranges::sort(steps);
-  return steps;
-}
-
 void publish_step(const fs::path& run, const CheckpointOptions& options, std::uint64_t step,
                   const Metadata& metadata, const std::vector<Outgoing>& tensors,
                   const WriteContext& context) {
   make_folders(run);
-  const auto draft = begin_draft(run, draft_subject, context);
+  const Runtime& runtime = context.runtime;
+  const LastSave last = exchange_last_save(run, {});  // so the save after a failure lists the run
+  const bool lists_run = options.keep || last.unlisted_saves_left == 0 ||
+                         (!is_url(run) && is_draft_begun(run, steps_draft_subject));
+  const auto draft = begin_draft(run, steps_draft_subject, context);
+  const std::vector<StepFolder> earlier =
+      lists_run ? list_steps(run, runtime) : std::vector{read_step(run, step, runtime)};
+  const fs::path folder = inside(run, step_name(step));
+  const std::uint64_t order = next_commit_order(earlier, last.commit_order);
+  const std::string generation = new_generation(order);
+  bool is_begun = false;
   bool is_saved = false;
   const auto sweep = [&] {
-    if (is_saved && options.keep) drop_old_steps(run, step, *options.keep, context.runtime);
-    sweep_steps(run, *draft, context.runtime);
+    if (!is_begun) return sweep_steps(earlier, *draft, runtime);
+    if (is_saved) remove_file(inside(folder, uncommitted_marker_name(generation)), runtime);
+    sweep_steps({read_step(run, step, runtime)}, *draft, runtime);
+    if (is_saved && options.keep) drop_old_steps(earlier, step, *options.keep, *draft, runtime);
   };
   draft->between_sweeps(sweep, [&] {
-    write_step(inside(run, step_name(step)), options.drives, *draft, metadata, tensors, context);
+    is_begun = true;
+    sync_folder(run);  // after a loss of power, only the draft explains an empty step folder
+    write_step(folder, generation, options.drives, *draft, metadata, tensors, context);
     is_saved = true;
   });
+  exchange_last_save(run, {order, lists_run ? earlier.size() / steps_per_unlisted_save
+                                            : last.unlisted_saves_left - 1});
 }
 
 }  // namespace headrace

@@ -1,5 +1,4 @@
-// The folder of a run on disk or in a bucket: its steps, their shards on other drives, and what
-// crashes leave.
+// Saving a step to the folder of a run, on a drive or in a bucket.
 #pragma once
 
 #include <cstdint>
@@ -8,21 +7,9 @@
 
 #include "draft.hpp"
 #include "headrace/checkpoints.hpp"
+#include "step_sweep.hpp"
 
 namespace headrace {
-
-enum class Steps : std::uint8_t {
-  committed,       ///< They have a manifest.
-  ever_committed,  ///< Or they have lost it, other than to a save. A bucket cannot tell.
-};
-
-/// In order. None where the folder does not exist.
-std::vector<std::uint64_t> steps_in(const std::filesystem::path& run, const Runtime& runtime,
-                                    Steps which = Steps::committed);
-
-/// Removes the shards, among a folder's sorted names, that its manifest does not need.
-void sweep_step(const std::filesystem::path& folder, const std::vector<std::string>& names,
-                Draft& draft, const Runtime& runtime);
 
 /// Writes a step and commits it, and then drops those that are not kept.
 void publish_step(const std::filesystem::path& run, const CheckpointOptions& options,

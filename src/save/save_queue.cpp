@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 #include "durable.hpp"
 #include "fail.hpp"
@@ -12,9 +13,18 @@
 namespace headrace {
 namespace {
 
-void finish_saves() {
-  SaveQueue::get().wait_for_earlier(std::nullopt, nullptr);
-  SaveQueue::get().print_unseen();
+// Whether an exit handler is registered: for saves from the host, and for saves from a GPU.
+// Handlers run in reverse order, and the second one must run before CUDA's own.
+std::atomic<bool>& has_exit_handler(bool uses_gpu) {
+  static std::array<std::atomic<bool>, 2> flags{};
+  return flags.at(uses_gpu ? 1 : 0);
+}
+
+// glibc lets a handler call exit again: the remaining handlers still run, with the new status.
+void finish_saves_at_exit(int status, void* is_registered) {
+  *static_cast<std::atomic<bool>*>(is_registered) = false;  // a later handler may save too
+  if (detail::finish_saves() && status == 0)
+    std::exit(EXIT_FAILURE);  // NOLINT(concurrency-mt-unsafe): the process is already exiting
 }
 
 // A plain copy would share its text with the save, which another thread may free.
@@ -44,10 +54,9 @@ void SaveQueue::wait_until(Condition condition, const Poll& poll) {
 }
 
 void SaveQueue::add(const std::shared_ptr<PendingSave>& save, bool uses_gpu) {
-  // The last handler runs first, and one of these must run before CUDA's own.
-  static std::array<std::atomic<bool>, 2> has_handler{};
-  if (!has_handler.at(uses_gpu ? 1 : 0).exchange(true))
-    static_cast<void>(std::atexit(finish_saves));
+  std::atomic<bool>& is_registered = has_exit_handler(uses_gpu);
+  if (!is_registered.exchange(true))
+    static_cast<void>(::on_exit(finish_saves_at_exit, &is_registered));
   const std::lock_guard lock(mutex_);
   running_.push_back(save);
 }
@@ -94,29 +103,28 @@ bool SaveQueue::wait_for_oldest(std::size_t allowed, const Poll& poll) {
   return true;
 }
 
-std::optional<Error> SaveQueue::take_unseen() {
-  const std::lock_guard lock(mutex_);
-  while (!failed_.empty()) {
-    const auto save = std::move(failed_.front());
-    failed_.pop_front();
-    if (!save->is_seen.exchange(true)) return own_copy(*save->error);
-  }
-  return std::nullopt;
-}
-
 void SaveQueue::throw_unseen() {
-  const auto error = take_unseen();
-  if (!error) return;
-  throw Error(
-      error->kind(),
-      fmt::format("this save was not begun, because an earlier one failed: {}", error->what()),
-      error->system_error());
+  const std::lock_guard lock(mutex_);
+  std::erase_if(failed_, [](const auto& save) { return save->is_seen.load(); });
+  for (const auto& save : failed_) {
+    if (!save->stops_next_save || save->is_seen.exchange(true)) continue;
+    const Error& error = *save->error;
+    throw Error(
+        error.kind(),
+        fmt::format("this save was not begun, because an earlier one failed: {}", error.what()),
+        error.system_error());
+  }
 }
 
-void SaveQueue::print_unseen() {
-  while (const auto error = take_unseen()) {
-    static_cast<void>(std::fprintf(stderr, "headrace: %s\n", error->what()));
+bool SaveQueue::print_unseen() {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(failed_, [](const auto& save) { return save->is_seen.load(); });
+  for (const auto& save : failed_) {
+    save->stops_next_save = false;  // a last save in an exit handler must still be written
+    if (!std::exchange(save->is_printed, true))
+      static_cast<void>(std::fprintf(stderr, "headrace: %s\n", save->error->what()));
   }
+  return !failed_.empty();
 }
 
 void Save::wait_staged(const std::function<void()>& poll) const {
@@ -143,6 +151,20 @@ bool detail::ends_unseen(const Save& save) {
   return pending.error && !pending.is_seen;
 }
 
-void detail::print_unseen_failures() { SaveQueue::get().print_unseen(); }
+bool detail::finish_saves() {
+  SaveQueue::get().wait_for_earlier(std::nullopt, nullptr);
+  return SaveQueue::get().print_unseen();
+}
+
+Save detail::failed_save(const std::string& message) {
+  const auto pending = std::make_shared<PendingSave>("");
+  pending->error = Error(ErrorKind::storage, message);
+  pending->stops_next_save = false;
+  SaveQueue::get().add(pending, false);
+  SaveQueue::get().end(pending);
+  return PendingSave::handle_for(pending);
+}
+
+void detail::mark_seen(const Save& save) { PendingSave::of(save).is_seen = true; }
 
 }  // namespace headrace

@@ -19,7 +19,7 @@ namespace headrace {
 struct PendingSave {
   explicit PendingSave(std::filesystem::path path) : subject(std::move(path)) {}
 
-  static const PendingSave& of(const Save& save) { return *save.pending_; }
+  static PendingSave& of(const Save& save) { return *save.pending_; }
   static Save handle_for(std::shared_ptr<PendingSave> pending) { return Save(std::move(pending)); }
 
   const std::filesystem::path subject;
@@ -30,10 +30,13 @@ struct PendingSave {
   Report report;
   std::atomic<bool> is_seen = false;  ///< Somebody has been given the error.
   std::atomic<bool> is_cancelled = false;
+  bool is_printed = false;      ///< Guarded by the queue's mutex, as is the next.
+  bool stops_next_save = true;  ///< Whether the next save throws its unseen error.
 };
 
 /// The saves of this process that are under way, which write in the order that they were made, and
-/// the failures that nobody has seen. Thread-safe.
+/// the failures that nobody has seen. At exit it waits for the saves, and an unseen failure turns
+/// an exit status of 0 into 1. Thread-safe.
 class SaveQueue {
  public:
   /// This process's own. It is never destroyed.
@@ -55,12 +58,12 @@ class SaveQueue {
 
   /// Throws the oldest failure that nobody has seen.
   void throw_unseen();
-  void print_unseen();
+  /// Prints each such failure once, and returns whether there is any.
+  bool print_unseen();
 
  private:
   template <class Condition>
   void wait_until(Condition condition, const Poll& poll);
-  std::optional<Error> take_unseen();
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -6,6 +6,8 @@ import os
 import pickle
 import random
 import runpy
+import subprocess
+import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -248,14 +250,14 @@ except headrace.StorageError as error:
     assert "cannot write at offset 200: File too large" in python(script, path)
 
 
-def test_a_failure_in_a_dropped_file_is_printed(python, path):
+def test_a_failure_in_a_dropped_file_is_printed_and_fails_the_process(path):
     script = """
 import resource, sys, headrace
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-sys.stderr = sys.stdout
 headrace.open(sys.argv[1], "w").write(bytes(500))
 """
-    assert "File too large" in python(script, path)
+    done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
+    assert (done.returncode, "File too large" in done.stderr) == (1, True)
 
 
 def test_every_thread_that_syncs_waits_for_the_writes(path):

@@ -3,6 +3,7 @@
 import collections
 import pathlib
 import random
+import shutil
 
 import files
 import jax
@@ -76,6 +77,26 @@ def test_a_run(golden):
     assert repr(state["values"]) == repr(values())
     assert state["rng"].random() == random.Random(5).random()
     assert state["layer"].weight.tolist() == [[3, 3]]
+
+
+def test_a_run_goes_on_from_its_old_steps(golden, tmp_path):
+    run = headrace.Checkpoints(shutil.copytree(golden / "run", tmp_path / "run"), keep=2)
+    run.save(8, {}).result()
+    assert (run.steps(), run.restore({}).step) == ([7, 8], 8)
+    run.save(9, {}).result()
+    assert not (tmp_path / "run/step-000000007").exists()
+
+
+def test_a_run_that_records_its_commit_order(tmp_path):
+    """Steps 1, 3 and 2 were committed in that order. The save of step 4 was killed, and a restore
+    had marked step 1 as damaged."""
+    folder = shutil.copytree(VERSIONS[0].with_name("run-v2"), tmp_path / "run")
+    run = headrace.Checkpoints(folder, keep=3)
+    with pytest.warns(UserWarning, match="rolled back") as caught:
+        assert run.restore(state := {}).step == 2
+    assert (state["w"].tolist(), len(caught)) == ([2] * 4, 1)
+    run.save(5, {}).result()
+    assert sorted(path.name[-1] for path in folder.iterdir()) == list("1235")
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -13,14 +13,24 @@ namespace headrace::detail {
 
 /// Waits for its end, and says whether it failed with nobody told yet.
 bool ends_unseen(const Save& save);
-/// Prints such failures of this process on standard error, once.
-void print_unseen_failures();
+/// Waits for this process's saves, prints each unseen failure once on standard error, and returns
+/// whether there is any.
+bool finish_saves();
+/// Records a write that failed outside the save queue. Until it is marked as seen, it is printed at
+/// exit and makes the exit status non-zero. It does not stop the next save.
+Save failed_save(const std::string& message);
+void mark_seen(const Save& save);
+
+/// The manifest that a location names: the file itself, or the one in that folder. Unset if the
+/// location is any other source.
+std::optional<std::filesystem::path> find_manifest(const std::filesystem::path& location,
+                                                   const std::optional<Engine>& engine);
 
 /// A step that has been verified. Its files stay open, so a saver cannot change it any more.
 class OpenStep {
  public:
-  /// In order: those that `find` would try, which include any that has lost its manifest.
-  static std::vector<std::uint64_t> candidates(const Checkpoints& run);
+  /// The manifest's path for each step of the run, even if the step has lost that file.
+  static std::vector<std::filesystem::path> manifests(const Checkpoints& run);
   /// The step that Checkpoints::restore takes.
   static std::optional<OpenStep> find(const Checkpoints& run, std::optional<std::uint64_t> step,
                                       LoadOptions options);
@@ -28,6 +38,10 @@ class OpenStep {
   /// Its report is of the check alone.
   Restored checked() const;
   const std::vector<TensorInfo>& tensors() const;
+  /// Throws if a named tensor holds a value that overflows the dtype given for it. It reads only
+  /// the tensors that could.
+  void check_ranges(const std::vector<std::pair<std::string, DType>>& dtypes,
+                    const LoadOptions& options) const;
   Report fill(const std::map<std::string, Tensor>& targets, const LoadOptions& options) const;
 
  private:

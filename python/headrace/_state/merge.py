@@ -6,9 +6,18 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, TypeAlias
 
 from .. import _frameworks
-from .._errors import ArgumentError, FormatError, MismatchError
-from .kinds import COLLECTIONS, LEAVES, MAPPINGS, Stateful, new_mapping, split, stateful
-from .objects import Owner, optimizer_misfit, owners_in
+from .._errors import ArgumentError, FormatError, MismatchError, OutOfMemoryError
+from .kinds import (
+    COLLECTIONS,
+    LEAVES,
+    MAPPINGS,
+    Stateful,
+    loaded_type,
+    new_mapping,
+    split,
+    stateful,
+)
+from .objects import Owner, optimizer_casts, optimizer_misfit, owners_in
 from .pack import child_path
 from .targets import Targets
 
@@ -37,6 +46,11 @@ class Merge:
         """The targets to fill before the plan is finished."""
         return self._targets.rounds
 
+    @property
+    def conversions(self) -> list[tuple[str, str]]:
+        """The names of the stored tensors that will be converted, each with its new dtype."""
+        return sorted(self._targets.conversions)
+
     def plan(self, state: Any, text: str) -> Finish:
         node = self._decode(json.loads, text)
         if state is not None and not stateful(state):
@@ -50,6 +64,8 @@ class Merge:
             return decode(payload)
         except (LookupError, TypeError, ValueError) as error:
             raise FormatError(f"{self._source}: its state cannot be read: {error!r}") from error
+        except MemoryError:
+            raise OutOfMemoryError(f"{self._source}: its state does not fit in memory") from None
 
     def _misfit(self, where: str, cause: object) -> MismatchError:
         what = repr(where) if where else "the state"
@@ -106,6 +122,9 @@ class Merge:
             finish = self._plan(state, node, where, owner_of(None))
         if owner_of(None) is Owner.OPTIMIZER and (cause := optimizer_misfit(current, finish())):
             raise self._misfit(where, cause)
+        if isinstance(current, loaded_type("torch.optim", "Optimizer")):
+            for value, dtype in optimizer_casts(current, finish()):
+                self._targets.expect_cast(value, dtype)
 
         def finish_object() -> Any:
             if self._is_planned:  # before that, a value is built only to be checked

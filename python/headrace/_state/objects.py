@@ -1,7 +1,8 @@
 """How far an object's own tensors may be filled, and what it can be seen to refuse beforehand."""
 
 import enum
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .kinds import loaded_type
@@ -15,6 +16,7 @@ class Owner(enum.Enum):
     USER = enum.auto()  # its containers change in place, and each tensor must be filled
     MODULE = enum.auto()  # it must have the saved keys, and each tensor must be filled
     OPTIMIZER = enum.auto()  # its tensors are filled where they fit
+    HOOKED_MODULE = enum.auto()  # it gets new tensors, which it copies into its own
     # Its tensors are all new: a loader may clear its own first, or have lent ones from elsewhere.
     OBJECT = enum.auto()
 
@@ -31,17 +33,47 @@ def owners_in(current: Any) -> Callable[[Any], Owner]:
         edited = tuple(editing_prefixes(current))
         return lambda key: (
             Owner.OBJECT
-            if str(key).startswith(edited) or str(key).endswith("_extra_state")
+            if str(key).endswith("_extra_state")
+            else Owner.HOOKED_MODULE
+            if str(key).startswith(edited)
             else Owner.MODULE
         )
     if isinstance(current, loaded_type("torch", "Generator")):
         return lambda _: Owner.MODULE
     is_stock = (
         isinstance(current, loaded_type("torch.optim", "Optimizer"))
-        and current.load_state_dict.__module__.startswith("torch.optim.")
+        and _has_stock_loader(current)
         and not getattr(current, "_optimizer_load_state_dict_pre_hooks", None)
     )
     return lambda _: Owner.OPTIMIZER if is_stock else Owner.OBJECT
+
+
+def _has_stock_loader(optimizer: Any) -> bool:
+    return bool(optimizer.load_state_dict.__module__.startswith("torch.optim."))
+
+
+def optimizer_casts(optimizer: Any, saved: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """Each saved value that PyTorch's `load_state_dict` casts to a parameter's dtype, with that
+    dtype. The state's tensors need not be filled yet."""
+    preserves = getattr(sys.modules["torch.optim.optimizer"], "_preserve_state_dtype_on_load", None)
+    if not _has_stock_loader(optimizer) or (preserves and preserves.get()):
+        return
+    for group, its_saved in zip(
+        optimizer.param_groups, saved.get("param_groups", ()), strict=False
+    ):
+        for parameter, number in zip(group["params"], its_saved.get("params", ()), strict=False):
+            if parameter.is_floating_point():
+                for name, value in saved.get("state", {}).get(number, {}).items():
+                    if name != "step":
+                        yield from ((each, parameter.dtype) for each in _leaves(value))
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(each)
+    else:
+        yield value
 
 
 def optimizer_misfit(optimizer: Any, saved: Mapping[str, Any]) -> str | None:

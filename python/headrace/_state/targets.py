@@ -1,5 +1,6 @@
 """The tensors that a restore fills."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,11 +16,16 @@ class Targets:
     def __init__(self, stored: Iterable[tuple[str, str, list[int]]], stream: object) -> None:
         #: One load fills each name once, so a name that has several targets takes several.
         self.rounds: list[dict[str, Any]] = []
+        #: A stored tensor's name and another dtype that it will be converted to, by anyone.
+        self.conversions: set[tuple[str, str]] = set()
         self._stored = {name: (dtype, shape) for name, dtype, shape in stored}
         self._stream = stream
-        self._names: dict[str, str] = {}  # of the targets that exist, by identity
+        self._uses: collections.Counter[str] = collections.Counter()  # targets for each name
+        self._tied: dict[str, str] = {}  # the name for each of the state's tensors, by identity
+        self._filled: set[str] = set()  # the identities of those that are filled in place
         self._gpus: list[int] = []  # that those are on
         self._new: dict[tuple[str, type[Framework], str], Any] = {}
+        self._sources: dict[int, str] = {}  # the name that fills each target, by the target's id
 
     def plan(self, current: Any, node: dict[str, Any], owner: Owner) -> Callable[[], Any]:
         """Takes `current` for a target, or else a new one. The result gives it once it is full."""
@@ -40,10 +46,32 @@ class Targets:
                 with contextlib.suppress(ArgumentError, MismatchError):
                     self._fill(name, current, _frameworks.owning(current).view(current), False)
                     return lambda: current
+            elif _frameworks.is_tensor(current):
+                # The object's loader may copy the new tensor into this one.
+                self._expect_conversion(name, current.dtype)
+                if owner is Owner.HOOKED_MODULE:
+                    with contextlib.suppress(ArgumentError):
+                        view = _frameworks.owning(current).view(current)
+                        self._check_tie(name, view, view.identity())
         if (name, framework, dtype) not in self._new:
             self._new[name, framework, dtype] = self._allocate(name, framework, dtype, node["gpu"])
         new = self._new[name, framework, dtype]
         return lambda: framework.in_place_of(current, new, node.get("weak", False))
+
+    def expect_cast(self, value: Any, dtype: object) -> None:
+        """Notes that an object's loader will cast this value, if it is a target, to that dtype."""
+        if id(value) in self._sources:
+            self._expect_conversion(self._sources[id(value)], dtype)
+
+    def _expect_conversion(self, name: str, dtype: object) -> None:
+        with contextlib.suppress(ArgumentError):  # a dtype that cannot be stored
+            if (target := stored_name(dtype)) != self._stored[name][0]:
+                self.conversions.add((name, target))
+
+    def _check_tie(self, name: str, view: View, identity: str) -> None:
+        first = self._tied.setdefault(identity, name)
+        if first != name and 0 not in view.shape:
+            raise MismatchError(f"it is tied to {first!r}, but was not when saved")
 
     def _check(self, name: str, dtype: str, shape: Iterable[int], converts: bool) -> None:
         saved_dtype, saved_shape = self._stored[name]
@@ -51,25 +79,28 @@ class Targets:
             raise MismatchError(f"it has shape {list(shape)}, but was saved with {saved_shape}")
         if dtype != saved_dtype and not (converts and can_fill(dtype, saved_dtype)):
             raise MismatchError(f"it is {dtype}, but was saved as {saved_dtype}")
+        if dtype != saved_dtype:
+            self.conversions.add((name, dtype))
 
     def _fill(self, name: str, tensor: Any, view: View, converts: bool) -> None:
         self._check(name, view.dtype, view.shape, converts)
         identity = view.identity()
-        if 0 in view.shape or self._names.get(identity) == name:
+        self._check_tie(name, view, identity)
+        if 0 in view.shape or identity in self._filled:
             return
-        if identity in self._names:
-            raise MismatchError(f"it is tied to {self._names[identity]!r}, but was not when saved")
         if any(n > 1 and step == 0 for n, step in zip(view.shape, view.strides, strict=True)):
             raise MismatchError("it is an expanded view, whose elements share their memory")
-        self._names[identity] = name
+        self._filled.add(identity)
         if view.ordinal != HOST and view.ordinal not in self._gpus:
             self._gpus.append(view.ordinal)
         self._add(name, tensor)
 
     def _add(self, name: str, tensor: Any) -> None:
-        if all(name in targets for targets in self.rounds):
+        if self._uses[name] == len(self.rounds):
             self.rounds.append({})
-        next(targets for targets in self.rounds if name not in targets)[name] = tensor
+        self.rounds[self._uses[name]][name] = tensor
+        self._uses[name] += 1
+        self._sources[id(tensor)] = name
 
     def _allocate(self, name: str, framework: type[Framework], dtype: str, saved_on: int) -> Any:
         # Another rank may have saved it, so the GPUs in use now count for more than its number.
