@@ -197,7 +197,8 @@ def test_planners_that_change_tensors(tmp_path):
         dcp.async_save(saved, storage_writer=Writer(tmp_path), planner=Doubling()).result()
     dcp.save(saved, storage_writer=Writer(tmp_path), planner=Doubling())
     state = {name: torch.zeros(3) for name in saved}
-    dcp.load(state, storage_reader=Reader(tmp_path), planner=Halving())
+    dcp.load(state, storage_reader=(reader := Reader(tmp_path)), planner=Halving())
+    assert (reader.report.bytes, reader.report.verified) == (24, True)
     files.assert_same(state, saved)
 
 

@@ -1,10 +1,13 @@
 """What a distributed checkpoint keeps in its manifest's metadata, beside the tensors."""
 
 import base64
+import io
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import ArgumentError
+import torch
+
+from .._errors import ArgumentError, FormatError
 from .._state.merge import Merge
 from .._state.pack import pack
 
@@ -26,6 +29,23 @@ def values_in(metadata: Mapping[str, str]) -> dict[str, bytes]:
         for key, text in metadata.items()
         if key.startswith(_VALUE)
     }
+
+
+def without_code(data: bytes, name: str, source: str) -> bytes:
+    """Decodes a value under PyTorch's weights-only rules, and encodes it again.
+
+    A planner unpickles without those rules, so it must never get the stored bytes themselves.
+    """
+    try:
+        value = torch.load(io.BytesIO(data), weights_only=True)
+    except Exception as error:  # unpickling bad bytes can raise almost anything
+        raise FormatError(
+            f"{source}: the value {name!r} cannot be read under PyTorch's weights-only rules; "
+            "allow its types with torch.serialization.add_safe_globals, or give the Reader "
+            f"weights_only=False if you trust the checkpoint to run code. PyTorch says: {error}"
+        ) from error
+    torch.save(value, encoded := io.BytesIO())
+    return encoded.getvalue()
 
 
 def planner_data_in(metadata: Mapping[str, str], source: str) -> Any:

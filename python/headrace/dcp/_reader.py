@@ -18,17 +18,21 @@ from torch.futures import Future
 
 from .. import _native
 from .._arguments import Path, Slices, Verify, make_request, path_of
+from .._cutouts import Box, Cutout, to_native
 from .._engine import Engine
-from .._errors import Error
+from .._errors import ArgumentError, Error, MismatchError
+from .._frameworks.base import View
 from .._frameworks.torch import Torch, native_sizes, stored_sizes
 from .._load_into import fill
-from .._report import Report, combined, warn_about
+from .._report import Report, combined, parse_report, warn_about
 from . import _manifest
 
 
 class Reader(StorageReader):
     """Reads what `Writer` wrote, or any other source of `headrace.load`, at any world size.
 
+    Values that are not tensors come only from a checkpoint's manifest, and are unpickled under
+    PyTorch's weights-only rules. `weights_only=False` lifts those, so the checkpoint can run code.
     The other arguments are those of `headrace.load`.
     """
 
@@ -36,11 +40,15 @@ class Reader(StorageReader):
         self,
         path: Path,
         *,
+        weights_only: bool = True,
         verify: Verify = "auto",
         stream: object = None,
         engine: Engine | None = None,
     ) -> None:
+        if not isinstance(weights_only, bool):
+            raise ArgumentError(f"weights_only must be True or False, not {weights_only!r}")
         self._source = path_of(path)
+        self._weights_only = weights_only
         self._verify: Verify = verify
         self._stream = stream
         self._engine = engine
@@ -75,12 +83,19 @@ class Reader(StorageReader):
     def _request(self, slices: Slices | None = None) -> _native.Request:
         return make_request(verify=self._verify, require=None, engine=self._engine, slices=slices)
 
-    def _open(self) -> _native.OpenSource:
-        return _native.OpenSource([self._source], self._request())
+    def _shown(self) -> str:
+        return os.fsdecode(_native.shown(self._source))
+
+    def _open(self) -> tuple[_native.OpenSource, bool]:
+        """The source, and whether it was opened by a manifest."""
+        request = self._request()
+        manifest = _native.find_manifest(self._source, request)
+        return _native.OpenSource([manifest or self._source], request), manifest is not None
 
     def _describe(self) -> Metadata:
-        source = self._opened = self._open()
-        tensors, metadata = source.tensors(), source.metadata()
+        source, has_manifest = self._open()
+        self._opened = source
+        tensors, metadata = source.tensors(), source.metadata() if has_manifest else {}
         self._values = _manifest.values_in(metadata)
         entries: dict[str, Any] = {name: BytesStorageMetadata() for name in self._values}
         host = Torch("cpu")
@@ -90,7 +105,7 @@ class Reader(StorageReader):
             # As one chunk: the engine finds the pieces that a box needs, faster than the planner.
             whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
             entries[name] = TensorStorageMetadata(TensorProperties(dtype), size, [whole])
-        paths = _manifest.planner_data_in(metadata, os.fsdecode(_native.shown(self._source)))
+        paths = _manifest.planner_data_in(metadata, self._shown())
         return Metadata(entries, planner_data=paths)
 
     def set_up_storage_reader(
@@ -107,36 +122,59 @@ class Reader(StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        source, self._opened = self._opened or self._open(), None
+        source, self._opened = self._opened or self._open()[0], None
+        values = [
+            (item, self._value_for(item, planner))
+            for item in plan.items
+            if item.type == LoadItemType.BYTE_IO
+        ]
         # Another planner may hand out one buffer for every item.
         batches = all(
             getattr(type(planner), method) is getattr(DefaultLoadPlanner, method)
             for method in ("resolve_tensor", "commit_tensor")
         )
-        rounds: dict[int, list[ReadItem]] = collections.defaultdict(list)
-        boxes: collections.Counter[str] = collections.Counter()
-        for item in plan.items:
-            if item.type != LoadItemType.BYTE_IO:
-                rounds[boxes[item.storage_index.fqn] if batches else len(rounds)].append(item)
-                boxes[item.storage_index.fqn] += 1
-        for items in rounds.values():
-            self._read(source, items, planner)
-        for item in plan.items:
-            if item.type == LoadItemType.BYTE_IO:
-                planner.load_bytes(item, io.BytesIO(self._values[item.storage_index.fqn]))
+        items = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
+        if batches:
+            self._read_in_rounds(source, items, planner)
+        elif items:
+            for item in items:
+                self._read_one(source, item, planner)
+            self.report = warn_about(parse_report(source.report()))
+        for item, value in values:
+            planner.load_bytes(item, io.BytesIO(value))
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
-    def _read(
+    def _value_for(self, item: ReadItem, planner: LoadPlanner) -> bytes:
+        name = item.storage_index.fqn
+        if isinstance(getattr(planner, "state_dict", {}).get(item.dest_index.fqn), torch.Tensor):
+            raise MismatchError(
+                f"{self._shown()}: {name!r} is a tensor in the state, but was not saved as one"
+            )
+        data = self._values[name]
+        return _manifest.without_code(data, name, self._shown()) if self._weights_only else data
+
+    def _read_in_rounds(
+        self, source: _native.OpenSource, items: list[ReadItem], planner: LoadPlanner
+    ) -> None:
+        """A round has at most one box of each tensor."""
+        rounds: dict[int, list[ReadItem]] = collections.defaultdict(list)
+        boxes: collections.Counter[str] = collections.Counter()
+        for item in items:
+            rounds[boxes[item.storage_index.fqn]].append(item)
+            boxes[item.storage_index.fqn] += 1
+        for each in rounds.values():
+            self._read_round(source, each, planner)
+
+    def _read_round(
         self, source: _native.OpenSource, items: list[ReadItem], planner: LoadPlanner
     ) -> None:
         targets = {item.storage_index.fqn: planner.resolve_tensor(item).detach() for item in items}
-        slices = {}
-        for item, (name, target) in zip(items, targets.items(), strict=True):
-            starts = stored_sizes(item.storage_offsets, target.dtype)
-            lengths = stored_sizes(item.lengths, target.dtype)
-            slices[name] = [slice(at, at + size) for at, size in zip(starts, lengths, strict=True)]
+        slices = {
+            name: [slice(axis.start, axis.stop) for axis in _box_of(item, target)]
+            for item, (name, target) in zip(items, targets.items(), strict=True)
+        }
         request = self._request(slices)
         report = warn_about(
             fill(targets, request, self._stream, lambda views: source.fill(views, request))
@@ -144,3 +182,22 @@ class Reader(StorageReader):
         self.report = combined([report] if self.report is None else [self.report, report])
         for item, target in zip(items, targets.values(), strict=True):
             planner.commit_tensor(item, target)
+
+    def _read_one(self, source: _native.OpenSource, item: ReadItem, planner: LoadPlanner) -> None:
+        """Unlike a round, this takes no longer when the checkpoint has more tensors."""
+        name, target = item.storage_index.fqn, planner.resolve_tensor(item).detach()
+        request = self._request()
+
+        def read(views: dict[str, View]) -> str:
+            cutout = Cutout(name, views[name].dtype, _box_of(item, target))
+            source.start_into(to_native([cutout]), [views[name]], request, target).wait()
+            return source.report()
+
+        fill({name: target}, request, self._stream, read)
+        planner.commit_tensor(item, target)
+
+
+def _box_of(item: ReadItem, target: torch.Tensor) -> Box:
+    starts = stored_sizes(item.storage_offsets, target.dtype)
+    lengths = stored_sizes(item.lengths, target.dtype)
+    return tuple(range(at, at + size) for at, size in zip(starts, lengths, strict=True))

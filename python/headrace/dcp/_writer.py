@@ -19,6 +19,7 @@ from .._frameworks.torch import stored_sizes
 from .._report import Report, combined
 from .._save import make_save_request, save
 from . import _manifest
+from ._future import watch_async_save
 from ._stage import Stage
 
 
@@ -77,6 +78,7 @@ class Writer(StorageWriter):
         self._stage = None
 
     def __getstate__(self) -> dict[str, Any]:
+        watch_async_save(self._folder)  # a save in another process pickles its writer
         if self._stage is not None and self._is_stage_new:
             self._stage.release()
             raise ArgumentError("a snapshot cannot go to another process; save on a thread")
@@ -84,6 +86,7 @@ class Writer(StorageWriter):
 
     def storage_meta(self) -> None:
         """Every save calls this first, on its own thread."""
+        watch_async_save(self._folder)
         if self._stage is not None and self._is_stage_new:
             self._is_stage_new = False
             self._stage.claim()
