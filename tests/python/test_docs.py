@@ -13,6 +13,7 @@ import transformers
 from native import ROOT
 
 import headrace
+from headrace._frameworks.base import HOST
 
 PAGES = {
     str(page.relative_to(ROOT)): page.read_text()
@@ -76,8 +77,7 @@ def servers(model, web, bucket, tmp_path):
 def names(model, device, monkeypatch):
     """What the examples take for granted."""
     if device == "cpu":
-        parse = headrace._native.parse_device
-        monkeypatch.setattr(headrace._native, "parse_device", lambda name: parse("cpu"))
+        monkeypatch.setattr("headrace._frameworks.torch.ordinal_of", lambda device: HOST)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     buffers = torch.zeros(4, 1000, device=device)
     yield {
