@@ -85,9 +85,7 @@ def load_into(
         slices = dict(asked["slices"] or {})
         shapes = {name: shape for name, _, shape in opened.tensors()}
         if not isinstance(module_or_dict, Mapping):
-            selected = {
-                name for name, _, _ in opened.select(make_request(**asked | {"slices": None}))
-            }
+            selected = {name for name, _, _ in opened.select(make_request(**asked))}
             preparation = changes.enter_context(Preparation(module_or_dict))
             targets = preparation.complete(targets, shapes, selected, device, stream)
             for name, target in targets.items():
