@@ -28,7 +28,7 @@ class _WatchedFuture(Future[Any]):
         return error
 
     @_exception.setter
-    def _exception(self, error: BaseException) -> None:
+    def _exception(self, error: BaseException | None) -> None:
         vars(self)["_exception"] = error
         self.failure = fail_at_exit(f"{self.folder}: the save failed: {error}")
 
