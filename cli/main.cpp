@@ -6,6 +6,7 @@
 
 #include "commands.hpp"
 #include "headrace/detail/doctor.hpp"
+#include "headrace/detail/memory.hpp"
 #include "headrace/detail/objects.hpp"
 #include "headrace/headrace.hpp"
 #include "terminal.hpp"
@@ -200,6 +201,10 @@ int run(int argc, char** argv) {
   } catch (const Interrupted&) {
     die_of_interrupt();
   } catch (const Error& error) {
+    return complain(arguments, error.what(), status_of(error));
+  } catch (const std::bad_alloc&) {
+    const Error error = detail::out_of_host_memory(
+        detail::name_to_show(arguments.source.empty() ? arguments.path : arguments.source[0]));
     return complain(arguments, error.what(), status_of(error));
   } catch (const std::exception& error) {
     return complain(arguments, error.what(), failed);

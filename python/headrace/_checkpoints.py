@@ -91,6 +91,10 @@ class Checkpoints:
         merge = Merge(os.fsdecode(folder), found.tensors(), stream)
         finish = merge.plan(state, metadata["state"])
         found.check_ranges(merge.conversions, request)
+        for module in merge.modules:
+            from ._module.prepare import Preparation  # it imports PyTorch
+
+            Preparation(module).check_buffers()
         for targets in merge.rounds:
             reports.append(fill(targets, request, stream, lambda views: found.fill(views, request)))
         finish()

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "fail.hpp"
+#include "home.hpp"
 #include "json_text.hpp"
 #include "system.hpp"
 #include "text.hpp"
@@ -109,7 +110,7 @@ void read_config_file(Options& options) {
   const char* path = std::getenv("HEADRACE_CONFIG");
   if (path == nullptr || *path == '\0') return;
   const std::string origin = fmt::format("{} (HEADRACE_CONFIG)", path);
-  const auto text = read_small_file(path);
+  const auto text = read_small_file(expand_home(std::filesystem::path(path)));
   if (!text) throw system_failure(origin, "read", errno);
   set_options(options, parse_json_object(*text, origin, ErrorKind::argument), origin);
 }
@@ -171,6 +172,8 @@ Settings resolve(const Options& arguments) {
     }
     if (layer.s3_path_style) settings.s3_path_style = layer.s3_path_style;
   }
+  for (std::string* path : {&settings.cufile_library, &settings.trace, &settings.cache_dir})
+    *path = expand_home(std::filesystem::path(*path)).string();
   settings.credentials = arguments.credentials;
   return settings;
 }

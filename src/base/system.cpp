@@ -74,11 +74,6 @@ std::string variable(std::initializer_list<const char*> names) {
   return "";
 }
 
-std::string expand_home(std::string path) {
-  if (path.starts_with("~/")) path.replace(0, 1, variable({"HOME"}));
-  return path;
-}
-
 std::vector<int> read_cpu_list(const fs::path& path) {
   std::vector<int> cpus;
   auto text = words_of(path);

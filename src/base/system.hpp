@@ -19,9 +19,6 @@ std::optional<std::string> read_small_file(const std::filesystem::path& path,
 /// The first of these environment variables that is set and not empty; else empty.
 std::string variable(std::initializer_list<const char*> names);
 
-/// With "~/" at its start standing for the home folder.
-std::string expand_home(std::string path);
-
 /// Reads the kernel's "0-3,8". Empty if it cannot.
 std::vector<int> read_cpu_list(const std::filesystem::path& path);
 

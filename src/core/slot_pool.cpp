@@ -2,6 +2,7 @@
 
 #include "arithmetic.hpp"
 #include "fail.hpp"
+#include "headrace/detail/memory.hpp"
 
 namespace headrace {
 
@@ -15,8 +16,8 @@ SlotPool::SlotPool(unsigned count, std::uint64_t slot_size, const std::optional<
   const auto all = memory_.bytes();
   if (all.empty() && count > 0) {
     fail(ErrorKind::out_of_memory,
-         "cannot reserve {} for staging; lower the option 'pinned_budget'",
-         format_bytes(count * slot_size));
+         "cannot reserve {} for staging: {}; lower the option 'pinned_budget'",
+         format_bytes(count * slot_size), detail::host_memory_limit());
   }
   for (std::size_t i = 0; i < count; ++i) slots_[i].bytes = all.subspan(i * slot_size, slot_size);
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checksums.hpp"
 #include "crc32c.hpp"
 #include "fail.hpp"
 #include "names.hpp"
@@ -18,7 +19,7 @@ namespace {
 using Endings = std::initializer_list<std::string_view>;
 
 bool may_hold_tensors(std::string_view start) {
-  return looks_packed(start) ||
+  return looks_packed(start) || has_own_key_layout(start) ||
          (looks_like_header_length(start) && trim(start.substr(8)).starts_with('{'));
 }
 

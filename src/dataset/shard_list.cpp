@@ -158,6 +158,7 @@ std::vector<fs::path> list_shards(const Source& source, bool takes_raw, const Ru
                 [&](std::size_t i) { found[i] = expand(paths[i], takes_raw, runtime); });
   std::vector<fs::path> all;
   for (auto& files : found) std::ranges::move(files, std::back_inserter(all));
+  if (all.size() > 1) refuse_unfinished_copies(all, runtime);
   return all;
 }
 

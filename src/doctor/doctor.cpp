@@ -1,6 +1,7 @@
 #include "arithmetic.hpp"
 #include "fail.hpp"
 #include "headrace/detail/files.hpp"
+#include "home.hpp"
 #include "probe_process.hpp"
 #include "rules.hpp"
 #include "system.hpp"
@@ -35,7 +36,7 @@ detail::Diagnosis detail::examine(const Examination& examination) {
 }
 
 Verdict doctor(const std::filesystem::path& path, const DoctorOptions& options) {
-  return detail::examine({options, path}).verdict;
+  return detail::examine({options, expand_home(path)}).verdict;
 }
 
 }  // namespace headrace

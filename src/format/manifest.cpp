@@ -1,6 +1,7 @@
 #include "manifest.hpp"
 
 #include "fail.hpp"
+#include "headrace/detail/memory.hpp"
 #include "json_text.hpp"
 #include "seal.hpp"
 
@@ -103,7 +104,7 @@ std::string manifest_text(const Manifest& manifest, std::string_view file) {
   return text;
 }
 
-Manifest parse_manifest(std::string_view text, std::string_view file) {
+Manifest parse_manifest(std::string_view text, std::string_view file) try {
   if (!intact_seal(text)) {
     fail(ErrorKind::checksum,
          "{}: does not match its digest: it is damaged, or was edited or saved again by another "
@@ -119,6 +120,8 @@ Manifest parse_manifest(std::string_view text, std::string_view file) {
   }
   check_coverage(manifest, file);
   return manifest;
+} catch (const std::bad_alloc&) {
+  throw detail::out_of_host_memory(file);
 }
 
 }  // namespace headrace

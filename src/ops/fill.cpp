@@ -5,6 +5,7 @@
 
 #include "allocation.hpp"
 #include "fail.hpp"
+#include "headrace/detail/memory.hpp"
 #include "overflow.hpp"
 #include "overlap.hpp"
 #include "strides.hpp"
@@ -77,10 +78,11 @@ void Fill::check_room() {
 
 void Fill::fail_no_room(std::uint64_t free) const {
   fail(ErrorKind::out_of_memory,
-       "{}: does not fit on {}: {} is needed and {} is free; load fewer tensors, slices, or a "
-       "smaller dtype",
+       "{}: does not fit on {}: {} is needed and {} is free{}; load fewer tensors, slices, or "
+       "a smaller dtype",
        context_.model.name(), to_string(device_.traits().id), format_bytes(selection_.bytes()),
-       format_bytes(free));
+       format_bytes(free),
+       device_.traits().id.is_host() ? ", as " + detail::host_memory_limit() : "");
 }
 
 void Fill::start(const Poll& poll) {

@@ -81,6 +81,17 @@ void fail_unfinished_copy(const fs::path& folder) {
        shown(folder), copy_marker_name);
 }
 
+void refuse_unfinished_copies(std::span<const fs::path> files, const Runtime& runtime) {
+  std::set<fs::path> folders;
+  for (const fs::path& file : files) {
+    if (!is_url(file) || Url(file.native()).scheme == "s3") folders.insert(parent_of(file));
+  }
+  for (const fs::path& folder : folders) {
+    if (open_if_any(inside(folder, copy_marker_name), runtime))
+      fail_unfinished_copy(folder.empty() ? "." : folder);
+  }
+}
+
 Names ending_in(Names names, std::string_view ending) {
   std::erase_if(names,
                 [&](const std::string& name) { return !lower_case(name).ends_with(ending); });

@@ -2,12 +2,14 @@
 
 #include <array>
 #include <filesystem>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "manifest.hpp"
 #include "names.hpp"
 #include "runtime.hpp"
+#include "step_names.hpp"
 
 namespace headrace {
 
@@ -20,6 +22,9 @@ inline constexpr std::array<std::string_view, 5> entry_names{
 inline constexpr std::string_view copy_marker_name = "headrace-copy-unfinished.txt";
 /// Throws the error for a folder that holds that file.
 [[noreturn]] void fail_unfinished_copy(const std::filesystem::path& folder);
+/// Throws that error if any of the files lies in such a folder. Web servers are not asked, since no
+/// copy writes to one.
+void refuse_unfinished_copies(std::span<const std::filesystem::path> files, const Runtime& runtime);
 
 /// Whether a file of this name lists shards: an index or a manifest.
 inline bool is_listing_name(std::string_view name) {
@@ -27,7 +32,7 @@ inline bool is_listing_name(std::string_view name) {
 }
 /// Whether the name is that of a shard which counts only while an index or a manifest names it.
 inline bool has_generation(std::string_view name) {
-  return model_shards.generation_of(name) || state_shards.generation_of(name);
+  return model_shards.generation_of(name) || step_shard_of(name);
 }
 
 /// In either case. The ending is in lower case.

@@ -4,7 +4,7 @@
 
 namespace headrace {
 
-Loaded load(const Source& source, const LoadOptions& options) {
+Loaded load(const Source& source, const LoadOptions& options) try {
   Tally tally;
   check_cast_target(options.dtype);
   const Engine engine = engine_or_shared(options.engine);
@@ -26,6 +26,8 @@ Loaded load(const Source& source, const LoadOptions& options) {
   loaded.metadata = model.metadata().value_or(Metadata());
   loaded.report = tally.report();
   return loaded;
+} catch (const std::bad_alloc&) {
+  throw out_of_memory_for(source);
 }
 
 }  // namespace headrace

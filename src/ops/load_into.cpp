@@ -34,10 +34,12 @@ Report fill_targets(const std::map<std::string, Tensor>& targets, const Model& m
 }
 
 Report load_into(const std::map<std::string, Tensor>& targets, const Source& source,
-                 const LoadOptions& options, bool strict) {
+                 const LoadOptions& options, bool strict) try {
   Tally tally;
   const Model model(source, Runtime::of(engine_or_shared(options.engine)), options);
   return fill_targets(targets, model, tally, options, strict ? Leeway::none : Leeway::any);
+} catch (const std::bad_alloc&) {
+  throw out_of_memory_for(source);
 }
 
 }  // namespace headrace

@@ -1,11 +1,13 @@
 #include "model.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
 
 #include "crc32c.hpp"
 #include "fail.hpp"
 #include "folder.hpp"
+#include "headrace/detail/memory.hpp"
 #include "index.hpp"
 #include "sniff.hpp"
 
@@ -38,12 +40,16 @@ Holders holders_of(const ShardIndex& index, std::span<const std::optional<Shard>
 
 }  // namespace
 
+Error out_of_memory_for(const Source& source) {
+  return detail::out_of_host_memory(source.paths().empty() ? "" : shown(source.paths()[0]));
+}
+
 const Shard& Model::Place::shard() const {
   auto* const* listed = std::get_if<ListedShard*>(&file);
   return listed != nullptr ? (*listed)->open() : *std::get<const Shard*>(file);
 }
 
-Model::Model(const Source& source, const Runtime& runtime, const LoadOptions& options)
+Model::Model(const Source& source, const Runtime& runtime, const LoadOptions& options) try
     : runtime_(runtime), verify_(options.verify), poll_([progress = options.progress] {
         if (progress) progress(0, 0);
       }) {
@@ -55,6 +61,11 @@ Model::Model(const Source& source, const Runtime& runtime, const LoadOptions& op
                 [&](std::size_t i) { found[i] = open_files_of(paths[i]); });
   name_ = shown(paths[0]) + (paths.size() > 1 ? fmt::format(" and {} more", paths.size() - 1) : "");
   folder_ = parent_of(found[0][0].path);
+  if (paths.size() > 1) {
+    std::vector<fs::path> named;
+    for (const auto& files : found) named.push_back(files[0].path);
+    refuse_unfinished_copies(named, runtime_);
+  }
   for (auto& files : found) {
     for (OpenedFile& file : files) add_file(std::move(file));
   }
@@ -68,6 +79,8 @@ Model::Model(const Source& source, const Runtime& runtime, const LoadOptions& op
          quote(tensors_[i].name), places(first->second)[0].shard().name(),
          places(i)[0].shard().name());
   }
+} catch (const std::bad_alloc&) {
+  throw out_of_memory_for(source);
 }
 
 std::span<const Model::Place> Model::places(std::size_t tensor) const {
@@ -196,6 +209,9 @@ void Model::add_indexed(const fs::path& path, const std::string& text) {
     throw Error(error.kind(), fmt::format("{}: a shard is missing: {}", shown(path), error.what()),
                 error.system_error());
   }
+  // Shards that keep their names from one revision to the next may have been caught in a copy.
+  if (!std::ranges::all_of(std::views::keys(index), has_generation))
+    refuse_unfinished_copies({&path, 1}, runtime_);
   std::vector<std::optional<Shard>> shards(files.size());
   for_each_file(is_url(path), files.size(), [&](std::size_t i) {
     if (i > 0) PollScope::poll();

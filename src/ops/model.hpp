@@ -98,4 +98,7 @@ class Model {
   std::unordered_map<std::string_view, std::size_t> by_name_;  // views into tensors_
 };
 
+/// The error for a std::bad_alloc in a job that reads `source`.
+Error out_of_memory_for(const Source& source);
+
 }  // namespace headrace

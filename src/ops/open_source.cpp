@@ -96,11 +96,6 @@ Metadata OpenSource::metadata() const { return state_->model.metadata().value_or
 std::uint32_t OpenSource::fingerprint() const { return state_->model.fingerprint(); }
 Report OpenSource::report() const { return state_->tally.report(); }
 
-std::optional<std::string> OpenSource::read_beside(const std::string& name) const {
-  const auto store = open_if_any(inside(state_->model.folder(), name), Runtime::of(state_->engine));
-  return store ? std::optional(read_listing(*store)) : std::nullopt;
-}
-
 std::vector<Cutout> OpenSource::select(const LoadOptions& options) const {
   check_cast_target(options.dtype);
   const Model& model = state_->model;

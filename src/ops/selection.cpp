@@ -129,6 +129,7 @@ NameFilter::NameFilter(const Model& model, const LoadOptions& options) : options
     }
     if (sorted.empty()) sorted = sorted_names(model);
     if (!matches_any_name(name, sorted)) {
+      model.refuse_unstored(name);
       fail(ErrorKind::argument, "{}: no tensor matches {}; 'headrace inspect' lists them",
            model.name(), quote(name));
     }

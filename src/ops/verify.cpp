@@ -35,11 +35,13 @@ Report verify_model(const Model& model, Runtime& runtime, const LoadOptions& opt
   return tally.report();
 }
 
-Report verify(const Source& source, const LoadOptions& options) {
+Report verify(const Source& source, const LoadOptions& options) try {
   LoadOptions insisting = options;
   insisting.verify = Verify::always;
   const Engine engine = engine_or_shared(options.engine);
   return verify_model(Model(source, Runtime::of(engine), insisting), Runtime::of(engine), options);
+} catch (const std::bad_alloc&) {
+  throw out_of_memory_for(source);
 }
 
 }  // namespace headrace

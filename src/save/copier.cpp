@@ -10,7 +10,7 @@
 #include "folder.hpp"
 #include "manifest.hpp"
 #include "objects.hpp"
-#include "run_folder.hpp"
+#include "run_steps.hpp"
 
 namespace headrace {
 namespace {
@@ -20,31 +20,43 @@ using Errands = std::vector<FileErrand>;
 
 constexpr int most_plans = 5;
 
+struct StepErrands {
+  StepFolder step;  ///< In the source.
+  Errands errands;
+};
+
 // The errands of a plan, by what is committed together.
 struct Groups {
-  std::map<fs::path, Errands> steps;  ///< By their folders in the source.
+  std::vector<StepErrands> steps;  ///< The step that was committed last comes first.
   Errands others;
 };
 
-Groups group_by_step(const CopyPlan& plan) {
+Groups group_by_step(const CopyPlan& plan, const Runtime& runtime) {
   Groups groups;
+  std::map<fs::path, Errands> by_folder;
   for (const FileErrand& errand : plan.errands) {
     const std::string name = file_name_of(errand.from);
     const fs::path folder = parent_of(errand.from);
-    const bool is_of_step = plan.root && step_of(file_name_of(folder)) &&
-                            (name == manifest_name || has_generation(name));
-    (is_of_step ? groups.steps[folder] : groups.others).push_back(errand);
+    const bool is_of_step =
+        plan.root && step_of(file_name_of(folder)) &&
+        (name == manifest_name || step_shard_of(name) || marked_generation(name));
+    (is_of_step ? by_folder[folder] : groups.others).push_back(errand);
   }
+  for (auto& [folder, errands] : by_folder) {
+    std::vector<std::string> names;
+    for (const FileErrand& errand : errands) names.push_back(file_name_of(errand.from));
+    StepFolder step = describe_step(folder, std::move(names), runtime);
+    if (step.state == StepState::uncommitted) continue;
+    step.number = *step_of(file_name_of(folder));
+    std::erase_if(errands, [](const auto& errand) {
+      return is_uncommitted_marker(file_name_of(errand.from));
+    });
+    groups.steps.push_back({std::move(step), std::move(errands)});
+  }
+  std::ranges::sort(groups.steps, std::greater(), [](const StepErrands& each) {
+    return std::pair(each.step.commit_order, each.step.number);
+  });
   return groups;
-}
-
-std::vector<fs::path> newest_first(const std::map<fs::path, Errands>& steps,
-                                   const Runtime& /*runtime*/) {
-  std::vector<fs::path> folders;
-  for (const auto& [folder, errands] : steps) folders.push_back(folder);
-  std::ranges::sort(folders, std::greater(),
-                    [](const fs::path& folder) { return step_of(file_name_of(folder)); });
-  return folders;
 }
 
 // Whether a save has put shards beside a listing of these errands, which that listing may name.
@@ -73,7 +85,7 @@ void Copier::run(const std::function<CopyPlan()>& make_plan) {
   std::set<fs::path> copied_steps;
   for (int plans = 1;; ++plans) {
     const CopyPlan plan = make_plan();
-    const Groups groups = group_by_step(plan);
+    const Groups groups = group_by_step(plan, runtime);
     std::optional<Error> failure;
     const auto try_commit = [&](const Errands& errands) {
       try {
@@ -88,11 +100,11 @@ void Copier::run(const std::function<CopyPlan()>& make_plan) {
       }
     };
     bool is_complete = true;
-    for (const fs::path& step : newest_first(groups.steps, runtime)) {
-      if (copied_steps.contains(step)) continue;
-      if (try_commit(groups.steps.at(step))) {
-        copied_steps.insert(step);
-      } else if (copied_steps.empty() || is_taken(inside(step, manifest_name), runtime)) {
+    for (const auto& [step, errands] : groups.steps) {
+      if (copied_steps.contains(step.folder)) continue;
+      if (try_commit(errands)) {
+        copied_steps.insert(step.folder);
+      } else if (copied_steps.empty() || is_taken(inside(step.folder, manifest_name), runtime)) {
         is_complete = false;  // otherwise the run has dropped an old step, as it may
       }
     }

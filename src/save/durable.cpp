@@ -31,6 +31,11 @@ bool make_folders(const fs::path& folder, mode_t mode) {
   return code == 0;
 }
 
+void create_file(const fs::path& path, mode_t mode) {
+  if (!Descriptor(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode)))
+    throw system_failure(path.string(), "create", errno);
+}
+
 void move_file(const fs::path& from, const fs::path& to) {
   if (::rename(from.c_str(), to.c_str()) != 0) {
     throw system_failure(to.string(), "put the file in place", errno);

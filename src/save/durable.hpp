@@ -13,6 +13,9 @@ void sync_folder(const std::filesystem::path& folder);
 /// `mode` applies to the folder alone. Neither function does anything for a URL.
 bool make_folders(const std::filesystem::path& folder, mode_t mode = 0777);
 
+/// Makes an empty file, which must not exist yet. The umask applies to `mode`.
+void create_file(const std::filesystem::path& path, mode_t mode);
+
 /// These two are durable only after `sync_folder`. A file to remove need not exist.
 void move_file(const std::filesystem::path& from, const std::filesystem::path& to);
 void remove_file(const std::filesystem::path& path);

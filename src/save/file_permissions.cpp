@@ -19,7 +19,7 @@ bool is_part_of_model(std::string_view name) {
 }
 
 bool is_part_of_step(std::string_view name) {
-  return name == manifest_name || state_shards.generation_of(name).has_value();
+  return name == manifest_name || step_shard_of(name).has_value();
 }
 
 // The mode bits of the classes of users that may enter a folder of this mode.

@@ -31,7 +31,7 @@ bool is_listing(const FileErrand& errand) { return is_listing_name(file_name_of(
 // No loader takes a shard of a new generation before an index or a manifest names it. And packing
 // or unpacking a file beside itself changes no tensor.
 bool is_safe_alone(const FileErrand& errand) {
-  return has_generation(file_name_of(errand.to)) ||
+  return has_generation(file_name_of(errand.to)) || marked_generation(file_name_of(errand.to)) ||
          real_path(parent_of(anchored(errand.from))) == real_path(parent_of(errand.to));
 }
 

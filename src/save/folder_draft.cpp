@@ -76,8 +76,7 @@ class FolderDraft final : public Draft {
 
 fs::path FolderDraft::create_part(mode_t mode) const {
   fs::path part = new_part_name();
-  if (!Descriptor(::open(part.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode)))
-    throw system_failure(path_.parent_path().string(), "write in the folder", errno);
+  create_file(part, mode);
   return part;
 }
 

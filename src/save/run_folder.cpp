@@ -1,5 +1,7 @@
 #include "run_folder.hpp"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <chrono>
 #include <mutex>
@@ -7,6 +9,7 @@
 
 #include "durable.hpp"
 #include "fail.hpp"
+#include "file_permissions.hpp"
 #include "manifest.hpp"
 #include "names.hpp"
 #include "per_process.hpp"
@@ -93,14 +96,20 @@ void write_step(const fs::path& folder, const std::string& generation,
   mark_uncommitted(folder, generation, draft, context.runtime);
   auto shards = split_evenly(tensors, std::max<std::size_t>(1, drives.size()));
   Manifest manifest{.metadata = metadata};
+  // Shards on other drives do not pass through the draft, which sees to the others' permissions.
+  std::optional<Permissions> replaced;
+  if (!drives.empty())
+    replaced = ReplacedPermissions().find(folder / state_shards.name(generation, 1, 1));
   for (std::size_t i = 0; i < shards.size(); ++i) {
     manifest.files.push_back({state_shards.name(generation, i + 1, shards.size())});
     const fs::path path = inside(folder, context.file_name(manifest.files[i].name));
     shards[i].path = drives.empty() ? draft.new_file(path) : link_to_drive(path, drives[i]);
+    if (replaced) create_file(shards[i].path, S_IRUSR | S_IWUSR);
   }
   write_shards(shards, context);
   for (std::size_t i = 0; i < shards.size(); ++i) {
     Manifest::File& file = manifest.files[i];
+    if (replaced) set_permissions(shards[i].path, *replaced);
     drives.empty() ? draft.place(shards[i].path, inside(folder, context.file_name(file.name)))
                    : sync_folder(drives[i]);
     file.digest = shards[i].digest;

@@ -82,7 +82,7 @@ class FileStore final : public Store {
                                   opening >= Opening::update ? real_folder(path) : fs::path(),
                                   [this] { return uncached_.descriptor(); })) {
     // Read-ahead would put tensors in the page cache on the heels of a header or of a probe.
-    if (opening == Opening::snapshot || !residency_.uses_mincore()) advise(POSIX_FADV_RANDOM);
+    if (opening == Opening::snapshot || !residency_.uses_mincore()) stop_read_ahead(file_.get());
   }
 
   const StoreTraits& traits() const override { return traits_; }

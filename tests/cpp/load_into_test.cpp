@@ -17,10 +17,10 @@ class LoadInto : public Rig {
 };
 
 TEST_P(LoadInto, ConvertsToEachTargetsDtype) {
-  const std::map<std::string, Tensor> targets{{"a", blank(DType::f16, {300, 200})},
+  const std::map<std::string, Tensor> targets{{"a", blank(DType::f64, {300, 200})},
                                               {"b", blank(DType::i64, {7})}};
-  EXPECT_EQ(load_into(targets, path, options()).bytes, 120'056U);
-  expect_tensor(targets.at("a"), expected(a, {}, DType::f16));
+  EXPECT_EQ(load_into(targets, path, options()).bytes, 480'056U);
+  expect_tensor(targets.at("a"), expected(a, {}, DType::f64));
   expect_tensor(targets.at("b"), b);
 }
 

@@ -247,7 +247,7 @@ TEST(SavingDeathTest, ExitWaitsForASaveAndPrintsAFailure) {
     fs::remove(folder.path());
     std::exit(0);
   };
-  EXPECT_EXIT(save_and_exit(), testing::ExitedWithCode(0), "file: the save failed");
+  EXPECT_EXIT(save_and_exit(), testing::ExitedWithCode(1), "file: the save failed");
   // The shared engine's threads would outlive this test, and later ones fork.
   EXPECT_EQ(verify(path, {.engine = Engine()}).bytes, 20 * MiB);
   unsetenv("TESTS_EXIT_FOLDER");

@@ -173,6 +173,12 @@ def test_no_job_passes_a_mixed_folder_on(mixed, tmp_path):
     for job in ("cp", "pack"):
         assert "has not finished" in run(job, mixed, tmp_path / "other").stderr
     assert "has not finished" in run("verify", mixed).stderr
+    assert version_at(sorted(mixed.glob("*.safetensors"))) == "refused"
+    (mixed / INDEX).write_text(json.dumps({"weight_map": {n: f"{n}.safetensors" for n in "ab"}}))
+    assert version_at(mixed / INDEX) == "refused"
+    for shards in (mixed, mixed / "*.safetensors"):
+        with pytest.raises(headrace.FormatError, match="has not finished"):
+            headrace.Dataset(shards, 1, framework="np")
 
 
 def test_only_a_whole_model_ends_the_refusal(mixed, tmp_path):

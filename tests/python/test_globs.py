@@ -22,6 +22,11 @@ def numbers(shards, **arguments):
     return [int(each[0]) for each in headrace.Dataset(shards, 1, framework="np", **arguments)]
 
 
+def placed_by(key, names):
+    *devices, rest = DeviceMap({key: "cpu", "": "cpu"}).place([*names, "other"])
+    return [name for name, device in zip(names, devices, strict=True) if device is not rest]
+
+
 @pytest.mark.parametrize(
     ("glob", "wanted"),
     [
@@ -44,8 +49,13 @@ def test_a_glob_selects_the_same_names_everywhere(tmp_path, path, glob, wanted):
             numpy.save(file, [number])
     assert [NAMES[number] for number in numbers(folder / glob)] == wanted
 
-    devices = DeviceMap({glob: "cpu", "": "cpu"})
-    assert [name for name in NAMES if devices[name] is not devices[""]] == wanted
+    assert placed_by(glob, NAMES) == wanted
+
+
+def test_a_name_that_exists_is_no_glob_in_a_device_map():
+    assert placed_by("w[1]", ["w1", "w2"]) == ["w1"]
+    assert placed_by("w[1]", ["w1", "w[1]"]) == ["w[1]"]
+    assert placed_by("w[1]", ["w1", "w[1].bias"]) == ["w[1].bias"]
 
 
 def test_each_of_many_globs_selects_its_names(path):
@@ -72,6 +82,7 @@ def test_globs_agree_with_pythons_where_the_dialects_overlap(parts, text):
 def test_a_location_that_exists_is_no_pattern(request, tmp_path, is_remote):
     bucket = request.getfixturevalue("bucket") if is_remote else None
     names = ["top/data[1]/x.npy", "top/data1/x.npy", "a[1].npy", "a1.npy", "b*/x.npy", "bc/x.npy"]
+    names += ["c*.npy", "cd.npy"]
     for number, name in enumerate(names):
         numpy.save(content := io.BytesIO(), [number])
         if bucket:
@@ -88,6 +99,7 @@ def test_a_location_that_exists_is_no_pattern(request, tmp_path, is_remote):
         ("top/data[12]/x.npy", [1]),
         ("a[1].npy", [2]),
         ("b*/x.npy", [4]),
+        ("c*.npy", [6]),
         ("b?/x.npy", [4, 5]),
     ]:
         location = f"{bucket.url if bucket else tmp_path}/{shards}"

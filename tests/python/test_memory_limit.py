@@ -85,3 +85,14 @@ def test_the_other_members_of_an_index_take_no_memory(path):
     index = path.with_name("index.json")
     index.write_text(f'{{"extra":[{"0," * 10_000_000}0],"weight_map":{{"w":"{path.name}"}}}}')
     assert "error" not in inspect_within("as", index)
+
+
+def test_tensors_that_do_not_fit_name_the_limit(path):
+    size = 2 * 10**9
+    with path.open("wb") as file:
+        file.write(framed({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}))
+        file.truncate(file.tell() + size)
+    words = ["prlimit", f"--data={size // 2}", PROGRAM, "load", path, "--device=cpu"]
+    error = subprocess.run([*words, "--json"], capture_output=True, text=True).stdout
+    assert "does not fit on cpu" in error
+    assert "ulimit -d" in error

@@ -179,3 +179,14 @@ def test_a_meta_module_may_be_loaded_in_parts(path):
     assert (model.rnn.bias_ih_l0.is_meta, model.embed.weight.is_meta) == (False, True)
     headrace.load_into(model, path)
     assert_alike(model, wanted, "cpu")
+
+
+def test_a_restore_after_to_empty_computes_the_buffers(tmp_path, device):
+    wanted, run = MODELS["rotary"](), headrace.Checkpoints(tmp_path)
+    run.save(1, {"model": wanted}).result()
+    model = on_meta(MODELS["rotary"]).to_empty(device=device)
+    for buffer in model.buffers():
+        buffer.data.zero_()
+    with pytest.warns(UserWarning, match="uninitialized"):
+        run.restore({"model": model})
+    assert_alike(model, wanted, device)

@@ -295,7 +295,7 @@ else:
 def test_at_exit_a_save_finishes_and_a_failure_is_printed(process, path, device):
     command = [sys.executable, "-c", EXITING, path, process, device]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0
+    assert done.returncode == (1 if process == "main" else 0)
     assert done.stderr.count("absent/file: the save failed") == 1
     assert headrace.load(path, "cpu", verify=True)["t"].sum() == 8 << 20
 

@@ -43,10 +43,10 @@ def test_every_form_of_source_gives_the_model(tmp_path, wanted):
     assert_same(headrace.load(tmp_path, "cpu"), wanted)
 
 
-def test_with_an_index_only_what_it_names_counts(tmp_path, wanted):
+def test_with_an_index_only_the_shards_that_it_names_count(tmp_path, wanted):
     (tmp_path / INDEX).write_text(index_text({"b": SHARDS[0]}))
     (tmp_path / SHARDS[1]).write_bytes(b"broken")
-    assert_same(headrace.load(tmp_path, "cpu"), {"b": wanted["b"]})
+    assert_same(headrace.load(tmp_path, "cpu"), {name: wanted[name] for name in "ab"})
 
 
 def test_an_index_saved_on_windows_reads_the_same(tmp_path, wanted):
@@ -102,7 +102,6 @@ def test_a_missing_shard_is_named(tmp_path, lost):
     [
         ({"a": f"../{SHARDS[0]}"}, "outside the index's folder"),
         ({"a": "/model.safetensors"}, "outside the index's folder"),
-        ({"c": SHARDS[0]}, "lacks tensor 'c'"),
         ({"a": 1}, "not a string"),
         ([], "weight_map"),
         ({}, "names no tensor"),

@@ -53,8 +53,6 @@ class OpenSource {
   Metadata metadata() const;
   /// Equal for one source, and for copies of it if they have checksums.
   std::uint32_t fingerprint() const;
-  /// A small file in the source's folder, such as a model's config.
-  std::optional<std::string> read_beside(const std::string& name) const;
   Report report() const;
 
   /// What `load` would read with these options, and what `load_into` would. Both are in file order.

@@ -53,7 +53,7 @@ def load(
             request.convert_to(stored_name(dtype))
         opened = _native.OpenSource(paths_of(source), request)
         cutouts = from_native(opened.select(request))
-        adapters = [devices[cutout.name] for cutout in cutouts]
+        adapters = devices.place([cutout.name for cutout in cutouts])
         _switch_stream(streams, {each.ordinal for each in adapters}, stream)
         tensors = {
             each.name: allocate(on, each) for on, each in zip(adapters, cutouts, strict=True)

@@ -1,6 +1,6 @@
 """Which part of a tensor a rank holds, on which device, and the memory for it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +63,10 @@ def _is_interleaved(whole: Any) -> bool:
     return False
 
 
+def _own_keys(name: str) -> list[str]:
+    return ["", *(name[:at] for at, letter in enumerate(name) if letter == "."), name]
+
+
 class DeviceMap:
     """A key is a tensor's name, a module's, a glob, or "" for all. The longest that fits counts."""
 
@@ -74,12 +78,17 @@ class DeviceMap:
         }
         self._globs = [key for key in self._adapters if set(key) & set("*?[")]
 
-    def __getitem__(self, name: str) -> Torch:
+    def place(self, names: Sequence[str]) -> list[Torch]:
+        """The device of each tensor. A key that names one of them, or a module, is no glob."""
+        literal = {key for name in names for key in _own_keys(name)} if self._globs else set()
+        globs = [key for key in self._globs if key not in literal]
+        return [self._find(name, globs) for name in names]
+
+    def _find(self, name: str, globs: list[str]) -> Torch:
         if name in self._adapters:
             return self._adapters[name]
-        modules = ["", *(name[:at] for at, letter in enumerate(name) if letter == ".")]
-        keys = [key for key in modules if key in self._adapters]
-        keys += [key for key in self._globs if _native.matches_glob(key, name)]
+        keys = [key for key in _own_keys(name) if key in self._adapters]
+        keys += [key for key in globs if _native.matches_glob(key, name)]
         if not keys:
             raise ArgumentError(
                 f'the map gives tensor {name!r} no device; the key "" takes the rest'

@@ -40,6 +40,7 @@ class Merge:
         self._source = source
         self._targets = Targets(stored, stream)
         self._is_planned = False
+        self.modules: list[Any] = []  #: The PyTorch modules in the state, once it is planned.
 
     @property
     def rounds(self) -> list[dict[str, Any]]:
@@ -114,6 +115,8 @@ class Merge:
         return lambda: value
 
     def _object(self, current: Any, accessor: Stateful, node: Any, where: str) -> Finish:
+        if isinstance(current, loaded_type("torch.nn", "Module")):
+            self.modules.append(current)
         state, owner_of = accessor.get(), owners_in(current)
         self._check_kind(state, node, where)
         if isinstance(state, Mapping) and not stateful(state):

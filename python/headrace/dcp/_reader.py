@@ -81,7 +81,11 @@ class Reader(StorageReader):
         return self.__dict__ | {"_opened": None}
 
     def _request(self, slices: Slices | None = None) -> _native.Request:
-        return make_request(verify=self._verify, require=None, engine=self._engine, slices=slices)
+        # Naming the tensors spares each read a pass over all of the checkpoint's.
+        names = None if slices is None else list(slices)
+        return make_request(
+            verify=self._verify, require=None, engine=self._engine, names=names, slices=slices
+        )
 
     def _shown(self) -> str:
         return os.fsdecode(_native.shown(self._source))
