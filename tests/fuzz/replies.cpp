@@ -43,7 +43,7 @@ void upload(const Link& link) {
   await([&](IsAbandoned is_abandoned, Ending end) {
     parts.start(0, std::as_bytes(std::span(secret)), std::move(is_abandoned), std::move(end));
   });
-  parts.complete();
+  parts.complete(true);
 }
 
 }  // namespace
