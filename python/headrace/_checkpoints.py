@@ -92,8 +92,10 @@ class Checkpoints:
         finish = merge.plan(state, metadata["state"])
         found.check_ranges(merge.conversions, request)
         for module in merge.modules:
-            from ._module.prepare import Preparation  # it imports PyTorch
+            from ._module.prepare import Preparation, refuse_lost_ties  # it imports PyTorch
 
+            if len(merge.rounds) > 1:  # a stored tensor has several targets
+                refuse_lost_ties(module)
             Preparation(module).check_buffers()
         for targets in merge.rounds:
             reports.append(fill(targets, request, stream, lambda views: found.fill(views, request)))

@@ -80,6 +80,8 @@ class Dataset:
         stream: The consumer's. None means the one that is current as each batch is taken.
     """
 
+    batch_sampler = None  # Lightning reads it wherever it finds a `sampler`
+
     def __init__(
         self,
         shards: Source,
@@ -136,6 +138,7 @@ class Dataset:
         self._stream = stream
         self._has_length = options.largest_batch == least
         self._pass: object = None
+        self._processes.check_caller()
         self._update()
         warn_about(self.report)
 
@@ -153,6 +156,7 @@ class Dataset:
     def __iter__(self) -> Iterator[Any]:
         """Ends any other pass. The new one starts when its first batch is asked for: where a state
         was just loaded, or else at the start of the epoch."""
+        self._processes.check_caller()
         self._rewind()
         return self._batches()
 

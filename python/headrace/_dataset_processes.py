@@ -1,12 +1,15 @@
 """Tells a dataset which torch.distributed rank and which DataLoader worker it runs in."""
 
+import itertools
 import mmap
 import os
 import sys
+import traceback
 import weakref
 from typing import Any
 
 from . import _native
+from ._errors import ArgumentError
 
 _MOST_WORKERS = 511  # their epochs and their count fill one page
 
@@ -20,9 +23,27 @@ class Processes:
         self._dataset = dataset
         self._group: tuple[int, int] | None = None
         self._worker: tuple[int, int] | None = None
+        self._has_world_size = world_size is not None
         self._ignores_workers = _counts_workers(world_size)
         self._next_epochs = _shared_integers()
         _instances.add(self)
+
+    def check_caller(self) -> None:
+        """Raises if the calling code divides the records too, which would lose most of them."""
+        if self._has_world_size:
+            return
+        if (worker := _current_worker()) and worker[1] > 1 and _caller_asks_for_worker():
+            raise ArgumentError(
+                "this code calls get_worker_info(), so it may divide the data among the workers, "
+                "as a Dataset does. If it does, make the Dataset in the worker with world_size=1. "
+                "If not, make the Dataset outside the workers, and give its rank and world_size"
+            )
+        ranks = group[1] if (group := _current_group()) else 1
+        if ranks > 1 and _is_read_by_accelerate():
+            raise ArgumentError(
+                "Accelerate divides a loader's batches among the ranks itself; "
+                "give the Dataset world_size=1"
+            )
 
     def update(self) -> None:
         """Stops the dataset's pass if anything has changed."""
@@ -71,6 +92,28 @@ def _current_worker() -> tuple[int, int] | None:
     data: Any = sys.modules.get("torch.utils.data")
     worker = data and data.get_worker_info()
     return (worker.id, worker.num_workers) if worker else None
+
+
+def _caller_asks_for_worker() -> bool:
+    """Whether the user's code in this DataLoader worker refers to `get_worker_info`."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    in_worker = list(itertools.takewhile(lambda f: f.f_code.co_name != "_worker_loop", frames))
+    codes = [
+        frame.f_code
+        for frame in in_worker
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "headrace")
+    ]
+    for loop in frames[len(in_worker) :][:1]:
+        codes.append(getattr(loop.f_locals.get("init_fn"), "__code__", loop.f_code))
+    return any("get_worker_info" in code.co_names for code in codes)
+
+
+def _is_read_by_accelerate() -> bool:
+    """Accelerate's loaders expect every rank's iterable dataset to give all the records."""
+    return any(
+        frame.f_globals.get("__name__") == "accelerate.data_loader"
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def _counts_workers(world_size: int | None) -> bool:

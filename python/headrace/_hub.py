@@ -14,7 +14,7 @@ from ._errors import FormatError, NotFoundError, OutOfMemoryError
 
 INDEX = "model.safetensors.index.json"
 #: A folder loads as the first of these that it holds, as in `entry_names` of src/ops/folder.hpp.
-WEIGHTS = ("model.safetensors", "model.safetensors.hrpack", "model.hrpack", INDEX)
+WEIGHTS = ("model.safetensors", INDEX, "model.safetensors.hrpack", "model.hrpack")
 _ANY_INDEX = "*.safetensors.index.json"
 _DOWNLOAD_THREADS = 8
 

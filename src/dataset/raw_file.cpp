@@ -39,7 +39,11 @@ std::optional<DType> megatron_dtype(const FileProbe& file, const fs::path& locat
   if (name.extension() != ".bin") return std::nullopt;
   const auto index =
       open_if_any(inside(parent_of(location), name.replace_extension(".idx").native()), runtime);
-  if (!index) return std::nullopt;
+  if (!index) {
+    std::error_code error;  // the index may lie beside a link's target
+    const fs::path target = fs::is_symlink(location, error) ? fs::canonical(location, error) : "";
+    return target.empty() ? std::nullopt : megatron_dtype(file, target, runtime);
+  }
   const std::string start = read_start(*index);
   return parse_megatron_index(probe_of(*index, start), file);
 }

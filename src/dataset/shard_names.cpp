@@ -30,12 +30,17 @@ std::vector<std::string_view> runs_of(std::string_view characters, std::string_v
 
 // Bit 0 marks training data, and each other bit one word for data that is held out.
 unsigned split_words_in(std::string_view name) {
-  constexpr std::array<std::string_view, 7> held_out{"val",  "valid", "validation", "dev",
-                                                     "eval", "test",  "testing"};
-  const std::string lower = lower_case(name);
+  constexpr std::array<std::string_view, 9> held_out{
+      "val", "valid", "validation", "dev", "eval", "test", "testing", "holdout", "heldout"};
+  std::string spaced;  // a capital letter after a small one begins a word
+  for (const char letter : name) {
+    if (letter >= 'A' && letter <= 'Z' && !spaced.empty() && spaced.back() >= 'a') spaced += ' ';
+    spaced += letter;
+  }
+  const std::string lower = lower_case(spaced);
   unsigned words = 0;
   for (const std::string_view word : runs_of("abcdefghijklmnopqrstuvwxyz", lower)) {
-    if (word == "train" || word == "training") words |= 1U;
+    if (word == "train" || word == "training" || word == "pretrain") words |= 1U;
     if (const auto* found = std::ranges::find(held_out, word); found != held_out.end())
       words |= 2U << static_cast<unsigned>(found - held_out.begin());
   }
@@ -125,7 +130,13 @@ void check_one_split(std::string_view location, std::span<const std::string> nam
   for (const std::string& name : names) common &= split_words_in(name);
   const auto own_words = [&](const std::string& name) { return split_words_in(name) & ~common; };
   const auto is_training = [](unsigned words) { return (words & 1U) != 0; };
-  const auto training = std::ranges::find_if(names, is_training, own_words);
+  // Beside a file of validation data, a file that names no split is training data too.
+  constexpr unsigned validation_words = 0b1110;
+  const bool has_validation = std::ranges::any_of(
+      names, [](unsigned words) { return (words & validation_words) != 0; }, own_words);
+  const auto training = std::ranges::find_if(
+      names, [&](unsigned words) { return is_training(words) || (has_validation && words == 0); },
+      own_words);
   const auto held_out = std::ranges::find_if(
       names, [&](unsigned words) { return words != 0 && !is_training(words); }, own_words);
   if (training == names.end() || held_out == names.end()) return;

@@ -103,6 +103,7 @@ constexpr std::string_view damaged_npy = "a .npy file whose first bytes are dama
 
 constexpr std::array signatures{
     Signature{0, "ARROW1\0\0"sv, arrow},
+    Signature{0, "LITPKDS", "a packed dataset of lit-gpt; save its tokens as .npy"},
     Signature{0, "PAR1\x15", "a Parquet file; save its column as .npy"},
     Signature{0, "PK\x03\x04", "a zip archive, as .npz and torch.save files are; save it as .npy"},
     Signature{0, "\x28\xb5\x2f\xfd", "compressed with Zstandard; decompress it first"},

@@ -14,9 +14,10 @@
 namespace headrace {
 
 /// A folder loads as the first of these files that it holds, which is its entry file. The order is
-/// transformers': one whole file comes before an index.
+/// transformers': one whole file comes before an index. The files that transformers cannot read
+/// come last, so that they never hide a model that it has saved.
 inline constexpr std::array<std::string_view, 5> entry_names{
-    usual_model_name, "model.safetensors.hrpack", "model.hrpack", usual_index_name, manifest_name};
+    usual_model_name, usual_index_name, "model.safetensors.hrpack", "model.hrpack", manifest_name};
 
 /// A folder holds this file while a copy is replacing several of the folder's files.
 inline constexpr std::string_view copy_marker_name = "headrace-copy-unfinished.txt";

@@ -84,7 +84,7 @@ Copier::Copier(const detail::Progress& progress, Convert convert)
 void Copier::run(const std::function<CopyPlan()>& make_plan) {
   std::set<fs::path> copied_steps;
   for (int plans = 1;; ++plans) {
-    const CopyPlan plan = make_plan();
+    CopyPlan plan = make_plan();
     const Groups groups = group_by_step(plan, runtime);
     std::optional<Error> failure;
     const auto try_commit = [&](const Errands& errands) {
@@ -113,10 +113,12 @@ void Copier::run(const std::function<CopyPlan()>& make_plan) {
   }
 }
 
-void Copier::commit(std::span<const FileErrand> errands, const CopyPlan& plan) {
+void Copier::commit(std::span<const FileErrand> errands, CopyPlan& plan) {
   // A save into the source removes the shards that it supersedes. An open file outlives that.
   std::vector<std::unique_ptr<Store>> sources(errands.size());
-  const auto open = [&](std::size_t i) { sources[i] = open_listed_file(errands[i].from, runtime); };
+  const auto open = [&](std::size_t i) {
+    sources[i] = plan.opened ? std::move(plan.opened) : open_listed_file(errands[i].from, runtime);
+  };
   for_each_file(!errands.empty() && is_url(errands[0].from), errands.size(), [&](std::size_t i) {
     const std::string name = file_name_of(errands[i].from);
     if (is_listing_name(name) || has_generation(name)) open(i);

@@ -42,7 +42,7 @@ class Copier {
 
  private:
   std::uint64_t moved() const { return relay.bytes_read() + tally.bytes(); }
-  void commit(std::span<const FileErrand> errands, const CopyPlan& plan);
+  void commit(std::span<const FileErrand> errands, CopyPlan& plan);
 
   const Convert convert_;
   std::uint64_t before_ = 0;

@@ -6,6 +6,7 @@
 
 #include "copy_sources.hpp"
 #include "durable.hpp"
+#include "entry_files.hpp"
 #include "fail.hpp"
 #include "folder.hpp"
 #include "index.hpp"
@@ -57,6 +58,7 @@ class Planner {
     const auto names = names_to_copy(folder, folder_, HiddenFolders::left_out, runtime_);
     const Names all(names.begin(), names.end());
     const Names listed = listed_by_indexes(folder, all);
+    refuse_two_models(folder, all);
     std::vector<std::string> left_out;
     for (const std::string& name : names) {
       const std::string plain(listed.contains(name) ? name : plain_name(name));
@@ -100,6 +102,18 @@ class Planner {
            name == original ? "in place of its packed form" : "along with " + quote(packed));
     }
     errands.push_back({from, inside(folder_, packed), true});
+  }
+
+  // Packing or unpacking would change which of the two the folder loads as.
+  void refuse_two_models(const fs::path& folder, const Names& names) const {
+    const std::string plain(usual_model_name);
+    const std::string whole = form_ == Form::packed ? plain : packed_name(plain);
+    if (!names.contains(whole) || !names.contains(std::string(usual_index_name)) ||
+        lists_shard(inside(folder, usual_index_name), plain, runtime_))
+      return;
+    fail(ErrorKind::argument,
+         "{}: holds two models, {} and {}; remove one, or give one as the source", shown(folder),
+         whole, usual_index_name);
   }
 
   // An index may give its shards any name.
@@ -150,12 +164,12 @@ CopyPlan plan_copy(const fs::path& source, const fs::path& destination, const Ru
   const fs::path to = anchored(destination);
   check_writable(to);
   const fs::path from = pinned(source, runtime);
-  if (open_unless_folder(from, runtime)) {
+  if (auto file = open_unless_folder(from, runtime)) {
     const bool goes_inside = file_name_of(destination).empty() || is_folder(to, runtime);
     if (goes_inside) check_confined(file_name_of(from), from);
     const fs::path target = goes_inside ? inside(to, file_name_of(from)) : to;
     refuse_itself(from, target);
-    return {{{from, target}}};
+    return {.errands = {{from, target}}, .opened = std::move(file)};
   }
   refuse_object(to, runtime);
   refuse_itself(from, to);
@@ -172,11 +186,11 @@ CopyPlan plan_repack(const fs::path& source, const fs::path& destination, Form f
   const fs::path to = anchored(destination);
   check_writable(to);
   const fs::path from = pinned(source, runtime);
-  const auto file = open_unless_folder(from, runtime);
+  auto file = open_unless_folder(from, runtime);
   const std::string start = file ? read_start(*file) : "";
   const bool is_shard = file && !looks_like_json(start);
   if (is_shard && !file_name_of(destination).empty() && !is_folder(to, runtime))
-    return {{{from, to, true}}};
+    return {.errands = {{from, to, true}}, .opened = std::move(file)};
   refuse_object(to, runtime);
   Planner planner(to, form, context);
   const bool is_listed = !file || looks_like_manifest(start);

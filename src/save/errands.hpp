@@ -23,6 +23,8 @@ struct CopyPlan {
   std::optional<std::filesystem::path> root;
   /// Whether the errands come from a listing of the source folder, and not from an index.
   bool is_listed = false;
+  /// The source of a lone errand, if planning has opened it. Opening a URL again takes a request.
+  std::unique_ptr<Store> opened;
 };
 
 /// Plans `cp`. Writes nothing, and throws where one errand would undo another.

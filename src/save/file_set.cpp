@@ -97,7 +97,11 @@ void FileSet::retire_shadowing_files() const {
     // Whatever else a step's folder holds is the user's.
     if (is_safe_alone(*file.errand) || step_of(file_name_of(parent_of(saved)))) continue;
     auto shadowing = files_shadowing(saved, context_.runtime);
-    std::erase_if(shadowing, [&](const fs::path& path) { return kept.contains(real_path(path)); });
+    std::erase_if(shadowing, [&](const fs::path& path) {
+      // A lone index may lack its shards, so it replaces nothing.
+      return kept.contains(real_path(path)) ||
+             (!root_ && (is_listing(*file.errand) || !replaces_model(saved, path)));
+    });
     retire(shadowing, context_.runtime);
   }
 }
@@ -125,7 +129,7 @@ void FileSet::commit() {
   }
   place(std::not_fn(is_listing));
   place(is_listing);
-  if (root_) retire_shadowing_files();
+  retire_shadowing_files();
   for (CopyMarker& marker : markers) marker.finish();
   for (const File& file : files_) report_rivals(file.errand->to, context_);
 }

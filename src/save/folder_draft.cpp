@@ -82,12 +82,17 @@ fs::path FolderDraft::create_part(mode_t mode) const {
 
 fs::path FolderDraft::new_copy(const fs::path& path, const std::optional<Permissions>& source) {
   std::optional<Permissions> permissions = replaced_.find(path);
-  if (source && !permissions) {
+  // The file that takes a link's place is a new one, but is no wider than the link's target.
+  std::optional<Permissions> target;
+  if (std::error_code ignored; fs::is_symlink(path, ignored)) std::swap(target, permissions);
+  if ((source || target) && !permissions) {
     if (!default_permissions_) default_permissions_ = permissions_of(create_part(ACCESSPERMS));
     permissions = default_permissions_;
   }
   if (!permissions) return new_part_name();
-  if (source) permissions->mode &= source->widest_mode_for(permissions->group);
+  for (const std::optional<Permissions>& limit : {source, target}) {
+    if (limit) permissions->mode &= limit->widest_mode_for(permissions->group);
+  }
   fs::path part = create_part(S_IRUSR | S_IWUSR);  // private until it is placed
   permissions_.emplace(part, std::move(*permissions));
   return part;

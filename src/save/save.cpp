@@ -35,10 +35,13 @@ std::vector<NewShard> split_by_size(const std::vector<Outgoing>& tensors, std::u
   return shards;
 }
 
-// Makes a committed entry file the model that its folder loads as.
-void take_over_folder(const fs::path& entry, const Runtime& runtime) {
-  retire(files_shadowing(entry, runtime), runtime);
-  remove_copy_marker(parent_of(entry), runtime);
+// Makes a committed file the model that its folder loads as, if its name says that it is.
+void take_over_folder(const fs::path& saved, const WriteContext& context) {
+  auto shadowing = files_shadowing(saved, context.runtime);
+  std::erase_if(shadowing, [&](const fs::path& file) { return !replaces_model(saved, file); });
+  retire(shadowing, context.runtime);
+  if (replaces_model(saved, {})) remove_copy_marker(parent_of(saved), context.runtime);
+  report_rivals(saved, context);
 }
 
 void publish_file(const fs::path& path, const Metadata& metadata,
@@ -54,8 +57,7 @@ void publish_file(const fs::path& path, const Metadata& metadata,
   write_shards(shards, context);
   draft->place(shards[0].path, path);
   sync_folder(parent_of(path));
-  if (plain_name(file_name_of(path)) == usual_model_name) take_over_folder(path, context.runtime);
-  report_rivals(path, context);
+  take_over_folder(path, context);
 }
 
 // A folder's name may have any ending too. One that cannot be read counts, and so fails the sweep.
@@ -121,7 +123,7 @@ void write_sharded(const fs::path& folder, std::vector<NewShard> shards, std::ui
     for (const Outgoing* tensor : shards[i].tensors) names.push_back(tensor->info.name);
   }
   draft.commit(inside(folder, usual_index_name), index_text(index, bytes));
-  take_over_folder(inside(folder, usual_index_name), context.runtime);
+  take_over_folder(inside(folder, usual_index_name), context);
 }
 
 void publish_sharded(const fs::path& folder, std::uint64_t most, const Metadata& metadata,

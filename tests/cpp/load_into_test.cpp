@@ -132,13 +132,13 @@ TEST_P(LoadInto, FillsTargetsOnTheHostAndTheDeviceInOneJob) {
 TEST_P(LoadInto, NoByteLandsBeforeTheStreamsWorkEnds) {
   if (GetParam() == Hardware::host) GTEST_SKIP() << "the host has no streams";
   for (const Route route : every_route) {
-    const Tensor target = blank(DType::bf16, {300, 200});
+    const Tensor target = blank(DType::f64, {300, 200});
     LoadOptions chosen = options(route);
     load_into({{"a", target}}, path, chosen, false);  // starting up would outlast the stream's work
     chosen.stream = scribble_later(target.memory);
     load_into({{"a", target}}, path, chosen, false);
     finish_scribbling();
-    expect_tensor(target, expected(a, {}, DType::bf16));
+    expect_tensor(target, expected(a, {}, DType::f64));
   }
 }
 

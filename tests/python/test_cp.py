@@ -33,8 +33,8 @@ def test_a_folder_goes_whole_with_its_manifests_last(bucket, gateway, model, run
     headrace.Checkpoints(tmp_path / "run").save(1, model.tensors).result()
     (tmp_path / "run/z.txt").symlink_to(model.path)
     assert "Copied 3 files" in run("cp", tmp_path / "run", f"{bucket.url}/run").stdout
-    uploads = [each.path for each in gateway.seen if each.method == "PUT" and "step-" in each.path]
-    assert [path.endswith("headrace.json") for path in uploads] == [False, True]
+    uploads = [each.path for each in gateway.seen if each.method != "GET" and "step-" in each.path]
+    assert uploads[-1].endswith("headrace.json")
     assert run("cp", f"{bucket.url}/run", tmp_path / "back").returncode == 0
     assert contents(tmp_path / "back") == contents(tmp_path / "run")
 

@@ -213,6 +213,14 @@ def test_a_megatron_index_decides_the_dtype(place):
         read(tokens, engine=engine(), stored_dtype="int32")
 
 
+def test_a_megatron_index_is_found_beside_a_links_target(tmp_path):
+    (tmp_path / "text.bin").write_bytes(TOKENS.astype("i4").tobytes())
+    (tmp_path / "text.idx").write_bytes(megatron_index(4, TOKENS))
+    (tmp_path / "link.bin").symlink_to("text.bin")
+    with pytest.raises(headrace.FormatError, match="holds I32, not U16"):
+        read(tmp_path / "link.bin")
+
+
 @pytest.mark.parametrize(("metadata", "chunk"), [(".zarray", "0.1"), ("zarr.json", "c/0/1")])
 def test_an_uncompressed_zarr_chunk_is_named(place, metadata, chunk):
     location = place(f"array/{chunk}", RAW)
@@ -237,6 +245,9 @@ def write_shards(folder, names):
         ("web_train_000001.bin web_val_000000.bin", "*.bin"),
         ("test_Train0.bin test_valid0.bin", ""),
         ("train/a.bin test/a.bin", "**/*.bin"),
+        ("StoriesTrain.bin StoriesValid.bin", ""),
+        ("shard_0.bin val.bin", ""),
+        ("pretrain.bin holdout.bin", ""),
     ],
 )
 def test_a_folder_that_mixes_splits_is_refused(tmp_path, names, glob):

@@ -7,6 +7,7 @@ import warnings
 import numpy
 import pytest
 import torch
+from accelerate.data_loader import IterableDatasetShard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
@@ -171,6 +172,30 @@ def test_a_dataset_that_a_worker_makes_is_divided_once(make):
         assert sorted(flat(loader(lambda: make(rank=1, world_size=2), 2))) == list(range(51, 102))
 
 
+def test_code_that_may_divide_the_records_itself_must_say_so(make):
+    data = make()
+
+    def every_other_batch():
+        return itertools.islice(data, get_worker_info().id, None, 2)
+
+    def choose_files(_):
+        get_worker_info().dataset.files = []
+
+    for batches in (loader(every_other_batch, 2), loader(make, 2, worker_init_fn=choose_files)):
+        with pytest.raises(headrace.ArgumentError, match="get_worker_info"):
+            flat(batches)
+
+
+def test_accelerate_gets_every_record_or_an_error(make):
+    def shard_of(data):
+        return flat(IterableDatasetShard(data, num_processes=2, process_index=0, drop_last=True))
+
+    with group(0, 2):
+        with pytest.raises(headrace.ArgumentError, match="world_size=1"):
+            shard_of(make(1))
+        assert shard_of(make(1, world_size=1)) == list(range(0, RECORDS - 1, 2))
+
+
 def test_a_worker_resumes_from_its_own_state(make):
     def interrupted():
         first, second = make(), make()
@@ -195,10 +220,13 @@ def fit(tmp_path):
             self.seen.setdefault(self.current_epoch, []).extend(batch.tolist())
             return self.weight * 2
 
+        def validation_step(self, batch):
+            self.seen.setdefault("validation", []).extend(batch.tolist())
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters())
 
-    def run(data, resume=None, every=None, **arguments):
+    def run(data, resume=None, every=None, held_out=None, **arguments):
         saver = lightning.pytorch.callbacks.ModelCheckpoint(
             tmp_path / "run", "{step}", save_top_k=-1, every_n_train_steps=every
         )
@@ -207,7 +235,7 @@ def fit(tmp_path):
             accelerator="cpu", max_epochs=3, callbacks=saver, **quiet, **arguments
         )
         checkpoint = resume and tmp_path / f"run/step={resume}.ckpt"
-        trainer.fit(model := Model(), data, ckpt_path=checkpoint)
+        trainer.fit(model := Model(), data, held_out, ckpt_path=checkpoint)
         return model.seen
 
     with warnings.catch_warnings():
@@ -229,3 +257,8 @@ def test_lightning_resumes_with_the_next_batch(make, fit, every, step):
     whole = fit(make(shuffle=True), every=every)
     resumed = fit(make(shuffle=True), resume=step, every=every)
     assert resumed == {1: whole[1][10 * (step - 11) :], 2: whole[2]}
+
+
+def test_lightning_validates_on_a_dataset(make, fit):
+    seen = fit(make(), held_out=make(), num_sanity_val_steps=0)
+    assert seen["validation"] == 3 * list(range(RECORDS))

@@ -190,3 +190,11 @@ def test_a_restore_after_to_empty_computes_the_buffers(tmp_path, device):
     with pytest.warns(UserWarning, match="uninitialized"):
         run.restore({"model": model})
     assert_alike(model, wanted, device)
+
+
+def test_a_restore_does_not_leave_weights_untied(tmp_path):
+    run = headrace.Checkpoints(tmp_path)
+    run.save(1, {"model": MODELS["tied and scaled"]()}).result()
+    model = on_meta(MODELS["tied and scaled"]).to_empty(device="cpu")
+    with pytest.raises(headrace.MismatchError, match="tie_weights"):
+        run.restore({"model": model})

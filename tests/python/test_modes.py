@@ -47,6 +47,13 @@ def test_a_replaced_file_keeps_its_mode(path, mode, options):
     assert mode_of(path) == mode
 
 
+def test_the_file_that_replaces_a_link_is_no_wider_than_the_links_target(tmp_path, path):
+    (tmp_path / "blob").touch(0o600)
+    path.symlink_to("blob")
+    headrace.save(TENSORS, path)
+    assert mode_of(path) == 0o600
+
+
 @pytest.mark.parametrize("private", ["model*", "*.safetensors"])
 def test_new_shards_keep_the_mode_of_the_model_that_they_replace(tmp_path, private):
     headrace.save(TENSORS, tmp_path, max_shard_size=100)

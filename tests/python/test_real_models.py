@@ -28,11 +28,12 @@ def test_a_language_model_on_the_host():
     assert_same(headrace.load(path.parent, "cpu"), safetensors.torch.load_file(path))
 
 
-def test_a_language_model_by_its_url(tmp_path):
+def test_a_language_model_by_its_url(tmp_path, monkeypatch):
     path = download("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
     if huggingface_hub.constants.HF_HUB_OFFLINE:
         pytest.skip("needs the hub")
     url = "hf://" + path.parents[2].name.removeprefix("models--").replace("--", "/")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))  # or the download would be read
     engine = headrace.Engine(headrace.Options(cache_dir=tmp_path))
     for is_first in (True, False):
         loaded = headrace.load(url, "cpu", engine=engine)

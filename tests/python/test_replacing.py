@@ -57,6 +57,31 @@ def test_a_whole_file_comes_before_an_index_and_other_files(web):
     assert versions_at(web.folder / "model.safetensors.index.json") == {1}
 
 
+def test_a_packed_file_does_not_hide_what_transformers_saves_later(tmp_path):
+    save(1, tmp_path, "packed")
+    safetensors.numpy.save_file(weights(2), tmp_path / "part.safetensors")
+    index = json.dumps({"weight_map": dict.fromkeys("ab", "part.safetensors")})
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    assert versions_at(tmp_path) == {2}
+
+
+@pytest.mark.parametrize("job", ["save", "cp", "pack"])
+def test_a_whole_file_retires_the_index_of_its_own_name(tmp_path, run, job):
+    name = "model.safetensors" if job == "pack" else "unet.safetensors"
+    save(1, out := tmp_path / "out", "sharded")
+    (out / "model.safetensors.index.json").rename(out / f"{name}.index.json")
+    headrace.save(weights(2), (out if job == "save" else tmp_path) / name)
+    if job != "save":
+        assert run(job, tmp_path / name, out).returncode == 0
+    assert versions_at(out) == {2}
+
+
+def test_a_folder_of_two_models_is_not_packed_into_the_other(tmp_path, run):
+    save(1, tmp_path / "both", "sharded")
+    save(2, tmp_path / "both", "whole")
+    assert "holds two models" in run("pack", tmp_path / "both", tmp_path / "out").stderr
+
+
 def test_a_save_beside_a_checkpoint_is_what_loads_and_removes_none_of_it(tmp_path):
     run = headrace.Checkpoints(tmp_path)
     run.save(1, weights(1)).result()

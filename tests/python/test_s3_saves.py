@@ -77,8 +77,8 @@ def test_an_object_and_a_folder_cannot_share_a_name(bucket, run, path):
     headrace.save(state(2, size=1), path)
     assert "also holds model.safetensors.index.json" in run("cp", path, folder).stdout
     assert "folder.safetensors/model.safetensors" in bucket.listed()
-    for url in (file, folder):
-        assert_same(headrace.load(url, "cpu"), state(1, size=1))
+    for url, version in ((file, 1), (folder, 2)):
+        assert_same(headrace.load(url, "cpu"), state(version, size=1))
 
 
 def test_the_parts_of_many_shards_share_one_budget(bucket, gateway, python):

@@ -127,11 +127,13 @@ def test_shards_stay_while_any_index_names_them(tmp_path):
     assert [headrace.load(source, "cpu")["t"].sum() for source in (kept, tmp_path)] == [0, 5]
 
 
-def test_a_model_that_would_hide_the_save_is_mentioned(path):
-    headrace.save({"t": torch.ones(1)}, path)
-    with pytest.warns(UserWarning, match="also holds model.safetensors,"):
-        headrace.save({"t": torch.ones(2)}, path.parent, max_shard_size=100)
-    assert path.exists()
+def test_a_model_that_another_loader_would_take_is_mentioned(path):
+    headrace.save({"t": torch.ones(1)}, path.parent, max_shard_size=100)
+    with pytest.warns(UserWarning, match="also holds model.safetensors.index.json,"):
+        headrace.save({"t": torch.ones(2)}, path)
+    (path.parent / "pytorch_model.bin").touch()
+    with pytest.warns(UserWarning, match="also holds pytorch_model.bin,"):
+        headrace.save({"t": torch.ones(3)}, f"{path}.hrpack", codec="zstd")
 
 
 def test_the_umask_decides_and_a_link_is_replaced_not_followed(path, tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator, Mapping
 import torch
 from torch import nn
 
-from .._errors import OutOfMemoryError
+from .._errors import MismatchError, OutOfMemoryError
 from .._frameworks.torch import Torch
 from .buffers import Buffer, is_transformers_model, is_uninitialized, missing_values
 
@@ -15,6 +15,15 @@ from .buffers import Buffer, is_transformers_model, is_uninitialized, missing_va
 def needs_stored_names(model: nn.Module, state: Mapping[str, torch.Tensor]) -> bool:
     """Whether its Preparation depends on what the source holds."""
     return any(each.is_meta for each in state.values()) or any(_broken_ties(model, state))
+
+
+def refuse_lost_ties(model: nn.Module) -> None:
+    """For a restore, which must not replace a weight that an optimizer may already hold."""
+    for first, second in _broken_ties(model, model.state_dict(keep_vars=True)):
+        raise MismatchError(
+            f"{first!r} and {second!r} were tied when they were saved, but to_empty() has untied "
+            "them; call the model's tie_weights() before making its optimizer"
+        )
 
 
 class Preparation:

@@ -26,7 +26,8 @@ from ._stage import Stage
 def _anchored(path: Path) -> bytes:
     """A URL is left for the engine to judge, or it would become the name of a local folder."""
     location = path_of(path)
-    return location if b":/" in location[:7] or b"://" in location else os.path.abspath(location)
+    is_url = b":/" in location[:7] or b"://" in location
+    return location if is_url else os.path.abspath(os.path.expanduser(location))
 
 
 class Writer(StorageWriter):
