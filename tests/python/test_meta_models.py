@@ -115,7 +115,7 @@ class Net(nn.Module):
 
 
 def with_table():
-    return Net(torch.linspace(1, 2, 4))
+    return Net(torch.arange(1.0, 5))
 
 
 @LOADERS
