@@ -5,6 +5,7 @@ set(HEADRACE_CUDA AUTO CACHE STRING "Use CUDA: ON, OFF, or AUTO where nvcc 12 or
 set(HEADRACE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 option(HEADRACE_TESTS "Build the tests and the example" OFF)
 option(HEADRACE_FUZZ "Build the tests' fuzzer, with Clang" OFF)
+option(HEADRACE_UNITY "Compile each folder as one unit" ON)
 option(HEADRACE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -38,20 +39,33 @@ function(headrace_warnings target)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 endfunction()
 
+# Most of a file's compile time goes to the standard headers. So each folder of a target is compiled
+# as one unit, which is why names must be unique within a folder. -DHEADRACE_UNITY=OFF compiles each
+# file by itself, which suits small edits.
+function(headrace_target target)
+  headrace_warnings(${target})
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "[.]cpp$")
+  foreach(source IN LISTS sources)
+    get_filename_component(folder ${source} ABSOLUTE)
+    get_filename_component(folder ${folder} DIRECTORY)
+    get_filename_component(folder ${folder} NAME)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${HEADRACE_UNITY} UNITY_BUILD_MODE GROUP)
+endfunction()
+
 add_subdirectory(src)
 add_subdirectory(dropin)
 
-add_executable(headrace_cli cli/bench.cpp cli/bench_page.cpp cli/bench_print.cpp cli/bench_tables.cpp
-               cli/cache.cpp cli/child.cpp cli/copy.cpp cli/demo.cpp cli/doctor.cpp cli/inspect.cpp
-               cli/load.cpp cli/main.cpp cli/pack.cpp cli/plot.cpp cli/reporting.cpp cli/run.cpp
-               cli/scratch_folder.cpp cli/terminal.cpp cli/verify.cpp)
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(headrace_cli ${cli_sources})
 target_compile_options(headrace_cli PRIVATE $<$<CONFIG:Release>:-O1>)
 add_dependencies(headrace_cli dropin)
 set_target_properties(headrace_cli PROPERTIES OUTPUT_NAME headrace)
 # Only the doctor's other process calls hwloc, so no other user of the library links it.
-target_link_libraries(headrace_cli PRIVATE headrace CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
-                                           ${HWLOC_LIBRARY})
-headrace_warnings(headrace_cli)
+target_link_libraries(headrace_cli PRIVATE headrace headrace_internal CLI11::CLI11 ${HWLOC_LIBRARY})
+headrace_target(headrace_cli)
 
 if(SKBUILD OR HEADRACE_PYTHON)
   add_subdirectory(python)
@@ -69,7 +83,7 @@ if(HEADRACE_TESTS)
   target_link_libraries(load_model PRIVATE headrace::headrace)
   if(HEADRACE_HAS_CUDA)
     add_executable(cufile_client benchmarks/files/client.cpp)
-    target_include_directories(cufile_client PRIVATE src/base src/cufile ${URING_INCLUDE_DIR})
+    target_include_directories(cufile_client PRIVATE src ${URING_INCLUDE_DIR})
     target_link_libraries(cufile_client PRIVATE CUDA::cudart_static ${URING_LIBRARY})
     headrace_warnings(cufile_client)
   endif()

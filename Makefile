@@ -93,7 +93,7 @@ lint: .venv/test .venv/lint
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(CONFIGURE) -B build/lint $(STRICT) -DHEADRACE_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
-	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -P $(JOBS) -n 4 $(BIN)/clang-tidy --quiet -p build/lint
+	$(BIN)/python scripts/tidy.py $(BIN)/clang-tidy build/lint $(JOBS)
 
 format: .venv/lint
 	$(BIN)/clang-format -i $(SOURCES)

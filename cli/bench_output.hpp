@@ -1,22 +1,22 @@
-// What `bench` has found, for a terminal, a browser and a program.
+// The results of `headrace bench` as text, as an HTML page and as JSON.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <vector>
 
-#include "headrace/detail/bench.hpp"
+#include "tools/bench/bench.hpp"
 
 namespace headrace::cli {
 
 struct BenchResult {
   std::string path;
   std::string device;
-  detail::Survey survey;  ///< Of a job file, only the measurements.
+  tools::bench::Survey survey;  ///< For a job file, only `measurements` is filled in.
   bool is_job_file = false;
   std::vector<std::string> ignored;
-  std::optional<detail::ModelSize> model;
-  std::string config;  ///< That --tune wrote.
+  std::optional<tools::bench::ModelSize> model;
+  std::string config;  ///< The config file that --tune wrote, if any.
 };
 
 struct Table {
@@ -26,15 +26,15 @@ struct Table {
   std::vector<std::vector<std::string>> rows;
 };
 
-/// What was measured, and what follows from it, in a few sentences.
+/// A few sentences on what was measured and what follows from it.
 std::vector<std::string> bench_summary(const BenchResult& result);
-/// Those that have rows. The last has every measurement.
+/// The tables that have rows. The last one lists every measurement.
 std::vector<Table> bench_tables(const BenchResult& result);
 
 /// Such as "4 KiB".
 std::string format_block(std::uint64_t bytes);
 /// Such as "cached, cold".
-std::string subject_of(const detail::Measurement& measurement);
+std::string subject_of(const tools::bench::Measurement& measurement);
 
 void print_tables(const BenchResult& result);
 std::string bench_page(const BenchResult& result);

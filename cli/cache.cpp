@@ -1,17 +1,18 @@
+// The `cache` commands: ls, fill and prune.
 #include <fmt/chrono.h>
 #include <sys/resource.h>
 
 #include <ranges>
 
-#include "headrace/detail/objects.hpp"
 #include "headrace/error.hpp"
 #include "reporting.hpp"
 #include "terminal.hpp"
+#include "tools/copy/cache.hpp"
 
 namespace headrace::cli {
 namespace {
 
-using Objects = std::vector<detail::CachedObject>;
+using Objects = std::vector<tools::copy::CachedObject>;
 
 std::uint64_t disk_bytes(const Objects& objects) {
   std::uint64_t total = 0;
@@ -36,7 +37,7 @@ std::string summary_of(const Objects& objects) {
                      format_bytes(disk_bytes(objects)));
 }
 
-void take_all_descriptors() {
+void raise_descriptor_limit() {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   limit.rlim_cur = limit.rlim_max;
@@ -46,7 +47,7 @@ void take_all_descriptors() {
 }  // namespace
 
 void run_cache_list(const Arguments& arguments) {
-  const auto [folder, bound, objects] = detail::cache_contents();
+  const auto [folder, bound, objects] = tools::copy::cache_contents();
   if (arguments.json) {
     return print_json({{"folder", folder.empty() ? Json() : Json(folder)},
                        {"cache_size", bound},
@@ -65,9 +66,9 @@ void run_cache_list(const Arguments& arguments) {
 }
 
 void run_cache_fill(const Arguments& arguments) {
-  take_all_descriptors();
-  run_copying(arguments, "Filling", "Cached", [&](const detail::Progress& progress) {
-    return detail::fill_cache(arguments.paths(), progress);
+  raise_descriptor_limit();
+  run_copying(arguments, "Filling", "Cached", [&](const tools::copy::CopyProgress& progress) {
+    return tools::copy::fill_cache(arguments.paths(), progress);
   });
 }
 
@@ -76,8 +77,8 @@ void run_cache_prune(const Arguments& arguments) {
   if (!arguments.cache_size.empty()) {
     size = parse_bytes(arguments.cache_size) == 0U ? 0 : size_from(arguments.cache_size, "--size");
   }
-  const Objects removed = detail::prune_cache(size);
-  const Objects kept = detail::cache_contents().objects;
+  const Objects removed = tools::copy::prune_cache(size);
+  const Objects kept = tools::copy::cache_contents().objects;
   if (arguments.json)
     return print_json({{"removed", describe(removed)}, {"disk_bytes", disk_bytes(kept)}});
   fmt::print("Removed {}; kept {}\n", summary_of(removed), summary_of(kept));

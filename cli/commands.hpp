@@ -1,4 +1,5 @@
-// The commands. Each prints its result on standard output, or throws.
+// The subcommands of `headrace`, and their parsed arguments. Each `run_` function prints its result
+// on standard output, or throws.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "headrace/doctor.hpp"
+#include "headrace/reader.hpp"
 
 namespace headrace::cli {
 
@@ -54,13 +56,17 @@ struct Arguments {
   std::vector<std::filesystem::path> paths() const { return {source.begin(), source.end()}; }
 };
 
-/// For a command that has printed its result, and so said why.
+/// Thrown when --require is not met, after the command has printed why.
 struct RequirementNotMet : std::exception {};
 
-/// Throws an error that names the option, unless the text is a size above 0.
+/// Parses a size above 0, or throws an error that names `option`.
 std::uint64_t size_from(std::string_view text, std::string_view option);
-/// The same, in bytes a second. It may end in "/s".
+/// Like `size_from`, for bytes per second. The text may end in "/s".
 double rate_from(std::string_view text, std::string_view option);
+/// The device that --device names. "auto" is a GPU if there is one.
+DeviceId device_from(const Arguments& arguments);
+/// The size of all of a model's tensors.
+std::uint64_t total_bytes(const Reader& reader);
 
 void run_load(const Arguments& arguments);
 void run_inspect(const Arguments& arguments);
@@ -74,7 +80,7 @@ void run_cache_prune(const Arguments& arguments);
 void run_demo(const Arguments& arguments);
 void run_doctor(const Arguments& arguments);
 void run_bench(const Arguments& arguments);
-/// Ends the process with the program's status.
+/// `headrace run`. Ends the process with the exit status of the program that it ran.
 void run_program(const Arguments& arguments);
 void run_version(const Arguments& arguments);
 

@@ -1,17 +1,29 @@
-#include "load.hpp"
-
-#include <fmt/core.h>
+// The commands that read a model: `load`, `demo` and `inspect`.
+#include <fmt/format.h>
 
 #include <algorithm>
+#include <fstream>
+#include <random>
 
-#include "headrace/detail/files.hpp"
-#include "headrace/detail/objects.hpp"
+#include "commands.hpp"
+#include "engine/report_json.hpp"
 #include "headrace/headrace.hpp"
 #include "reporting.hpp"
+#include "storage/location.hpp"
+#include "temporary_folder.hpp"
 #include "terminal.hpp"
+#include "tools/copy/cache.hpp"
+#include "util/files.hpp"
 
 namespace headrace::cli {
 namespace {
+
+namespace fs = std::filesystem;
+
+struct LoadResult {
+  Report report;
+  std::size_t tensors = 0;
+};
 
 bool falls_back_to_host(const Arguments& arguments) {
   return arguments.device == "auto" && gpu_count() == 0;
@@ -37,37 +49,30 @@ LoadOptions options_from(const Arguments& arguments) {
   return options;
 }
 
-// Pages that stay, as those of tmpfs do, show in the report as the route `cached`.
-void drop_from_page_cache(const Source& source) {
+// Pages that cannot be dropped, such as those of tmpfs, show in the report as the route `cached`.
+void drop_model_from_page_cache(const Source& source) {
   const Reader reader(source, {.device = DeviceId()});
-  for (const auto& path : reader.files()) detail::drop_from_page_cache(path);
-  if (std::ranges::none_of(reader.files(), detail::names_url)) return;
-  for (const auto& object : detail::cache_contents().objects) {
+  bool has_remote_files = false;
+  for (const auto& file : reader.files()) {
+    const storage::Location location = storage::Location::from_text(file);
+    if (location.is_local()) drop_from_page_cache(location.path());
+    has_remote_files |= location.is_remote();
+  }
+  if (!has_remote_files) return;
+  for (const auto& object : tools::copy::cache_contents().objects) {
     if (std::ranges::count(reader.files(), std::filesystem::path(object.url)) > 0)
-      detail::drop_from_page_cache(object.file);
+      drop_from_page_cache(object.file);
   }
 }
 
-}  // namespace
-
-DeviceId device_from(const Arguments& arguments) {
-  if (falls_back_to_host(arguments)) return {};
-  return DeviceId::parse(arguments.device == "auto" ? "cuda" : arguments.device);
-}
-
-std::uint64_t total_bytes(const Reader& reader) {
-  std::uint64_t total = 0;
-  for (const TensorInfo& tensor : reader.tensors()) total += tensor.bytes();
-  return total;
-}
-
+// Loads the model with a progress line, and frees it again.
 LoadResult timed_load(const Arguments& arguments) {
   LoadOptions options = options_from(arguments);
   const Source source(arguments.paths());
   // An empty load starts CUDA, which takes longer than most loads and would hide their rate.
   if (!options.device->is_host())
     load(source, {.device = options.device, .names = std::vector<std::string>()});
-  if (arguments.cold) drop_from_page_cache(source);
+  if (arguments.cold) drop_model_from_page_cache(source);
   catch_interrupts();
   ProgressLine progress("Loading");
   options.progress = [&](std::uint64_t done, std::uint64_t total) { progress.update(done, total); };
@@ -95,11 +100,120 @@ void mention_missing_gpu(const Arguments& arguments) {
              built_with_cuda() ? "There is no GPU" : "This build has no CUDA and can use no GPU");
 }
 
+// Writes a model of at least `bytes`, made of layers of random BF16 values.
+void write_model(const fs::path& path, std::uint64_t bytes) {
+  constexpr std::uint64_t side = 2048;
+  constexpr std::uint64_t layer_bytes = side * side * 2;
+  if (bytes + layer_bytes > fs::space(path.parent_path()).available ||
+      bytes + layer_bytes < bytes) {
+    throw Error(ErrorKind::storage,
+                fmt::format("{}: has no room for {}; lower --size or set TMPDIR",
+                            path.parent_path().parent_path().string(), format_bytes(bytes)));
+  }
+  const std::uint64_t layers = std::max<std::uint64_t>(1, (bytes + layer_bytes - 1) / layer_bytes);
+  nlohmann::json entries;
+  for (std::uint64_t i = 0; i < layers; ++i) {
+    entries[fmt::format("layers.{}.weight", i)] = {
+        {"dtype", "BF16"},
+        {"shape", {side, side}},
+        {"data_offsets", {i * layer_bytes, (i + 1) * layer_bytes}}};
+  }
+  std::string header = entries.dump();
+  header.append((8 - header.size() % 8) % 8, ' ');
+  const std::uint64_t header_size = header.size();
+
+  std::ofstream file(path, std::ios::binary);
+  file.write(reinterpret_cast<const char*>(&header_size), sizeof header_size) << header;
+  ProgressLine progress("Writing");
+  std::mt19937_64 random(std::random_device{}());
+  std::vector<std::uint64_t> layer(layer_bytes / sizeof(std::uint64_t));
+  for (std::uint64_t i = 0; i < layers && file; ++i) {
+    progress.update(i * layer_bytes, layers * layer_bytes);
+    std::ranges::generate(layer, std::ref(random));
+    file.write(reinterpret_cast<const char*>(layer.data()), layer_bytes);
+  }
+  if (!file.flush())
+    throw std::system_error(errno, std::generic_category(), "cannot write " + path.string());
+}
+
+Json describe(const Reader& reader) {
+  Json files = Json::array();
+  for (const auto& file : reader.files()) files.push_back(file.string());
+  Json tensors = Json::array();
+  for (const TensorInfo& tensor : reader.tensors()) {
+    tensors.push_back({{"name", tensor.name},
+                       {"dtype", to_string(tensor.dtype)},
+                       {"shape", tensor.shape},
+                       {"bytes", tensor.bytes()}});
+  }
+  return {{"bytes", total_bytes(reader)},
+          {"files", files},
+          {"metadata", reader.metadata().value_or(Metadata())},
+          {"tensors", tensors}};
+}
+
+}  // namespace
+
+DeviceId device_from(const Arguments& arguments) {
+  if (falls_back_to_host(arguments)) return {};
+  return DeviceId::parse(arguments.device == "auto" ? "cuda" : arguments.device);
+}
+
+std::uint64_t total_bytes(const Reader& reader) {
+  std::uint64_t total = 0;
+  for (const TensorInfo& tensor : reader.tensors()) total += tensor.bytes();
+  return total;
+}
+
 void run_load(const Arguments& arguments) {
   const LoadResult result = timed_load(arguments);
-  if (arguments.json) return print_json(Json::parse(result.report.to_json()));
+  if (arguments.json) return print_json(engine::report_json(result.report));
   mention_missing_gpu(arguments);
   print_result(result);
+}
+
+void run_demo(const Arguments& arguments) {
+  catch_interrupts();
+  mention_missing_gpu(arguments);
+  // /tmp is often a tmpfs, from which no load is cold.
+  const TemporaryFolder folder("/var/tmp");
+  Arguments load = arguments;
+  load.source = {folder.path() / "model.safetensors"};
+  write_model(load.source[0], size_from(arguments.demo_size, "--size"));
+
+  const LoadResult warm = timed_load(load);
+  load.cold = true;
+  const LoadResult cold = timed_load(load);
+  if (arguments.json) {
+    Json json = engine::report_json(warm.report);
+    json["cold"] = engine::report_json(cold.report);
+    return print_json(json);
+  }
+  fmt::print("{}\n", bold("A generated model, from the page cache"));
+  print_result(warm);
+  fmt::print("{}\n", bold("The same model, from the drive"));
+  print_result(cold);
+}
+
+void run_inspect(const Arguments& arguments) {
+  const Reader reader(arguments.paths(), {.device = DeviceId()});
+  if (arguments.json) return print_json(describe(reader));
+  constexpr std::size_t max_name_width = 72;
+  std::size_t width = 0;
+  for (const TensorInfo& tensor : reader.tensors())
+    width = std::clamp(tensor.name.size(), width, max_name_width);
+  for (const TensorInfo& tensor : reader.tensors()) {
+    fmt::print("{:<{}}  {:<7}  {:>9}  [{}]\n", printable(tensor.name), width,
+               to_string(tensor.dtype), format_bytes(tensor.bytes()),
+               fmt::join(tensor.shape, ", "));
+  }
+  for (const auto& [key, value] : reader.metadata().value_or(Metadata())) {
+    fmt::print("Metadata {}: {}\n", printable(key), printable(value));
+  }
+  const std::size_t files = reader.files().size();
+  fmt::print("{}\n",
+             bold(fmt::format("{} tensors, {}, in {} file{}", reader.tensors().size(),
+                              format_bytes(total_bytes(reader)), files, files == 1 ? "" : "s")));
 }
 
 }  // namespace headrace::cli

@@ -1,3 +1,4 @@
+// Parses the command line, runs one subcommand, and turns its errors into an exit status.
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
@@ -5,29 +6,30 @@
 #include <functional>
 
 #include "commands.hpp"
-#include "headrace/detail/doctor.hpp"
-#include "headrace/detail/memory.hpp"
-#include "headrace/detail/objects.hpp"
 #include "headrace/headrace.hpp"
+#include "node/memory.hpp"
+#include "storage/location.hpp"
 #include "terminal.hpp"
+#include "tools/doctor/doctor.hpp"
+#include "util/files.hpp"
 
 namespace headrace::cli {
 namespace {
 
 enum ExitStatus : std::uint8_t { done = 0, failed = 1, wrong_usage = 2, requirement_not_met = 3 };
 
-int complain(const Arguments& arguments, std::string_view message, ExitStatus status) {
+int report_error(const Arguments& arguments, std::string_view message, ExitStatus status) {
   if (arguments.json) print_json({{"error", message}, {"status", status}});
   fmt::print(stderr, "headrace: {}\n", printable(message));
   return status;
 }
 
-// The parser quotes what it did not expect.
+// Redacts URLs in a message of the parser, which quotes the arguments that it did not expect.
 std::string without_secrets(std::string message, const std::vector<std::string>& arguments) {
   for (const std::string& argument : arguments) {
     const std::size_t at = message.find(argument);
     if (at != std::string::npos)
-      message.replace(at, argument.size(), detail::name_to_show(argument));
+      message.replace(at, argument.size(), storage::Location::redact(argument));
   }
   return message;
 }
@@ -38,44 +40,49 @@ ExitStatus status_of(const Error& error) {
 }
 
 void add_doctor_options(CLI::App& doctor, Arguments& arguments) {
-  DoctorArguments& own = arguments.doctor;
+  DoctorArguments& specific = arguments.doctor;
   auto* path = doctor.add_option("PATH", arguments.path, "A file or folder (default: this folder)");
   auto* topology =
-      doctor.add_option("--topology", own.topology, "Judge this XML export of hwloc's instead")
+      doctor
+          .add_option("--topology", specific.topology, "Judge this XML export of hwloc's instead")
           ->excludes(path);
-  doctor.add_option("--from", own.from, "Judge this capture instead")->excludes(path, topology);
-  doctor.add_option("--capture", own.capture, "Save all the facts in this file");
+  doctor.add_option("--from", specific.from, "Judge this capture instead")
+      ->excludes(path, topology);
+  doctor.add_option("--capture", specific.capture, "Save all the facts in this file");
   doctor.add_option("--require", arguments.require, "'direct': exit with 3 unless DMA is proven")
       ->check(CLI::IsMember({"direct"}));
-  doctor.add_option("--consumer-rate", own.consumer,
+  doctor.add_option("--consumer-rate", specific.consumer,
                     "The rate at which your job takes data, such as 5GB/s");
   doctor.add_option("--device", arguments.device, "The GPU to try, as cuda:N (default: cuda:0)");
   doctor
-      .add_option("--deadline", own.deadline, "The seconds that each step may take (default: 15)")
+      .add_option("--deadline", specific.deadline,
+                  "The seconds that each step may take (default: 15)")
       ->check(CLI::Range(0.1, 3600.0));
 }
 
 void add_bench_options(CLI::App& bench, Arguments& arguments) {
-  BenchArguments& own = arguments.bench;
+  BenchArguments& specific = arguments.bench;
   bench.add_option("PATH", arguments.path, "A folder on the drive, or a gdsio job file")
       ->required();
-  bench.add_option("--model", own.model,
+  bench.add_option("--model", specific.model,
                    "Predict the times of this model, or of a size such as 16GB");
-  bench.add_option("--html", own.html, "Write a page with plots to this file");
+  bench.add_option("--html", specific.html, "Write a page with plots to this file");
   bench
       .add_option_function<std::string>(
           "--tune",
-          [&own](const std::string& file) {
-            own.tune = file.empty() ? "headrace-config.json" : file;
+          [&specific](const std::string& file) {
+            specific.tune = file.empty() ? "headrace-config.json" : file;
           },
           "Write options that suit this node to a config file (default: headrace-config.json)")
       ->expected(0, 1);
-  bench.add_option("--size", own.size, "The size of the scratch file (default: to suit the drive)");
-  bench.add_option("--seconds", own.seconds, "About how long it runs (default: 40)")
+  bench.add_option("--size", specific.size,
+                   "The size of the scratch file (default: to suit the drive)");
+  bench.add_option("--seconds", specific.seconds, "About how long it runs (default: 40)")
       ->check(CLI::Range(0.1, 86400.0));
 }
 
-// A shell leaves "~" alone in quotes and after "=", and a job scheduler may use no shell.
+// Expands "~" in paths. A shell does not do so in quotes or after "=", and a job scheduler may use
+// no shell.
 void expand_homes(Arguments& arguments) {
   std::vector<std::string*> paths{&arguments.path,        &arguments.destination,
                                   &arguments.report,      &arguments.doctor.topology,
@@ -83,7 +90,7 @@ void expand_homes(Arguments& arguments) {
                                   &arguments.bench.model, &arguments.bench.html};
   if (arguments.bench.tune) paths.push_back(&*arguments.bench.tune);
   for (std::string& source : arguments.source) paths.push_back(&source);
-  for (std::string* path : paths) *path = detail::with_home(*path);
+  for (std::string* path : paths) *path = expand_home(*path);
 }
 
 using Run = void (*)(const Arguments&);
@@ -112,16 +119,16 @@ void add_cache_commands(CLI::App& app, Arguments& arguments) {
 }
 
 void add_pack_commands(CLI::App& app, Arguments& arguments) {
-  PackArguments& own = arguments.pack;
+  PackArguments& specific = arguments.pack;
   CLI::App& pack =
       *add_command(app, arguments, "pack", "Compress a model, so that it loads faster", run_pack);
   pack.add_option("SOURCE", arguments.path, "A safetensors file, an index or a folder")->required();
   auto* out = pack.add_option("OUT", arguments.destination, "A path or an s3:// URL");
-  pack.add_option("--codec", own.codec, "zstd (the default), lz4 or gdeflate");
+  pack.add_option("--codec", specific.codec, "zstd (the default), lz4 or gdeflate");
   auto* estimate =
-      pack.add_flag("--estimate", own.estimate, "Write nothing, and say whether packing pays")
+      pack.add_flag("--estimate", specific.estimate, "Write nothing, and say whether packing pays")
           ->excludes(out);
-  pack.add_option("--storage-rate", own.storage_rate, "For the estimate (default: 3GB/s)")
+  pack.add_option("--storage-rate", specific.storage_rate, "For the estimate (default: 3GB/s)")
       ->needs(estimate);
   CLI::App& unpack =
       *add_command(app, arguments, "unpack", "Give back the files that were packed", run_unpack);
@@ -173,14 +180,15 @@ void add_commands(CLI::App& app, Arguments& arguments) {
 }
 
 int run(int argc, char** argv) {
-  if (argc > 1 && argv[1] == detail::probe_command) detail::run_probe({argv + 2, argv + argc});
+  if (argc > 1 && argv[1] == tools::doctor::probe_command)
+    tools::doctor::run_probe({argv + 2, argv + argc});
   Arguments arguments;
   CLI::App app("Moves data between storage and GPU memory, and says which way it went.",
                "headrace");
   app.require_subcommand(1);
   app.set_version_flag("--version", std::string(version()));
   add_commands(app, arguments);
-  // The program's own arguments are not for the parser to read.
+  // Hide the arguments after "--" from the parser: they belong to the program that is run.
   if (argc > 1 && argv[1] == std::string_view("run")) {
     char** const dashes = std::find(argv, argv + argc, std::string_view("--"));
     if (dashes != argv + argc) arguments.program.assign(dashes + 1, argv + argc);
@@ -192,22 +200,22 @@ int run(int argc, char** argv) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
     arguments.json = std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
-    return complain(arguments,
-                    fmt::format("{}; see 'headrace --help'",
-                                without_secrets(error.what(), {argv, argv + argc})),
-                    wrong_usage);
+    return report_error(arguments,
+                        fmt::format("{}; see 'headrace --help'",
+                                    without_secrets(error.what(), {argv, argv + argc})),
+                        wrong_usage);
   } catch (const RequirementNotMet&) {
     return requirement_not_met;
   } catch (const Interrupted&) {
     die_of_interrupt();
   } catch (const Error& error) {
-    return complain(arguments, error.what(), status_of(error));
+    return report_error(arguments, error.what(), status_of(error));
   } catch (const std::bad_alloc&) {
-    const Error error = detail::out_of_host_memory(
-        detail::name_to_show(arguments.source.empty() ? arguments.path : arguments.source[0]));
-    return complain(arguments, error.what(), status_of(error));
+    const Error error = node::out_of_host_memory(
+        storage::Location::redact(arguments.source.empty() ? arguments.path : arguments.source[0]));
+    return report_error(arguments, error.what(), status_of(error));
   } catch (const std::exception& error) {
-    return complain(arguments, error.what(), failed);
+    return report_error(arguments, error.what(), failed);
   }
   if (std::fflush(stdout) == 0) return done;
   std::perror("headrace: cannot write the result");

@@ -2,15 +2,16 @@
 
 #include <fmt/core.h>
 
+#include "engine/report_json.hpp"
 #include "terminal.hpp"
+#include "util/reason.hpp"
 
 namespace headrace::cli {
 namespace {
 
-std::string sentences(const std::vector<Reason>& reasons) {
+std::string format_reasons(const std::vector<Reason>& reasons) {
   std::string text;
-  for (const Reason& reason : reasons)
-    text += " " + reason.message + (reason.fix.empty() ? "" : " " + reason.fix);
+  for (const Reason& reason : reasons) text += " " + message_and_fix(reason);
   return text;
 }
 
@@ -29,24 +30,25 @@ std::string describe_routes(const Report& report) {
                         100 * static_cast<double>(count) / static_cast<double>(report.bytes));
   }
   if (!report.not_direct.empty())
-    text += fmt::format("  Not direct:{}\n", sentences(report.not_direct));
+    text += fmt::format("  Not direct:{}\n", format_reasons(report.not_direct));
   for (const Reason& reason : report.fallbacks)
-    text += fmt::format("  Fallback:{}\n", sentences({reason}));
+    text += fmt::format("  Fallback:{}\n", format_reasons({reason}));
   return text;
 }
 
-void print_copied(const char* done, const detail::Copied& copied) {
+void print_copied(const char* done, const tools::copy::CopyResult& copied) {
   const auto& [report, files] = copied;
   Report routes = report;
-  routes.not_direct.clear();  // no GPU has a part in it
+  routes.not_direct.clear();  // no GPU is involved
   fmt::print("{} {} file{}, {}, in {:.3f} s: {}\n{}", done, files, files == 1 ? "" : "s",
              format_bytes(report.bytes), report.seconds, rate_of(report), describe_routes(routes));
 }
 
-void run_copying(const Arguments& arguments, const char* doing, const char* done,
-                 const std::function<detail::Copied(const detail::Progress&)>& job) {
-  const detail::Copied copied = with_progress(doing, job);
-  if (arguments.json) return print_json(Json::parse(copied.report.to_json()));
+void run_copying(
+    const Arguments& arguments, const char* doing, const char* done,
+    const std::function<tools::copy::CopyResult(const tools::copy::CopyProgress&)>& job) {
+  const tools::copy::CopyResult copied = with_progress(doing, job);
+  if (arguments.json) return print_json(engine::report_json(copied.report));
   print_copied(done, copied);
 }
 

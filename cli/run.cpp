@@ -1,19 +1,86 @@
+// `headrace run`: runs a program with the cuFile drop-in preloaded, and reports its transfers.
 #include <fmt/core.h>
+#include <spawn.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <csignal>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
+#include <string>
+#include <vector>
 
-#include "child.hpp"
-#include "headrace/detail/run_record.hpp"
+#include "engine/report_json.hpp"
+#include "headrace/error.hpp"
 #include "headrace/headrace.hpp"
 #include "reporting.hpp"
 #include "temporary_folder.hpp"
 #include "terminal.hpp"
+#include "tools/run_record.hpp"
+#include "util/reason.hpp"
 
 namespace headrace::cli {
 namespace {
+
+struct ChildExit {
+  int status = 0;  // The exit status, or 128 plus the signal, as in a shell.
+  int signal = 0;  // The signal that ended the child, or 0.
+  double seconds = 0;
+  double cpu_seconds = 0;
+};
+
+pid_t spawn(std::vector<std::string>& arguments, const sigset_t& mask) {
+  std::vector<char*> pointers;
+  pointers.reserve(arguments.size() + 1);
+  for (std::string& argument : arguments) pointers.push_back(argument.data());
+  pointers.push_back(nullptr);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setsigmask(&attributes, &mask);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+  pid_t child = 0;
+  const int code =
+      posix_spawnp(&child, pointers[0], nullptr, &attributes, pointers.data(), environ);
+  posix_spawnattr_destroy(&attributes);
+  if (code == 0) return child;
+  throw Error(ErrorKind::not_found, arguments[0] + ": cannot start: " + std::strerror(code), code);
+}
+
+double seconds_of(const timeval& time) {
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
+}
+
+// Runs a program from the PATH with this process's environment and descriptors, and forwards
+// signals to it. Throws if it cannot start.
+ChildExit run_child(std::vector<std::string> arguments) {
+  sigset_t awaited;
+  sigset_t before;
+  sigemptyset(&awaited);
+  for (const int signal : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}) {
+    sigaddset(&awaited, signal);
+  }
+  std::signal(SIGCHLD, SIG_DFL);
+  sigprocmask(SIG_BLOCK, &awaited, &before);
+  const auto start = std::chrono::steady_clock::now();
+  const pid_t child = spawn(arguments, before);
+
+  int status = 0;
+  rusage usage{};
+  while (wait4(child, &status, WNOHANG, &usage) == 0) {
+    siginfo_t sent{};
+    const int signal = sigwaitinfo(&awaited, &sent);
+    // A signal from the terminal has already reached the child, which is in the same process group.
+    if (signal > 0 && signal != SIGCHLD && sent.si_code != SI_KERNEL) kill(child, signal);
+  }
+  const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+  return {signal != 0 ? 128 + signal : WEXITSTATUS(status), signal,
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
+          seconds_of(usage.ru_utime) + seconds_of(usage.ru_stime)};
+}
 
 namespace fs = std::filesystem;
 
@@ -30,21 +97,21 @@ fs::path find_drop_in() {
 
 void prepare_environment(const fs::path& folder, const fs::path& record) {
   fs::path library = find_drop_in();
-  // LD_PRELOAD has no way to quote these.
+  // LD_PRELOAD cannot quote spaces or colons, so use a link whose path has none.
   if (library.native().find_first_of(" :") != std::string::npos) {
     fs::create_symlink(library, folder / library.filename());
     library = folder / library.filename();
   }
-  // Last, since a sanitizer's runtime has to come first.
+  // The drop-in goes last, because a sanitizer's runtime must come first.
   const char* others = std::getenv("LD_PRELOAD");
   const std::string before = others == nullptr || *others == '\0' ? "" : std::string(others) + ':';
   setenv("LD_PRELOAD", (before + library.string()).c_str(), 1);
   setenv(dropin::record_variable, record.c_str(), 1);
-  // Left to itself, KvikIO avoids cuFile wherever NVIDIA's library would fail.
+  // By default KvikIO avoids cuFile wherever NVIDIA's library would fail.
   setenv("KVIKIO_COMPAT_MODE", "OFF", 0);
 }
 
-struct Summary {
+struct RunSummary {
   Report report;
   std::uint64_t read = 0;
   std::uint64_t written = 0;
@@ -56,14 +123,14 @@ void add_reason(Report& report, const std::string& line) {
   auto& list = fields[0] == "fallbacks" ? report.fallbacks : report.not_direct;
   const Reason reason{fields[1], printable(fields[2].get<std::string>()),
                       printable(fields[3].get<std::string>())};
-  if (std::ranges::find(list, reason.code, &Reason::code) == list.end()) list.push_back(reason);
+  add_new(list, {reason});
 }
 
-Summary read_record(const fs::path& path) {
+RunSummary read_record(const fs::path& path) {
   std::ifstream file(path, std::ios::binary);
-  dropin::Record record{};
+  dropin::RunRecord record{};
   file.read(reinterpret_cast<char*>(&record), sizeof record);
-  Summary summary{{}, record.bytes[0], record.bytes[1]};
+  RunSummary summary{{}, record.bytes[0], record.bytes[1]};
   Report& report = summary.report;
   report.bytes = summary.read + summary.written;
   report.storage_bytes = record.storage_bytes;
@@ -80,8 +147,8 @@ Summary read_record(const fs::path& path) {
   return summary;
 }
 
-void tell(const Arguments& arguments, const Summary& summary, int status) {
-  Json json = Json::parse(summary.report.to_json());
+void print_run_summary(const Arguments& arguments, const RunSummary& summary, int status) {
+  Json json = engine::report_json(summary.report);
   json.update(
       {{"read_bytes", summary.read}, {"written_bytes", summary.written}, {"status", status}});
   const std::string text = json.dump(-1, ' ', true) + '\n';
@@ -94,22 +161,22 @@ void tell(const Arguments& arguments, const Summary& summary, int status) {
              describe_routes(summary.report));
 }
 
-Ending run_and_tell(const Arguments& arguments) {
+ChildExit run_and_report(const Arguments& arguments) {
   if (!arguments.report.empty() && !std::ofstream(arguments.report, std::ios::app)) {
     throw Error(ErrorKind::storage, arguments.report + ": cannot be written", errno);
   }
   const TemporaryFolder folder("/tmp");
   const fs::path record = folder.path() / "record";
-  if (!(std::ofstream(record) << std::string(sizeof(dropin::Record), '\0') << std::flush)) {
+  if (!(std::ofstream(record) << std::string(sizeof(dropin::RunRecord), '\0') << std::flush)) {
     throw Error(ErrorKind::storage, record.string() + ": cannot be written", errno);
   }
   prepare_environment(folder.path(), record);
-  const Ending ending = run_child(arguments.program);
-  Summary summary = read_record(record);
-  summary.report.seconds = ending.seconds;
-  summary.report.cpu_seconds = ending.cpu_seconds;
-  tell(arguments, summary, ending.status);
-  return ending;
+  const ChildExit child_exit = run_child(arguments.program);
+  RunSummary summary = read_record(record);
+  summary.report.seconds = child_exit.seconds;
+  summary.report.cpu_seconds = child_exit.cpu_seconds;
+  print_run_summary(arguments, summary, child_exit.status);
+  return child_exit;
 }
 
 }  // namespace
@@ -118,15 +185,16 @@ void run_program(const Arguments& arguments) {
   if (arguments.program.empty()) {
     throw Error(ErrorKind::argument, "give a program, as in 'headrace run -- PROGRAM ...'");
   }
-  const Ending ending = run_and_tell(arguments);
-  // A shell stops a loop only if its child died of the signal. Others would leave a core file.
-  if (ending.signal == SIGINT || ending.signal == SIGTERM || ending.signal == SIGKILL) {
+  const ChildExit child_exit = run_and_report(arguments);
+  // Die of the same signal, because only then does a shell stop its loop. Other signals would leave
+  // a core file.
+  if (child_exit.signal == SIGINT || child_exit.signal == SIGTERM || child_exit.signal == SIGKILL) {
     sigset_t none;
     sigemptyset(&none);
-    std::raise(ending.signal);
+    std::raise(child_exit.signal);
     sigprocmask(SIG_SETMASK, &none, nullptr);
   }
-  std::exit(ending.status);
+  std::exit(child_exit.status);
 }
 
 }  // namespace headrace::cli

@@ -1,44 +1,46 @@
+// Folders that remove themselves.
 #pragma once
 
-#include <cstdlib>
+#include <sys/types.h>
+
 #include <filesystem>
 #include <string>
-#include <system_error>
 
 namespace headrace::cli {
 
-/// A new folder. It is removed with all that it holds.
+/// A new folder, which the destructor removes with its contents.
 class TemporaryFolder {
  public:
-  /// In TMPDIR, or else in `usual`.
-  explicit TemporaryFolder(const char* usual)
-      : TemporaryFolder(temporary_files_or(usual), "headrace-", " (set TMPDIR)") {}
-
+  /// Creates the folder in TMPDIR, or else in `fallback`.
+  explicit TemporaryFolder(const char* fallback);
+  /// Creates the folder in `parent`. `advice` is appended to the error message.
   TemporaryFolder(const std::filesystem::path& parent, const std::string& prefix,
-                  const char* advice) {
-    std::string name = std::filesystem::absolute(parent) / (prefix + "XXXXXX");
-    if (::mkdtemp(name.data()) == nullptr) {
-      throw std::system_error(errno, std::generic_category(),
-                              "cannot make a folder in " + parent.string() + advice);
-    }
-    path_ = std::filesystem::canonical(name);
-  }
+                  const char* advice);
   TemporaryFolder(const TemporaryFolder&) = delete;
   TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-  ~TemporaryFolder() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path_, ignored);
-  }
+  ~TemporaryFolder();
 
   const std::filesystem::path& path() const { return path_; }
 
  private:
-  static const char* temporary_files_or(const char* usual) {
-    const char* chosen = std::getenv("TMPDIR");
-    return chosen != nullptr && *chosen != '\0' ? chosen : usual;
-  }
-
   std::filesystem::path path_;
+};
+
+/// A hidden TemporaryFolder for large files. A small child process removes it if this process is
+/// killed or crashes.
+class ScratchFolder {
+ public:
+  explicit ScratchFolder(const std::filesystem::path& parent);
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder();
+
+  const std::filesystem::path& path() const { return folder_.path(); }
+
+ private:
+  TemporaryFolder folder_;
+  int cleaner_pipe_ = -1;
+  pid_t cleaner_ = -1;
 };
 
 }  // namespace headrace::cli

@@ -43,7 +43,7 @@ void die_of_interrupt() {
 }
 
 ProgressLine::~ProgressLine() {
-  if (shown_) std::fprintf(stderr, "\r%79s\r", "");
+  if (is_drawn_) std::fprintf(stderr, "\r%79s\r", "");
 }
 
 void ProgressLine::update(std::uint64_t done, std::uint64_t total) {
@@ -57,7 +57,7 @@ void ProgressLine::update(double share, std::string_view amount) {
   if (isatty(STDERR_FILENO) == 0) return;
   constexpr std::size_t width = 30;
   const auto percent = static_cast<std::size_t>(100 * std::min(share, 1.0));
-  shown_ = true;
+  is_drawn_ = true;
   fmt::print(stderr, "\r{} [{:<{}}] {:3}%  {}  ", label_, std::string(percent * width / 100, '#'),
              width, percent, amount);
 }

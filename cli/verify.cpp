@@ -1,47 +1,53 @@
+// `headrace verify`.
 #include <fmt/core.h>
 
+#include "checkpoint/run_steps.hpp"
 #include "commands.hpp"
-#include "headrace/detail/objects.hpp"
-#include "headrace/detail/reports.hpp"
-#include "headrace/detail/saving.hpp"
-#include "headrace/detail/waiting.hpp"
+#include "engine/report_json.hpp"
+#include "engine/runtime.hpp"
+#include "format/format.hpp"
 #include "headrace/headrace.hpp"
+#include "storage/location.hpp"
 #include "terminal.hpp"
+#include "util/cancel.hpp"
 
 namespace headrace::cli {
 namespace {
 
-// Whatever keeps a URL from being listed, verifying it gives the better message.
-std::vector<std::filesystem::path> step_manifests(const std::string& location) {
-  std::error_code ignored;
-  const bool is_url = detail::names_url(location);
-  if (is_url ? location.ends_with(".safetensors") || location.ends_with(".hrpack")
-             : !std::filesystem::is_directory(location, ignored))
+// The step manifests, if `location` is the folder of a checkpoint run. An error in listing a URL is
+// ignored, because verifying that URL gives a better message.
+std::vector<storage::Location> find_step_manifests(const storage::Location& location) {
+  const Engine engine = Engine::shared();
+  const Runtime& runtime = Runtime::of(engine);
+  // Asking a server costs a request, so a remote model file is recognized by its name.
+  if (location.is_remote() ? format::is_model_file_name(location.name())
+                           : !runtime.storage().is_folder(location))
     return {};
   try {
-    const detail::PollScope scope(check_interrupt);
-    return detail::OpenStep::manifests(Checkpoints(location));
+    const CancelScope scope(check_interrupt);
+    return checkpoint::step_manifests(location, runtime);
   } catch (const Error&) {
-    if (!is_url) throw;
+    if (!location.is_remote()) throw;
     return {};
   }
 }
 
-struct Subject {
-  std::filesystem::path name;  ///< What the output calls it.
+struct VerifyTarget {
+  std::string name;  ///< The name in the output.
   Source source;
 };
 
 // The folder of a run stands for each of its steps. A step is opened by its manifest, because a
 // model file that a user put in its folder would otherwise be verified in its place.
-std::vector<Subject> subjects_of(const Arguments& arguments) {
-  std::vector<Subject> subjects;
+std::vector<VerifyTarget> verify_targets(const Arguments& arguments) {
+  std::vector<VerifyTarget> targets;
   if (arguments.source.size() == 1) {
-    for (const std::filesystem::path& manifest : step_manifests(arguments.source[0]))
-      subjects.push_back({manifest.parent_path(), manifest});
+    for (const storage::Location& manifest :
+         find_step_manifests(storage::Location::parse(arguments.source[0])))
+      targets.push_back({manifest.parent().text(), std::filesystem::path(manifest.text())});
   }
-  if (subjects.empty()) subjects.push_back({arguments.source[0], arguments.paths()});
-  return subjects;
+  if (targets.empty()) targets.push_back({arguments.source[0], arguments.paths()});
+  return targets;
 }
 
 Report verify_one(const Source& source) {
@@ -54,22 +60,22 @@ Report verify_one(const Source& source) {
 void run_verify(const Arguments& arguments) {
   catch_interrupts();
   std::optional<Report> total;
-  std::string faults;
-  for (const auto& [name, source] : subjects_of(arguments)) {
+  std::string errors;
+  for (const auto& [name, source] : verify_targets(arguments)) {
     try {
       const Report report = verify_one(source);
-      total ? detail::add_to(*total, report) : void(total = report);
+      total ? total->merge(report) : void(total = report);
       if (arguments.json) continue;
-      fmt::print("{}: {} {}\n", printable(detail::name_to_show(name)), format_bytes(report.bytes),
-                 bold("verified"));
+      fmt::print("{}: {} {}\n", printable(storage::Location::redact(name)),
+                 format_bytes(report.bytes), bold("verified"));
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::argument) throw;
-      faults += fmt::format("{}{}", faults.empty() ? "" : "; and ", error.what());
+      errors += fmt::format("{}{}", errors.empty() ? "" : "; and ", error.what());
     }
   }
   check_interrupt();
-  if (!faults.empty()) throw Error(ErrorKind::checksum, faults);
-  if (arguments.json) print_json(Json::parse(total->to_json()));
+  if (!errors.empty()) throw Error(ErrorKind::checksum, errors);
+  if (arguments.json) print_json(engine::report_json(*total));
 }
 
 }  // namespace headrace::cli

@@ -3,7 +3,7 @@ set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/headrace)
 
 install(TARGETS headrace EXPORT headrace-targets)
 install(TARGETS headrace_cli)
-install(DIRECTORY include/headrace TYPE INCLUDE PATTERN detail EXCLUDE)
+install(DIRECTORY include/headrace TYPE INCLUDE)
 install(EXPORT headrace-targets NAMESPACE headrace:: DESTINATION ${config_dir})
 
 configure_package_config_file(cmake/headrace-config.cmake.in headrace-config.cmake

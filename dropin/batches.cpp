@@ -1,3 +1,4 @@
+// cuFile's batch calls.
 #include <condition_variable>
 #include <deque>
 #include <span>
@@ -8,7 +9,7 @@
 namespace headrace::dropin {
 namespace {
 
-// Its entries run as synchronous calls on the pool.
+// A cuFile batch. Each entry runs as a synchronous call on the process's thread pool.
 class Batch {
  public:
   explicit Batch(unsigned capacity) : capacity_(capacity) {}
@@ -21,11 +22,11 @@ class Batch {
     for (const BatchEntry& entry : entries) {
       std::unique_lock lock(mutex_);
       ++unfinished_;
-      const unsigned round = round_;
+      const unsigned generation = generation_;
       lock.unlock();
       try {
-        process().pool.submit([this, round, cookie = entry.cookie, task = prepare(entry)] {
-          finish(run(task, cookie, round));
+        process().pool.submit([this, generation, cookie = entry.cookie, task = prepare(entry)] {
+          finish(run(task, cookie, generation));
         });
       } catch (...) {
         finish({entry.cookie, BatchEvent::invalid, current_failure()});
@@ -33,9 +34,10 @@ class Batch {
     }
   }
 
-  unsigned take_events(unsigned least, std::span<BatchEvent> room, const timespec* timeout) {
+  unsigned take_events(unsigned min_events, std::span<BatchEvent> capacity,
+                       const timespec* timeout) {
     std::unique_lock lock(mutex_);
-    const auto enough = [&] { return events_.size() >= least || unfinished_ == 0; };
+    const auto enough = [&] { return events_.size() >= min_events || unfinished_ == 0; };
     constexpr time_t a_year = 365L * 24 * 3600;
     if (timeout == nullptr || timeout->tv_sec > a_year) {
       changed_.wait(lock, enough);
@@ -44,16 +46,16 @@ class Batch {
       changed_.wait_for(lock, seconds(timeout->tv_sec) + nanoseconds(timeout->tv_nsec), enough);
     }
     unsigned count = 0;
-    for (; count < room.size() && !events_.empty(); events_.pop_front()) {
-      room[count++] = events_.front();
+    for (; count < capacity.size() && !events_.empty(); events_.pop_front()) {
+      capacity[count++] = events_.front();
     }
     return count;
   }
 
-  /// Returns when no entry is still running.
+  // Cancels the entries that have not started, and waits for those that are running.
   void cancel() {
     std::unique_lock lock(mutex_);
-    ++round_;
+    ++generation_;
     changed_.wait(lock, [&] { return unfinished_ == 0; });
   }
 
@@ -71,10 +73,10 @@ class Batch {
          process().buffers.region(entry.base, entry.size, entry.buffer_offset), entry.file_offset}};
   }
 
-  BatchEvent run(const Task& task, void* cookie, unsigned round) const {
-    if (round != round_) return {cookie, BatchEvent::cancelled, 0};
+  BatchEvent run(const Task& task, void* cookie, unsigned generation) const {
+    if (generation != generation_) return {cookie, BatchEvent::cancelled, 0};
     try {
-      return {cookie, BatchEvent::complete, task.file->move(task.call)};
+      return {cookie, BatchEvent::complete, task.file->transfer(task.call)};
     } catch (...) {
       return {cookie, BatchEvent::failed, current_failure()};
     }
@@ -88,7 +90,7 @@ class Batch {
   }
 
   const unsigned capacity_;
-  std::atomic<unsigned> round_ = 0;  // entries from before a cancellation do not start
+  std::atomic<unsigned> generation_ = 0;  // entries submitted before a cancel do not start
   std::mutex mutex_;
   std::condition_variable changed_;
   unsigned unfinished_ = 0;
@@ -114,12 +116,12 @@ Status cuFileBatchIOSubmit(void* batch, unsigned count, BatchEntry* entries, uns
   return {};
 }
 
-Status cuFileBatchIOGetStatus(void* batch, unsigned least, unsigned* count, BatchEvent* events,
+Status cuFileBatchIOGetStatus(void* batch, unsigned min_events, unsigned* count, BatchEvent* events,
                               timespec* timeout) {
   expect(count != nullptr && events != nullptr);
-  // Some programs pass no room in `count`, and mean as many as they wait for.
-  const unsigned room = *count == 0 ? least : *count;
-  *count = batch_of(batch).take_events(std::min(least, room), {events, room}, timeout);
+  // Some programs pass 0 in `count`, meaning as many events as they wait for.
+  const unsigned capacity = *count == 0 ? min_events : *count;
+  *count = batch_of(batch).take_events(std::min(min_events, capacity), {events, capacity}, timeout);
   return {};
 }
 

@@ -1,18 +1,18 @@
-// The table that the preloaded library calls through.
+// Builds the table of functions that preload.cpp calls, and turns exceptions into cuFile's codes.
 #include "calls.hpp"
 
 #include <cerrno>
 #include <mutex>
-#include <string_view>
+#include <type_traits>
 
-#include "fail.hpp"
 #include "process.hpp"
+#include "util/error.hpp"
 
 namespace headrace::dropin {
 namespace {
 
-// cuFile's codes say too little of a fault in the set-up, so the first is spelled out.
-void explain(const char* message) {
+// Prints the first setup error, because cuFile's error codes cannot describe it.
+void print_first_error(const char* message) {
   static std::once_flag once;
   std::call_once(once, [&] { fmt::print(stderr, "headrace: {}\n", message); });
 }
@@ -29,16 +29,27 @@ Result guarded(Call call) {
   }
 }
 
-// Where NVIDIA's library is in use it answers, and the drop-in learns the settings that it accepts.
-template <class Member, class Ours, class... Arguments>
-Status shared_call(std::string_view name, Member member, Ours ours, Arguments... arguments) {
+// Whether NVIDIA's library needs its driver open to answer this call.
+template <auto Member>
+constexpr bool needs_driver = true;
+template <>
+constexpr bool needs_driver<&Calls::cuFileGetVersion> = false;
+
+// A getter returns its result through a pointer to non-const. No setter takes one.
+template <class Argument>
+constexpr bool is_output =
+    std::is_pointer_v<Argument> && !std::is_const_v<std::remove_pointer_t<Argument>>;
+
+// Runs a settings or driver call. If NVIDIA's library is in use, that library answers, and a
+// setting that it accepts is also applied to the drop-in. Otherwise `fallback` answers.
+template <auto Member, class Fallback, class... Arguments>
+Status shared_call(Fallback fallback, Arguments... arguments) {
   return guarded<Status>([&] {
-    const bool needs_driver = name != "cuFileGetVersion";
-    const Calls* theirs = needs_driver ? process().nvidia_as_opened() : process().nvidia();
-    if (theirs == nullptr || theirs->*member == nullptr) return ours(arguments...);
-    const Status status = (theirs->*member)(arguments...);
-    const bool sets = name.find("Get") == std::string_view::npos;
-    if (sets && status.code == ok) guarded<Status>([&] { return ours(arguments...); });
+    const Calls* nvidia = needs_driver<Member> ? process().nvidia_as_opened() : process().nvidia();
+    if (nvidia == nullptr || nvidia->*Member == nullptr) return fallback(arguments...);
+    const Status status = (nvidia->*Member)(arguments...);
+    constexpr bool is_setter = !(is_output<Arguments> || ...);
+    if (is_setter && status.code == ok) guarded<Status>([&] { return fallback(arguments...); });
     return status;
   });
 }
@@ -46,23 +57,23 @@ Status shared_call(std::string_view name, Member member, Ours ours, Arguments...
 constexpr auto unsupported = [](auto... /*arguments*/) { return Status{platform_not_supported}; };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): they are types and lists
-#define HEADRACE_OURS(result, name, parameters, arguments) \
+#define HEADRACE_SERVE(result, name, parameters, arguments) \
   calls.name = [] parameters { return guarded<result>([&] { return name arguments; }); };
-#define HEADRACE_SHARED(ours, name, parameters, arguments)                                         \
-  calls.name = [] parameters {                                                                     \
-    return [](auto... each) { return shared_call(#name, &Calls::name, ours, each...); } arguments; \
+#define HEADRACE_SHARED(fallback, name, parameters, arguments)                                  \
+  calls.name = [] parameters {                                                                  \
+    return [](auto... each) { return shared_call<&Calls::name>(fallback, each...); } arguments; \
   };
-#define HEADRACE_BOTH(result, name, parameters, arguments) \
+#define HEADRACE_SHARE_SETTING(result, name, parameters, arguments) \
   HEADRACE_SHARED(name, name, parameters, arguments)
-#define HEADRACE_THEIRS(result, name, parameters, arguments) \
+#define HEADRACE_NVIDIA_ONLY(result, name, parameters, arguments) \
   HEADRACE_SHARED(unsupported, name, parameters, arguments)
 // NOLINTEND(bugprone-macro-parentheses)
 
 Calls make_calls() {
   Calls calls;
-  HEADRACE_CUFILE_IO_CALLS(HEADRACE_OURS)
-  HEADRACE_CUFILE_SETTING_CALLS(HEADRACE_BOTH)
-  HEADRACE_CUFILE_DRIVER_CALLS(HEADRACE_THEIRS)
+  HEADRACE_CUFILE_IO_CALLS(HEADRACE_SERVE)
+  HEADRACE_CUFILE_SETTING_CALLS(HEADRACE_SHARE_SETTING)
+  HEADRACE_CUFILE_DRIVER_CALLS(HEADRACE_NVIDIA_ONLY)
   return calls;
 }
 
@@ -77,7 +88,7 @@ ssize_t current_failure() {
     if (error.kind() == ErrorKind::storage) {
       return error.system_error() != 0 ? -error.system_error() : -EIO;
     }
-    explain(error.what());
+    print_first_error(error.what());
     if (error.kind() == ErrorKind::device) return -cuda_driver_error;
     return error.kind() == ErrorKind::argument ? -invalid_value : -internal_error;
   } catch (...) {
@@ -87,7 +98,8 @@ ssize_t current_failure() {
 
 }  // namespace headrace::dropin
 
-extern "C" [[gnu::visibility("default")]] const headrace::cufile::Calls* headrace_cufile_calls() {
-  static const headrace::cufile::Calls calls = headrace::dropin::make_calls();
+extern "C" [[gnu::visibility("default")]] const headrace::storage::cufile::Calls*
+headrace_cufile_calls() {
+  static const headrace::storage::cufile::Calls calls = headrace::dropin::make_calls();
   return &calls;
 }

@@ -1,26 +1,27 @@
-// The drop-in's version of each of cuFile's functions. They fail by throwing.
+// Declares the drop-in's implementation of each cuFile function. These report errors by throwing;
+// calls.cpp turns the exceptions into return codes.
 #pragma once
 
 #include <exception>
 
-#include "abi.hpp"
+#include "storage/cufile/abi.hpp"
 
 namespace headrace::dropin {
 
-using namespace cufile;
+using namespace storage::cufile;
 using std::size_t;
 
-/// Holds a Code or an errno.
+/// A failed call. `code` is a cuFile Code or an errno.
 struct Failure : std::exception {
   explicit Failure(int failure_code) : code(failure_code) {}
   int code;
 };
 
-inline void expect(bool holds, Code code = invalid_value) {
-  if (!holds) throw Failure(code);
+inline void expect(bool condition, Code code = invalid_value) {
+  if (!condition) throw Failure(code);
 }
 
-/// Inside a catch block: the exception as a negated errno or a negated Code.
+/// The current exception as a negated errno or a negated Code. Call it only inside a catch block.
 ssize_t current_failure();
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): they are types

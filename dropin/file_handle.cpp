@@ -4,11 +4,10 @@
 #include <sys/stat.h>
 
 #include "calls.hpp"
-#include "fail.hpp"
-#include "gpu.hpp"
+#include "device/gpu.hpp"
 #include "process.hpp"
-#include "reasons.hpp"
-#include "refusal.hpp"
+#include "util/error.hpp"
+#include "util/reason.hpp"
 
 namespace headrace::dropin {
 namespace {
@@ -21,9 +20,9 @@ int checked_flags(int fd) {
 }
 
 std::uint64_t drive_of(int fd) {
-  struct stat facts{};
-  expect(fstat(fd, &facts) == 0 && S_ISREG(facts.st_mode), invalid_file_type);
-  return facts.st_dev;
+  struct stat status{};
+  expect(fstat(fd, &status) == 0 && S_ISREG(status.st_mode), invalid_file_type);
+  return status.st_dev;
 }
 
 OpenMode mode_of(int flags) {
@@ -39,64 +38,65 @@ FileHandle::FileHandle(int fd)
   } catch (const Error&) {
     can_bypass_cache_ = false;
   }
-  hand_over();
-  expect(theirs_ != nullptr || process().parameters.allows_compat(), io_not_supported);
+  register_with_nvidia();
+  expect(nvidia_handle_ != nullptr || process().parameters.allows_compat(), io_not_supported);
 }
 
 FileHandle::~FileHandle() {
-  if (theirs_ != nullptr) process().nvidia()->cuFileHandleDeregister(theirs_);
+  if (nvidia_handle_ != nullptr) process().nvidia()->cuFileHandleDeregister(nvidia_handle_);
 }
 
-void FileHandle::hand_over() {
+void FileHandle::register_with_nvidia() {
   Session& session = process().session;
   auto refusal = session.refusal(drive_, Direction::read);
   try {
     std::error_code ignored;
     if (!refusal) {
-      theirs_ =
+      nvidia_handle_ =
           session.register_file(fd_, drive_, std::filesystem::read_symlink(path_of(fd_), ignored));
     }
-  } catch (const Refusal& failure) {
+  } catch (const RouteUnavailable& failure) {
     refusal = share(failure.reason());
   }
   if (refusal) process().recorder.not_direct(*refusal);
 }
 
-void* FileHandle::handed_over(Direction direction, DeviceId device) const {
+void* FileHandle::nvidia_handle_for(Direction direction, DeviceId device) const {
   const bool allows_compat = process().parameters.allows_compat();
-  expect(allows_compat || theirs_ != nullptr, io_not_supported);
-  if (!allows_compat || theirs_ == nullptr) return theirs_;
+  expect(allows_compat || nvidia_handle_ != nullptr, io_not_supported);
+  if (!allows_compat || nvidia_handle_ == nullptr) return nvidia_handle_;
   Session& session = process().session;
-  const bool has_no_use = device.is_host() && !session.is_forced();
-  return has_no_use || session.refusal(drive_, direction) ? nullptr : theirs_;
+  const bool is_pointless = device.is_host() && !session.is_forced();
+  return is_pointless || session.refusal(drive_, direction) ? nullptr : nvidia_handle_;
 }
 
-ssize_t FileHandle::move(const Call& call) const {
+ssize_t FileHandle::transfer(const Call& call) const {
   expect(call.offset >= 0);
   const DeviceId device = call.memory.device;
-  if (handed_over(call.direction, device) == nullptr) return move_by_engine(call, device);
-  const ssize_t result = move_by_nvidia(call);
+  if (nvidia_handle_for(call.direction, device) == nullptr) return transfer_by_engine(call, device);
+  const ssize_t result = transfer_by_nvidia(call);
   if (result >= 0) return result;
   if (!is_code(result) || !process().parameters.allows_compat()) {
     throw Failure(static_cast<int>(-result));
   }
-  // If this throws too, the fault is the call's and not the mount's.
-  const ssize_t count = move_by_engine(call, device);
+  // Retry through the engine. If that throws too, the call was at fault, so the mount is not
+  // marked.
+  const ssize_t count = transfer_by_engine(call, device);
   const Reason reason{"cufile_failed", fmt::format("A call failed in cuFile (error {}).", -result),
                       ""};
   process().recorder.not_direct(reason);
-  process().session.condemn(drive_, call.direction, reason);
+  process().session.disable_mount(drive_, call.direction, reason);
   return count;
 }
 
-ssize_t FileHandle::move_by_nvidia(const Call& call) const {
+ssize_t FileHandle::transfer_by_nvidia(const Call& call) const {
   Session& session = process().session;
   const Region& memory = call.memory;
   Library::Moved moved;
-  with_device(memory.device, [&] {
+  device::with_device(memory.device, [&] {
     process().buffers.share(call.base);
-    moved = session.library().move(call.direction, theirs_, call.base, memory.size, call.offset,
-                                   memory.data - static_cast<std::byte*>(call.base));
+    moved = session.library().move(call.direction, nvidia_handle_, call.base, memory.size,
+                                   call.offset, memory.data - static_cast<std::byte*>(call.base));
   });
   if (moved.result < 0) return moved.result;
   const auto count = static_cast<std::uint64_t>(moved.result);
@@ -109,22 +109,22 @@ ssize_t FileHandle::move_by_nvidia(const Call& call) const {
                              static_cast<std::uint64_t>(call.offset) | count;
   const Reason reason = no_proof(moved.route, "a file");
   if (moved.route == Route::compat && count >= MiB && bits % (4 * KiB) == 0) {
-    session.condemn(drive_, call.direction, reason);
+    session.disable_mount(drive_, call.direction, reason);
   }
   process().recorder.not_direct(reason);
   return moved.result;
 }
 
-// The program's flags say what it wants of the page cache.
+// The route that honours the program's O_DIRECT flag. Unset lets the engine choose.
 std::optional<Route> FileHandle::route_for(const Call& call) const {
   const bool bypasses = (flags_ & O_DIRECT) != 0 && can_bypass_cache_;
   if (call.direction == Direction::write) return bypasses ? Route::staged : Route::cached;
-  // Small buffered reads live on the kernel's read-ahead.
+  // Small buffered reads depend on the kernel's read-ahead for their speed.
   if (!bypasses && call.memory.size < MiB) return Route::cached;
   return std::nullopt;
 }
 
-ssize_t FileHandle::move_by_engine(const Call& call, DeviceId device) const {
+ssize_t FileHandle::transfer_by_engine(const Call& call, DeviceId device) const {
   const bool reads = call.direction == Direction::read;
   if ((flags_ & O_ACCMODE) == (reads ? O_WRONLY : O_RDONLY)) throw Failure(EBADF);
   const TransferOptions options{std::nullopt, route_for(call), true};

@@ -7,7 +7,8 @@ namespace {
 
 constexpr unsigned block_threads = 256;
 
-// Both ends have the same offset from a multiple of 16.
+// Copies between device and host memory. `control` holds the device address, the host address and
+// the size. Both addresses must have the same offset from a multiple of 16.
 __global__ void late_copy(const volatile std::uintptr_t* control, bool to_device) {
   __shared__ std::uintptr_t words[3];
   if (threadIdx.x < 3) words[threadIdx.x] = control[threadIdx.x];
@@ -27,11 +28,11 @@ __global__ void late_copy(const volatile std::uintptr_t* control, bool to_device
 
 }  // namespace
 
-cudaError_t launch_late_copy(const void* control, bool to_device, std::size_t most,
+cudaError_t launch_late_copy(const void* control, bool to_device, std::size_t max_size,
                              cudaStream_t stream) {
   const auto blocks =
-      static_cast<unsigned>(std::clamp<std::size_t>(most / 16 / block_threads, 1, 64));
-  cudaGetLastError();  // an earlier call's failure is not this one's
+      static_cast<unsigned>(std::clamp<std::size_t>(max_size / 16 / block_threads, 1, 64));
+  cudaGetLastError();  // clear any error left by an earlier call
   late_copy<<<blocks, block_threads, 0, stream>>>(static_cast<const std::uintptr_t*>(control),
                                                   to_device);
   return cudaGetLastError();

@@ -1,5 +1,6 @@
-// libcufile.so.0. It enters every process that a program starts, so it needs only libc: a C++
-// runtime that it brought in would displace the program's own. The first call opens the rest.
+// The preloaded libcufile.so.0. It is loaded into every process that a program starts, so it
+// depends only on libc: a C++ runtime that it brought in would displace the program's own. The
+// first cuFile call opens libheadrace-cufile.so, which does the work.
 #include <dlfcn.h>
 #include <pthread.h>
 
@@ -8,9 +9,9 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "abi.hpp"
+#include "storage/cufile/abi.hpp"
 
-using namespace headrace::cufile;
+using namespace headrace::storage::cufile;
 using std::size_t;
 
 namespace {
@@ -44,7 +45,7 @@ bool has_core() {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// By this the engine tells it from NVIDIA's library.
+// The engine looks for this symbol to tell the drop-in from NVIDIA's library.
 void headrace_drop_in() {}
 
 // NOLINTBEGIN(bugprone-macro-parentheses): they are types and lists

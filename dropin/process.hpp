@@ -1,42 +1,56 @@
+// The drop-in's state for one process. The drop-in implements cuFile's C interface: it passes calls
+// to NVIDIA's library where DMA may work, and serves the others with Headrace's engine.
 #pragma once
 
+#include <array>
 #include <atomic>
+#include <cstddef>
+#include <mutex>
+#include <string>
 
-#include "blocking_pool.hpp"
-#include "buffers.hpp"
-#include "files.hpp"
 #include "headrace/engine.hpp"
-#include "parameters.hpp"
-#include "recorder.hpp"
+#include "registry.hpp"
 #include "reopened_files.hpp"
-#include "session.hpp"
 #include "statistics.hpp"
+#include "storage/cufile/session.hpp"
+#include "util/threads.hpp"
 
 namespace headrace::dropin {
 
-/// All that the drop-in keeps. It is never destroyed, and a forked child starts afresh.
+/// cuFile's parameters, indexed by the values of its enumerations. They start from cufile.json.
+/// Only allow_compat_mode and the statistics level affect the drop-in. Thread-safe.
+struct Parameters {
+  Parameters();
+  bool allows_compat() const { return flags[1]; }
+  int stats_level() const { return static_cast<int>(numbers[0]); }
+
+  std::array<std::atomic<std::size_t>, 12> numbers{};
+  std::array<std::atomic<bool>, 12> flags{};
+  std::mutex texts_mutex;
+  std::array<std::string, 3> texts;
+};
+
+/// All of the drop-in's state. It is never destroyed, and a forked child gets a new one.
 struct Process {
-  /// NVIDIA's functions, where this node may have a direct path. Its driver may not be open.
-  const cufile::Calls* nvidia() {
-    return session.node_refusal() ? nullptr : &session.library().calls();
-  }
-  /// The same, with its driver open if `is_open`; or null if that fails.
-  const cufile::Calls* nvidia_as_opened();
+  /// NVIDIA's functions, or null if this node has no direct path. The driver may not be open yet.
+  const Calls* nvidia() { return session.node_refusal() ? nullptr : &session.library().calls(); }
+  /// Like `nvidia`, but first opens NVIDIA's driver if `is_open`. Null if that fails.
+  const Calls* nvidia_as_opened();
   /// Throws if the program allows only DMA, and NVIDIA's driver does not open.
   void check_compat_mode();
 
-  cufile::Session session{resolve({})};
+  Session session{node::resolve_settings({})};
   Engine engine{Options{.direct = false}};
   Parameters parameters;
   Statistics statistics{parameters.stats_level()};
   Recorder recorder;
   ReopenedFiles reopened;
-  Files files;
-  Buffers buffers;
-  /// Runs the entries of batches, and the storage half of stream calls.
+  FileRegistry files;
+  BufferRegistry buffers;
+  /// Runs batch entries, and the file I/O of stream calls.
   BlockingPool pool{"headrace-dropin", 64};
   std::atomic<long> opens = 0;
-  /// The driver, as the program sees it. Registering a file opens it too.
+  /// Whether the driver is open as the program sees it. Registering a file also opens it.
   std::atomic<bool> is_open = false;
 };
 

@@ -4,8 +4,8 @@
 #include <sys/stat.h>
 
 #include "calls.hpp"
-#include "fail.hpp"
 #include "process.hpp"
+#include "util/error.hpp"
 
 namespace headrace::dropin {
 namespace {
@@ -14,11 +14,12 @@ File reopen(int fd, OpenMode mode) {
   try {
     return File(path_of(fd), mode, process().engine);
   } catch (const Error& error) {
-    throw Failure(error.system_error() == EACCES ? permission_denied : new_descriptor_failed);
+    throw Failure(error.cause() == ErrorCause::denied ? permission_denied : new_descriptor_failed);
   }
 }
 
-// The query names only one lock, so another process's lock may hide one of this process.
+// Whether any process has an fcntl lock on the file. The query returns only one lock, so it cannot
+// tell whether this process holds one too.
 bool has_any_lock(int fd) {
   struct flock whole{.l_type = F_WRLCK, .l_whence = SEEK_SET};
   return ::fcntl(fd, F_OFD_GETLK, &whole) == 0 && whole.l_type != F_UNLCK;
@@ -29,14 +30,14 @@ bool has_any_lock(int fd) {
 std::string path_of(int fd) { return fmt::format("/proc/self/fd/{}", fd); }
 
 ReopenedFile::ReopenedFile(int fd, OpenMode mode) : fd_(fd) {
-  struct stat facts{};
-  expect(::fstat(fd, &facts) == 0);
-  key_ = {facts.st_dev, facts.st_ino, mode};
+  struct stat status{};
+  expect(::fstat(fd, &status) == 0);
+  key_ = {status.st_dev, status.st_ino, mode};
   ReopenedFiles& files = process().reopened;
   const std::lock_guard lock(files.mutex);
   auto found = files.all.find(key_);
   if (found == files.all.end())
-    found = files.all.emplace(key_, ReopenedFiles::Opening{reopen(fd, mode)}).first;
+    found = files.all.emplace(key_, ReopenedFiles::Entry{reopen(fd, mode)}).first;
   ++found->second.handles;
   file_ = &found->second.file;
 }

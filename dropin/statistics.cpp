@@ -1,7 +1,12 @@
 #include "statistics.hpp"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
+#include <fstream>
+#include <nlohmann/json.hpp>
 
 #include "calls.hpp"
 #include "process.hpp"
@@ -17,17 +22,17 @@ void Statistics::count(Outcomes Level1::* calls) {
 void Statistics::count(Direction direction, DeviceId device, const Report& report) {
   if (!is_on) return;
   constexpr std::uint64_t million = 1'000'000;
-  const auto way = static_cast<size_t>(direction);
+  const auto index = static_cast<size_t>(direction);
   const auto microseconds = static_cast<std::uint64_t>(report.seconds * million) + 1;
   const std::lock_guard lock(mutex);
   Level1& basic = counts.detailed.basic;
-  const std::uint64_t operations = ++basic.operations.at(way).succeeded;
-  const std::uint64_t bytes = basic.bytes.at(way) += report.bytes;
-  const std::uint64_t time = basic.total_latency.at(way) += microseconds;
-  basic.mean_latency.at(way) = time / operations;
-  basic.rate.at(way) = bytes / time * million;
-  basic.operation_rate.at(way) = operations * million / time;
-  auto& sizes = counts.detailed.sizes.at(way);
+  const std::uint64_t operations = ++basic.operations.at(index).succeeded;
+  const std::uint64_t bytes = basic.bytes.at(index) += report.bytes;
+  const std::uint64_t time = basic.total_latency.at(index) += microseconds;
+  basic.mean_latency.at(index) = time / operations;
+  basic.rate.at(index) = bytes / time * million;
+  basic.operation_rate.at(index) = operations * million / time;
+  auto& sizes = counts.detailed.sizes.at(index);
   ++sizes.at(std::min<size_t>(std::bit_width(report.bytes / (4 * KiB)), sizes.size() - 1));
 
   const auto ordinal = static_cast<std::uint32_t>(device.ordinal());
@@ -42,8 +47,8 @@ void Statistics::count(Direction direction, DeviceId device, const Report& repor
   ++path.posix;
 }
 
-Level3 Statistics::read(int least_level) {
-  expect(level >= least_level);
+Level3 Statistics::read(int min_level) {
+  expect(level >= min_level);
   const std::lock_guard lock(mutex);
   return counts;
 }
@@ -94,6 +99,34 @@ Status cuFileGetStatsL3(Level3* stats) {
   expect(stats != nullptr);
   *stats = process().statistics.read(3);
   return {};
+}
+
+Recorder::Recorder() {
+  const char* path = std::getenv(record_variable);
+  const Descriptor file(path == nullptr ? -1 : ::open(path, O_RDWR | O_CLOEXEC));
+  if (!file) return;
+  path_ = path;
+  record_ = Mapping(sizeof(RunRecord), PROT_READ | PROT_WRITE, MAP_SHARED, file.get());
+}
+
+void Recorder::add(Direction direction, DeviceId device, const Report& report) {
+  if (!record_) return;
+  auto& record = *reinterpret_cast<RunRecord*>(record_.bytes().data());
+  for (const auto& [route, count] : report.routes) {
+    record.routes.at(static_cast<std::size_t>(route)) += count;
+  }
+  record.bytes.at(static_cast<std::size_t>(direction)) += report.bytes;
+  record.storage_bytes += report.storage_bytes;
+  record.devices |= std::uint64_t{1} << static_cast<unsigned>(device.ordinal() + 1) % 64;
+  for (const Reason& reason : report.fallbacks) note("fallbacks", reason);
+}
+
+void Recorder::note(const char* list, const Reason& reason) {
+  const std::lock_guard lock(mutex_);
+  if (!record_ || !noted_.insert(reason.code).second) return;
+  const nlohmann::json line{list, reason.code, reason.message, reason.fix};
+  std::ofstream(path_, std::ios::app | std::ios::in)
+      << line.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace) + '\n';
 }
 
 }  // namespace headrace::dropin

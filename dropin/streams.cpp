@@ -1,10 +1,10 @@
-// The calls that run in a stream's order.
+// cuFile's stream-ordered calls.
 #include <algorithm>
 #include <map>
 
+#include "bounce_buffer.hpp"
 #include "calls.hpp"
 #include "process.hpp"
-#include "stage.hpp"
 
 namespace headrace::dropin {
 namespace {
@@ -30,56 +30,60 @@ struct Arguments {
   void* base;
   size_t* size;
   off_t* offset;
-  off_t* skip;
+  off_t* buffer_offset;
   ssize_t* result;
 };
 
-// One call, which goes through a stage in steps. The stream runs its steps one at a time.
+// One stream-ordered call, split into steps that each fit a BounceBuffer. The stream runs the steps
+// one at a time.
 class Operation {
  public:
-  Operation(std::shared_ptr<const FileHandle> file, const Arguments& late, unsigned fixed,
+  Operation(std::shared_ptr<const FileHandle> file, const Arguments& arguments, unsigned fixed,
             DeviceId device)
-      : file_(std::move(file)), late_(late), fixed_(fixed), device_(device) {}
+      : file_(std::move(file)), arguments_(arguments), fixed_(fixed), device_(device) {}
 
-  size_t most() const { return most_; }
+  size_t max_size() const { return max_size_; }
 
-  /// A whole call, for host memory.
-  void move_whole() {
+  // Runs the whole call in one step. For host memory, which needs no bounce buffer.
+  void transfer_whole() {
     begin();
     attempt([&] { return Region{start(), size_}; });
   }
 
-  void read_step(Stage& stage) {
+  void read_step(BounceBuffer& bounce) {
     std::byte* target = begin();
-    const size_t before = moved_;
-    attempt([&] { return Region{stage.aim(target, 0), step_size()}; });
-    stage.aim(target, moved_ - before);
+    const size_t before = transferred_;
+    attempt([&] { return Region{bounce.set_copy(target, 0), step_size()}; });
+    bounce.set_copy(target, transferred_ - before);
   }
 
-  void aim_write_step(Stage& stage) {
+  void prepare_write_step(BounceBuffer& bounce) {
     std::byte* source = begin();
-    staged_ = stage.aim(source, step_size());
+    host_bytes_ = bounce.set_copy(source, step_size());
   }
 
   void write_step() {
-    attempt([&] { return Region{staged_, step_size()}; });
+    attempt([&] { return Region{host_bytes_, step_size()}; });
   }
 
  private:
-  std::byte* start() const { return static_cast<std::byte*>(late_.base) + skip_; }
-  size_t step_size() const { return has_ended_ ? 0 : std::min(size_ - moved_, Stage::capacity); }
+  std::byte* start() const { return static_cast<std::byte*>(arguments_.base) + buffer_offset_; }
+  size_t step_size() const {
+    return has_ended_ ? 0 : std::min(size_ - transferred_, BounceBuffer::capacity);
+  }
 
-  // Reads the late arguments, the first time. Gives the next byte of the program's memory.
+  // Returns the next byte of the program's buffer. The first call reads the arguments that the
+  // program may change until the stream reaches the call.
   std::byte* begin() {
     if (!std::exchange(has_begun_, true)) {
-      if ((fixed_ & fixed_size) == 0) size_ = *late_.size;
-      if ((fixed_ & fixed_file_offset) == 0) offset_ = *late_.offset;
-      if ((fixed_ & fixed_buffer_offset) == 0) skip_ = *late_.skip;
-      has_ended_ =
-          size_ > most_ || offset_ < 0 || !process().buffers.holds(late_.base, size_, skip_);
-      if (has_ended_) *late_.result = -invalid_value;
+      if ((fixed_ & fixed_size) == 0) size_ = *arguments_.size;
+      if ((fixed_ & fixed_file_offset) == 0) offset_ = *arguments_.offset;
+      if ((fixed_ & fixed_buffer_offset) == 0) buffer_offset_ = *arguments_.buffer_offset;
+      has_ended_ = size_ > max_size_ || offset_ < 0 ||
+                   !process().buffers.is_in_bounds(arguments_.base, size_, buffer_offset_);
+      if (has_ended_) *arguments_.result = -invalid_value;
     }
-    return has_ended_ ? nullptr : start() + moved_;
+    return has_ended_ ? nullptr : start() + transferred_;
   }
 
   template <class HostMemory>
@@ -87,50 +91,52 @@ class Operation {
     if (has_ended_) return;
     try {
       const Region memory = host_memory();
-      const auto count = static_cast<size_t>(file_->move_by_engine(
-          {late_.direction, nullptr, memory, offset_ + static_cast<off_t>(moved_)}, device_));
-      moved_ += count;
-      has_ended_ = count < memory.size || moved_ == size_;
-      if (has_ended_) *late_.result = static_cast<ssize_t>(moved_);
+      const auto count = static_cast<size_t>(file_->transfer_by_engine(
+          {arguments_.direction, nullptr, memory, offset_ + static_cast<off_t>(transferred_)},
+          device_));
+      transferred_ += count;
+      has_ended_ = count < memory.size || transferred_ == size_;
+      if (has_ended_) *arguments_.result = static_cast<ssize_t>(transferred_);
     } catch (...) {
       const ssize_t failure = current_failure();
-      *late_.result = is_code(failure) ? failure : -1;
+      *arguments_.result = is_code(failure) ? failure : -1;
       has_ended_ = true;
     }
   }
 
   const std::shared_ptr<const FileHandle> file_;
-  const Arguments late_;
+  const Arguments arguments_;
   const unsigned fixed_;
   const DeviceId device_;
-  const size_t most_ = *late_.size;
-  size_t size_ = most_;
-  off_t offset_ = *late_.offset;
-  off_t skip_ = *late_.skip;
-  size_t moved_ = 0;
-  std::byte* staged_ = nullptr;
+  const size_t max_size_ = *arguments_.size;
+  size_t size_ = max_size_;
+  off_t offset_ = *arguments_.offset;
+  off_t buffer_offset_ = *arguments_.buffer_offset;
+  size_t transferred_ = 0;
+  std::byte* host_bytes_ = nullptr;
   bool has_begun_ = false;
   bool has_ended_ = false;
 };
 
-void queue(const std::shared_ptr<Operation>& operation, Direction direction, Stage& stage) {
-  size_t left = operation->most();
+void queue(const std::shared_ptr<Operation>& operation, Direction direction, BounceBuffer& bounce) {
+  size_t left = operation->max_size();
   do {
-    const size_t most = std::min(left, Stage::capacity);
-    left -= most;
+    const size_t max_size = std::min(left, BounceBuffer::capacity);
+    left -= max_size;
     if (direction == Direction::read) {
-      stage.then_wait_for([operation, &stage] { operation->read_step(stage); });
-      stage.then_copy(true, most);
+      bounce.enqueue_blocking([operation, &bounce] { operation->read_step(bounce); });
+      bounce.enqueue_copy(true, max_size);
     } else {
-      stage.then([operation, &stage] { operation->aim_write_step(stage); });
-      stage.then_copy(false, most);
-      stage.then_wait_for([operation] { operation->write_step(); });
+      bounce.enqueue([operation, &bounce] { operation->prepare_write_step(bounce); });
+      bounce.enqueue_copy(false, max_size);
+      bounce.enqueue_blocking([operation] { operation->write_step(); });
     }
   } while (left > 0);
 }
 
-// Its counters cannot be read around a call that runs later, so these bytes are `unconfirmed`.
-Status hand_over(void* theirs, const Arguments& call, DeviceId device, void* stream) {
+// Passes a call to NVIDIA's library. Its DMA counters cannot be sampled around a call that runs
+// later, so the bytes are reported as `unconfirmed`.
+Status submit_to_nvidia(void* nvidia_handle, const Arguments& call, DeviceId device, void* stream) {
   const Calls& nvidia = *process().nvidia();
   const auto start =
       call.direction == Direction::read ? nvidia.cuFileReadAsync : nvidia.cuFileWriteAsync;
@@ -139,8 +145,8 @@ Status hand_over(void* theirs, const Arguments& call, DeviceId device, void* str
   if (const unsigned flags = flags_of(stream); flags != 0)
     nvidia.cuFileStreamRegister(stream, flags);
   const size_t size = *call.size;
-  const Status status =
-      start(theirs, call.base, call.size, call.offset, call.skip, call.result, stream);
+  const Status status = start(nvidia_handle, call.base, call.size, call.offset, call.buffer_offset,
+                              call.result, stream);
   if (status.code != ok) return status;
   process().recorder.add(
       call.direction, device,
@@ -150,24 +156,24 @@ Status hand_over(void* theirs, const Arguments& call, DeviceId device, void* str
 
 Status submit(void* handle, const Arguments& call, void* stream) {
   expect(call.base != nullptr && call.size != nullptr && call.offset != nullptr &&
-         call.skip != nullptr && call.result != nullptr);
+         call.buffer_offset != nullptr && call.result != nullptr);
   auto file = process().files.find(handle);
   const DeviceId device = DeviceId::of(call.base);
-  if (void* theirs = file->handed_over(call.direction, device)) {
-    return hand_over(theirs, call, device, stream);
+  if (void* nvidia_handle = file->nvidia_handle_for(call.direction, device)) {
+    return submit_to_nvidia(nvidia_handle, call, device, stream);
   }
   cudaStreamCaptureStatus capture{};
-  check_cuda(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture),
-             "examine the stream");
+  device::cuda::check_cuda(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture),
+                           "examine the stream");
   expect(capture == cudaStreamCaptureStatusNone, async_not_supported);
 
   const auto operation =
       std::make_shared<Operation>(std::move(file), call, flags_of(stream), device);
-  const auto stage = Stage::lease(static_cast<cudaStream_t>(stream));
+  const auto bounce = BounceBuffer::lease(static_cast<cudaStream_t>(stream));
   if (device.is_host()) {
-    stage->then_wait_for([operation] { operation->move_whole(); });
+    bounce->enqueue_blocking([operation] { operation->transfer_whole(); });
   } else {
-    queue(operation, call.direction, *stage);
+    queue(operation, call.direction, *bounce);
   }
   return {};
 }
@@ -192,14 +198,14 @@ Status cuFileStreamDeregister(void* stream) {
   return {};
 }
 
-Status cuFileReadAsync(void* handle, void* base, size_t* size, off_t* offset, off_t* skip,
+Status cuFileReadAsync(void* handle, void* base, size_t* size, off_t* offset, off_t* buffer_offset,
                        ssize_t* result, void* stream) {
-  return submit(handle, {Direction::read, base, size, offset, skip, result}, stream);
+  return submit(handle, {Direction::read, base, size, offset, buffer_offset, result}, stream);
 }
 
-Status cuFileWriteAsync(void* handle, void* base, size_t* size, off_t* offset, off_t* skip,
+Status cuFileWriteAsync(void* handle, void* base, size_t* size, off_t* offset, off_t* buffer_offset,
                         ssize_t* result, void* stream) {
-  return submit(handle, {Direction::write, base, size, offset, skip, result}, stream);
+  return submit(handle, {Direction::write, base, size, offset, buffer_offset, result}, stream);
 }
 
 }  // namespace headrace::dropin

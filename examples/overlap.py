@@ -25,7 +25,7 @@ def sum_bytes(path: str) -> int:
             count = reads[lane].result().bytes
             with torch.cuda.stream(streams[lane]):
                 sums[lane] += buffers[lane][:count].sum()
-                # This returns at once, and its bytes land only after that kernel has ended.
+                # This returns at once, and its bytes arrive only after that kernel has ended.
                 reads[lane] = file.read(buffers[lane], offset + STREAMS * BLOCK)
     torch.cuda.synchronize()
     return int(sums.sum())

@@ -1,54 +1,48 @@
-# A layer is a folder. It sees the headers of the layers that it links, and of no others.
 add_library(headrace STATIC)
 add_library(headrace::headrace ALIAS headrace)
-
-function(headrace_layer name)
-  cmake_parse_arguments(layer "" "" "USES" ${ARGN})
-  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp ${name}/*.cu)
-  list(FILTER sources EXCLUDE REGEX ${unused_sources})
-  add_library(headrace_${name} OBJECT ${sources})
-  target_include_directories(headrace_${name} PUBLIC ${name} ${PROJECT_SOURCE_DIR}/include)
-  target_link_libraries(headrace_${name} PUBLIC ${layer_USES})
-  headrace_warnings(headrace_${name})
-  target_sources(headrace PRIVATE $<TARGET_OBJECTS:headrace_${name}>)
-endfunction()
 
 if(HEADRACE_HAS_CUDA)
   set(unused_sources "/no_cuda[.]cpp$")
   set(gpu_libraries CUDA::cudart_static)
 else()
-  set(unused_sources "/cuda_[a-z_]*[.](cpp|cu)$")
+  set(unused_sources "/device/cuda/")
 endif()
 
-headrace_layer(base USES fmt::fmt nlohmann_json::nlohmann_json)
-headrace_layer(codec USES headrace_base)
-headrace_layer(format USES headrace_codec)
-headrace_layer(cufile USES headrace_base)
-headrace_layer(telemetry USES headrace_base)
-headrace_layer(core USES headrace_codec headrace_telemetry)
-headrace_layer(store USES headrace_core headrace_cufile)
-headrace_layer(remote USES headrace_core)
-headrace_layer(device USES headrace_core ${gpu_libraries})
-headrace_layer(ops USES headrace_core headrace_format)
-headrace_layer(save USES headrace_ops)
-headrace_layer(dataset USES headrace_ops)
-headrace_layer(factory USES headrace_ops headrace_store headrace_remote headrace_device)
-headrace_layer(bench USES headrace_factory)
-headrace_layer(doctor USES headrace_bench)
-# Nothing in these is in a hurry, and they build in half the time.
-target_compile_options(headrace_remote PRIVATE $<$<CONFIG:Release>:-O1>)
-target_compile_options(headrace_doctor PRIVATE $<$<CONFIG:Release>:-O1>)
+# What the command, the extension, the drop-in and the tests need to include the folders of src.
+add_library(headrace_internal INTERFACE)
+target_include_directories(headrace_internal INTERFACE . ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(headrace_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_json)
 
-target_include_directories(headrace_base SYSTEM PRIVATE ${ISAL_INCLUDE_DIR})
-target_include_directories(headrace_codec SYSTEM PRIVATE ${LZ4_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR})
-target_include_directories(headrace_store SYSTEM PRIVATE ${URING_INCLUDE_DIR})
-target_include_directories(headrace_remote SYSTEM PRIVATE ${CURL_INCLUDE_DIR} ${CRYPTO_INCLUDE_DIR}
-                                                          ${PUGIXML_INCLUDE_DIR})
-target_include_directories(headrace_doctor SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
-if(HEADRACE_HAS_CUDA)
-  target_include_directories(headrace_telemetry SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-endif()
-target_compile_definitions(headrace_factory PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
+function(headrace_objects name)
+  list(TRANSFORM ARGN APPEND "/*.cpp" OUTPUT_VARIABLE cxx_patterns)
+  list(TRANSFORM ARGN APPEND "/*.cu" OUTPUT_VARIABLE cuda_patterns)
+  file(GLOB sources CONFIGURE_DEPENDS ${cxx_patterns} ${cuda_patterns})
+  list(FILTER sources EXCLUDE REGEX ${unused_sources})
+  add_library(${name} OBJECT ${sources})
+  target_link_libraries(${name} PRIVATE headrace_internal ${gpu_libraries})
+  target_include_directories(${name} SYSTEM PRIVATE
+                             ${ISAL_INCLUDE_DIR} ${LZ4_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR}
+                             ${URING_INCLUDE_DIR} ${CURL_INCLUDE_DIR} ${CRYPTO_INCLUDE_DIR}
+                             ${PUGIXML_INCLUDE_DIR} ${HWLOC_INCLUDE_DIR})
+  target_compile_definitions(${name} PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
+  headrace_target(${name})
+  target_sources(headrace PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+headrace_objects(headrace_data_path util node codec format format/* telemetry device device/* storage
+                 storage/local storage/cufile engine model checkpoint dataset)
+# The other backends wait for servers, and the tools touch no tensor's bytes. They build in half the
+# time at -O1.
+file(GLOB backends RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS storage/*)
+list(FILTER backends EXCLUDE REGEX "[.]|/(local|cufile)$")
+headrace_objects(headrace_control_path ${backends} tools tools/*)
+target_compile_options(headrace_control_path PRIVATE $<$<CONFIG:Release>:-O1>)
+
+# These stay objects of their own. Only the command may need hwloc, and the fuzzer replaces the
+# other two.
+set_source_files_properties(tools/doctor/probe_child.cpp tools/doctor/probe_topology.cpp
+                            storage/http/backoff.cpp storage/http/http_client.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 set_target_properties(headrace PROPERTIES LINKER_LANGUAGE CXX)
 target_compile_features(headrace PUBLIC cxx_std_20)

@@ -6,19 +6,18 @@ add_executable(headrace_tests
   support/test_model.cpp
   support/web_server.cpp
   ${test_sources})
-target_include_directories(headrace_tests PRIVATE support ${PROJECT_SOURCE_DIR}/src/dataset
-                           $<TARGET_PROPERTY:headrace_doctor,INCLUDE_DIRECTORIES>)
-target_link_libraries(headrace_tests PRIVATE headrace fmt::fmt GTest::gmock GTest::gtest_main)
+target_include_directories(headrace_tests PRIVATE support)
+target_link_libraries(headrace_tests PRIVATE headrace headrace_internal GTest::gmock GTest::gtest_main)
 # Checking a test's logic needs no speed, and optimising these takes minutes.
 target_compile_options(headrace_tests PRIVATE -Og)
-headrace_warnings(headrace_tests)
+headrace_target(headrace_tests)
 if(HEADRACE_HAS_CUDA)
   target_link_libraries(headrace_tests PRIVATE CUDA::cudart_static)
   target_compile_definitions(headrace_tests PRIVATE HEADRACE_HAS_CUDA)
 endif()
 
 add_library(fake_cufile MODULE support/fake_cufile.cpp)
-target_include_directories(fake_cufile PRIVATE ${PROJECT_SOURCE_DIR}/src/cufile)
+target_include_directories(fake_cufile PRIVATE ${PROJECT_SOURCE_DIR}/src)
 headrace_warnings(fake_cufile)
 add_dependencies(headrace_tests fake_cufile)
 

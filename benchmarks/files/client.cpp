@@ -18,8 +18,8 @@
 #include <thread>
 #include <vector>
 
-#include "abi.hpp"
-#include "handles.hpp"
+#include "storage/cufile/abi.hpp"
+#include "util/handles.hpp"
 
 namespace {
 
@@ -57,9 +57,9 @@ void check_block(const Case& one, const char* memory, std::size_t offset) {
 }
 
 // Each thread goes through its own share of the file, and makes at least one call.
-double measure(const cufile::Calls& calls, const Case& one) {
+double measure(const storage::cufile::Calls& calls, const Case& one) {
   const Descriptor file(open(one.path.c_str(), O_RDWR | (one.is_direct ? O_DIRECT : 0)));
-  cufile::Description description;
+  storage::cufile::Description description;
   description.handle.fd = file.get();
   void* handle = nullptr;
   expect(calls.cuFileHandleRegister(&handle, &description).code == 0, "register the file");
@@ -139,7 +139,7 @@ void serve_uring() {
 void serve(const char* path) {
   void* library = dlopen(path, RTLD_NOW);
   expect(library != nullptr && cudaSetDevice(0) == cudaSuccess, "load the library and start CUDA");
-  const cufile::Calls calls([&](const char* name) { return dlsym(library, name); });
+  const storage::cufile::Calls calls([&](const char* name) { return dlsym(library, name); });
   expect(calls.cuFileDriverOpen().code == 0, "open the driver");
   for (Case one; std::cin >> one.verb >> one.is_direct >> std::quoted(one.path) >> one.size >>
                  one.threads >> one.seconds;) {

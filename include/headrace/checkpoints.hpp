@@ -1,17 +1,16 @@
+// Saving and restoring the checkpoints of a training run. A run is a folder, and each numbered
+// checkpoint in it is a step.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "headrace/save.hpp"
 
 namespace headrace {
-
-namespace detail {
-class OpenStep;
-}
 
 struct CheckpointOptions {
   /// How many steps stay after a save. Stale steps and steps known to be damaged do not count,
@@ -24,9 +23,9 @@ struct CheckpointOptions {
 
 struct Restored {
   std::uint64_t step = 0;
-  std::filesystem::path folder;  ///< The step's own, which is a source for `load`.
+  std::filesystem::path folder;  ///< The step's folder, which `load` can read too.
   Metadata metadata;
-  /// Its `fallbacks` name what was passed over: "damaged_step", "stale_step" and
+  /// The report's `fallbacks` name what was passed over: "damaged_step", "stale_step" and
   /// "foreign_checkpoint".
   Report report;
 };
@@ -37,8 +36,8 @@ class Checkpoints {
   /// The folder is made by the first save.
   explicit Checkpoints(const std::filesystem::path& folder, CheckpointOptions options = {});
 
-  /// As save_async does, once this run's last save has ended. It replaces a step of that number,
-  /// and clears away what crashes have left. The option `max_shard_size` does not apply.
+  /// Saves a step as save_async would, once this run's previous save has ended. It replaces a step
+  /// of that number, and removes what crashed saves left. `max_shard_size` does not apply.
   Save save(std::uint64_t step, const std::map<std::string, Tensor>& tensors,
             const SaveOptions& options = {}) const;
 
@@ -47,9 +46,10 @@ class Checkpoints {
 
   /// Fills the targets from that step, or else from the last committed step that is not damaged.
   /// A step is stale, and is restored only by number, once a lower step was committed after it.
-  /// All of the step is verified before any target is written. It may hold more than the targets.
+  /// The whole step is verified before any target is written. It may hold more than the targets.
   ///
-  /// Unset only if no step was named and nothing in the folder looks like a checkpoint.
+  /// The result is unset only if no step was named and nothing in the folder looks like a
+  /// checkpoint.
   std::optional<Restored> restore(const std::map<std::string, Tensor>& targets,
                                   std::optional<std::uint64_t> step = std::nullopt,
                                   const LoadOptions& options = {}) const;
@@ -58,8 +58,7 @@ class Checkpoints {
   std::filesystem::path folder_of(std::uint64_t step) const;
 
  private:
-  friend class detail::OpenStep;
-  std::filesystem::path folder_;
+  std::string folder_;  // an absolute path or a URL
   CheckpointOptions options_;
 };
 

@@ -23,19 +23,20 @@ namespace headrace {
 /// How a raw file, or a .npy file of one dimension, is cut into records.
 struct RecordCut {
   Shape shape;
-  /// What the files hold. For raw ones, unset means the dtype of the options' `conversion`.
+  /// The dtype that the files hold. For raw files, unset means the dtype of `conversion`.
   std::optional<DType> dtype;
   std::uint64_t header = 0;   ///< The bytes before the first record of each raw file.
   std::uint64_t overlap = 0;  ///< How much of its first dimension a record shares with the next.
   bool drop_partial = false;  ///< Leaves out what follows a file's last whole record.
 };
 
-/// What becomes of stored elements: `(element - mean) / std` in F32, and then `dtype`.
+/// How stored elements are converted: `(element - mean) / std` in F32, and then to `dtype`.
 struct Conversion {
   std::optional<DType> dtype;
-  std::vector<float> mean;  ///< Each has no value, one, or one for every channel.
+  std::vector<float> mean;  ///< `mean` and `std` each have no value, one, or one per channel.
   std::vector<float> std;
-  /// Of a record; a negative one counts from the end. Unset means the only one of that size.
+  /// An axis of a record; a negative one counts from the end. Unset means the only axis that has as
+  /// many entries as `mean` or `std`.
   std::optional<std::int64_t> channel_axis;
 };
 
@@ -44,8 +45,8 @@ struct DatasetOptions {
   std::optional<DeviceId> device;
   bool shuffle = false;
   std::uint64_t seed = 0;
-  /// Unset, these come from `set_group`, or else from RANK and WORLD_SIZE in the environment, or
-  /// else are 0 and 1.
+  /// If unset, `rank` and `world_size` come from `set_group`, or else from RANK and WORLD_SIZE in
+  /// the environment, or else are 0 and 1.
   std::optional<std::uint64_t> rank;
   std::optional<std::uint64_t> world_size;
   /// Leaves out a last batch that would be short.
@@ -54,21 +55,22 @@ struct DatasetOptions {
   std::optional<std::uint64_t> largest_batch;
 
   std::optional<RecordCut> cut;
-  /// Among several fields, it takes only a dtype, which applies to the floats or to the integers.
+  /// For records with several fields, only `dtype` may be set. It then applies only to the float
+  /// fields if it is a float, and only to the integer fields if it is an integer.
   Conversion conversion;
-  /// By the field's name, instead of that.
+  /// Conversions by field name, which override `conversion`.
   std::map<std::string, Conversion> conversions;
 
   /// The most bytes of neighbouring records that stay together when they are shuffled. Unset means
   /// 320 KB, or what a loaded state used.
   std::optional<std::uint64_t> shuffle_block_bytes;
-  /// The bytes of such blocks whose records are then mixed.
+  /// The size of a shuffle window, whose blocks' records are permuted together.
   std::uint64_t shuffle_window_bytes = 128'000'000;
   /// The most bytes on the device for records that are read ahead. Unset means 512 MiB, or more
   /// where batches or windows are large.
   std::optional<std::uint64_t> memory_budget;
 
-  /// These four are as in LoadOptions.
+  /// `verify`, `require`, `engine` and `allocator` are as in LoadOptions.
   Verify verify = Verify::automatic;
   std::optional<Route> require;
   std::optional<Engine> engine;
@@ -77,26 +79,27 @@ struct DatasetOptions {
   std::function<void()> poll;
 };
 
-/// What one pass over an epoch did. Its `bytes` are those read, before any conversion.
+/// The report of one pass over an epoch. `bytes` is counted before conversion.
 struct DatasetReport : Report {
   std::uint64_t batches = 0;
   std::uint64_t records = 0;
-  double wait_seconds = 0;           ///< In which the consumer waited, and its stream had no work.
+  double wait_seconds = 0;           ///< The consumer waited and its stream was idle.
   double compute_seconds = 0;        ///< The rest of `seconds`.
-  double io_seconds = 0;             ///< In which something was being read.
+  double io_seconds = 0;             ///< At least one read was in flight.
   double overlap_factor = 0;         ///< (compute + I/O - wall) / min(compute, I/O), from 0 to 1.
   std::string limit;                 ///< "storage" or "compute", whichever took longer.
-  std::uint64_t prefetch_bytes = 0;  ///< How far ahead it reads by now,
-  std::uint64_t read_bytes = 0;      ///< and how much at a time.
+  std::uint64_t prefetch_bytes = 0;  ///< The current read-ahead distance.
+  std::uint64_t read_bytes = 0;      ///< The current size of one read.
 
-  /// With a Report's keys too.
+  /// Includes the keys of Report::to_json.
   std::string to_json() const;  // NOLINT(bugprone-derived-method-shadowing-base-method)
 };
 
-/// Where a dataset is in its epoch, and what its order depends on. Every rank has the same.
+/// A dataset's position in its epoch, and what its order depends on. It is equal on every rank.
 using DatasetState = std::map<std::string, std::uint64_t>;
 
-/// One thread at a time takes batches, sets the epoch or restores. Any may call the rest meanwhile.
+/// Only one thread at a time may take batches, set the epoch or load a state. Any thread may call
+/// the other methods meanwhile.
 class Dataset {
  public:
   /// Checks every shard. Each path is a file, a folder or a glob, and may be a URL.
@@ -105,35 +108,35 @@ class Dataset {
   Dataset& operator=(Dataset&&) noexcept;
   ~Dataset();
 
-  /// One record's tensors as they are delivered, in name order. That of an array has no name.
+  /// The tensors of one record as they are delivered, sorted by name. An array's field has no name.
   const std::vector<TensorInfo>& fields() const;
-  /// In one epoch of one rank; with `largest_batch`, at most.
+  /// The number of batches in one epoch of one rank. With `largest_batch` it is an upper bound.
   std::uint64_t batches() const;
 
-  /// A tensor for each field, or none at the end of the epoch; the call after that starts the next
-  /// epoch. Tensors from an allocator are filled by the next work on `stream`, and others
-  /// before this returns. A failed read is thrown until `stop`.
+  /// Returns a tensor for each field, or nothing at the end of the epoch; the call after that
+  /// starts the next epoch. Tensors from an allocator are ready for the next work on `stream`, and
+  /// others when this returns. After a failed read, every call throws until `stop`.
   std::vector<Tensor> next(Stream stream = nullptr);
-  /// Ends the pass, and frees its memory, threads and files. Its state still says how far it came.
+  /// Ends the pass, and frees its memory, threads and files. `state_dict` keeps its position.
   void stop();
 
-  // These five stop the pass.
+  // The next five methods stop a running pass.
 
   /// Moves to where the next pass begins, as `next` does after `stop`: a state that was just
   /// loaded, the next epoch if the last batch was taken, or else the start of this epoch.
   void rewind();
-  /// Setting the epoch that was just restored keeps the place in it.
+  /// Setting the epoch of a state that was just loaded keeps the position in it.
   void set_epoch(std::uint64_t epoch);
-  /// Gives this process's place in a group that was made without RANK and WORLD_SIZE.
+  /// Sets this process's rank, for a group that was created without RANK and WORLD_SIZE.
   void set_group(std::uint64_t rank, std::uint64_t world_size);
-  /// Makes this one of several copies that divide the rank's batches. Each of its passes then takes
-  /// a new epoch, finished or not.
+  /// Makes this dataset one of several copies that divide the rank's batches. Each pass then starts
+  /// a new epoch, whether or not the last one finished.
   void set_worker(std::uint64_t worker, std::uint64_t workers);
   void load_state_dict(const DatasetState& state);
 
   DatasetState state_dict() const;
 
-  /// Of the pass that is running, or else of the latest.
+  /// The report of the running pass, or else of the latest one.
   DatasetReport report() const;
 
  private:

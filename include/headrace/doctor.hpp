@@ -11,7 +11,7 @@
 namespace headrace {
 
 namespace detail {
-struct VerdictText;
+struct VerdictAccess;
 }
 
 struct Finding {
@@ -28,34 +28,35 @@ struct GpuDrivePair {
   std::string relation;  ///< "same_switch", "same_root", "same_socket" or "cross_socket".
 };
 
-/// What is unset is unknown.
+/// The doctor's result. An unset member means unknown.
 class Verdict {
  public:
-  std::optional<bool> direct;     ///< True only where a real read went by DMA.
+  std::optional<bool> direct;     ///< True only if a real read went by DMA.
   std::optional<bool> pays;       ///< Whether DMA would be faster than the other routes.
-  std::string summary;            ///< Both of those and the first blocker, in a few lines.
-  std::vector<Finding> findings;  ///< The gravest first.
+  std::string summary;            ///< Both answers and the first blocker, in a few lines.
+  std::vector<Finding> findings;  ///< The most severe first.
   std::vector<GpuDrivePair> pairs;
 
-  /// All that was found, which is more than these, as the command prints it with --json.
+  /// The full result, with more fields than this class, as `headrace doctor --json` prints it.
   std::string to_json() const { return json_; }
 
  private:
-  friend struct detail::VerdictText;
+  friend struct detail::VerdictAccess;
   std::string json_;
 };
 
 struct DoctorOptions {
-  /// The `headrace` command, which examines the node in a process of its own. A bare name is looked
-  /// for on the PATH.
+  /// The `headrace` program, which the doctor runs as a child process to probe the node. A bare
+  /// name is searched for on the PATH.
   std::filesystem::path command = "headrace";
-  /// The seconds that each step of that process may take.
+  /// The time limit for each step of the child process, in seconds.
   double deadline = 15;
   /// Called about 20 times a second. Throw from it to stop.
   std::function<void()> poll;
 };
 
-/// It changes nothing, and needs neither root nor a GPU.
+/// Diagnoses the node and the storage under `path`. Changes nothing, and needs neither root nor a
+/// GPU.
 Verdict doctor(const std::filesystem::path& path = ".", const DoctorOptions& options = {});
 
 }  // namespace headrace

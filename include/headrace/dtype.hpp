@@ -34,10 +34,10 @@ enum class DType : std::uint8_t {
 
 /// The name that safetensors uses, such as "BF16".
 std::string_view to_string(DType dtype);
-/// Unset if none has that name.
+/// The dtype with that name in safetensors. Unset if there is none.
 std::optional<DType> find_dtype(std::string_view name);
 
-/// The width of one element. The F4 and F6 types are packed, with no padding.
+/// The bits in one element. F4 and F6 are sub-byte types, stored with no padding.
 unsigned bit_width(DType dtype);
 
 }  // namespace headrace

@@ -31,31 +31,34 @@ struct FileRange {
 };
 
 struct TransferOptions {
-  /// No byte moves before the work now queued on it has ended. Null is a GPU's default stream, and
-  /// nothing for host memory. Unset waits for nothing. Later work on it does not wait.
+  /// No byte moves before the work now queued on this stream has ended. Null means a GPU's default
+  /// stream, and no stream for host memory. Unset waits for nothing. Later work on the stream does
+  /// not wait for the transfer.
   std::optional<Stream> stream = Stream();
-  /// Sends every byte by this route, or fails. Parts of blocks are exempt, in a write and in a
-  /// direct read of the file's last block.
+  /// Sends every byte by this route, or fails. Partial blocks are exempt in a write, and so is the
+  /// file's last block in a direct read.
   std::optional<Route> require;
-  /// Says that `result` follows at once, so that this thread may do the work of a small transfer.
+  /// Says that `result` follows at once, so that the calling thread may start the work of a small
+  /// transfer.
   bool will_wait = false;
 };
 
-/// A read or write under way. It holds the file open, and the buffers' owners. Any thread may use
-/// it. Its destructor waits for its end.
+/// A read or write in progress. It keeps the file open and the buffers' owners alive. Any thread
+/// may use it. The destructor waits for the transfer to end.
 class [[nodiscard]] FileTransfer {
  public:
   FileTransfer(FileTransfer&&) noexcept;
   FileTransfer& operator=(FileTransfer&&) noexcept;
   ~FileTransfer();
 
-  /// The bytes of each range. A read's are short at the end of the file, as it was at the call.
+  /// The bytes that each range moves. A read stops at the end of the file, as that was at the call.
   const std::vector<std::uint64_t>& counts() const;
   bool done() const;
-  /// Waits, and gives the report or throws the first error. Either way no byte is still moving.
+  /// Waits, and returns the report or throws the first error. Either way no byte is still moving.
   /// `poll` is called about 20 times a second; throwing from it cancels the transfer.
   Report result(const std::function<void()>& poll = nullptr);
-  /// Stops what has not started and waits for the rest. Unless it had ended, `result` then throws.
+  /// Stops what has not started and waits for the rest. Unless the transfer had ended, `result`
+  /// then throws.
   void cancel();
 
  private:
@@ -67,11 +70,11 @@ class [[nodiscard]] FileTransfer {
 
 /// An open file. Copies share it, and it closes with the last of them and of its transfers.
 ///
-/// Any number of threads may use it. Transfers may run in any order, so those that overlap, in the
-/// file or in memory, must wait for each other unless both only read it.
+/// Any number of threads may use it. Transfers may run in any order. So if two overlap, in the file
+/// or in memory, and either writes to the overlap, wait for one before starting the other.
 class File {
  public:
-  /// Unless it names an engine, the shared one serves it.
+  /// Without an `engine`, the file uses Engine::shared().
   explicit File(const std::filesystem::path& path, OpenMode mode = OpenMode::read,
                 const std::optional<Engine>& engine = std::nullopt);
 
@@ -81,16 +84,17 @@ class File {
                     const TransferOptions& options = {}) const;
   FileTransfer write(const Region& buffer, std::uint64_t offset,
                      const TransferOptions& options = {}) const;
-  /// The ranges may be in any order, and on different devices. Near ones share a read.
+  /// Reads many ranges, in any order and on any devices. Nearby ranges share one read.
   FileTransfer readv(std::span<const FileRange> ranges, const TransferOptions& options = {}) const;
-  /// The same, but it is an error if they overlap in the file.
+  /// Writes many ranges. It is an error if they overlap in the file.
   FileTransfer writev(std::span<const FileRange> ranges, const TransferOptions& options = {}) const;
 
   /// Makes the writes that have ended durable.
   void sync() const;
 
-  /// While the result lives, DMA reaches the buffer itself and not a slot, for every file of this
-  /// engine. It pays for a buffer that is used many times. Null where there is no direct path.
+  /// Registers a GPU buffer with cuFile. While the result lives, DMA reaches the buffer itself
+  /// instead of a staging slot, for every file of this engine. That pays for a buffer that is used
+  /// many times. Null if there is no direct path.
   [[nodiscard]] std::shared_ptr<void> register_buffer(const Region& buffer) const;
 
  private:

@@ -3,8 +3,8 @@
 //   auto model = headrace::load("model.safetensors");  // onto the current GPU
 //   const std::byte* weights = model.tensors.at("lm_head.weight").memory.data;
 //
-// Every job returns only when its bytes have landed, so any stream may then use them. When one
-// throws, nothing is still being written.
+// Every job returns only when its bytes have been written, so any stream may then use them. When
+// one throws, nothing is still being written.
 #pragma once
 
 #include <concepts>
@@ -54,7 +54,7 @@ class Allocator {
   virtual std::vector<Region> allocate(std::span<const TensorInfo> tensors) = 0;
   /// Sees all of a load before anything is allocated, and may throw to refuse it.
   virtual void admit(std::span<const TensorInfo> /*tensors*/) {}
-  /// Bytes that it could hand out although the device counts them as used.
+  /// Bytes that the allocator could hand out although the device counts them as used.
   virtual std::uint64_t reusable_bytes() { return 0; }
 };
 
@@ -73,12 +73,12 @@ struct LoadOptions {
   std::optional<std::vector<std::string>> names;
   /// Where set, only the names that it accepts are loaded.
   std::function<bool(const std::string& name)> filter;
-  /// The part to load of each tensor named here: one Slice for each leading dimension.
+  /// The slice to load of each tensor named here: one Slice for each leading dimension.
   std::map<std::string, std::vector<Slice>> slices;
   Verify verify = Verify::automatic;
   /// Sends every byte by this route, or fails.
   std::optional<Route> require;
-  /// No byte lands before the work now queued on this stream has ended. For host memory, null
+  /// No byte is written before the work now queued on this stream has ended. For host memory, null
   /// means no stream; name the default one there as cudaStreamLegacy.
   Stream stream = nullptr;
   /// Unset means Engine::shared().

@@ -9,7 +9,7 @@
 
 namespace headrace {
 
-/// What signs requests to S3.
+/// The keys that sign requests to S3.
 struct Credentials {
   std::string access_key_id;
   std::string secret_access_key;
@@ -34,9 +34,10 @@ struct Options {
   std::optional<std::uint64_t> queue_depth;
   /// The most bytes on each GPU that save_async may keep for snapshots. The default is none.
   std::optional<std::uint64_t> snapshot_gpu_budget;
-  /// The same in host memory. The default is a quarter of what is available, over the node's ranks.
+  /// The most bytes of host memory that save_async may keep for snapshots. The default is a quarter
+  /// of the available memory, divided among the node's ranks.
   std::optional<std::uint64_t> snapshot_host_budget;
-  /// False reads with a pool of threads instead.
+  /// False reads with a pool of threads instead of io_uring.
   std::optional<bool> io_uring;
   /// False never picks the `mapped` route unless it is required.
   std::optional<bool> mapped;
@@ -59,12 +60,12 @@ struct Options {
   std::optional<std::string> cache_dir;
   /// The most bytes in that folder. The default is half of its file system.
   std::optional<std::uint64_t> cache_size;
-  /// These three beat AWS's variables and profile.
+  /// These three override AWS's environment variables and profile.
   std::optional<std::string> s3_endpoint;
   std::optional<std::string> s3_region;
   std::optional<bool> s3_path_style;
-  /// Gives the credentials for S3. It is called on a thread of its own: at first, before they
-  /// expire, and when a server refuses them.
+  /// Returns the credentials for S3. It is called on a separate thread: on first use, before the
+  /// credentials expire, and when a server refuses them.
   std::function<Credentials()> credentials;
 
   /// Sets an option from text, such as ("pinned_budget", "16MiB"). An unknown key is an error

@@ -1,3 +1,4 @@
+// Reading a model one tensor at a time, as safetensors' safe_open does.
 #pragma once
 
 #include <filesystem>
@@ -18,7 +19,7 @@ class Reader {
  public:
   /// Reads and checks the headers. The options `names`, `filter` and `slices` do not apply, and
   /// each read names its own `stream`. `progress` gets a total of 0.
-  explicit Reader(const Source& source, LoadOptions options = {});
+  explicit Reader(const Source& source, const LoadOptions& options = {});
   Reader(Reader&&) noexcept;
   Reader& operator=(Reader&&) noexcept;
   ~Reader();
@@ -44,8 +45,8 @@ class Reader {
 };
 
 /// Opens a source as the safetensors package does.
-inline Reader safe_open(const Source& source, LoadOptions options = {}) {
-  return Reader(source, std::move(options));
+inline Reader safe_open(const Source& source, const LoadOptions& options = {}) {
+  return Reader(source, options);
 }
 
 }  // namespace headrace

@@ -23,7 +23,7 @@ std::string_view to_string(Route route);
 /// Throws if no route has that name.
 Route parse_route(std::string_view name);
 
-/// Why something went as it did. `code` is for programs; the other two are for people.
+/// An explanation in a report. `code` is for programs; `message` and `fix` are for people.
 struct Reason {
   std::string code;
   std::string message;
@@ -33,22 +33,36 @@ struct Reason {
 /// What a job did.
 struct Report {
   std::uint64_t bytes = 0;          ///< Delivered into memory, or written.
-  std::uint64_t storage_bytes = 0;  ///< Read or written for that, not counting headers.
+  std::uint64_t storage_bytes = 0;  ///< Read from or written to storage, without headers.
   double seconds = 0;
   double cpu_seconds = 0;  ///< Used by the whole process during the job.
   std::string device;
-  unsigned threads = 0;                   ///< That copied from the page cache.
+  unsigned threads = 0;                   ///< The engine's threads that could copy.
   std::map<Route, std::uint64_t> routes;  ///< Sums to `bytes`.
-  bool verified = false;                  ///< Whether all was checked against checksums.
+  bool verified = false;                  ///< Whether every byte was checked against checksums.
   std::vector<Reason> not_direct;
   std::vector<Reason> fallbacks;  ///< What the node refused, and what was done about it.
 
   std::vector<std::string> missing;     ///< load_into: targets that the source lacks.
   std::vector<std::string> unexpected;  ///< load_into: tensors that have no target.
-  /// save_async: the bytes by where they waited, which is "gpu", "pinned", "host" or "streamed".
+  /// save_async: the bytes by where the snapshot held them: "gpu", "pinned", "host" or "streamed".
   std::map<std::string, std::uint64_t> snapshot;
   /// The bytes that came from packed files, by where they were decoded: "cpu" or "gpu".
   std::map<std::string, std::uint64_t> decoded;
+
+  /// How the work of another report relates to this one's.
+  enum class Merge : std::uint8_t {
+    /// It moved other bytes, afterwards. Bytes, routes and times add up, and devices, reasons and
+    /// `missing` are joined. The result is `verified`, and a tensor is `unexpected`, only if so in
+    /// both. `threads` is the greater, and `snapshot` the later one that is not empty.
+    next_step,
+    /// It moved the same bytes over another hop, such as the writes of a copy. Only its fallbacks
+    /// are added, so that no byte counts twice.
+    same_bytes,
+  };
+
+  /// Makes this the report of both. A reason of `other` is added only if its code is new.
+  void merge(const Report& other, Merge relation = Merge::next_step);
 
   /// One JSON object, in ASCII, with the members' names as keys.
   std::string to_json() const;

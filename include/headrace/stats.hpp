@@ -12,12 +12,13 @@ namespace headrace {
 
 struct Histogram {
   std::vector<double> bounds;
-  /// `counts[i]` values were at most `bounds[i]`, and over the bound before. The last is the rest.
+  /// `counts[i]` values were over `bounds[i - 1]` and at most `bounds[i]`. The last count is of the
+  /// values over every bound.
   std::vector<std::uint64_t> counts;
   double sum = 0;
 };
 
-/// What has moved one way between one mount and one device, by one route.
+/// The traffic between one mount and one device, in one direction, by one route.
 struct Traffic {
   std::string device;
   std::string mount;
@@ -46,7 +47,7 @@ struct Stats {
   std::uint64_t bytes = 0;
   std::uint64_t operations = 0;
   std::map<Route, std::uint64_t> routes;            ///< Sums to `bytes`.
-  std::map<std::string, std::uint64_t> devices;     ///< So does this.
+  std::map<std::string, std::uint64_t> devices;     ///< Sums to `bytes`.
   std::map<std::string, std::uint64_t> not_direct;  ///< Bytes, by the code of the reason.
   double not_direct_share = 0;
   std::vector<Traffic> traffic;
@@ -56,8 +57,9 @@ struct Stats {
   std::vector<PoolUse> pools;
   double user_seconds = 0;  ///< CPU time of Headrace's own threads.
   double system_seconds = 0;
-  double caller_wait_seconds = 0;  ///< That threads waited for reads.
-  /// The part of that in which the caller's GPU stream had ended all that came before the read.
+  double caller_wait_seconds = 0;  ///< The time that threads waited for reads.
+  /// The share of `caller_wait_seconds` in which the caller's GPU stream had ended all the work
+  /// that preceded the read.
   double stream_wait_seconds = 0;
 
   std::vector<Reason> diagnoses;
@@ -68,7 +70,7 @@ struct Stats {
   std::string to_prometheus() const;
 };
 
-/// Any thread may call it, while transfers run.
+/// Collects the counters. Any thread may call it, even while transfers run.
 Stats stats();
 
 }  // namespace headrace

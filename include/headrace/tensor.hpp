@@ -22,7 +22,7 @@ class DeviceId {
   static DeviceId from_ordinal(int ordinal) { return ordinal < 0 ? DeviceId() : cuda(ordinal); }
   /// The calling thread's current GPU. Throws where there is none.
   static DeviceId current_gpu();
-  /// Where an address lies. It does not start CUDA.
+  /// The device that holds an address. It does not start CUDA.
   static DeviceId of(const void* address);
   /// Reads "cpu", "cuda:N", or "cuda" for the current GPU.
   static DeviceId parse(std::string_view name);
@@ -65,7 +65,7 @@ struct Tensor {
   DType dtype = DType::u8;
   Shape shape;
   Region memory;
-  /// In bytes, one a dimension, and possibly negative. Empty means dense and row-major.
+  /// In bytes, one for each dimension, and possibly negative. Empty means dense and row-major.
   std::vector<std::int64_t> strides;
   /// Where element [0, 0, ...] lies in `memory`, in bytes.
   std::uint64_t offset = 0;

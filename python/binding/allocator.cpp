@@ -3,7 +3,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <map>
+
 #include "headrace/error.hpp"
+#include "util/arithmetic.hpp"
 #include "values.hpp"
 
 namespace headrace::python {
@@ -19,7 +22,7 @@ struct DropReference {
 
 // Gives a framework's failure the tensor's name. KeyboardInterrupt and its like pass through.
 template <class Call>
-auto on_behalf_of(const TensorInfo& tensor, Call call) {
+auto naming_tensor_on_error(const TensorInfo& tensor, Call call) {
   try {
     return call();
   } catch (const nb::python_error& error) {
@@ -33,7 +36,6 @@ auto on_behalf_of(const TensorInfo& tensor, Call call) {
 
 // Faulting small pages in costs more than the copy that fills them.
 void ask_for_huge_pages(const Region& region) {
-  constexpr std::uint64_t huge_page = std::uint64_t{2} << 20U;
   void* start = region.data;
   std::size_t size = region.size;
   if (std::align(huge_page, huge_page, start, size) != nullptr) {
@@ -41,15 +43,15 @@ void ask_for_huge_pages(const Region& region) {
   }
 }
 
-// Tells the framework of the next tensors, and gives their number. They may come to share memory
-// that goes back to the driver only as a whole, so a run is bounded.
+// Tells the framework the sizes of the next tensors, and returns how many those are. They may share
+// one block that goes back to the driver only as a whole, so their total is bounded.
 std::size_t announce(const nb::object& framework, std::span<const TensorInfo> tensors) {
-  constexpr std::uint64_t least_run = std::uint64_t{64} << 20U;
-  constexpr std::uint64_t full_run = std::uint64_t{1} << 30U;
+  constexpr std::uint64_t min_run_bytes = 64 * MiB;
+  constexpr std::uint64_t max_run_bytes = 1024 * MiB;
   std::size_t count = 0;
   std::uint64_t bytes = 0;
-  while (count < tensors.size() && bytes < full_run) bytes += tensors[count++].bytes();
-  if (bytes >= least_run) {
+  while (count < tensors.size() && bytes < max_run_bytes) bytes += tensors[count++].bytes();
+  if (bytes >= min_run_bytes) {
     nb::list sizes;
     for (const TensorInfo& tensor : tensors.first(count)) sizes.append(tensor.bytes());
     framework.attr("expect")(sizes);
@@ -57,14 +59,26 @@ std::size_t announce(const nb::object& framework, std::span<const TensorInfo> te
   return count;
 }
 
-}  // namespace
+class FrameworkAllocator final : public Allocator {
+ public:
+  FrameworkAllocator(nb::object framework, DeviceId device)
+      : framework_(std::move(framework)), device_(device) {}
 
-FrameworkAllocator::FrameworkAllocator(nb::object framework, DeviceId device)
-    : framework_(std::move(framework)), device_(device) {}
+  std::vector<Region> allocate(std::span<const TensorInfo> tensors) override;
+  void admit(std::span<const TensorInfo> tensors) override;
+  std::uint64_t reusable_bytes() override;
+
+ private:
+  nb::object native_dtype(const TensorInfo& tensor);
+
+  nb::object framework_;
+  DeviceId device_;
+  std::map<DType, nb::object> dtypes_;  // guarded by the GIL
+};
 
 nb::object FrameworkAllocator::native_dtype(const TensorInfo& tensor) {
   if (const auto known = dtypes_.find(tensor.dtype); known != dtypes_.end()) return known->second;
-  nb::object dtype = on_behalf_of(
+  nb::object dtype = naming_tensor_on_error(
       tensor, [&] { return framework_.attr("native_dtype")(dtype_name(tensor.dtype)); });
   dtypes_.emplace(tensor.dtype, dtype);
   return dtype;
@@ -86,7 +100,7 @@ std::vector<Region> FrameworkAllocator::allocate(std::span<const TensorInfo> ten
     if (regions.size() == announced) announced += announce(framework_, tensors.subspan(announced));
     const nb::object dtype = native_dtype(tensor);
     const nb::object made =
-        on_behalf_of(tensor, [&] { return make(dtype, shape_tuple(tensor.shape)); });
+        naming_tensor_on_error(tensor, [&] { return make(dtype, shape_tuple(tensor.shape)); });
     nb::object array = made[0];
     regions.push_back({from_address<std::byte>(nb::cast<std::uintptr_t>(made[1])), tensor.bytes(),
                        device_, std::shared_ptr<PyObject>(array.release().ptr(), DropReference())});
@@ -98,6 +112,15 @@ std::vector<Region> FrameworkAllocator::allocate(std::span<const TensorInfo> ten
 std::uint64_t FrameworkAllocator::reusable_bytes() {
   const nb::gil_scoped_acquire held;
   return nb::cast<std::uint64_t>(framework_.attr("reusable_bytes")());
+}
+
+}  // namespace
+
+std::shared_ptr<Allocator> framework_allocator(nb::object framework, DeviceId device) {
+  return {new FrameworkAllocator(std::move(framework), device), [](Allocator* allocator) {
+            const nb::gil_scoped_acquire held;
+            delete allocator;
+          }};
 }
 
 nb::object to_python(const Tensor& tensor) {

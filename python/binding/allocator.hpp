@@ -1,9 +1,9 @@
+// New tensors that a Python framework allocates and Headrace fills.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
-#include <cstdint>
-#include <map>
+#include <memory>
 
 #include "headrace/load.hpp"
 
@@ -11,26 +11,12 @@ namespace headrace::python {
 
 namespace nb = nanobind;
 
-/// Asks a framework (see headrace/_frameworks/base.py) for each tensor. It takes the GIL itself.
-class FrameworkAllocator final : public Allocator {
- public:
-  /// Made and destroyed with the GIL held.
-  FrameworkAllocator(nb::object framework, DeviceId device);
+/// An Allocator that asks a framework adapter (see headrace/_frameworks/base.py) for each tensor.
+/// This call needs the GIL. The allocator takes it itself, in its destructor too.
+std::shared_ptr<Allocator> framework_allocator(nb::object framework, DeviceId device);
 
-  std::vector<Region> allocate(std::span<const TensorInfo> tensors) override;
-  void admit(std::span<const TensorInfo> tensors) override;
-  std::uint64_t reusable_bytes() override;
-
- private:
-  nb::object native_dtype(const TensorInfo& tensor);
-
-  nb::object framework_;
-  DeviceId device_;
-  std::map<DType, nb::object> dtypes_;  // guarded by the GIL
-};
-
-/// The framework's tensor that a FrameworkAllocator made for this one; or, where Headrace
-/// allocated it, an object that offers it by DLPack. Needs the GIL.
+/// The framework's tensor that such an allocator made for this one; or, where Headrace allocated
+/// it, an object that offers it by DLPack. Needs the GIL.
 nb::object to_python(const Tensor& tensor);
 
 }  // namespace headrace::python

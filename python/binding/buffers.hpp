@@ -25,7 +25,7 @@ class Ranges {
 
   std::span<const FileRange> all() const { return ranges_; }
   const nb::list& owners() const { return owners_; }
-  /// That of the buffers that have one. Throws unless they agree.
+  /// The current stream of the buffers that have one. Throws unless they agree.
   std::uintptr_t current_stream() const;
 
  private:

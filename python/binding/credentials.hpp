@@ -8,7 +8,8 @@
 
 namespace headrace::python {
 
-/// For the option `credentials`. Any thread may call the result, copy it or let go of it.
+/// Wraps a Python callable as the option `credentials`. Any thread may call, copy or destroy the
+/// result.
 std::function<Credentials()> credentials_from(nanobind::object callback);
 
 /// Has the engine ask botocore and huggingface_hub, where those are installed.

@@ -8,8 +8,8 @@
 
 #include "allocator.hpp"
 #include "headrace/dataset.hpp"
-#include "headrace/detail/glob.hpp"
 #include "interpreter.hpp"
+#include "util/glob.hpp"
 #include "values.hpp"
 
 namespace headrace::python {
@@ -59,7 +59,6 @@ void open(Dataset* self, const std::vector<nb::bytes>& paths, std::uint64_t batc
   options.require = request.require;
   options.engine = request.engine;
   options.allocator = request.allocator;
-  options.poll = check_interrupts;
   new (self) Dataset(without_gil([&] { return Dataset(shards, batch, options); }));
 }
 
@@ -103,7 +102,7 @@ void bind_dataset(nb::module_& module) {
              without_gil([&] { self.load_state_dict(state); });
            })
       .def("state_dict", &Dataset::state_dict)
-      .def("report", [](const Dataset& self) { return self.report().to_json(); });
+      .def("report", [](const Dataset& self) { return self.report(); });
 }
 
 }  // namespace headrace::python

@@ -19,11 +19,11 @@ struct Api {
   int (*current_stream)(std::int32_t device_type, std::int32_t device, void** stream);
 };
 
-// The GIL guards both. The type is kept for good, and its table lives as long as the process.
+// The GIL guards both. The type is never released, and its table lives as long as the process.
 PyObject* trusted_type = nullptr;
 const Api* api = nullptr;
 
-// 0 unless it is contiguous.
+// The tensor's size in bytes, or 0 unless it is contiguous.
 std::uint64_t dense_bytes(const nb::dlpack::dltensor& tensor) {
   std::int64_t elements = 1;
   for (std::int32_t d = tensor.ndim; d-- > 0; elements *= tensor.shape[d]) {
@@ -37,8 +37,8 @@ bool may_lack_storage(const nb::dlpack::dltensor& tensor) {
   return reinterpret_cast<std::uintptr_t>(tensor.data) < std::uintptr_t{1} << 36U;
 }
 
-// DLPack does not tell a conjugate, or its negated imaginary part. Asking lets go of the GIL, which
-// busy threads pay for dearly, so integers are not asked.
+// DLPack does not mark PyTorch's lazily conjugated or negated views. Calling is_neg releases the
+// GIL, which is slow when other threads are busy, so it is skipped for integers.
 bool may_be_lazy(nb::handle buffer, const nb::dlpack::dltensor& tensor) {
   using Code = nb::dlpack::dtype_code;
   const auto code = static_cast<Code>(tensor.dtype.code);

@@ -13,13 +13,15 @@ namespace headrace::python {
 
 struct StreamedRegion {
   Region region;
-  std::uintptr_t stream = 0;  ///< The current one, for a GPU.
+  std::uintptr_t stream = 0;  ///< The framework's current stream, for a GPU.
 };
 
-/// Says that objects of exactly this type are mutable, and may be asked if it has the API.
+/// Declares that objects of exactly this type are mutable, so that `exchanged_memory` may use the
+/// API on them if the type has it. Only the first call counts.
 void trust_exchange_of(nanobind::handle type);
 
-/// The memory of a plain, contiguous object of that type. Anything in doubt gives nothing.
+/// The memory of a plain, contiguous object of the trusted type. Unset for any other object, and
+/// whenever in doubt.
 std::optional<StreamedRegion> exchanged_memory(nanobind::handle buffer);
 
 }  // namespace headrace::python

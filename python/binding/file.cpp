@@ -13,8 +13,9 @@
 namespace headrace::python {
 namespace {
 
-// Once its outcome is known it keeps only that, and lets go of the buffers and the file. The GIL
-// guards it. The engine's threads never need the GIL, so it may wait for them with that held.
+// A FileTransfer for Python. Once the outcome is known it keeps only that, and releases the buffers
+// and the file. The GIL guards it. The engine's threads never need the GIL, so the destructor may
+// wait for them with the GIL held.
 class HeldTransfer {
  public:
   HeldTransfer(nb::object buffers, FileTransfer transfer)
@@ -25,19 +26,18 @@ class HeldTransfer {
   bool done() const { return !running_ || running_->transfer.done(); }
 
   bool has_succeeded() {
-    if (running_ && done()) settle([&] { return running_->transfer.result(); });
+    if (running_ && done()) store_outcome([&] { return running_->transfer.result(); });
     return !running_ && !error_;
   }
 
   void wait() {
     if (const auto running = running_) {
-      settle(
-          [&] { return without_gil([&] { return running->transfer.result(check_interrupts); }); });
+      store_outcome([&] { return without_gil([&] { return running->transfer.result(); }); });
     }
     if (error_) std::rethrow_exception(error_);
   }
 
-  std::string report() const { return report_.to_json(); }
+  Report report() const { return report_; }
 
   void cancel() {
     if (const auto running = running_) without_gil([&] { running->transfer.cancel(); });
@@ -51,7 +51,7 @@ class HeldTransfer {
   };
 
   template <class Wait>
-  void settle(Wait wait) {
+  void store_outcome(Wait wait) {
     try {
       report_ = wait();
     } catch (const Error&) {

@@ -6,28 +6,28 @@
 #include <chrono>
 #include <thread>
 
-#include "headrace/error.hpp"
+#include "util/error.hpp"
 
 namespace headrace::python {
 namespace {
 
 std::atomic<int> running_jobs = 0;
-std::atomic<int> visitors = 0;
+std::atomic<int> threads_delaying_exit = 0;
 std::atomic<std::thread::id> exiting_thread;
 
-// A thread that is sent away drops its tensors. PyTorch releases the GIL for that, and aborts the
-// process if Python has ended meanwhile. So exit waits until the thread is gone.
-struct Leaver {
-  Leaver() { ++visitors; }
-  Leaver(const Leaver&) = delete;
-  Leaver& operator=(const Leaver&) = delete;
-  ~Leaver() { --visitors; }
+// A thread that gets SystemExit frees its tensors. PyTorch releases the GIL for that, and aborts
+// the process if Python has ended meanwhile. So the exit waits until the thread is gone.
+struct EndingThread {
+  EndingThread() { ++threads_delaying_exit; }
+  EndingThread(const EndingThread&) = delete;
+  EndingThread& operator=(const EndingThread&) = delete;
+  ~EndingThread() { --threads_delaying_exit; }
 };
 
-void leave_if_exiting() {
+void raise_if_exiting() {
   const std::thread::id exiting = exiting_thread;
   if (exiting == std::thread::id() || exiting == std::this_thread::get_id()) return;
-  thread_local const Leaver leaver;
+  thread_local const EndingThread ending;
   PyErr_SetNone(PyExc_SystemExit);
   throw nb::python_error();
 }
@@ -35,7 +35,8 @@ void leave_if_exiting() {
 void end_other_jobs() {
   exiting_thread = std::this_thread::get_id();
   const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(5);
-  while (running_jobs > 0 || (visitors > 0 && std::chrono::steady_clock::now() < end)) {
+  while (running_jobs > 0 ||
+         (threads_delaying_exit > 0 && std::chrono::steady_clock::now() < end)) {
     const nb::gil_scoped_release released;
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }
@@ -44,7 +45,7 @@ void end_other_jobs() {
 }  // namespace
 
 RunningJob::RunningJob() {
-  leave_if_exiting();
+  raise_if_exiting();
   ++running_jobs;
 }
 
@@ -53,22 +54,22 @@ RunningJob::~RunningJob() { --running_jobs; }
 void check_interrupts() {
   const nb::gil_scoped_acquire held;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  leave_if_exiting();
+  raise_if_exiting();
 }
 
 VisitingThread::VisitingThread() {
-  ++visitors;
+  ++threads_delaying_exit;
   if (exiting_thread.load() != std::thread::id()) {
-    --visitors;
+    --threads_delaying_exit;
     throw Error(ErrorKind::storage, "Python is exiting, and cannot be asked for credentials",
-                ECANCELED);
+                ErrorCause::cancelled);
   }
   state_ = PyGILState_Ensure();
 }
 
 VisitingThread::~VisitingThread() {
   PyGILState_Release(state_);
-  --visitors;
+  --threads_delaying_exit;
 }
 
 void release_later(PyObject* object) {
@@ -76,14 +77,14 @@ void release_later(PyObject* object) {
     Py_DecRef(static_cast<PyObject*>(held));
     return 0;
   };
-  ++visitors;
+  ++threads_delaying_exit;
   if (exiting_thread.load() == std::thread::id()) Py_AddPendingCall(release, object);
-  --visitors;
+  --threads_delaying_exit;
 }
 
 void watch_for_exit() {
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(end_other_jobs));
-  pthread_atfork(nullptr, nullptr, [] { running_jobs = visitors = 0; });
+  pthread_atfork(nullptr, nullptr, [] { running_jobs = threads_delaying_exit = 0; });
 }
 
 }  // namespace headrace::python

@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "headrace/detail/waiting.hpp"
+#include "util/cancel.hpp"
 
 namespace headrace::python {
 
@@ -11,8 +11,8 @@ namespace nb = nanobind;
 
 /// Marks a job as running. Made and destroyed with the GIL held.
 ///
-/// A finalising interpreter kills a daemon thread wherever it next asks for the GIL, which would
-/// abort the process in mid-job. So before that, such jobs are ended with SystemExit.
+/// A finalising interpreter kills a daemon thread when it next asks for the GIL, which would abort
+/// the process in the middle of a job. So an exit hook first ends such jobs with SystemExit.
 class RunningJob {
  public:
   RunningJob();
@@ -21,19 +21,21 @@ class RunningJob {
   ~RunningJob();
 };
 
-/// Throws what a signal handler raises, or SystemExit. Called without the GIL.
+/// The cancellation check of a Python thread: throws what a signal handler raises, or SystemExit.
+/// Called without the GIL.
 void check_interrupts();
 
+/// Runs `job` with the GIL released, in a CancelScope that answers Ctrl-C.
 template <class Job>
 auto without_gil(Job job) {
   const RunningJob running;
   const nb::gil_scoped_release released;
-  const detail::PollScope scope(check_interrupts);
+  const CancelScope scope(check_interrupts);
   return job();
 }
 
-/// Gives the GIL to a thread of the engine's, and holds the interpreter's exit back meanwhile, for
-/// a few seconds at most. Throws if that has begun.
+/// Takes the GIL on one of the engine's threads, and delays the interpreter's exit meanwhile, for a
+/// few seconds at most. Throws with ErrorCause::cancelled if the exit has begun.
 class VisitingThread {
  public:
   VisitingThread();

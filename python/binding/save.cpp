@@ -8,26 +8,29 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "headrace/detail/saving.hpp"
-#include "headrace/detail/sizes.hpp"
+#include "checkpoint/ranks.hpp"
+#include "checkpoint/restore.hpp"
+#include "checkpoint/save.hpp"
+#include "checkpoint/save_queue.hpp"
 #include "headrace/headrace.hpp"
 #include "interpreter.hpp"
+#include "util/text.hpp"
 #include "values.hpp"
 
 namespace headrace::python {
 namespace {
 
-nb::bytes path_bytes(const std::filesystem::path& path) {
-  return nb::bytes(path.c_str(), path.native().size());
+nb::bytes location_bytes(const storage::Location& location) {
+  return nb::bytes(location.text().data(), location.text().size());
 }
 
-void bind_request(nb::module_& module) {
+storage::Location parse_location_bytes(const nb::bytes& text) {
+  return storage::Location::parse(path_from(text));
+}
+
+void bind_save_request(nb::module_& module) {
   nb::class_<SaveOptions>(module, "SaveRequest")
-      .def("__init__",
-           [](SaveOptions* self) {
-             new (self)
-                 SaveOptions{.progress = [](std::uint64_t, std::uint64_t) { check_interrupts(); }};
-           })
+      .def(nb::init<>())
       .def_rw("metadata", &SaveOptions::metadata)
       .def_rw("max_shard_size", &SaveOptions::max_shard_size)
       .def_rw("engine", &SaveOptions::engine)
@@ -41,7 +44,7 @@ void bind_request(nb::module_& module) {
 }
 
 template <class Start>
-auto saving(Start start) {
+auto save_binding(Start start) {
   return [start](const Views& views, const nb::bytes& bytes, const SaveOptions& request) {
     const auto path = path_from(bytes);
     return without_gil([&] { return start(tensors_from(views), path, request); });
@@ -51,116 +54,136 @@ auto saving(Start start) {
 void bind_saves(nb::module_& module) {
   nb::class_<Save>(module, "Save")
       .def("done", &Save::done)
-      .def("mark_seen", detail::mark_seen)
+      .def("mark_seen", [](const Save& self) { PendingSave::of(self).is_error_seen = true; })
       .def("wait_staged",
-           [](const Save& self, bool answers_signals) {
-             without_gil([&] { self.wait_staged(answers_signals ? check_interrupts : nullptr); });
+           [](const Save& self, bool is_interruptible) {
+             without_gil([&] {
+               if (is_interruptible) return self.wait_staged();
+               const auto scope = CancelScope::uninterruptible();
+               self.wait_staged();
+             });
            })
-      .def("result",
-           [](const Save& self) {
-             return without_gil([&] { return self.result(check_interrupts); }).to_json();
-           })
-      .def("ends_unseen",
-           [](const Save& self) { return without_gil([&] { return detail::ends_unseen(self); }); });
-  module.def("finish_saves", [] { return without_gil(detail::finish_saves); });
-  module.def("failed_save", [](const nb::bytes& message) {
-    return detail::failed_save({message.c_str(), message.size()});
+      .def("result", [](const Save& self) { return without_gil([&] { return self.result(); }); })
+      .def("ends_with_unseen_error", [](const Save& self) {
+        return without_gil([&] { return checkpoint::ends_with_unseen_error(self); });
+      });
+  module.def("finish_saves", [] { return without_gil(checkpoint::finish_saves); });
+  module.def("record_failed_save", [](const nb::bytes& message) {
+    return checkpoint::record_failed_save({message.c_str(), message.size()});
   });
-  module.def("save", saving([](const auto&... all) { return save(all...).to_json(); }));
-  module.def("save_async", saving(save_async));
+  module.def("save", save_binding(save));
+  module.def("save_async", save_binding(save_async));
+}
+
+// What Python's Checkpoints holds.
+struct BoundRun {
+  Checkpoints checkpoints;
+  storage::Location folder;
+};
+
+// RestoreTargets that call the two Python functions, which must outlive the result. _native.pyi has
+// their signatures.
+checkpoint::RestoreTargets python_restore_targets(const nb::callable& plan,
+                                                  const nb::callable& supply) {
+  const auto call_plan = [&plan](const checkpoint::OpenStep& step) {
+    const nb::gil_scoped_acquire gil;
+    const nb::object named =
+        plan(location_bytes(step.folder), step.reader->metadata().value_or(Metadata()),
+             info_tuples(step.reader->tensors()), Report(step.verification));
+    checkpoint::RestoreTargets::Conversions conversions;
+    for (const auto& [name, dtype] :
+         nb::cast<std::vector<std::pair<std::string, std::string>>>(named))
+      conversions.emplace_back(name, dtype_from(dtype));
+    return conversions;
+  };
+  const auto call_supply = [&supply](const checkpoint::RestoreTargets::Fill& fill) {
+    const nb::gil_scoped_acquire gil;
+    supply(nb::cpp_function([&fill](const Views& views) {
+      return without_gil([&] { return fill(tensors_from(views)); });
+    }));
+  };
+  return {call_plan, call_supply};
 }
 
 void bind_checkpoints(nb::module_& module) {
   using namespace nb::literals;
-  using detail::OpenStep;
-  nb::class_<OpenStep>(module, "OpenStep")
-      .def("checked",
-           [](const OpenStep& self) {
-             const Restored found = self.checked();
-             return nb::make_tuple(found.step, path_bytes(found.folder), found.metadata,
-                                   found.report.to_json());
-           })
-      .def("tensors", [](const OpenStep& self) { return info_tuples(self.tensors()); })
-      .def("check_ranges",
-           [](const OpenStep& self, const std::vector<std::pair<std::string, std::string>>& named,
-              const LoadOptions& request) {
-             std::vector<std::pair<std::string, DType>> dtypes;
-             dtypes.reserve(named.size());
-             for (const auto& [name, dtype] : named) dtypes.emplace_back(name, dtype_from(dtype));
-             without_gil([&] { self.check_ranges(dtypes, request); });
-           })
-      .def("fill", [](const OpenStep& self, const Views& views, const LoadOptions& request) {
-        return without_gil([&] { return self.fill(tensors_from(views), request); }).to_json();
-      });
-  nb::class_<Checkpoints>(module, "Checkpoints")
+  nb::class_<BoundRun>(module, "Checkpoints")
       .def(
           "__init__",
-          [](Checkpoints* self, const nb::bytes& folder, std::optional<std::uint64_t> keep,
+          [](BoundRun* self, const nb::bytes& folder, std::optional<std::uint64_t> keep,
              const std::vector<nb::bytes>& drives) {
-            new (self) Checkpoints(path_from(folder), {keep, source_from(drives).paths()});
+            new (self) BoundRun{Checkpoints(path_from(folder), {keep, source_from(drives).paths()}),
+                                parse_location_bytes(folder).absolute()};
           },
           "folder"_a, "keep"_a.none(), "drives"_a)
       .def(
           "steps",
-          [](const Checkpoints& self, const std::optional<Engine>& engine) {
-            return without_gil([&] { return self.steps(engine); });
+          [](const BoundRun& self, const std::optional<Engine>& engine) {
+            return without_gil([&] { return self.checkpoints.steps(engine); });
           },
           "engine"_a.none())
       .def("save",
-           [](const Checkpoints& self, std::uint64_t step, const Views& views,
+           [](const BoundRun& self, std::uint64_t step, const Views& views,
               const SaveOptions& request) {
-             return without_gil([&] { return self.save(step, tensors_from(views), request); });
+             return without_gil(
+                 [&] { return self.checkpoints.save(step, tensors_from(views), request); });
            })
       .def(
-          "find",
-          [](const Checkpoints& self, std::optional<std::uint64_t> step,
-             const LoadOptions& request) {
-            return without_gil([&] { return OpenStep::find(self, step, request); });
+          "restore",
+          [](const BoundRun& self, std::optional<std::uint64_t> step, const LoadOptions& request,
+             const nb::callable& plan, const nb::callable& supply) {
+            const checkpoint::RestoreTargets targets = python_restore_targets(plan, supply);
+            const auto restored = without_gil(
+                [&] { return checkpoint::restore_step(self.folder, step, targets, request); });
+            return restored ? std::optional(std::pair(restored->step, restored->report))
+                            : std::nullopt;
           },
-          "step"_a.none(), "request"_a);
+          "step"_a.none(), "request"_a, "plan"_a, "supply"_a);
 }
 
 void bind_ranks(nb::module_& module) {
-  using detail::Staged;
-  nb::class_<Staged>(module, "Staged")
-      .def("__init__",
-           [](Staged* self, const Views& views, const SaveOptions& request) {
-             without_gil([&] { new (self) Staged(tensors_from(views), request); });
-           })
-      .def("is_whole", &Staged::is_whole)
-      .def("save", [](Staged& self, const std::map<std::string, std::string>& keys,
-                      const nb::bytes& bytes, const SaveOptions& request) {
-        const auto path = path_from(bytes);
-        return without_gil([&] { return self.save(keys, path, request); }).to_json();
-      });
-  module.def("refuse_occupied", [](const nb::bytes& bytes, const SaveOptions& request) {
-    const auto folder = path_from(bytes);
-    without_gil([&] { detail::refuse_occupied(folder, request.engine); });
+  nb::class_<checkpoint::HeldSnapshot>(module, "HeldSnapshot")
+      .def(
+          "__init__",
+          [](checkpoint::HeldSnapshot* self, const Views& views, const SaveOptions& request) {
+            without_gil([&] { new (self) checkpoint::HeldSnapshot(tensors_from(views), request); });
+          })
+      .def("is_whole", &checkpoint::HeldSnapshot::is_whole)
+      .def("save",
+           [](checkpoint::HeldSnapshot& self, const std::map<std::string, std::string>& keys,
+              const nb::bytes& text, const SaveOptions& request) {
+             const storage::Location file = parse_location_bytes(text);
+             return without_gil([&] { return self.save(keys, file, request); });
+           });
+  module.def("check_vacant", [](const nb::bytes& text, const SaveOptions& request) {
+    const storage::Location folder = parse_location_bytes(text);
+    without_gil([&] { checkpoint::check_vacant(folder, request.engine); });
   });
-  module.def("find_manifest", [](const nb::bytes& bytes, const LoadOptions& request) {
-    const auto location = path_from(bytes);
-    const auto found = without_gil([&] { return detail::find_manifest(location, request.engine); });
-    return found ? std::optional(path_bytes(*found)) : std::nullopt;
+  module.def("find_manifest", [](const nb::bytes& text, const LoadOptions& request) {
+    const storage::Location source = parse_location_bytes(text);
+    const auto found =
+        without_gil([&] { return checkpoint::find_manifest(source, request.engine); });
+    return found ? std::optional(location_bytes(*found)) : std::nullopt;
   });
-  module.def("new_rank_file", [](const nb::bytes& bytes) {
-    const auto folder = path_from(bytes);
-    return path_bytes(without_gil([&] { return detail::new_rank_file(folder); }));
+  module.def("new_rank_file", [](const nb::bytes& text) {
+    const storage::Location folder = parse_location_bytes(text);
+    return location_bytes(without_gil([&] { return checkpoint::new_rank_file(folder); }));
   });
-  module.def("commit_ranks", [](const nb::bytes& bytes, const detail::RankFiles& files,
+  module.def("commit_ranks", [](const nb::bytes& text, const checkpoint::RankFiles& files,
                                 const std::vector<InfoTuple>& infos, const SaveOptions& request) {
-    const auto folder = path_from(bytes);
+    const storage::Location folder = parse_location_bytes(text);
     std::vector<TensorInfo> tensors;
     tensors.reserve(infos.size());
     for (const auto& [name, dtype, shape] : infos)
       tensors.push_back({name, dtype_from(dtype), shape});
-    without_gil([&] { detail::commit_ranks(folder, files, tensors, request); });
+    without_gil([&] { checkpoint::commit_ranks(folder, files, tensors, request); });
   });
 }
 
 }  // namespace
 
 void bind_save(nb::module_& module) {
-  bind_request(module);
+  bind_save_request(module);
   bind_saves(module);
   bind_checkpoints(module);
   bind_ranks(module);

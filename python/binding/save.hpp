@@ -4,7 +4,7 @@
 
 namespace headrace::python {
 
-/// Saves, Checkpoints, and what headrace.dcp needs.
+/// Binds saves, Checkpoints, and what headrace.dcp needs.
 void bind_save(nanobind::module_& module);
 
 }  // namespace headrace::python

@@ -43,7 +43,7 @@ std::uint8_t dlpack_code(DType dtype) {
     case DType::f8_e8m0:
       return 14;
     default:
-      throw Error(ErrorKind::argument, "a packed dtype cannot be handed over by DLPack");
+      throw Error(ErrorKind::argument, "a sub-byte dtype cannot be handed over by DLPack");
   }
 }
 

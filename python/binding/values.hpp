@@ -1,4 +1,4 @@
-// Headrace's values as Python's, and back. All of it needs the GIL.
+// Conversions between Headrace's values and Python's. They need the GIL unless they say otherwise.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -1,4 +1,4 @@
-"""Checks the arguments that jobs share, and puts them in the extension's terms."""
+"""Checks the arguments that jobs share, and converts them for the extension."""
 
 import contextlib
 import operator
@@ -17,7 +17,7 @@ Slices: TypeAlias = Mapping[str, slice | tuple[slice, ...] | list[slice]]
 Verify: TypeAlias = bool | Literal["auto"]
 Bounds: TypeAlias = tuple[int | None, int | None, int]
 
-_LARGEST = 2**63 - 1
+_MAX_INT64 = 2**63 - 1
 
 
 def paths_of(source: Source) -> list[bytes]:
@@ -40,7 +40,7 @@ def count_of(value: Any, what: str) -> int:
     with contextlib.suppress(TypeError):
         is_whole = isinstance(value, float) and value.is_integer()
         count = int(value) if is_whole else operator.index(value)
-        if not isinstance(value, bool) and 0 <= count <= _LARGEST:
+        if not isinstance(value, bool) and 0 <= count <= _MAX_INT64:
             return count
     raise ArgumentError(f"{what} must be an integer, and not negative; it is {value!r}")
 
@@ -63,20 +63,20 @@ def text_of(value: object, what: str) -> str:
     raise ArgumentError(f"{what} must be a string of valid Unicode, not {value!r}")
 
 
-def bounds_of(part: object, name: str) -> Bounds:
+def bounds_of(item: object, name: str) -> Bounds:
     def clipped(bound: Any) -> int:
-        return max(-_LARGEST, min(operator.index(bound), _LARGEST))
+        return max(-_MAX_INT64, min(operator.index(bound), _MAX_INT64))
 
     try:
-        if isinstance(part, slice):
+        if isinstance(item, slice):
             return (
-                None if part.start is None else clipped(part.start),
-                None if part.stop is None else clipped(part.stop),
-                1 if part.step is None else clipped(part.step),
+                None if item.start is None else clipped(item.start),
+                None if item.stop is None else clipped(item.stop),
+                1 if item.step is None else clipped(item.step),
             )
     except TypeError:
         pass
-    raise ArgumentError(f"tensor {name!r}: {part!r} is not a slice of integers")
+    raise ArgumentError(f"tensor {name!r}: {item!r} is not a slice of integers")
 
 
 def check_backend(backend: str) -> None:
@@ -127,5 +127,5 @@ def _slice(request: _native.Request, slices: Slices) -> None:
     if not isinstance(slices, Mapping):
         raise ArgumentError("slices must map names to tuples of slices")
     for name, index in slices.items():
-        parts = index if isinstance(index, tuple | list) else [index]
-        request.slice(text_of(name, "a name"), [bounds_of(part, name) for part in parts])
+        items = index if isinstance(index, tuple | list) else [index]
+        request.slice(text_of(name, "a name"), [bounds_of(item, name) for item in items])

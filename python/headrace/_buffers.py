@@ -17,7 +17,7 @@ _SCATTERED = "its bytes are not contiguous in row-major order"
 def memory_of(buffer: Any, writable: bool) -> Memory:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(buffer, torch.Tensor):
-        _native.trust_exchange_of(torch.Tensor)  # so that most later ones do not come here
+        _native.trust_exchange_of(torch.Tensor)  # most later tensors then skip this function
         return _of_tensor(buffer, torch)
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(buffer, jax.Array):

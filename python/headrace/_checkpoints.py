@@ -1,22 +1,27 @@
+"""Checkpoints: saving and restoring the nested state of a training run."""
+
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import _native
 from ._arguments import Path, count_of, make_request, native_engine, path_of, paths_of
 from ._engine import Engine
 from ._errors import FormatError
+from ._frameworks.base import View
 from ._load_into import fill
 from ._pending import Save
-from ._report import Report, combined, parse_report, warn_about
+from ._report import Report, report_from, warn_about
 from ._save import make_save_request
-from ._state.merge import Merge, check_restorable
-from ._state.pack import pack
+from ._state.encode import encode_state
+from ._state.restore import StateRestorer, check_restorable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Restored:
+    """The result of `Checkpoints.restore`."""
+
     step: int
     report: Report
 
@@ -25,12 +30,12 @@ class Checkpoints:
     """The numbered steps of a training run, in one folder. See docs/checkpoints.md.
 
     Args:
-        folder: A path or an s3:// URL. The first save makes it.
+        folder: A path or an s3:// URL. The first save creates the folder.
         keep: How many steps stay after a save. Stale and damaged steps do not count, and steps
             with a higher number than the saved one always stay. None keeps all.
         drives: Folders to spread each step's tensors over, one on each drive.
-        codec: Packs the steps that it saves, as in `save`. It restores packed ones either way.
-        engine: For the calls that name none.
+        codec: Packs the saved steps, as in `headrace.save`. Restoring packed steps needs no codec.
+        engine: The default engine for `save`, `steps` and `restore`.
     """
 
     def __init__(
@@ -44,7 +49,7 @@ class Checkpoints:
     ) -> None:
         kept = None if keep is None else count_of(keep, "keep")
         self._native = _native.Checkpoints(path_of(folder), kept, paths_of(drives))
-        make_save_request(None, codec=codec)  # a wrong name must not wait for the first save
+        make_save_request(None, codec=codec)  # rejects a wrong name before the first save
         self._codec = codec
         self._engine = engine
 
@@ -53,11 +58,11 @@ class Checkpoints:
     ) -> Save:
         """Saves the state as it is now, as `save_async` does, once the last save has ended.
 
-        It may nest dicts, lists and tuples of tensors, plain values, random generators, and objects
-        that have `state_dict` and `load_state_dict`.
+        The state may nest dicts, lists and tuples of tensors, plain values, random generators, and
+        objects that have `state_dict` and `load_state_dict`.
         """
         number = count_of(step, "the step")
-        text, sources = pack(state)
+        text, sources = encode_state(state)
         request = make_save_request(engine or self._engine, {"state": text}, codec=self._codec)
         is_ordered = sources.order(request, stream)
         return Save(self._native.save(number, sources.views, request), sources.held, is_ordered)
@@ -74,30 +79,52 @@ class Checkpoints:
         stream: object = None,
         engine: Engine | None = None,
     ) -> Restored | None:
-        """Makes the state, in place, what it was at that step, or else at the last one committed.
+        """Restores the state in place from that step, or else from the last committed step.
 
-        All of the step is verified before anything changes, and a damaged step is passed over with
-        a warning. None means that nothing in the folder looks like a checkpoint.
+        The whole step is verified before anything changes, and a damaged step is skipped with a
+        warning. Returns None if nothing in the folder looks like a checkpoint.
         """
         check_restorable(state)
         request = make_request(verify=True, require=None, engine=engine or self._engine)
-        found = self._native.find(None if step is None else count_of(step, "the step"), request)
-        if found is None:
+        number = None if step is None else count_of(step, "the step")
+        targets = _StateTargets(state, request, stream)
+        restored = self._native.restore(number, request, targets.plan, targets.supply)
+        if restored is None:
             return None
-        number, folder, metadata, verified = found.checked()
-        reports = [warn_about(parse_report(verified))]
+        targets.finish()
+        return Restored(step=restored[0], report=report_from(restored[1]))
+
+
+class _StateTargets:
+    """Supplies a state's tensors to the native restore, which calls `plan` and then `supply`."""
+
+    def __init__(self, state: Any, request: _native.Request, stream: object) -> None:
+        self._state = state
+        self._request = request
+        self._stream = stream
+
+    def plan(
+        self,
+        folder: bytes,
+        metadata: dict[str, str],
+        stored: list[tuple[str, str, list[int]]],
+        verification: _native.Report,
+    ) -> list[tuple[str, str]]:
+        """Matches the state to the verified step, and returns the conversions that this needs."""
+        warn_about(report_from(verification), stacklevel=4)
         if "state" not in metadata:
             raise FormatError(f"{os.fsdecode(folder)}: holds only tensors; use headrace.load_into")
-        merge = Merge(os.fsdecode(folder), found.tensors(), stream)
-        finish = merge.plan(state, metadata["state"])
-        found.check_ranges(merge.conversions, request)
-        for module in merge.modules:
+        self._restorer = StateRestorer(os.fsdecode(folder), stored, self._stream)
+        #: Puts the restored values into the state, once the tensors are filled.
+        self.finish = self._restorer.plan(self._state, metadata["state"])
+        return self._restorer.conversions
+
+    def supply(self, fill_views: Callable[[dict[str, View]], _native.Report]) -> None:
+        for module in self._restorer.modules:
             from ._module.prepare import Preparation, refuse_lost_ties  # it imports PyTorch
 
-            if len(merge.rounds) > 1:  # a stored tensor has several targets
+            if len(self._restorer.rounds) > 1:  # a stored tensor has several targets
                 refuse_lost_ties(module)
             Preparation(module).check_buffers()
-        for targets in merge.rounds:
-            reports.append(fill(targets, request, stream, lambda views: found.fill(views, request)))
-        finish()
-        return Restored(step=number, report=combined(reports))
+        for targets in self._restorer.rounds:
+            fill(targets, self._request, self._stream, fill_views)

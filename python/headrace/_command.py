@@ -9,7 +9,7 @@ PROGRAM = pathlib.Path(__file__).parent / "bin" / "headrace"
 
 
 def _first_environment() -> dict[bytes, bytes]:
-    """As it was before Python, which may add a locale."""
+    """The environment that the process started with. Python may have added a locale since."""
     entries = pathlib.Path("/proc/self/environ").read_bytes().split(b"\0")
     pairs = (entry.partition(b"=") for entry in entries)
     return {name: value for name, _, value in pairs if name}

@@ -10,11 +10,12 @@ from ._errors import ArgumentError, Error
 
 Callback: TypeAlias = Callable[[], Mapping[str, Any]]
 # The key's id, its secret, the session's token, and when they expire.
-_Parts: TypeAlias = tuple[str, str, str, float | None]
+_Fields: TypeAlias = tuple[str, str, str, float | None]
 
 _LATEST = 2.0**32
 
-# By process and environment. botocore refreshes them by itself, and finding them may be slow.
+# botocore's credentials, by process and environment. They refresh themselves, and finding them may
+# be slow.
 _found: dict[tuple[object, ...], Any] = {}
 
 
@@ -28,7 +29,7 @@ def _seconds_of(time: object) -> float | None:
     raise ValueError
 
 
-def from_callback(callback: Callback) -> _Parts:
+def from_callback(callback: Callback) -> _Fields:
     try:
         given = callback()
     except Exception as error:
@@ -36,7 +37,7 @@ def from_callback(callback: Callback) -> _Parts:
     try:
         key_id, secret = given["AccessKeyId"], given["SecretAccessKey"]
         token = given.get("SessionToken") or ""
-        if all(isinstance(part, str) for part in (key_id, secret, token)):
+        if all(isinstance(field, str) for field in (key_id, secret, token)):
             return key_id, secret, token, _seconds_of(given.get("Expiration"))
     except (AttributeError, LookupError, TypeError, ValueError):
         pass
@@ -46,8 +47,8 @@ def from_callback(callback: Callback) -> _Parts:
     )
 
 
-def from_botocore(_: None) -> _Parts | None:
-    """None where it is not installed, or finds none."""
+def from_botocore(_: None) -> _Fields | None:
+    """Returns None if botocore is not installed, or finds no credentials."""
     if importlib.util.find_spec("botocore") is None:
         return None
     import botocore.credentials
@@ -67,7 +68,7 @@ def from_botocore(_: None) -> _Parts | None:
     return frozen.access_key, frozen.secret_key, frozen.token or "", None
 
 
-def from_huggingface_hub(_: None) -> _Parts | None:
+def from_huggingface_hub(_: None) -> _Fields | None:
     """The hub's token, refreshed and saved if it expires soon. None without huggingface_hub."""
     if importlib.util.find_spec("huggingface_hub") is None:
         return None

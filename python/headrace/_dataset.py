@@ -1,5 +1,4 @@
 import dataclasses
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from ._dataset_arguments import (
     shard_paths,
     state_of,
 )
-from ._dataset_processes import Processes
+from ._dataset_processes import ProcessTracker
 from ._engine import Engine
 from ._errors import ArgumentError
 from ._frameworks.base import stream_handle
@@ -56,17 +55,17 @@ class Dataset:
 
     Args:
         shards: A file, a folder, a glob, or a list of those; each may be a URL.
-        batch_size: Or (least, most), for batches of as many records as are ready.
-        device: As for `load`, and so are `framework`, `verify`, `require` and `engine`.
+        batch_size: A number, or (min, max) for batches of as many records as are ready.
+        device: As for `load`. The same holds for `framework`, `verify`, `require` and `engine`.
         shuffle: Fills each window with blocks from all over the shards, and mixes its records.
-        seed: With the epoch, it decides that order. Every rank must give the same.
+        seed: Determines the shuffle, together with the epoch. It must be equal on every rank.
         rank: This and `world_size` default to those of torch.distributed's group when a loop
             starts, or else to RANK and WORLD_SIZE in the environment.
         drop_last: Leaves out a last batch that would be short.
-        dtype: Of the batches. This and the next three may be dicts, by a field's name.
-        mean: Is subtracted in float32. It is a number, or one for each channel.
-        std: Then divides.
-        channel_axis: Of a record. None means the only one that has so many channels.
+        dtype: The batches' dtype. This and the next three may be dicts, keyed by field name.
+        mean: Subtracted in float32. A number, or one for each channel.
+        std: The divisor that is applied after `mean`.
+        channel_axis: An axis of a record. None means the only one with that many channels.
         record_shape: Cuts raw files, and .npy files of one dimension, into records.
         stored_dtype: What raw files hold. None means what an llm.c header or a Megatron index
             says, or else `dtype`.
@@ -75,9 +74,9 @@ class Dataset:
         drop_partial: Leaves out what follows a file's last whole record.
         shuffle_block_bytes: The most bytes of neighbouring records that a shuffle keeps together.
             None means 320 KB, or what a loaded state used.
-        shuffle_window_bytes: The bytes of such blocks whose records it then mixes.
+        shuffle_window_bytes: The size of a window, whose blocks' records are permuted together.
         memory_budget: The most bytes on the device for records that are read ahead.
-        stream: The consumer's. None means the one that is current as each batch is taken.
+        stream: The consumer's stream. None means the one that is current as each batch is taken.
     """
 
     batch_sampler = None  # Lightning reads it wherever it finds a `sampler`
@@ -112,7 +111,7 @@ class Dataset:
         engine: Engine | None = None,
     ) -> None:
         options = _native.DatasetOptions()
-        least, options.largest_batch = batch_range(batch_size)
+        min_batch, options.largest_batch = batch_range(batch_size)
         options.shuffle = flag_of(shuffle, "shuffle")
         options.drop_last = flag_of(drop_last, "drop_last")
         options.seed = count_of(seed, "seed")
@@ -132,18 +131,18 @@ class Dataset:
         request = make_request(verify=verify, require=require, engine=engine)
         self._adapter = _frameworks.named(framework)(device)
         self._adapter.prepare(request, None)
-        self._native = _native.Dataset(shard_paths(shards), least, options, request)
-        self._processes = Processes(self._native, options.world_size)
+        self._native = _native.Dataset(shard_paths(shards), min_batch, options, request)
+        self._processes = ProcessTracker(self._native, options.world_size)
         self._names = self._native.names()
         self._stream = stream
-        self._has_length = options.largest_batch == least
+        self._has_length = options.largest_batch == min_batch
         self._pass: object = None
         self._processes.check_caller()
         self._update()
         warn_about(self.report)
 
     def __len__(self) -> int:
-        """The batches in an epoch, which every rank has."""
+        """The number of batches in an epoch, which is equal on every rank."""
         if not self._has_length:
             raise TypeError("with a range of batch sizes, the number of batches is not known")
         self._update()
@@ -186,7 +185,7 @@ class Dataset:
         self._native.rewind()
 
     def _update(self) -> None:
-        """A running pass keeps the rank that it started with."""
+        """Refreshes the rank and worker, unless a pass is running: it keeps those it began with."""
         if self._pass is None:
             self._processes.update()
 
@@ -207,12 +206,12 @@ class Dataset:
         self._pass = None
 
     def state_dict(self) -> dict[str, int]:
-        """The place after the last batch that was taken. Every rank has the same."""
+        """The position after the last batch that was taken. It is equal on every rank."""
         self._update()
         return self._native.state_dict()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Makes the next pass go on from there. Raises if the order or the records would differ."""
+        """Makes the next pass resume from `state`. Raises if the order or the records differ."""
         self._update()
         self._native.load_state_dict(state_of(state))
         self._processes.forget_progress()
@@ -220,5 +219,5 @@ class Dataset:
 
     @property
     def report(self) -> DatasetReport:
-        """Of the pass that is running, or else of the latest."""
-        return DatasetReport(**json.loads(self._native.report()))
+        """The report of the running pass, or else of the latest one."""
+        return DatasetReport(**self._native.report().fields())

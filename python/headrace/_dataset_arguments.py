@@ -1,4 +1,4 @@
-"""Checks the arguments of a Dataset, and puts them in the extension's terms."""
+"""Checks the arguments of a Dataset, and converts them for the native extension."""
 
 import numbers
 import operator
@@ -30,7 +30,7 @@ def shard_paths(shards: Source) -> list[bytes]:
 
 
 def flag_of(value: Any, what: str) -> bool:
-    """Takes 0, 1, None and NumPy's booleans too, but nothing that is merely truthy."""
+    """Accepts bools, 0, 1, None and NumPy's booleans, but nothing that is merely truthy."""
     plain = value.item() if getattr(value, "shape", None) == () else value
     if plain is None or (isinstance(plain, int) and plain in (0, 1)):
         return bool(plain)
@@ -68,7 +68,7 @@ def set_cut(
 def set_conversions(
     options: _native.DatasetOptions, dtype: object, mean: object, std: object, channel_axis: object
 ) -> None:
-    """Each is one value, or maps fields' names to values. One value goes with every named field."""
+    """Each argument is one value for all fields, or a dict of values by field name."""
     given = (dtype, mean, std, channel_axis)
     names = [
         text_of(name, "a field's name")

@@ -11,12 +11,14 @@ from typing import Any
 from . import _native
 from ._errors import ArgumentError
 
-_MOST_WORKERS = 511  # their epochs and their count fill one page
+_MAX_WORKERS = 511  # their epochs and their count fill one page
 
 
-class Processes:
-    """A DataLoader forks new workers for each epoch, so the parent's dataset must learn that they
-    finished the last. Each worker writes its next epoch into memory that it shares with the parent.
+class ProcessTracker:
+    """Keeps a native dataset informed of its rank and its DataLoader worker.
+
+    A DataLoader forks new workers for each epoch, so the parent's dataset must learn that they
+    finished the last one. Each worker writes its next epoch into memory shared with the parent.
     """
 
     def __init__(self, dataset: _native.Dataset, world_size: int | None) -> None:
@@ -46,7 +48,7 @@ class Processes:
             )
 
     def update(self) -> None:
-        """Stops the dataset's pass if anything has changed."""
+        """Passes on the current rank and worker. A change stops the dataset's pass."""
         if (group := _current_group()) and group != self._group:
             self._dataset.set_group(*group)
             self._group = group
@@ -56,29 +58,29 @@ class Processes:
         self.follow_workers()
 
     def publish_progress(self) -> None:
-        """Call it after each batch, since a loader may stop at its length."""
-        if self._worker and self._worker[0] < _MOST_WORKERS:
+        """Publishes a worker's next epoch. Call it after each batch: a loader may stop at len()."""
+        if self._worker and self._worker[0] < _MAX_WORKERS:
             state = self._dataset.state_dict()
             is_last = state["position"] == state.get("end")
             self._next_epochs[self._worker[0]] = state["epoch"] + is_last
-            self._next_epochs[_MOST_WORKERS] = min(self._worker[1], _MOST_WORKERS)
+            self._next_epochs[_MAX_WORKERS] = min(self._worker[1], _MAX_WORKERS)
 
     def follow_workers(self) -> None:
         """In the parent, moves to the epoch that all workers have reached."""
-        workers = self._next_epochs[_MOST_WORKERS]
+        workers = self._next_epochs[_MAX_WORKERS]
         if workers and not _current_worker():
             epoch = min(self._next_epochs[:workers])
             if epoch > self._dataset.state_dict()["epoch"]:
                 self._dataset.set_epoch(epoch)
 
     def forget_progress(self) -> None:
-        """Call it when the caller has chosen an epoch."""
-        if self._next_epochs[_MOST_WORKERS] and not _current_worker():
+        """Discards the workers' epochs. Call it when the user has chosen an epoch."""
+        if self._next_epochs[_MAX_WORKERS] and not _current_worker():
             self._next_epochs = _shared_integers()
 
 
 def _shared_integers() -> memoryview:
-    return memoryview(mmap.mmap(-1, 8 * (_MOST_WORKERS + 1))).cast("Q")
+    return memoryview(mmap.mmap(-1, 8 * (_MAX_WORKERS + 1))).cast("Q")
 
 
 def _current_group() -> tuple[int, int] | None:
@@ -132,5 +134,5 @@ def _follow_all_workers() -> None:
         each.follow_workers()
 
 
-_instances: weakref.WeakSet[Processes] = weakref.WeakSet()
+_instances: weakref.WeakSet[ProcessTracker] = weakref.WeakSet()
 os.register_at_fork(before=_follow_all_workers)

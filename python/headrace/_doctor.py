@@ -19,7 +19,7 @@ class Finding(TypedDict):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """What the doctor found. None is unknown. docs/doctor.md describes each field."""
+    """The doctor's result. None means unknown. docs/doctor.md describes each field."""
 
     direct: bool | None
     pays: bool | None

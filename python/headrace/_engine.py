@@ -83,7 +83,7 @@ class Options:
         given = dict(self._given)
         if "s3_endpoint" in given:  # it may hold a password
             given["s3_endpoint"] = os.fsdecode(
-                _native.shown(os.fsencode(str(given["s3_endpoint"])))
+                _native.redacted(os.fsencode(str(given["s3_endpoint"])))
             )
         return f"Options({', '.join(f'{key}={value!r}' for key, value in given.items())})"
 

@@ -1,6 +1,6 @@
 """The exceptions. Each also derives from the builtin that a caller would catch."""
 
-from ._native import ErrorKind
+from ._native import ErrorCause, ErrorKind
 
 # Programs and libraries that call the replacements of safetensors' functions catch its error.
 try:
@@ -11,6 +11,9 @@ except ImportError:
 
 class Error(_Base):
     """Every failure of Headrace. It is a SafetensorError too, where safetensors is installed."""
+
+    #: A finer reason than the class, for Headrace's own code to test instead of the message.
+    _cause: ErrorCause = ErrorCause.none
 
 
 class StorageError(Error, OSError):
@@ -26,11 +29,11 @@ class DeniedError(StorageError, PermissionError):
 
 
 class FormatError(Error, ValueError):
-    """A file is not what it has to be."""
+    """A file is malformed, or of an unsupported format."""
 
 
 class ChecksumError(FormatError):
-    """A file is not as it was saved."""
+    """A file does not match its checksums."""
 
 
 class ArgumentError(Error, ValueError):
@@ -76,10 +79,12 @@ for _class in _CLASSES.values():
 Error.__module__ = "headrace"
 
 
-def from_native(kind: ErrorKind, message: str, errno: int) -> Error:
-    """The exception for a failure in the extension, which calls this."""
+def from_native(kind: ErrorKind, message: str, errno: int, cause: ErrorCause) -> Error:
+    """Makes the exception for a C++ Error. The extension calls this."""
     denied = isinstance(OSError(errno, ""), PermissionError)
     error = (DeniedError if denied else _CLASSES[kind])(message)
     if errno and isinstance(error, OSError):
         error.errno = errno
+    if cause is not ErrorCause.none:
+        error._cause = cause
     return error

@@ -10,8 +10,8 @@ from ._buffers import memory_of
 from ._engine import Engine
 from ._errors import ArgumentError, Error
 from ._frameworks.base import named_stream
+from ._outstanding import OutstandingTransfers
 from ._report import Report, lazy_report
-from ._unseen import Unseen
 
 _MODES = {"r": _native.OpenMode.read, "w": _native.OpenMode.create, "r+": _native.OpenMode.update}
 
@@ -27,26 +27,26 @@ class FileTransfer:
 
     @property
     def counts(self) -> list[int]:
-        """The bytes of each range. A read's are short at the end of the file."""
+        """The bytes that each range moves. A read stops at the end of the file."""
         return self._native.counts()
 
     def done(self) -> bool:
         return self._native.done()
 
     def result(self) -> Report:
-        """Waits, and gives the report or raises. Either way no byte is still moving."""
+        """Waits, and returns the report or raises. Either way no byte is still moving."""
         if self._file is not None:
             try:
                 self._native.wait()
             finally:
-                self._file._unseen.discard(self._native)
+                self._file._outstanding.discard(self._native)
         return lazy_report(self._native)
 
     def cancel(self) -> None:
         """Stops what has not started, and waits for the rest. `result` then raises."""
         if self._file is not None:
             self._native.cancel()
-            self._file._unseen.discard(self._native)
+            self._file._outstanding.discard(self._native)
 
 
 class Registration:
@@ -75,9 +75,9 @@ class File:
 
     def __init__(self, native: _native.File) -> None:
         self._native: _native.File | None = native
-        self._unseen = Unseen()
+        self._outstanding = OutstandingTransfers()
         # For a file that is dropped, or still open at exit. Python prints what this raises.
-        weakref.finalize(self, self._unseen.settle_dropped)
+        weakref.finalize(self, self._outstanding.wait_for_dropped_file)
 
     @property
     def size(self) -> int:
@@ -105,7 +105,7 @@ class File:
         stream: object = None,
         require: str | None = None,
     ) -> FileTransfer:
-        """Reads pairs of a buffer and an offset, in any order. Near ones share a read."""
+        """Reads pairs of a buffer and an offset, in any order. Nearby ones share a read."""
         return self._start(False, _listed(ranges), stream, require)
 
     def writev(
@@ -125,13 +125,13 @@ class File:
     def sync(self) -> None:
         """Waits for the transfers, as `close` does, and makes what they wrote durable."""
         native = self._opened()
-        self._unseen.settle()
+        self._outstanding.wait_all()
         native.sync()
 
     def close(self) -> None:
         """Waits for the transfers, and raises the first failure that nobody has seen."""
         self._native = None
-        self._unseen.settle()
+        self._outstanding.wait_all()
 
     def __enter__(self) -> "File":
         return self
@@ -154,7 +154,7 @@ class File:
         native = self._opened().start(writes, ranges, memory_of, handle, route)
         if not writes:
             _tell_autograd(ranges)
-        return FileTransfer(native, self if self._unseen.add(native) else None)
+        return FileTransfer(native, self if self._outstanding.add(native) else None)
 
 
 def _tell_autograd(ranges: list[tuple[Any, int]]) -> None:

@@ -1,4 +1,8 @@
-"""Finds a model as transformers and vLLM name it."""
+"""Downloads a model by its name on the hub, as transformers and vLLM give it.
+
+huggingface_hub does the downloading, so that the files land in its cache. The extension decides
+which files make up a model.
+"""
 
 import concurrent.futures
 import glob
@@ -12,9 +16,8 @@ from . import _native
 from ._arguments import path_of
 from ._errors import FormatError, NotFoundError, OutOfMemoryError
 
-INDEX = "model.safetensors.index.json"
-#: A folder loads as the first of these that it holds, as in `entry_names` of src/ops/folder.hpp.
-WEIGHTS = ("model.safetensors", INDEX, "model.safetensors.hrpack", "model.hrpack")
+# The entry files that can be requested by name. A manifest's shards are found only by a listing.
+_ENTRY_NAMES = [name for name in _native.ENTRY_NAMES if name != _native.MANIFEST_NAME]
 _ANY_INDEX = "*.safetensors.index.json"
 _DOWNLOAD_THREADS = 8
 
@@ -28,7 +31,7 @@ def locate(
     **hub: Any,
 ) -> str:
     """Returns a path or a URL as it is. For a repository of the hub, it downloads the files that a
-    load will read into the hub's own cache, and returns their snapshot's folder.
+    load will read into the hub's own cache, and returns their hub snapshot.
 
     Args:
         patterns: The files to download, in place of the model's usual ones.
@@ -84,11 +87,12 @@ class _Download:
         return named if isinstance(named, str) else None
 
     def weights(self, named: str | None) -> None:
-        entry = self._plain_or_packed(named) if named else self._first_of(*WEIGHTS)
+        entry = self._plain_or_packed(named) if named else self._first_of(*_ENTRY_NAMES)
         if entry is None:
             indexes = list(self.matching([_ANY_INDEX], is_deep=False).glob(_ANY_INDEX))
             if not indexes:
-                self.matching(["*.safetensors", "*.hrpack", "headrace.json"], is_deep=False)
+                files = ["*.safetensors", f"*{_native.PACKED_EXTENSION}", _native.MANIFEST_NAME]
+                self.matching(files, is_deep=False)
             if len(indexes) != 1:
                 return
             entry = indexes[0]
@@ -96,7 +100,7 @@ class _Download:
             self._shards_of(entry, os.path.dirname(named or ""))
 
     def matching(self, patterns: list[str], is_deep: bool = True) -> pathlib.Path:
-        """Returns the folder. Unless `is_deep`, the folders below it are left out."""
+        """Downloads matching files, and returns their folder. `is_deep` includes subfolders."""
         import huggingface_hub
 
         prefix = os.path.join(glob.escape(self._subfolder), "")
@@ -106,19 +110,20 @@ class _Download:
             ignore_patterns=None if is_deep else prefix + "*/*",
             **self._hub,
         )
-        self._pin(pathlib.Path(snapshot))
+        self._keep_to_commit(pathlib.Path(snapshot))
         return pathlib.Path(snapshot, self._subfolder)
 
     def _shards_of(self, index: pathlib.Path, folder: str) -> None:
-        places = _read_json(index).get("weight_map")
-        if not isinstance(places, dict) or not all(isinstance(s, str) for s in places.values()):
-            raise FormatError(f"{index}: has no weight_map from tensors to the names of shards")
-        shards = {os.path.join(folder, shard) for shard in places.values()}
+        try:
+            names = _native.shards_in_index(path_of(index))
+        except FormatError as error:
+            raise FormatError(f"the index has no weight_map that can be used: {error}") from None
+        shards = [os.path.join(folder, name) for name in names]
         with concurrent.futures.ThreadPoolExecutor(_DOWNLOAD_THREADS) as threads:
-            list(threads.map(self._plain_or_packed, sorted(shards)))
+            list(threads.map(self._plain_or_packed, shards))
 
     def _plain_or_packed(self, name: str) -> pathlib.Path:
-        if file := self._first_of(name, f"{name}.hrpack"):
+        if file := self._first_of(name, name + _native.PACKED_EXTENSION):
             return file
         raise FileNotFoundError(f"it lacks {name!r}")
 
@@ -145,10 +150,10 @@ class _Download:
             return None
         except EntryNotFoundError:
             return None
-        self._pin(pathlib.Path(file).parents[len(path.parts) - 1])
+        self._keep_to_commit(pathlib.Path(file).parents[len(path.parts) - 1])
         return pathlib.Path(file)
 
-    def _pin(self, snapshot: pathlib.Path) -> None:
+    def _keep_to_commit(self, snapshot: pathlib.Path) -> None:
         self.snapshot, self._hub["revision"] = snapshot, snapshot.name
 
 

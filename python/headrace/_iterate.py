@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from . import _cutouts, _frameworks, _native
-from ._ahead import Form, ReadAhead
+from . import _frameworks, _native
 from ._arguments import Names, Slices, Source, Verify, make_request, paths_of, size_of
 from ._engine import Engine
-from ._report import Report, parse_report, warn_about
+from ._report import Report, report_from, warn_about
+from ._slices import SliceReader, from_native
 
 
 class iter_tensors:
@@ -37,13 +37,11 @@ class iter_tensors:
         )
         adapter = self._adapter = _frameworks.named(framework)(device)
         adapter.prepare(request, dtype)
-        opened = _native.OpenSource(paths_of(source), request)
-        cutouts = sorted(_cutouts.from_native(opened.select(request)), key=lambda each: each.name)
-        self._left = enumerate(cutouts)
-        self._ahead: ReadAhead | None = ReadAhead(
-            opened, cutouts, lambda cutout: Form(adapter, cutout.dtype), budget, stream
-        )
-        self._state: _native.OpenSource | Report = opened
+        opened = _native.ModelReader(paths_of(source), request)
+        selected = sorted(from_native(opened.select(request)), key=lambda each: each.name)
+        self._names = enumerate([each.name for each in selected])
+        self._reader: SliceReader | None = SliceReader(opened, selected, budget, stream)
+        self._state: _native.ModelReader | Report = opened
         self.metadata: dict[str, str] = opened.metadata()
         warn_about(self.report)
 
@@ -51,22 +49,22 @@ class iter_tensors:
         return self
 
     def __next__(self) -> tuple[str, Any]:
-        if self._ahead is None:
+        if self._reader is None:
             raise StopIteration
         try:
-            place, cutout = next(self._left)
-            return cutout.name, self._ahead.take(place, Form(self._adapter, cutout.dtype))
+            number, name = next(self._names)
+            return name, self._reader.take(number, self._adapter)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        if self._ahead is not None:
-            self._ahead.close()
-        self._ahead, self._state = None, self.report
+        if self._reader is not None:
+            self._reader.close()
+        self._reader, self._state = None, self.report
 
     @property
     def report(self) -> Report:
         """All that was read so far, read-ahead included."""
         state = self._state
-        return state if isinstance(state, Report) else parse_report(state.report())
+        return state if isinstance(state, Report) else report_from(state.report())

@@ -6,7 +6,7 @@ from typing import Any
 from . import _frameworks, _native
 from ._arguments import Names, Slices, Source, Verify, make_request, paths_of
 from ._engine import Engine
-from ._report import Report, parse_report, warn_about
+from ._report import Report, report_from, warn_about
 
 
 class Tensors(dict[str, Any]):
@@ -23,7 +23,7 @@ class Tensors(dict[str, Any]):
 
 
 @functools.cache
-def _introduce_tensors(framework: type[_frameworks.base.Framework]) -> None:
+def _register_tensors_class(framework: type[_frameworks.base.Framework]) -> None:
     framework.treat_as_dict(Tensors)
 
 
@@ -41,7 +41,7 @@ def load(
     engine: Engine | None = None,
     group: Any = None,
 ) -> Tensors:
-    """Loads tensors into new memory, and returns when every byte has landed.
+    """Loads tensors into new memory, and returns when every byte has been written.
 
     Args:
         source: A safetensors file, an index, a folder, a checkpoint, or a list of those.
@@ -50,10 +50,10 @@ def load(
         framework: "pt", "np", "cupy" or "jax".
         dtype: Converts floating-point tensors to it, rounding as PyTorch does.
         names: Names or globs, each of which must match; or a predicate on names.
-        slices: The part to load of each tensor named here, as a slice for each leading dimension.
+        slices: What to load of each tensor named here, as a slice for each leading dimension.
         verify: "auto" checks checksums where there are any, and True insists on them.
         require: Sends every byte by this route, or fails.
-        stream: No byte lands before its queued work ends. None means the current one.
+        stream: No byte is written before its queued work ends. None means the current one.
         engine: None means the shared one.
         group: A torch.distributed group, all of whose ranks call this. Each byte is then read once.
     """
@@ -73,7 +73,7 @@ def load(
     )
     adapter = _frameworks.named(framework)(device)
     adapter.prepare(request, dtype)
-    _introduce_tensors(type(adapter))
+    _register_tensors_class(type(adapter))
     tensors = Tensors()
     with adapter.on_stream(stream) as handle:
         request.order_after(handle)
@@ -81,5 +81,5 @@ def load(
     if not adapter.allocates:
         for name, filled in tensors.items():
             tensors[name] = adapter.adopt(filled)
-    tensors.report = warn_about(parse_report(report))
+    tensors.report = warn_about(report_from(report))
     return tensors

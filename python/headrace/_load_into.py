@@ -8,7 +8,7 @@ from ._engine import Engine
 from ._errors import ArgumentError, ChecksumError, MismatchError, NotFoundError
 from ._frameworks import is_dtensor
 from ._frameworks.base import Framework, View
-from ._report import Report, parse_report, warn_about
+from ._report import Report, report_from, warn_about
 from ._streams import order_after_streams
 
 Groups = dict[tuple[type[Framework], int], list[Any]]
@@ -81,13 +81,13 @@ def fill(
     targets: Mapping[str, Any],
     request: _native.Request,
     stream: object,
-    job: Callable[[dict[str, View]], str],
+    job: Callable[[dict[str, View]], _native.Report],
 ) -> Report:
-    """Runs a job that fills these, in their streams' order."""
+    """Runs a job that fills the targets, after the work that is queued on their streams."""
     views, groups = views_of(targets)
     order_after_streams(request, groups, stream)
     try:
-        return parse_report(job(views))
+        return report_from(job(views))
     except (ValueError, NotFoundError) as error:
         # These two may come after targets were written, the second for a value that overflowed.
         if not isinstance(error, ChecksumError | MismatchError):
@@ -99,7 +99,7 @@ def fill(
 
 
 def views_of(targets: Mapping[str, Any]) -> tuple[dict[str, View], Groups]:
-    """Where they lie, and the targets by their framework and device."""
+    """The memory of each target, and the targets grouped by their framework and device."""
     views: dict[str, View] = {}
     groups: Groups = {}
     for name, target in targets.items():

@@ -1,3 +1,5 @@
+"""The handle of a background save, and the exit status of a process whose save failed."""
+
 import contextlib
 import os
 import sys
@@ -5,15 +7,15 @@ import threading
 import time
 
 from . import _native
-from ._report import Report, parse_report, warn_about
+from ._report import Report, report_from, warn_about
 
 _WATCHER = "headrace-save"
 
 
 class Save:
-    """A save under way. It goes on if this is dropped, and ends before the process exits normally.
+    """A background save. It continues if this is dropped, and ends before a normal exit.
 
-    Any thread may use it. Ctrl-C ends a wait, but not the save.
+    Any thread may use the handle. Ctrl-C ends a wait, but not the save.
     """
 
     def __init__(self, native: _native.Save, held: list[object], is_ordered: bool) -> None:
@@ -32,24 +34,24 @@ class Save:
         return self._native.done()
 
     def result(self) -> Report:
-        """Waits until it is durable, and gives the report; or raises.
+        """Waits until the save is durable and returns its report, or raises its error.
 
         A failure that nobody asks for is raised by the next save. If there is none, the failure is
         printed at exit, and the exit status is 1.
         """
         self.wait_staged()
-        return warn_about(parse_report(self._native.result()))
+        return warn_about(report_from(self._native.result()))
 
 
 def fail_at_exit(message: str) -> _native.Save:
     """Treats a failed write as an unseen failed save, until `mark_seen` is called on the result."""
-    native = _native.failed_save(message.encode(errors="backslashreplace"))
+    native = _native.record_failed_save(message.encode(errors="backslashreplace"))
     _start_watcher(native, [])
     return native
 
 
 def _start_watcher(native: _native.Save, held: list[object]) -> bool:
-    """Returns False if the interpreter is exiting, and starts no more threads."""
+    """Starts `_watch` on a thread. Returns False if the interpreter is exiting, and so cannot."""
     try:
         threading.Thread(target=_watch, args=(native, held), name=_WATCHER, daemon=False).start()
     except RuntimeError:
@@ -61,7 +63,7 @@ def _watch(native: _native.Save, held: list[object]) -> None:
     """Keeps the tensors alive while they are read, and the process until the save has ended."""
     native.wait_staged(False)
     held.clear()
-    while native.ends_unseen():
+    while native.ends_with_unseen_error():
         if not threading.main_thread().is_alive():
             if _is_forked_worker():
                 _end_forked_worker()

@@ -1,6 +1,6 @@
-import collections
+"""The Report of a job, made from the extension's native value."""
+
 import dataclasses
-import json
 import warnings
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -8,7 +8,7 @@ from . import _native
 
 
 class Reason(TypedDict):
-    """Why something went as it did. `code` is for programs; the other two are for people."""
+    """An explanation in a report. `code` is for programs; `message` and `fix` are for people."""
 
     code: str
     message: str
@@ -45,23 +45,23 @@ class Report:
 
         def __getattr__(self, name: str) -> Any:
             if name in self.__dataclass_fields__ and "_native" in self.__dict__:
-                self.__dict__.update(json.loads(self._native.report()))
+                self.__dict__.update(self._native.report().fields())
             return object.__getattribute__(self, name)
 
 
 def lazy_report(native: _native.Transfer) -> Report:
-    """Its fields are filled when one is first read, which takes longer than a small transfer."""
+    """A report that fills its fields on first use, which takes longer than a small transfer."""
     report = Report.__new__(Report)
     report.__dict__["_native"] = native
     return report
 
 
-def parse_report(text: str) -> Report:
-    return Report(**json.loads(text))
+def report_from(native: _native.Report) -> Report:
+    return Report(**native.fields())
 
 
-def warn_about(report: Report) -> Report:
-    """Warns the caller of a job of what must not go unread."""
+def warn_about(report: Report, stacklevel: int = 3) -> Report:
+    """Issues a warning for each fallback that the job's caller must not overlook."""
     for reason in report.fallbacks:
         if reason["code"] in (
             "stale_checksums",
@@ -71,38 +71,16 @@ def warn_about(report: Report) -> Report:
             "shadowed",
             "sweep_failed",
         ):
-            warnings.warn(f"{reason['message']} {reason['fix']}".strip(), stacklevel=3)
+            warnings.warn(f"{reason['message']} {reason['fix']}".strip(), stacklevel=stacklevel)
     return report
 
 
-def combined(reports: list[Report]) -> Report:
-    """The report of a job that consisted of these, one after another.
+def merge_reports(reports: list[Report]) -> Report:
+    """The report of a job that consisted of these steps, by the rules of C++'s Report::merge.
 
-    `snapshot` is not summed: the files of a job share one, and each reports all of it.
+    There must be at least one, and none may have the route "relayed", which only Python knows.
     """
-
-    def totals(field: str) -> dict[str, int]:
-        total: collections.Counter[str] = collections.Counter()
-        for report in reports:
-            total.update(getattr(report, field))
-        return dict(total)
-
-    def reasons(field: str) -> list[Reason]:
-        every = (reason for report in reports for reason in getattr(report, field))
-        return list({reason["message"]: reason for reason in every}.values())
-
-    devices = (device for report in reports for device in report.device.split(",") if device)
-    return dataclasses.replace(
-        reports[-1],
-        bytes=sum(report.bytes for report in reports),
-        storage_bytes=sum(report.storage_bytes for report in reports),
-        seconds=sum(report.seconds for report in reports),
-        cpu_seconds=sum(report.cpu_seconds for report in reports),
-        device=",".join(dict.fromkeys(devices)),
-        routes=totals("routes"),
-        decoded=totals("decoded"),
-        verified=all(report.verified for report in reports),
-        not_direct=reasons("not_direct"),
-        fallbacks=reasons("fallbacks"),
-        unexpected=[],
-    )
+    total, *rest = (_native.Report(report.to_dict()) for report in reports)
+    for step in rest:
+        total.merge(step)
+    return report_from(total)

@@ -5,7 +5,7 @@ from ._arguments import Bounds, Source, Verify, check_backend, make_request, pat
 from ._engine import Engine
 from ._errors import ArgumentError, BadIndexError
 from ._indexing import split_index
-from ._report import Report, parse_report, warn_about
+from ._report import Report, report_from, warn_about
 
 
 class safe_open:
@@ -50,7 +50,7 @@ class safe_open:
     def report(self) -> Report:
         """All that was read so far, read-ahead included. It stays readable after closing."""
         state = self._state
-        return state if isinstance(state, Report) else parse_report(state.report())
+        return state if isinstance(state, Report) else report_from(state.report())
 
     def keys(self) -> list[str]:
         """The tensors' names, sorted."""
@@ -84,7 +84,7 @@ class safe_open:
 
 
 class LazyTensor:
-    """A stored tensor, of which indexing reads a part. It works after its file is closed."""
+    """A stored tensor, of which indexing reads a slice. It works after its file is closed."""
 
     def __init__(self, file: safe_open, name: str) -> None:
         self._file = file

@@ -1,3 +1,5 @@
+"""Saving tensors as safetensors files."""
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -6,7 +8,7 @@ from ._arguments import Path, native_engine, path_of, size_of, text_of
 from ._engine import Engine
 from ._errors import ArgumentError
 from ._pending import Save
-from ._report import Report, parse_report, warn_about
+from ._report import Report, report_from, warn_about
 from ._sources import Sources
 
 
@@ -23,22 +25,22 @@ def save(
 ) -> Report:
     """Writes safetensors with checksums, and returns when they are durable.
 
-    The path holds all of the old or all of the new, whatever happens meanwhile.
+    Even after a crash, the path holds either all of the old tensors or all of the new ones.
 
     Args:
-        tensors: Of PyTorch, NumPy, CuPy or JAX. They may be strided, tied and on any devices.
+        tensors: PyTorch, NumPy, CuPy or JAX tensors. They may be strided, tied and on any devices.
         path: A file in a folder that exists; or, with `max_shard_size`, a folder.
-        metadata: Strings to keep with them.
-        max_shard_size: Bytes, or text such as "5GB". It makes shards and an index.
-        codec: "zstd", "lz4" or "gdeflate" packs the files, which only Headrace then reads.
-        require: Sends every byte by this route, or fails. Parts of blocks are exempt.
-        stream: What is saved is what its queued work leaves. None means the current one.
-        engine: None means the shared one.
+        metadata: Strings to store with the tensors.
+        max_shard_size: Bytes, or text such as "5GB". If given, writes shards and an index.
+        codec: "zstd", "lz4" or "gdeflate" packs the files, which then only Headrace can read.
+        require: Sends every byte by this route, or fails. Partial blocks are exempt.
+        stream: The tensors are read after the work queued on it. None means the current stream.
+        engine: None means the shared engine.
     """
     request = make_save_request(engine, metadata, max_shard_size, codec, require)
     sources = Sources.of(tensors)
     sources.order(request, stream)
-    return warn_about(parse_report(_native.save(sources.views, path_of(path), request)))
+    return warn_about(report_from(_native.save(sources.views, path_of(path), request)))
 
 
 def save_async(
@@ -52,10 +54,10 @@ def save_async(
     stream: object = None,
     engine: Engine | None = None,
 ) -> Save:
-    """As `save`, but from a snapshot. The host and `stream` may then change the tensors.
+    """Like `save`, but copies the tensors into a snapshot and writes that in the background.
 
-    It blocks while it writes any that the engine's snapshot budgets cannot hold, and until an
-    earlier save to this path has ended.
+    Once it returns, the host and `stream` may change the tensors. It blocks until an earlier save
+    to this path has ended, and while it writes any tensors that exceed the snapshot budgets.
     """
     request = make_save_request(engine, metadata, max_shard_size, codec, require)
     sources = Sources.of(tensors)

@@ -1,3 +1,5 @@
+"""The tensors that a save reads, as views of their memory."""
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +11,7 @@ from ._streams import order_after_streams
 
 
 def source_of(tensor: Any, name: object) -> tuple[type[Framework], View, object]:
-    """Its framework, where its values lie, and what keeps those alive."""
+    """A tensor's framework, the view of its memory, and the object that keeps that alive."""
     try:
         framework = _frameworks.owning(tensor)
         return framework, *framework.source(tensor)
@@ -18,7 +20,7 @@ def source_of(tensor: Any, name: object) -> tuple[type[Framework], View, object]
 
 
 class Sources:
-    """The tensors of one save."""
+    """The tensors of one save. `held` keeps the memory of `views` alive."""
 
     def __init__(self) -> None:
         self.views: dict[str, View] = {}
@@ -40,8 +42,11 @@ class Sources:
         self._places.add((framework, view.ordinal))
 
     def order(self, request: _native.SaveRequest, stream: object) -> bool:
-        """Makes the save follow their work, and says whether their later work follows it too."""
-        # An immutable framework has no stream to name, and may give a buffer away at any time.
+        """Orders the save after the work queued on the tensors.
+
+        Returns whether later work on them is ordered after the save's snapshot too.
+        """
+        # An immutable framework has no stream to name, and may donate a buffer at any time.
         return order_after_streams(request, self._places, stream) and all(
             framework.allocates for framework, _ in self._places
         )

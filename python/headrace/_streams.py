@@ -11,7 +11,7 @@ def order_after_streams(
 ) -> bool:
     """Makes a job follow the work on tensors of these frameworks and devices.
 
-    The engine follows one stream. Where there are several, this waits for them and gives False.
+    The engine follows one stream. If there are several, this waits for them and returns False.
     """
     on_gpus = [framework(ordinal) for framework, ordinal in places if ordinal != HOST]
     if len(on_gpus) == 1:

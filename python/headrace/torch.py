@@ -9,16 +9,15 @@ from typing import Any
 import torch
 
 from . import _load, _native, _save
-from ._ahead import Form, ReadAhead
 from ._arguments import Path, Source, check_backend, make_request, paths_of
-from ._cutouts import Cutout, from_native
 from ._errors import ArgumentError, MismatchError
 from ._frameworks.base import HOST, View
 from ._frameworks.dtypes import can_fill
 from ._frameworks.torch import Torch, editing_prefixes, is_plain, module_state, storage_of
 from ._load_into import fill
 from ._module.prepare import Preparation
-from ._report import parse_report, warn_about
+from ._report import report_from, warn_about
+from ._slices import SliceReader, TensorSlice, from_native
 
 __all__ = ["load_file", "load_model", "save_file", "save_model"]
 
@@ -50,8 +49,8 @@ def load_model(
     own, copies = module_state(model)
     adapter = Torch("cpu" if device is None else device)
     request = make_request(verify="auto", require=None, engine=None)
-    source = _native.OpenSource(paths_of(filename), request)
-    warn_about(parse_report(source.report()))
+    source = _native.ModelReader(paths_of(filename), request)
+    warn_about(report_from(source.report()))
     stored = {each.name: each for each in from_native(source.select(request))}
     has_hooks = bool(editing_prefixes(model))
     # Batch norm layers never report this buffer as missing, but keep its value.
@@ -127,9 +126,9 @@ def save_model(
 
 
 def _check_ties(
-    source: _native.OpenSource,
+    source: _native.ModelReader,
     tied: Mapping[str, torch.Tensor],
-    stored: Mapping[str, Cutout],
+    stored: Mapping[str, TensorSlice],
     request: _native.Request,
 ) -> None:
     """Raises if `load_state_dict` would copy different values into the memory that these share."""
@@ -142,7 +141,9 @@ def _check_ties(
         source.match(views, request, False)
 
 
-def _refuse_no_match(source: _native.OpenSource, names: set[str], request: _native.Request) -> None:
+def _refuse_no_match(
+    source: _native.ModelReader, names: set[str], request: _native.Request
+) -> None:
     """Raises the error of `load_into`, which names a differing prefix, for names that it lacks."""
     source.match(dict.fromkeys(names, View(0, "U8", [0], [1], HOST)), request, False)
 
@@ -159,15 +160,14 @@ def _check_strictly(model: torch.nn.Module, missing: set[str], unexpected: list[
         )
 
 
-def _load_new(source: _native.OpenSource, cutouts: list[Cutout], adapter: Torch) -> dict[str, Any]:
-    def form_of(cutout: Cutout) -> Form:
-        return Form(adapter, cutout.dtype)
+def _load_new(
+    source: _native.ModelReader, slices: list[TensorSlice], adapter: Torch
+) -> dict[str, Any]:
+    with contextlib.closing(SliceReader(source, slices, sys.maxsize, None)) as reader:
+        return {each.name: reader.take(number, adapter) for number, each in enumerate(slices)}
 
-    with contextlib.closing(ReadAhead(source, cutouts, form_of, sys.maxsize, None)) as ahead:
-        return {each.name: ahead.take(place, form_of(each)) for place, each in enumerate(cutouts)}
 
-
-def _fits(tensor: Any, stored: Cutout) -> bool:
+def _fits(tensor: Any, stored: TensorSlice) -> bool:
     try:
         view = Torch.view(tensor)
     except ArgumentError:

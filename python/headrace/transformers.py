@@ -1,6 +1,5 @@
 """`from_pretrained` of transformers 5, with Headrace reading the weights."""
 
-import collections
 import contextlib
 import functools
 import os
@@ -14,14 +13,13 @@ import torch
 import transformers
 
 from . import _hub, _native
-from ._ahead import Form, ReadAhead
 from ._arguments import Verify, make_request, path_of, text_of
-from ._cutouts import Cutout, from_native
 from ._engine import Engine
 from ._errors import ArgumentError, NotFoundError
 from ._frameworks.dtypes import can_fill, stored_name
 from ._frameworks.torch import Torch
-from ._report import parse_report, warn_about
+from ._report import report_from, warn_about
+from ._slices import SliceReader, TensorSlice, from_native
 
 __all__ = ["from_pretrained"]
 
@@ -78,7 +76,7 @@ def from_pretrained(
         }
     hub = {key: arguments.pop(key) for key in _HUB_ARGUMENTS if key in arguments}
     name = os.fsdecode(path_of(source))
-    shown = os.fsdecode(_native.shown(path_of(name)))
+    redacted = os.fsdecode(_native.redacted(path_of(name)))
     if "://" in name and (unused := [key for key in hub if hub[key] and key != "subfolder"]):
         raise ArgumentError(
             f"{unused[0]} is for a name on the hub; a URL holds its revision, as in "
@@ -90,19 +88,19 @@ def from_pretrained(
     dtype = arguments.pop("torch_dtype", None) or dtype
     gives_info = arguments.pop("output_loading_info", False)
 
-    with _configs_of(files, shown, "config" in arguments) as folder:
+    with _configs_of(files, redacted, "config" in arguments) as folder:
         given, is_auto = dict(arguments), hasattr(model_class, "_model_mapping")
         model_class, config, arguments = _resolve(model_class, folder, arguments)
         configured = getattr(config, "transformers_weights", None)
         if configured is not None:
             configured = text_of(configured, "the config's transformers_weights")
-        opened = _native.OpenSource([files.weights(configured)], request)
+        opened = _native.ModelReader([files.weights(configured)], request)
         weights = _Weights(opened, from_native(opened.select(request)), stream)
         if arguments.get("generation_config") is None and model_class.can_generate():
             arguments["generation_config"] = _generation_config(
                 folder, arguments if is_auto else given
             )
-        with contextlib.closing(weights.ahead):
+        with contextlib.closing(weights.reader):
             model, info = model_class.from_pretrained(
                 None,
                 config=config,
@@ -113,8 +111,8 @@ def from_pretrained(
                 **arguments,
             )
     _refuse_unstored(opened, model, info["missing_keys"])
-    model.name_or_path = model.config.name_or_path = shown
-    model.headrace_report = warn_about(parse_report(opened.report()))
+    model.name_or_path = model.config.name_or_path = redacted
+    model.headrace_report = warn_about(report_from(opened.report()))
     return (model, info) if gives_info else model
 
 
@@ -132,16 +130,12 @@ def _refuse_unsupported(arguments: dict[str, Any]) -> None:
         _refuse("use_safetensors=False")
 
 
-def _refuse_unstored(opened: _native.OpenSource, model: Any, missing: Iterable[str]) -> None:
+def _refuse_unstored(opened: _native.ModelReader, model: Any, missing: Iterable[str]) -> None:
     """Raises for a weight that stayed random although the index lists it."""
     prefix = f"{model.base_model_prefix}."
-    stored = {name for name, _, _ in opened.tensors()}
     for key in sorted(missing):
-        for name in {key, prefix + key, key.removeprefix(prefix)} - stored:
-            # A name that the index lists is a FormatError, and any other an ArgumentError.
-            request = make_request(verify="auto", require=None, engine=None, slices={name: ()})
-            with contextlib.suppress(ArgumentError):
-                opened.select(request)
+        for name in (key, prefix + key, key.removeprefix(prefix)):
+            opened.refuse_unstored(name)
 
 
 @contextlib.contextmanager
@@ -184,8 +178,8 @@ def _resolve(model_class: Any, folder: Path, arguments: dict[str, Any]) -> tuple
     choices = found if isinstance(found, list | tuple) else [found]
     named = [each for each in choices if each.__name__ in (config.architectures or ())]
     chosen = (named or choices)[0]
-    takes_text_part = chosen.config_class is config.sub_configs.get("text_config")
-    return chosen, config.get_text_config() if takes_text_part else config, arguments
+    takes_text_config = chosen.config_class is config.sub_configs.get("text_config")
+    return chosen, config.get_text_config() if takes_text_config else config, arguments
 
 
 def _refuse_hub_kernels(config: Any, chosen: set[str]) -> None:
@@ -211,69 +205,64 @@ def _generation_config(folder: Path, arguments: dict[str, Any]) -> Any:
 
 
 class _Weights:
-    """transformers reserves the model's memory, and then asks for each tensor that it needs with a
-    device and a dtype. So nothing is read before that, and what is read ahead takes after the
-    answers so far."""
+    """A model's weights, which are read as transformers asks for them.
 
-    def __init__(self, opened: _native.OpenSource, cutouts: list[Cutout], stream: object) -> None:
-        def in_its_order(cutout: Cutout) -> list[tuple[str, int]]:
-            parts = cutout.name.split(".")
+    transformers first reserves the model's memory, and then asks for each tensor with a device and
+    a dtype. So nothing is read before that, and reading ahead follows the requests so far.
+    """
+
+    def __init__(
+        self, opened: _native.ModelReader, slices: list[TensorSlice], stream: object
+    ) -> None:
+        def transformers_order(weight: TensorSlice) -> list[tuple[str, int]]:
+            words = weight.name.split(".")
             return [
-                ("", int(part)) if re.fullmatch("[0-9]+", part) else (part, 0) for part in parts
+                ("", int(word)) if re.fullmatch("[0-9]+", word) else (word, 0) for word in words
             ]
 
-        self.cutouts = sorted(cutouts, key=in_its_order)
-        self.ahead = ReadAhead(opened, self.cutouts, self._guess, _READ_AHEAD, stream)
+        self.slices = sorted(slices, key=transformers_order)
+        self.reader = SliceReader(opened, self.slices, _READ_AHEAD, stream)
         self._stream = stream
         self._adapters: dict[object, Torch] = {}
-        self._latest = Torch("cpu")
-        self._asked: dict[str, collections.Counter[str]] = collections.defaultdict(
-            collections.Counter
-        )
 
     def state_dict(self) -> dict[str, "_Weight"]:
-        weights = {each.name: _Weight(self, place) for place, each in enumerate(self.cutouts)}
+        weights = {each.name: _Weight(self, number) for number, each in enumerate(self.slices)}
         return dict(sorted(weights.items()))
 
-    def read(self, place: int, device: object, dtype: torch.dtype | None) -> Any:
-        stored = self.cutouts[place].dtype
+    def read(self, number: int, device: object, dtype: torch.dtype | None) -> Any:
+        stored = self.slices[number].dtype
         wanted = stored if dtype is None else stored_name(dtype)
-        adapter = self._latest = self._adapters.setdefault(device, Torch(device))
-        form = Form(adapter, wanted if can_fill(wanted, stored) else stored)
-        self._asked[stored][form.dtype] += 1
-        taken = self.ahead.take(place, form)
+        adapter = self._adapters.setdefault(device, Torch(device))
+        taken = self.reader.take(number, adapter, wanted if can_fill(wanted, stored) else stored)
         result = taken.to(dtype=dtype)
         if result is not taken and self._stream is not None:
-            adapter.synchronize()  # the memory goes back to that stream, but this one reads it
+            # The memory of `taken` goes back to the user's stream, but the current one reads it.
+            adapter.synchronize()
         return result
-
-    def _guess(self, cutout: Cutout) -> Form:
-        asked = dict(self._asked[cutout.dtype])
-        return Form(self._latest, max(asked, key=asked.__getitem__, default=cutout.dtype))
 
 
 class _Weight:
     """Stands for a stored tensor until `to` says what it is to become."""
 
-    def __init__(self, weights: _Weights, place: int) -> None:
-        self._weights, self._place = weights, place
-        self._cutout = weights.cutouts[place]
+    def __init__(self, weights: _Weights, number: int) -> None:
+        self._weights, self._number = weights, number
+        self._slice = weights.slices[number]
 
     @property
     def dtype(self) -> Any:
-        return Torch("cpu").native_dtype(self._cutout.dtype)
+        return Torch("cpu").native_dtype(self._slice.dtype)
 
     def is_floating_point(self) -> bool:
         return bool(self.dtype.is_floating_point)
 
     def get_dtype(self) -> str:
-        return self._cutout.dtype
+        return self._slice.dtype
 
     def get_shape(self) -> list[int]:
-        return list(self._cutout.shape)
+        return list(self._slice.shape)
 
     def __getitem__(self, index: object) -> Any:
         return self if index is Ellipsis else self.to()[index]
 
     def to(self, device: object = None, dtype: torch.dtype | None = None) -> Any:
-        return self._weights.read(self._place, "cpu" if device is None else device, dtype)
+        return self._weights.read(self._number, "cpu" if device is None else device, dtype)

@@ -1,4 +1,4 @@
-#include "compressor.hpp"
+#include "codec/compressor.hpp"
 
 #include <lz4.h>
 #define ZSTD_STATIC_LINKING_ONLY  // for the name of one parameter
@@ -8,10 +8,10 @@
 #include <new>
 #include <utility>
 
-#include "fail.hpp"
-#include "gdeflate.hpp"
+#include "codec/gdeflate.hpp"
+#include "util/error.hpp"
 
-namespace headrace {
+namespace headrace::codec {
 namespace {
 
 // In the order of the enumeration, which files record.
@@ -21,13 +21,13 @@ class Zstandard final : public Compressor {
  public:
   Zstandard() {
     if (!encoder_ || !decoder_) throw std::bad_alloc();
-    // Matches among exponents are chance, and cost more than they save. These leave nearly all to
-    // the Huffman code, and still find runs.
+    // Matches among exponents are chance, and cost more than they save. These settings leave nearly
+    // all the work to the Huffman code, and still find runs.
     ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_compressionLevel, 1);
     ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_minMatch, 7);
     ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_hashLog, 6);
-    // Looking for them only at every so many bytes saves a third of the time. That would switch the
-    // Huffman code off, unless the library takes this experimental parameter.
+    // Looking for matches only at intervals saves a third of the time. That would switch the
+    // Huffman code off, unless the library accepts this experimental parameter.
     constexpr int always = 1;
     if (ZSTD_isError(
             ZSTD_CCtx_setParameter(encoder_.get(), ZSTD_c_literalCompressionMode, always)) == 0)
@@ -55,7 +55,7 @@ class Zstandard final : public Compressor {
                                                                       ZSTD_freeCCtx};
   const std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> decoder_{ZSTD_createDCtx(),
                                                                       ZSTD_freeDCtx};
-  int stride_in_floats_ = 0;  // the level's own
+  int stride_in_floats_ = 0;  // 0 is the compression level's default
 };
 
 class Lz4 final : public Compressor {
@@ -78,14 +78,24 @@ class Lz4 final : public Compressor {
 
 }  // namespace
 
-std::string_view to_string(Codec codec) { return codec_names.at(static_cast<std::size_t>(codec)); }
+}  // namespace headrace::codec
+
+namespace headrace {
+
+std::string_view to_string(Codec codec) {
+  return codec::codec_names.at(static_cast<std::size_t>(codec));
+}
 
 Codec parse_codec(std::string_view name) {
-  for (std::size_t i = 0; i < codec_names.size(); ++i) {
-    if (codec_names.at(i) == name) return static_cast<Codec>(i);
+  for (std::size_t i = 0; i < codec::codec_names.size(); ++i) {
+    if (codec::codec_names.at(i) == name) return static_cast<Codec>(i);
   }
   fail(ErrorKind::argument, "unknown codec {}; use zstd, lz4 or gdeflate", quote(name));
 }
+
+}  // namespace headrace
+
+namespace headrace::codec {
 
 void require_codec(Codec codec, std::string_view subject) {
   if (codec == Codec::gdeflate) require_gdeflate(subject);
@@ -97,4 +107,4 @@ std::unique_ptr<Compressor> make_compressor(Codec codec) {
   return std::make_unique<Zstandard>();
 }
 
-}  // namespace headrace
+}  // namespace headrace::codec

@@ -9,11 +9,12 @@
 
 #include "headrace/codec.hpp"
 
-namespace headrace {
+namespace headrace::codec {
 
 inline constexpr unsigned codec_count = 3;
 
-/// Repeats among exponents are mostly chance; in other data they are worth a search.
+/// What a block holds. Repeats among floats' exponents are mostly chance; in other data they are
+/// worth a search.
 enum class Content : std::uint8_t { floats, other };
 
 /// One thread's state of one codec, for blocks of at most 64 KiB.
@@ -21,7 +22,7 @@ class Compressor {
  public:
   virtual ~Compressor() = default;
 
-  /// The size of what it put in `out`, or 0 if that does not fit.
+  /// Returns the compressed size, or 0 if the result does not fit in `out`.
   virtual std::size_t compress(std::span<const std::byte> block, Content content,
                                std::span<std::byte> out) = 0;
   /// Whether the block is valid, and fills `out` exactly.
@@ -30,7 +31,7 @@ class Compressor {
 
 /// Throws unless this node has what the codec needs. The message begins with `subject`.
 void require_codec(Codec codec, std::string_view subject);
-/// For a codec that the node has.
+/// The codec must have passed `require_codec`.
 std::unique_ptr<Compressor> make_compressor(Codec codec);
 
-}  // namespace headrace
+}  // namespace headrace::codec

@@ -1,23 +1,23 @@
-#include "frame.hpp"
+#include "codec/frame.hpp"
 
 #include <algorithm>
 #include <cstring>
 #include <vector>
 
-#include "compressor.hpp"
-#include "crc32c.hpp"
+#include "codec/compressor.hpp"
+#include "util/crc32c.hpp"
 
-namespace headrace {
+namespace headrace::codec {
 namespace {
 
 using Bytes = std::span<const std::byte>;
 
-// Small enough to stay in a core's own cache.
-class Workbench {
+// One thread's compressors and buffers, which are small enough to stay in a core's own cache.
+class ThreadScratch {
  public:
-  static Workbench& of_thread() {
-    thread_local Workbench bench;
-    return bench;
+  static ThreadScratch& of_thread() {
+    thread_local ThreadScratch scratch;
+    return scratch;
   }
 
   Compressor& compressor(Codec codec) {
@@ -44,8 +44,8 @@ bool overlap(Bytes a, Bytes b) {
   return std::less()(a.data(), b.data() + b.size()) && std::less()(b.data(), a.data() + a.size());
 }
 
-// Whether a sample's bytes are so evenly spread that no entropy code would gain a thirty-second.
-// Then two of them are equal less than 7/6 times as often as by chance.
+// Whether a sample of the bytes is so evenly spread that no entropy code would save 1/32. The test
+// is that two of them are equal less than 7/6 times as often as by chance.
 bool looks_random(Bytes plane) {
   constexpr std::size_t samples = 1024;
   if (plane.size() < 8 * samples) return false;
@@ -72,20 +72,20 @@ std::uint64_t FrameEntry::stored_size(std::uint64_t plain) const {
 }
 
 FrameEntry encode_frame(Codec codec, unsigned planes, Bytes plain, std::byte* out) {
-  Workbench& bench = Workbench::of_thread();
-  if (planes > 1) split_planes(plain, planes, bench.planes.data());
-  const Bytes split = planes > 1 ? bench.planes : plain;
+  ThreadScratch& scratch = ThreadScratch::of_thread();
+  if (planes > 1) split_planes(plain, planes, scratch.planes.data());
+  const Bytes split = planes > 1 ? scratch.planes : plain;
   const std::size_t size = plain.size() / planes;
   const Content content = planes > 1 ? Content::floats : Content::other;
   FrameEntry entry{planes};
-  std::array<Bytes, most_planes> kept;
+  std::array<Bytes, max_planes> kept;
   for (unsigned k = 0; k < planes; ++k) {
     const Bytes plane = split.subspan(k * size, size);
-    const auto room = std::span(bench.stored).subspan(k * size, size);
+    const auto room = std::span(scratch.stored).subspan(k * size, size);
     // Mantissas are nearly always noise. LZ4 looks only for repeats, and gives up soon by itself.
     const bool is_noise = planes > 1 && codec != Codec::lz4 && looks_random(plane);
     const std::size_t compressed =
-        is_noise ? 0 : bench.compressor(codec).compress(plane, content, room);
+        is_noise ? 0 : scratch.compressor(codec).compress(plane, content, room);
     // A smaller gain is not worth the time that decoding takes.
     const bool gains = compressed > 0 && compressed < size - size / 32;
     if (gains) entry.sizes.at(k) = static_cast<std::uint16_t>(compressed);
@@ -107,12 +107,12 @@ bool decode_frame(Codec codec, const FrameEntry& entry, Bytes stored, std::span<
     std::memmove(plain.data(), stored.data(), plain.size());
     return true;
   }
-  Workbench& bench = Workbench::of_thread();
+  ThreadScratch& scratch = ThreadScratch::of_thread();
   if (overlap(stored, plain)) {
-    std::ranges::copy(stored, bench.stored.begin());
-    stored = std::span(bench.stored).first(stored.size());
+    std::ranges::copy(stored, scratch.stored.begin());
+    stored = std::span(scratch.stored).first(stored.size());
   }
-  const std::span<std::byte> split = entry.planes > 1 ? bench.planes : plain;
+  const std::span<std::byte> split = entry.planes > 1 ? scratch.planes : plain;
   const std::size_t size = plain.size() / entry.planes;
   PlaneStarts starts{};
   for (unsigned k = 0; k < entry.planes; ++k) {
@@ -120,11 +120,11 @@ bool decode_frame(Codec codec, const FrameEntry& entry, Bytes stored, std::span<
     const Bytes kept = stored.subspan(place.offset, place.size);
     const bool is_compressed = entry.sizes.at(k) > 0;
     const auto plane = split.subspan(k * size, size);
-    if (is_compressed && !bench.compressor(codec).decompress(kept, plane)) return false;
+    if (is_compressed && !scratch.compressor(codec).decompress(kept, plane)) return false;
     starts.at(k) = is_compressed ? plane.data() : kept.data();
   }
   if (entry.planes > 1) merge_planes(starts, entry.planes, plain);
   return true;
 }
 
-}  // namespace headrace
+}  // namespace headrace::codec

@@ -1,12 +1,12 @@
-#include "frames.hpp"
+#include "codec/frames.hpp"
 
 #include <algorithm>
 
-#include "compressor.hpp"
-#include "crc32c.hpp"
-#include "fail.hpp"
+#include "codec/compressor.hpp"
+#include "util/crc32c.hpp"
+#include "util/error.hpp"
 
-namespace headrace {
+namespace headrace::codec {
 
 Frames::Frames(std::string file, Codec codec, Framing framing, std::string index, Extent stored)
     : file_(std::move(file)),
@@ -15,11 +15,12 @@ Frames::Frames(std::string file, Codec codec, Framing framing, std::string index
       index_(std::move(index)),
       bounds_(framing_.count() + 1, stored.offset) {
   for (std::size_t frame = 0; frame + 1 < bounds_.size(); ++frame) {
-    const Framing::Cut cut = framing_.cut(frame);
-    const std::uint64_t size = Framing::read_entry(index_, cut).stored_size(cut.plain.size);
-    if (size > most_stored_size(cut.plain.size)) {
+    const Framing::FrameLayout position = framing_.layout(frame);
+    const std::uint64_t size =
+        Framing::read_entry(index_, position).stored_size(position.plain.size);
+    if (size > max_stored_size(position.plain.size)) {
       fail(ErrorKind::format, "{}: its index gives {} bytes to a frame of {} that holds only {}",
-           file_, size, framing_.name_tensors(frame), cut.plain.size);
+           file_, size, framing_.name_tensors(frame), position.plain.size);
     }
     bounds_[frame + 1] = bounds_[frame] + size;
   }
@@ -39,8 +40,8 @@ Frames::Frames(std::string file, Codec codec, Framing framing, std::string index
 void Frames::require_decoder() const { require_codec(codec_, file_); }
 
 Extent Frames::plain(std::size_t first, std::size_t last) const {
-  const std::uint64_t begin = framing_.cut(first).plain.offset;
-  return {begin, framing_.cut(last).plain.end() - begin};
+  const std::uint64_t begin = framing_.layout(first).plain.offset;
+  return {begin, framing_.layout(last).plain.end() - begin};
 }
 
 Extent Frames::stored(std::size_t first, std::size_t last) const {
@@ -48,7 +49,7 @@ Extent Frames::stored(std::size_t first, std::size_t last) const {
 }
 
 FrameEntry Frames::entry(std::size_t frame) const {
-  return Framing::read_entry(index_, framing_.cut(frame));
+  return Framing::read_entry(index_, framing_.layout(frame));
 }
 
 void Frames::check(std::size_t frame, std::uint32_t crc) const {
@@ -69,4 +70,4 @@ void Frames::fail_damaged(ErrorKind kind, std::size_t frame, std::string_view ho
        framing_.name_tensors(frame), place.size, place.offset, how);
 }
 
-}  // namespace headrace
+}  // namespace headrace::codec

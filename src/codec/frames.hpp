@@ -3,12 +3,12 @@
 #include <string>
 #include <vector>
 
-#include "framing.hpp"
+#include "codec/framing.hpp"
 #include "headrace/error.hpp"
 
-namespace headrace {
+namespace headrace::codec {
 
-/// The frames of one packed file: where each is stored, and how. Any thread may use it.
+/// The index of one packed file: where each frame is stored, and how. Thread-safe.
 class Frames {
  public:
   /// `stored` is all of the file that follows the index. Throws unless the frames fill it exactly.
@@ -16,17 +16,18 @@ class Frames {
 
   const Framing& framing() const { return framing_; }
   Codec codec() const { return codec_; }
-  /// Throws unless this node can decode them.
+  /// Throws unless this node has the file's codec.
   void require_decoder() const;
 
-  /// These two are of the frames from `first` to `last`, inclusive.
+  /// Where the frames from `first` to `last`, inclusive, lie in the unpacked and in the packed
+  /// file.
   Extent plain(std::size_t first, std::size_t last) const;
   Extent stored(std::size_t first, std::size_t last) const;
 
   FrameEntry entry(std::size_t frame) const;
-  /// Throws unless that is the CRC32C of its stored bytes. No decoder may see them before.
+  /// Throws unless `crc` is the frame's checksum. No decoder may see a frame before this check.
   void check(std::size_t frame, std::uint32_t crc) const;
-  /// Checks and decodes one, or throws. The two may overlap.
+  /// Checks and decodes one frame, or throws. `stored` and `plain` may overlap.
   void decode(std::size_t frame, std::span<const std::byte> stored,
               std::span<std::byte> plain) const;
 
@@ -37,7 +38,17 @@ class Frames {
   Codec codec_;
   Framing framing_;
   std::string index_;
-  std::vector<std::uint64_t> bounds_;  // a frame is stored between two of these
+  std::vector<std::uint64_t> bounds_;  // frame i is stored from bounds_[i] to bounds_[i + 1]
 };
 
-}  // namespace headrace
+/// Neighbouring frames of a packed file, from `first` to `last` inclusive.
+struct FrameRun {
+  const Frames* frames = nullptr;
+  std::size_t first = 0;
+  std::size_t last = 0;
+
+  Extent plain() const { return frames->plain(first, last); }
+  Extent stored() const { return frames->stored(first, last); }
+};
+
+}  // namespace headrace::codec

@@ -1,16 +1,16 @@
-#include "framing.hpp"
+#include "codec/framing.hpp"
 
 #include <algorithm>
 #include <cstring>
 
-#include "fail.hpp"
-#include "text.hpp"
+#include "util/error.hpp"
+#include "util/text.hpp"
 
-namespace headrace {
+namespace headrace::codec {
 namespace {
 
-// It holds the growth of any file, with the index and the padding, under 0.5%.
-constexpr std::uint64_t least_bytes_for_own_frame = 8 * KiB;
+// With this threshold, the index and the padding make no file grow by more than 0.5%.
+constexpr std::uint64_t min_bytes_for_own_frame = 8 * KiB;
 
 constexpr std::uint64_t crc_size = sizeof FrameEntry::crc;
 
@@ -23,11 +23,11 @@ void Framing::add(const TensorInfo& tensor) {
   const std::uint64_t bytes = tensor.bytes();
   if (bytes == 0) return;
   const unsigned planes = planes_of(tensor.dtype);
-  const bool is_small = bytes < least_bytes_for_own_frame;
-  if (!is_small || !last_is_shared_ || stretches_.back().plain.size + bytes > frame_size) {
-    stretches_.push_back({{data_.end(), 0}, planes, count(), index_size()});
+  const bool is_small = bytes < min_bytes_for_own_frame;
+  if (!is_small || !last_is_shared_ || groups_.back().plain.size + bytes > frame_size) {
+    groups_.push_back({{data_.end(), 0}, planes, count(), index_size()});
   }
-  Stretch& last = stretches_.back();
+  TensorGroup& last = groups_.back();
   if (last.planes != planes) last.planes = 1;
   last.plain.size += bytes;
   last.names.push_back(tensor.name);
@@ -36,53 +36,54 @@ void Framing::add(const TensorInfo& tensor) {
 }
 
 std::size_t Framing::count() const {
-  if (stretches_.empty()) return 0;
-  return stretches_.back().first_frame + frames_in(stretches_.back().plain);
+  if (groups_.empty()) return 0;
+  return groups_.back().first_frame + frames_in(groups_.back().plain);
 }
 
 std::uint64_t Framing::index_size() const {
-  if (stretches_.empty()) return 0;
-  const Stretch& last = stretches_.back();
+  if (groups_.empty()) return 0;
+  const TensorGroup& last = groups_.back();
   return last.entry_offset + frames_in(last.plain) * entry_size(last.planes);
 }
 
-const Framing::Stretch& Framing::stretch_of(std::size_t frame) const {
-  return *(std::ranges::upper_bound(stretches_, frame, {}, &Stretch::first_frame) - 1);
+const Framing::TensorGroup& Framing::group_of(std::size_t frame) const {
+  return *(std::ranges::upper_bound(groups_, frame, {}, &TensorGroup::first_frame) - 1);
 }
 
-Framing::Cut Framing::cut(std::size_t frame) const {
-  const Stretch& stretch = stretch_of(frame);
-  const std::uint64_t before = frame - stretch.first_frame;
-  const std::uint64_t begin = stretch.plain.offset + before * frame_size;
-  return {{begin, std::min(frame_size, stretch.plain.end() - begin)},
-          stretch.planes,
-          stretch.entry_offset + before * entry_size(stretch.planes)};
+Framing::FrameLayout Framing::layout(std::size_t frame) const {
+  const TensorGroup& group = group_of(frame);
+  const std::uint64_t before = frame - group.first_frame;
+  const std::uint64_t begin = group.plain.offset + before * frame_size;
+  return {{begin, std::min(frame_size, group.plain.end() - begin)},
+          group.planes,
+          group.entry_offset + before * entry_size(group.planes)};
 }
 
 std::size_t Framing::frame_at(std::uint64_t offset) const {
-  const auto begin_of = [](const Stretch& stretch) { return stretch.plain.offset; };
-  const Stretch& stretch = *(std::ranges::upper_bound(stretches_, offset, {}, begin_of) - 1);
-  return stretch.first_frame + (offset - stretch.plain.offset) / frame_size;
+  const auto begin_of = [](const TensorGroup& group) { return group.plain.offset; };
+  const TensorGroup& group = *(std::ranges::upper_bound(groups_, offset, {}, begin_of) - 1);
+  return group.first_frame + (offset - group.plain.offset) / frame_size;
 }
 
 std::string Framing::name_tensors(std::size_t frame) const {
-  const auto& names = stretch_of(frame).names;
+  const auto& names = group_of(frame).names;
   return names.size() == 1 ? "tensor " + quote(names[0])
                            : "one of the tensors " + format_names(names);
 }
 
-FrameEntry Framing::read_entry(std::span<const char> index, const Cut& cut) {
-  const auto bytes = index.subspan(cut.entry_offset, entry_size(cut.planes));
-  FrameEntry entry{cut.planes};
+FrameEntry Framing::read_entry(std::span<const char> index, const FrameLayout& position) {
+  const auto bytes = index.subspan(position.entry_offset, entry_size(position.planes));
+  FrameEntry entry{position.planes};
   std::memcpy(&entry.crc, bytes.data(), crc_size);
   std::memcpy(entry.sizes.data(), &bytes[crc_size], bytes.size() - crc_size);
   return entry;
 }
 
-void Framing::write_entry(std::span<char> index, const Cut& cut, const FrameEntry& entry) {
-  const auto bytes = index.subspan(cut.entry_offset, entry_size(cut.planes));
+void Framing::write_entry(std::span<char> index, const FrameLayout& position,
+                          const FrameEntry& entry) {
+  const auto bytes = index.subspan(position.entry_offset, entry_size(position.planes));
   std::memcpy(bytes.data(), &entry.crc, crc_size);
   std::memcpy(&bytes[crc_size], entry.sizes.data(), bytes.size() - crc_size);
 }
 
-}  // namespace headrace
+}  // namespace headrace::codec

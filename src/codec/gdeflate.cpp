@@ -1,15 +1,14 @@
-#include "gdeflate.hpp"
+#include "codec/gdeflate.hpp"
 
 #include <array>
-#include <cerrno>
 #include <cstring>
 #include <vector>
 
-#include "arithmetic.hpp"
-#include "fail.hpp"
-#include "library_search.hpp"
+#include "node/library_search.hpp"
+#include "util/arithmetic.hpp"
+#include "util/error.hpp"
 
-namespace headrace {
+namespace headrace::codec {
 namespace {
 
 using Size = std::size_t;
@@ -17,7 +16,8 @@ using Size = std::size_t;
 constexpr Size largest_block = 64 * KiB;
 constexpr int level = 1;
 
-// They are C++ functions in nvcomp::gdeflate, so their names fix their parameters. They throw.
+// These are C++ functions in nvcomp::gdeflate, so the mangled names fix their parameters. They can
+// throw.
 struct Calls {
   void (*bound)(Size block, Size* bound) = nullptr;
   void (*compress)(const void* const* in, const Size* in_sizes, Size largest, Size count,
@@ -31,11 +31,14 @@ Calls load() {
   constexpr std::array<std::string_view, 2> names{"libnvcomp_cpu.so.6", "libnvcomp_cpu.so.5"};
   constexpr std::array<std::string_view, 1> folders{"libnvcomp/lib64"};
   Calls calls;
-  calls.failure = bind_library(library_candidates(names, folders), [&](void* library) {
+  calls.failure = node::bind_library(node::library_candidates(names, folders), [&](void* library) {
     const std::string prefix = "_ZN6nvcomp8gdeflate";
-    return find_function(library, prefix + "32compressCPUGetMaxOutputChunkSizeEmPm", calls.bound) &&
-           find_function(library, prefix + "11compressCPUEPKPKvPKmmmPKPvPmi", calls.compress) &&
-           find_function(library, prefix + "13decompressCPUEPKPKvPKmmPKPvPmSA_", calls.decompress);
+    return node::find_function(library, prefix + "32compressCPUGetMaxOutputChunkSizeEmPm",
+                               calls.bound) &&
+           node::find_function(library, prefix + "11compressCPUEPKPKvPKmmmPKPvPmi",
+                               calls.compress) &&
+           node::find_function(library, prefix + "13decompressCPUEPKPKvPKmmPKPvPmSA_",
+                               calls.decompress);
   });
   return calls;
 }
@@ -91,9 +94,9 @@ void require_gdeflate(std::string_view subject) {
               fmt::format("{}: the codec gdeflate needs NVIDIA's nvCOMP, and libnvcomp_cpu cannot "
                           "be loaded{}; run 'pip install nvidia-libnvcomp-cu13'",
                           subject, *calls().failure),
-              ENOTSUP);
+              ErrorCause::unsupported);
 }
 
 std::unique_ptr<Compressor> make_gdeflate() { return std::make_unique<Gdeflate>(); }
 
-}  // namespace headrace
+}  // namespace headrace::codec

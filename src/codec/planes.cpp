@@ -1,10 +1,10 @@
-#include "planes.hpp"
+#include "codec/planes.hpp"
 
 #include <bit>
 #include <cstdint>
 #include <cstring>
 
-namespace headrace {
+namespace headrace::codec {
 namespace {
 
 template <class Word>
@@ -58,4 +58,4 @@ void merge_planes(const PlaneStarts& planes, unsigned count, std::span<std::byte
   merge<std::uint64_t>(planes, size, floats.data());
 }
 
-}  // namespace headrace
+}  // namespace headrace::codec

@@ -1,5 +1,5 @@
-// Floats, byte by byte. Each is rotated left by one bit, so that its exponent begins its top byte,
-// and plane k holds byte k of them all.
+// Splits floats into *planes*, which compress better: plane k holds byte k of every float. Each
+// float is first rotated left by one bit, so that its exponent begins its top byte.
 #pragma once
 
 #include <array>
@@ -7,19 +7,20 @@
 #include <span>
 
 #include "headrace/dtype.hpp"
-#include "portable.hpp"
+#include "util/arithmetic.hpp"
 
-namespace headrace {
+namespace headrace::codec {
 
-inline constexpr unsigned most_planes = 8;
+inline constexpr unsigned max_planes = 8;
 
-/// The width of a float of 16 bits or more, or of each half of a complex one. For the rest, 1.
+/// The planes of a dtype: the bytes in a float of 16 bits or more, or in each half of a complex
+/// number. Any other dtype has one.
 unsigned planes_of(DType dtype);
 
 /// `count` is 2, 4 or 8. The planes lie end to end in `out`, which overlaps nothing.
 void split_planes(std::span<const std::byte> floats, unsigned count, std::byte* out);
 
-/// Float `i`, from as many planes as it has bytes.
+/// Reassembles float `i` from as many planes as it has bytes.
 template <class Word>
 HEADRACE_PORTABLE Word merge_word(const std::byte* const* planes, std::size_t i) {
   Word word = 0;
@@ -28,7 +29,7 @@ HEADRACE_PORTABLE Word merge_word(const std::byte* const* planes, std::size_t i)
   return static_cast<Word>(word >> 1U | word << (8 * sizeof word - 1));
 }
 
-using PlaneStarts = std::array<const std::byte*, most_planes>;
+using PlaneStarts = std::array<const std::byte*, max_planes>;
 void merge_planes(const PlaneStarts& planes, unsigned count, std::span<std::byte> floats);
 
-}  // namespace headrace
+}  // namespace headrace::codec

@@ -1,30 +1,30 @@
-#include "catalog.hpp"
+#include "dataset/catalog.hpp"
 
 #include <algorithm>
 
-#include "crc32c.hpp"
-#include "fail.hpp"
-#include "objects.hpp"
-#include "raw_file.hpp"
-#include "shard_list.hpp"
-#include "text.hpp"
+#include "dataset/raw_file.hpp"
+#include "dataset/shard_list.hpp"
+#include "storage/backend.hpp"
+#include "util/cancel.hpp"
+#include "util/crc32c.hpp"
+#include "util/error.hpp"
+#include "util/text.hpp"
 
-namespace headrace {
+namespace headrace::dataset {
 namespace {
 
-namespace fs = std::filesystem;
 using Records = std::vector<TensorInfo>;
 
-// What is kept of a shard until all have been seen.
-struct Seen {
-  StoreTraits file;
+// What the Catalog keeps of each shard until all shards have been checked.
+struct ShardSummary {
+  storage::StoreTraits file;
   Records stored;
   std::uint64_t records = 0;
-  std::uint64_t least_read = 0;
+  std::uint64_t min_read = 0;
   bool is_checked = false;
-  std::optional<Reason> staleness;
+  std::optional<Reason> stale_reason;
   std::uint32_t sample_checksum = 0;
-  RawLayout layout;
+  format::RawLayout layout;
 };
 
 Records records_of(const RecordFile& file) {
@@ -33,25 +33,26 @@ Records records_of(const RecordFile& file) {
   return records;
 }
 
-std::uint64_t least_read_of(const RecordFile& file) {
+std::uint64_t min_read_of(const RecordFile& file) {
   const auto& tensors = file.tensors();
   if (file.store().remote() != nullptr) return MiB;
-  if (tensors && tensors->frames) return frame_size;
+  if (tensors && tensors->frames) return codec::frame_size;
   return tensors && tensors->checksums ? tensors->checksums->block_size : 4 * KiB;
 }
 
-Seen look_at(const fs::path& location, const DatasetOptions& options, const Runtime& runtime) {
-  RawLayout layout;
-  const RecordFile file(runtime.open(location), options, [&](const FileProbe& raw) {
-    return layout = find_raw_layout(raw, location, options, runtime);
+ShardSummary summarize_shard(const storage::Location& location, const DatasetOptions& options,
+                             const Runtime& runtime) {
+  format::RawLayout layout;
+  const RecordFile file(runtime.open(location), options, [&](const format::FileProbe& raw) {
+    return layout = find_raw_layout(raw, location, options, runtime.storage());
   });
   const auto& tensors = file.tensors();
   return {file.store().traits(),
           records_of(file),
           file.records(),
-          least_read_of(file),
+          min_read_of(file),
           tensors && tensors->is_checked(),
-          tensors && tensors->is_stale ? std::optional(tensors->staleness()) : std::nullopt,
+          tensors && tensors->is_stale ? std::optional(tensors->stale_reason()) : std::nullopt,
           file.sample_checksum(),
           layout};
 }
@@ -60,7 +61,7 @@ bool is_same(const TensorInfo& a, const TensorInfo& b) {
   return a.name == b.name && a.dtype == b.dtype && a.shape == b.shape;
 }
 
-void check_alike(const Seen& shard, const Seen& first) {
+void check_same_fields(const ShardSummary& shard, const ShardSummary& first) {
   const auto [own, other] = std::ranges::mismatch(shard.stored, first.stored, is_same);
   if (own == shard.stored.end() && other == first.stored.end()) return;
   const auto described = [](Records::const_iterator field, const Records& all) {
@@ -78,32 +79,33 @@ void check_alike(const Seen& shard, const Seen& first) {
 
 Catalog::Catalog(const Source& source, const DatasetOptions& options, const Runtime& runtime)
     : options_(options), runtime_(runtime), bounds_{0} {
-  const PollScope scope(options.poll);
+  const CancelScope scope(options.poll);
   if (options.cut) check_cut(*options.cut);
-  const std::vector<fs::path> files = list_shards(source, options.cut.has_value(), runtime);
-  std::vector<Seen> seen(files.size());
-  for_each_file(is_url(files[0]), files.size(), [&](std::size_t i) {
-    PollScope::poll();
-    seen[i] = look_at(files[i], options, runtime);
+  const std::vector<storage::Location> files =
+      list_shards(source, options.cut.has_value(), runtime.storage());
+  std::vector<ShardSummary> summaries(files.size());
+  storage::for_each_file(files[0].is_remote(), files.size(), [&](std::size_t i) {
+    check_cancelled();
+    summaries[i] = summarize_shard(files[i], options, runtime);
   });
 
-  // An empty shard may be of any kind, as numpy.array([]) is.
-  const auto filled = std::ranges::find_if(seen, [](auto& each) { return each.records > 0; });
-  const Seen& first = filled == seen.end() ? seen[0] : *filled;
+  // An empty shard may have any dtype and shape, as numpy.array([]) does.
+  const auto filled = std::ranges::find_if(summaries, [](auto& each) { return each.records > 0; });
+  const ShardSummary& first = filled == summaries.end() ? summaries[0] : *filled;
   std::vector<std::uint32_t> samples;
   for (std::size_t i = 0; i < files.size(); ++i) {
-    const Seen& shard = seen[i];
+    const ShardSummary& shard = summaries[i];
     if (shard.records == 0 && &shard != &first) continue;
-    check_alike(shard, first);
-    // The working directory may change before it is opened again.
-    shards_.push_back({is_url(files[i]) ? files[i] : fs::absolute(files[i]), shard.file.version,
-                       shard.file.size, shard.layout});
+    check_same_fields(shard, first);
+    // Keep an absolute location, since the working directory may change before the shard is
+    // reopened.
+    shards_.push_back({files[i].absolute(), shard.file.version, shard.file.size, shard.layout});
     samples.push_back(shard.sample_checksum);
     bounds_.push_back(records() + shard.records);
     file_bytes_ += shard.file.size;
-    least_read_ = std::max(least_read_, shard.least_read);
+    min_read_ = std::max(min_read_, shard.min_read);
     is_checked_ = is_checked_ && shard.is_checked;
-    if (!staleness_) staleness_ = shard.staleness;
+    if (!stale_reason_) stale_reason_ = shard.stale_reason;
   }
   sizes_checksum_ = crc32c(std::as_bytes(std::span(bounds_)));
   contents_checksum_ = crc32c(std::as_bytes(std::span(samples)));
@@ -113,23 +115,23 @@ Catalog::Catalog(const Source& source, const DatasetOptions& options, const Runt
   if (record_bytes_ == 0) fail(ErrorKind::format, "{}: its records hold no bytes", first.file.name);
 }
 
-void Catalog::describe(Tally& tally) const {
-  tally.verified(options_.verify != Verify::never && is_checked_);
-  if (staleness_) tally.fallback(*staleness_);
+void Catalog::describe(engine::ReportBuilder& report_builder) const {
+  report_builder.verified(options_.verify != Verify::never && is_checked_);
+  if (stale_reason_) report_builder.fallback(*stale_reason_);
 }
 
-Catalog::Place Catalog::locate(std::uint64_t record) const {
+Catalog::ShardRange Catalog::locate(std::uint64_t record) const {
   const auto end = std::ranges::upper_bound(bounds_, record);
   return {static_cast<std::size_t>(end - bounds_.begin() - 1), record - end[-1], *end - record};
 }
 
 std::unique_ptr<RecordFile> Catalog::open(std::size_t shard) const {
-  const Listed& listed = shards_[shard];
+  const ShardEntry& listed = shards_[shard];
   auto store = runtime_.open(listed.location);
-  const StoreTraits now = store->traits();
+  const storage::StoreTraits now = store->traits();
   if (now.version == listed.version && now.size == listed.size) {
-    auto file = std::make_unique<RecordFile>(std::move(store), options_,
-                                             [&](const FileProbe&) { return listed.layout; });
+    auto file = std::make_unique<RecordFile>(
+        std::move(store), options_, [&](const format::FileProbe&) { return listed.layout; });
     if (file->records() == bounds_[shard + 1] - bounds_[shard] &&
         std::ranges::equal(records_of(*file), stored_, is_same)) {
       return file;
@@ -137,7 +139,7 @@ std::unique_ptr<RecordFile> Catalog::open(std::size_t shard) const {
   }
   throw Error(ErrorKind::storage,
               fmt::format("{}: was changed after the dataset was made; make that again", now.name),
-              ESTALE);
+              ErrorCause::changed);
 }
 
-}  // namespace headrace
+}  // namespace headrace::dataset

@@ -1,71 +1,72 @@
+// The list of a dataset's shards, and where each record is in them.
 #pragma once
 
-#include <filesystem>
 #include <memory>
 #include <vector>
 
-#include "field.hpp"
-#include "record_file.hpp"
-#include "runtime.hpp"
+#include "dataset/field.hpp"
+#include "dataset/record_file.hpp"
+#include "engine/runtime.hpp"
+#include "storage/location.hpp"
 
-namespace headrace {
+namespace headrace::dataset {
 
-/// A dataset's shards, which all hold records of one kind. Those are numbered through the shards.
-/// It keeps no file open. Any thread may use it.
+/// The shards of a dataset, which all have the same fields. Records are numbered consecutively
+/// across the shards. The catalog keeps no file open, and is thread-safe.
 class Catalog {
  public:
-  /// Neighbouring records of one shard.
-  struct Place {
+  /// Consecutive records of one shard. `first` counts from the start of that shard.
+  struct ShardRange {
     std::size_t shard = 0;
     std::uint64_t first = 0;
     std::uint64_t count = 0;
   };
 
-  /// Checks every shard. The options and the runtime must outlive it.
+  /// Opens and checks every shard. `options` and `runtime` must outlive the catalog.
   Catalog(const Source& source, const DatasetOptions& options, const Runtime& runtime);
 
   const std::vector<Field>& fields() const { return fields_; }
   std::uint64_t records() const { return bounds_.back(); }
-  /// As stored, and never 0.
+  /// The stored size of one record. Never 0.
   std::uint64_t record_bytes() const { return record_bytes_; }
   std::uint64_t file_bytes() const { return file_bytes_; }
-  /// Reading fewer bytes than this costs as much, for a checksum's block, a frame or a request.
-  std::uint64_t least_read() const { return least_read_; }
+  /// The smallest efficient read in bytes: a page, a checksum block, a frame or a remote request.
+  std::uint64_t min_read() const { return min_read_; }
   std::size_t shards() const { return shards_.size(); }
-  bool is_remote() const { return is_url(shards_[0].location); }
+  bool is_remote() const { return shards_[0].location.is_remote(); }
   /// A checksum of how many records each shard has.
   std::uint32_t sizes_checksum() const { return sizes_checksum_; }
   /// A checksum of samples of each shard's records. It does not depend on names or dates.
   std::uint32_t contents_checksum() const { return contents_checksum_; }
-  /// Tells a report whether what is read is verified, and why not.
-  void describe(Tally& tally) const;
+  /// Records in a report whether reads are verified, and if not, why.
+  void describe(engine::ReportBuilder& report_builder) const;
 
-  /// From that record to the end of its shard.
-  Place locate(std::uint64_t record) const;
-  /// Throws unless the shard is as it was.
+  /// The records from `record` to the end of its shard.
+  ShardRange locate(std::uint64_t record) const;
+  /// Reopens a shard. Throws if it has changed since the catalog was made.
   std::unique_ptr<RecordFile> open(std::size_t shard) const;
 
  private:
-  struct Listed {
-    std::filesystem::path location;
+  struct ShardEntry {
+    storage::Location location;
     std::string version;
     std::uint64_t size = 0;
-    RawLayout layout;  // used only if the file is raw
+    format::RawLayout layout;  // used only if the file is raw
   };
 
   const DatasetOptions& options_;
   const Runtime& runtime_;
-  std::vector<Listed> shards_;         // none is empty, unless it is the only one
-  std::vector<std::uint64_t> bounds_;  // a shard's records lie between two of these
+  std::vector<ShardEntry> shards_;     // none is empty, unless it is the only one
+  std::vector<std::uint64_t> bounds_;  // shard i has records bounds_[i] to bounds_[i + 1]
   std::vector<TensorInfo> stored_;
   std::vector<Field> fields_;
   std::uint64_t record_bytes_ = 0;
   std::uint64_t file_bytes_ = 0;
-  std::uint64_t least_read_ = 0;
+  std::uint64_t min_read_ = 0;
   std::uint32_t sizes_checksum_ = 0;
   std::uint32_t contents_checksum_ = 0;
   bool is_checked_ = true;
-  std::optional<Reason> staleness_;
+  std::optional<Reason> stale_reason_;
 };
 
-}  // namespace headrace
+}  // namespace headrace::dataset

@@ -1,18 +1,19 @@
-#include "cursor.hpp"
+#include "dataset/cursor.hpp"
 
 #include <algorithm>
 #include <cstdlib>
 
-#include "fail.hpp"
-#include "text.hpp"
+#include "util/error.hpp"
+#include "util/text.hpp"
 
-namespace headrace {
+namespace headrace::dataset {
 namespace {
 
 constexpr std::uint64_t state_version = 2;
 
-// A launcher that sets only WORLD_SIZE, as Lightning does, makes a group before the first pass.
-Member launcher_group() {
+// The rank and world size from the environment. A launcher that sets only WORLD_SIZE, as Lightning
+// does, creates a process group before the first pass, which then calls `set_group`.
+GroupMember launcher_group() {
   const char* const rank = std::getenv("RANK");
   const char* const size = std::getenv("WORLD_SIZE");
   if (rank == nullptr || size == nullptr || trim(rank).empty() || trim(size).empty()) return {};
@@ -52,26 +53,26 @@ std::uint64_t entry_of(const DatasetState& state, const std::string& key) {
 
 }  // namespace
 
-Cursor::Cursor(const Course& course)
-    : course_(&course),
-      group_(needs_group(course.options) ? launcher_group() : Member()),
-      shuffle_(course.options.shuffle ? Shuffle::stratified : Shuffle::none),
-      default_block_(records_in(default_block_bytes, course.catalog)) {
+Cursor::Cursor(const DatasetConfig& config)
+    : config_(&config),
+      group_(needs_group(config.options) ? launcher_group() : GroupMember()),
+      shuffle_(config.options.shuffle ? Shuffle::stratified : Shuffle::none),
+      default_block_(records_in(default_block_bytes, config.catalog)) {
   check_world();
 }
 
 void Cursor::check_world() const {
-  if (course_->largest_batch > course_->batch && world_size() > 1) {
+  if (config_->largest_batch > config_->batch && world_size() > 1) {
     fail(ErrorKind::argument,
          "a range of batch sizes needs world_size 1, as ranks would get different numbers of "
          "batches");
   }
-  course_->ring_capacity(Order(order_config(), 0));
+  config_->ring_capacity(Order(order_config(), 0));
 }
 
 std::uint64_t Cursor::rank() const {
   const std::uint64_t size = world_size();
-  const auto given = course_->options.rank;
+  const auto given = config_->options.rank;
   if (given) check_rank(*given, size);
   if (given || size == 1) return given.value_or(0);
   if (size == group_.count) return group_.number;
@@ -80,8 +81,8 @@ std::uint64_t Cursor::rank() const {
 }
 
 OrderConfig Cursor::order_config(std::uint64_t rank) const {
-  const DatasetOptions& options = course_->options;
-  const Catalog& catalog = course_->catalog;
+  const DatasetOptions& options = config_->options;
+  const Catalog& catalog = config_->catalog;
   OrderConfig config{catalog.records(), rank, world_size(), shuffle_};
   if (shuffle_ == Shuffle::none) return config;
   config.seed = options.seed;
@@ -92,27 +93,27 @@ OrderConfig Cursor::order_config(std::uint64_t rank) const {
   return config;
 }
 
-// Where the rank's last batch ends, if its first begins at `first`.
-std::uint64_t Cursor::end_of_part(std::uint64_t first) const {
-  const std::uint64_t size = course_->catalog.records() / world_size();
-  const bool is_cut = course_->options.drop_last && course_->largest_batch == course_->batch;
-  return size - (is_cut ? (size - first) % course_->batch : 0);
+// The position at which the rank's last batch ends, if its first batch begins at `first`.
+std::uint64_t Cursor::end_of_share(std::uint64_t first) const {
+  const std::uint64_t size = config_->catalog.records() / world_size();
+  const bool is_cut = config_->options.drop_last && config_->largest_batch == config_->batch;
+  return size - (is_cut ? (size - first) % config_->batch : 0);
 }
 
 std::uint64_t Cursor::batches() const {
-  return align_up(end_of_part(0), course_->batch) / course_->batch;
+  return align_up(end_of_share(0), config_->batch) / config_->batch;
 }
 
-PassPlan Cursor::plan_pass() {
+EpochPlan Cursor::plan_epoch() {
   const OrderConfig config = order_config(rank());
   rewind();
-  PassPlan plan{{config, epoch_}, config.world_size, position_, end_of_part(position_)};
+  EpochPlan plan{{config, epoch_}, config.world_size, position_, end_of_share(position_)};
   if (end_) {
     plan.end = *end_;
   } else if (worker_) {
-    const std::uint64_t batch = course_->batch;
+    const std::uint64_t batch = config_->batch;
     const std::uint64_t batches = align_up(plan.end - plan.first, batch) / batch;
-    // The first workers get the odd batches, as a DataLoader asks them first.
+    // The first workers get the leftover batches, because a DataLoader asks them first.
     const auto bound = [&, end = plan.end](std::uint64_t worker) {
       const std::uint64_t before =
           batches / worker_->count * worker + std::min(worker, batches % worker_->count);
@@ -133,8 +134,9 @@ void Cursor::reach(std::uint64_t position) {
 
 void Cursor::rewind() {
   if (origin_ == Origin::state) return;
-  // Lightning takes the last batch and asks for no more. When a loop is left early, some workers
-  // have finished and others have not, and all must agree on the next epoch.
+  // Advance after the last batch, because Lightning takes it and asks for no more. A worker always
+  // advances: if a loop is left early only some workers finish, and all must agree on the next
+  // epoch.
   const bool advances = origin_ == Origin::pass && (position_ == end_ || worker_);
   set_epoch(epoch_ + (advances ? 1 : 0));
 }
@@ -147,7 +149,7 @@ void Cursor::set_epoch(std::uint64_t epoch) {
   end_.reset();
 }
 
-void Cursor::set_group(Member group) {
+void Cursor::set_group(GroupMember group) {
   check_rank(group.number, group.count);
   Cursor next = *this;
   next.group_ = group;
@@ -162,22 +164,22 @@ void Cursor::set_group(Member group) {
   *this = next;
 }
 
-void Cursor::set_worker(Member worker) {
+void Cursor::set_worker(GroupMember worker) {
   if (worker.number >= worker.count) {
     fail(ErrorKind::argument, "worker {} must be less than the number of workers, {}",
          worker.number, worker.count);
   }
-  // A pass that ran before the fork was the parent's.
+  // A pass that ran before the fork belongs to the parent.
   if (!worker_) rewind();
   worker_ = worker;
 }
 
-// All that the order depends on, except the epoch and the rank.
+// The state entries that determine the order, apart from the epoch and the rank.
 DatasetState Cursor::order_entries() const {
   const OrderConfig config = order_config();
   return {{"records", config.records},
-          {"shards_checksum", course_->catalog.sizes_checksum()},
-          {"contents_checksum", course_->catalog.contents_checksum()},
+          {"shards_checksum", config_->catalog.sizes_checksum()},
+          {"contents_checksum", config_->catalog.contents_checksum()},
           {"world_size", config.world_size},
           {"shuffle", static_cast<std::uint64_t>(config.shuffle)},
           {"seed", config.seed},
@@ -227,7 +229,7 @@ void Cursor::load(const DatasetState& state) {
                        : fmt::format("{} was {} and is {}; ", key, saved, own);
   }
   if (!differences.empty()) fail_other_order(differences);
-  const std::uint64_t size = course_->catalog.records() / world_size();
+  const std::uint64_t size = config_->catalog.records() / world_size();
   if (next.position_ > next.end_.value_or(size) || next.end_ > size) {
     fail(ErrorKind::argument, "the state's position {} is past the end of an epoch",
          next.position_);
@@ -235,4 +237,4 @@ void Cursor::load(const DatasetState& state) {
   *this = next;
 }
 
-}  // namespace headrace
+}  // namespace headrace::dataset

@@ -2,25 +2,25 @@
 
 #include <mutex>
 
-#include "pass.hpp"
-#include "per_process.hpp"
+#include "dataset/epoch.hpp"
+#include "util/fork.hpp"
 
 namespace headrace {
 
 struct Dataset::State {
-  // A forked child has none of the threads, so it starts a pass of its own.
+  // The running pass. It is per process, because a forked child has none of its threads.
   struct Running {
-    std::mutex mutex;  // also guards what follows in State; never held while a pass waits
-    std::shared_ptr<Pass> pass;
+    std::mutex mutex;  // also guards State's mutable members; not held while a pass waits
+    std::shared_ptr<dataset::Epoch> pass;
   };
 
   State(const Source& shards, std::uint64_t batch, DatasetOptions options)
-      : course(shards, batch, std::move(options)), cursor(course) {}
+      : config(shards, batch, std::move(options)), cursor(config) {}
 
-  std::shared_ptr<Pass> pass_on(Stream stream);
+  std::shared_ptr<dataset::Epoch> current_pass(Stream stream);
   void stop();
 
-  // Runs `use` on the cursor, which first learns how far a running pass has come.
+  // Calls `use(cursor)`, after updating the cursor with the position of a running pass.
   auto with_cursor(auto use) {
     Running& now = running.get();
     const std::lock_guard lock(now.mutex);
@@ -28,23 +28,23 @@ struct Dataset::State {
     return use(cursor);
   }
 
-  const Course course;
+  const dataset::DatasetConfig config;
   std::vector<TensorInfo> fields;
 
-  Cursor cursor;
+  dataset::Cursor cursor;
   bool fills_cache = false;
   DatasetReport latest;
-  PerProcess<Running> running;  // last, so that a pass ends first
+  PerProcess<Running> running;  // last, so that a pass is destroyed first
 };
 
-std::shared_ptr<Pass> Dataset::State::pass_on(Stream stream) {
+std::shared_ptr<dataset::Epoch> Dataset::State::current_pass(Stream stream) {
   Running& now = running.get();
   std::unique_lock lock(now.mutex);
   if (now.pass) return now.pass;
-  const PassPlan plan = cursor.plan_pass();
+  const dataset::EpochPlan plan = cursor.plan_epoch();
   const bool caches = fills_cache;
   lock.unlock();
-  auto pass = std::make_shared<Pass>(course, plan, caches, stream);
+  auto pass = std::make_shared<dataset::Epoch>(config, plan, caches, stream);
   lock.lock();
   cursor.reach(plan.first);
   return now.pass = pass;
@@ -59,11 +59,13 @@ void Dataset::State::stop() {
   lock.unlock();
   pass->stop();
   DatasetReport report = pass->report();
-  const bool took_all = pass->took_whole_part();
-  pass.reset();  // freeing the allocator's memory may take a lock that others hold as they ask
-  // Filling the page cache is slower than going past it. So it takes a whole epoch that storage
-  // has held up, and room to spare.
-  const bool would_gain = report.limit == "storage" && took_all && course.fits_page_cache();
+  const bool took_all = pass->delivered_whole_share();
+  // Free the ring outside the lock: the allocator may take a lock (such as Python's) that another
+  // thread holds while it waits for this one.
+  pass.reset();
+  // Filling the page cache is slower than bypassing it. So later passes fill it only if a whole
+  // epoch was limited by storage, and the dataset fits easily.
+  const bool would_gain = report.limit == "storage" && took_all && config.fits_page_cache();
   lock.lock();
   fills_cache = fills_cache || would_gain;
   latest = std::move(report);
@@ -71,12 +73,13 @@ void Dataset::State::stop() {
 
 Dataset::Dataset(const Source& shards, std::uint64_t batch_size, DatasetOptions options)
     : state_(std::make_unique<State>(shards, batch_size, std::move(options))) {
-  const Course& course = state_->course;
-  for (const Field& field : course.catalog.fields()) state_->fields.push_back(field.delivered);
-  if (course.options.allocator) course.options.allocator->admit(state_->fields);
-  Tally nothing;
-  nothing.used(course.device, 0);
-  course.catalog.describe(nothing);
+  const dataset::DatasetConfig& config = state_->config;
+  for (const dataset::Field& field : config.catalog.fields())
+    state_->fields.push_back(field.delivered);
+  if (config.options.allocator) config.options.allocator->admit(state_->fields);
+  engine::ReportBuilder nothing;
+  nothing.add_device(config.device, 0);
+  config.catalog.describe(nothing);
   state_->latest = {nothing.report()};
   state_->latest.limit = "compute";
 }
@@ -88,14 +91,14 @@ Dataset::~Dataset() = default;
 const std::vector<TensorInfo>& Dataset::fields() const { return state_->fields; }
 
 std::uint64_t Dataset::batches() const {
-  return state_->with_cursor(std::mem_fn(&Cursor::batches));
+  return state_->with_cursor(std::mem_fn(&dataset::Cursor::batches));
 }
 
 std::vector<Tensor> Dataset::next(Stream stream) {
-  std::vector<Tensor> batch = state_->pass_on(stream)->next(stream);
+  std::vector<Tensor> batch = state_->current_pass(stream)->next(stream);
   if (batch.empty()) {
     stop();
-    state_->with_cursor(std::mem_fn(&Cursor::finish_epoch));
+    state_->with_cursor(std::mem_fn(&dataset::Cursor::finish_epoch));
   }
   return batch;
 }
@@ -104,34 +107,35 @@ void Dataset::stop() { state_->stop(); }
 
 void Dataset::rewind() {
   stop();
-  state_->with_cursor(std::mem_fn(&Cursor::rewind));
+  state_->with_cursor(std::mem_fn(&dataset::Cursor::rewind));
 }
 
 void Dataset::set_epoch(std::uint64_t epoch) {
   stop();
-  state_->with_cursor([&](Cursor& cursor) { cursor.set_epoch(epoch); });
+  state_->with_cursor([&](dataset::Cursor& cursor) { cursor.set_epoch(epoch); });
 }
 
 void Dataset::set_group(std::uint64_t rank, std::uint64_t world_size) {
   stop();
-  state_->with_cursor([&](Cursor& cursor) { cursor.set_group({rank, world_size}); });
+  state_->with_cursor([&](dataset::Cursor& cursor) { cursor.set_group({rank, world_size}); });
 }
 
 void Dataset::set_worker(std::uint64_t worker, std::uint64_t workers) {
   stop();
-  state_->with_cursor([&](Cursor& cursor) { cursor.set_worker({worker, workers}); });
+  state_->with_cursor([&](dataset::Cursor& cursor) { cursor.set_worker({worker, workers}); });
 }
 
 void Dataset::load_state_dict(const DatasetState& state) {
   // A state that is refused leaves the pass running.
-  Cursor loaded = state_->with_cursor([](const Cursor& cursor) { return cursor; });
+  dataset::Cursor loaded =
+      state_->with_cursor([](const dataset::Cursor& cursor) { return cursor; });
   loaded.load(state);
   stop();
-  state_->with_cursor([&](Cursor& cursor) { cursor = loaded; });
+  state_->with_cursor([&](dataset::Cursor& cursor) { cursor = loaded; });
 }
 
 DatasetState Dataset::state_dict() const {
-  return state_->with_cursor(std::mem_fn(&Cursor::state));
+  return state_->with_cursor(std::mem_fn(&dataset::Cursor::state));
 }
 
 DatasetReport Dataset::report() const {

@@ -1,11 +1,16 @@
-// Which record a rank gets at each position of an epoch. docs/formats.md specifies it.
+// Which record a rank gets at each position of an epoch. docs/formats.md specifies the order, and
+// saved states depend on it, so it must not change.
+//
+// Each rank gets an equal share of the records, and a position is an index into that share. A block
+// is a run of consecutive records that are read together. A window is a range of positions, filled
+// from many blocks, whose records are permuted as they are delivered.
 #pragma once
 
 #include <cstdint>
 
-#include "permutation.hpp"
+#include "device/permutation.hpp"
 
-namespace headrace {
+namespace headrace::dataset {
 
 /// How the blocks of a window are chosen. Saved states hold these numbers.
 enum class Shuffle : std::uint8_t {
@@ -14,11 +19,11 @@ enum class Shuffle : std::uint8_t {
   stratified = 2,     ///< One from each of many equal stretches of the data, called strata.
 };
 
-/// The default shuffle reads blocks of up to this size. Blocks of whole records then still reach
+/// The default limit on a block's size. Rounded down to whole records, a block then still reaches
 /// 256 KiB, below which a drive slows down.
 inline constexpr std::uint64_t default_block_bytes = 320'000;
 
-/// All that the order depends on, except the epoch.
+/// Everything that determines the order, apart from the epoch.
 struct OrderConfig {
   std::uint64_t records = 0;
   std::uint64_t rank = 0;
@@ -29,15 +34,15 @@ struct OrderConfig {
   std::uint64_t window = 1;  ///< The most records in a window. At least 1.
 };
 
-/// The config's block, shortened where the data is too small to have many of them. Unless the
-/// caller chose the block, it is also shortened until a window has 400 strata.
+/// `config.block`, shortened if the dataset is too small to have many blocks. Unless the user chose
+/// the block size (`is_chosen`), it is also shortened until a window has 400 strata.
 std::uint64_t shortened_block(const OrderConfig& config, bool is_chosen);
 
-/// Records are read in one order, which keeps blocks together, and delivered in another, which
-/// mixes each window of the first. Positions count through the rank's part in both.
+/// The two orders of one rank in one epoch. The read order keeps blocks together. The delivery
+/// order permutes each window of the read order.
 class Order {
  public:
-  /// Neighbouring records of the dataset.
+  /// Consecutive records of the dataset.
   struct Run {
     std::uint64_t first = 0;
     std::uint64_t count = 0;
@@ -45,13 +50,14 @@ class Order {
 
   Order(const OrderConfig& config, std::uint64_t epoch);
 
-  /// The records of each rank.
+  /// The number of records in each rank's share.
   std::uint64_t size() const { return windows_.size; }
-  const WindowShuffle& windows() const { return windows_; }
+  const device::WindowShuffle& windows() const { return windows_; }
 
-  /// What is read from that position on. It may pass the end of the part.
+  /// The run of records that is read from `position` on. It may extend past the rank's share.
   Run read_at(std::uint64_t position) const;
-  /// The positions that must be read to deliver those from `position` on, or those before it.
+  /// `position` rounded down or up to a window boundary. Delivering any position needs its whole
+  /// window to have been read.
   std::uint64_t window_begin(std::uint64_t position) const;
   std::uint64_t window_end(std::uint64_t position) const;
 
@@ -60,10 +66,10 @@ class Order {
   Run stratified_block_at(std::uint64_t position) const;
 
   const OrderConfig config_;
-  WindowShuffle windows_;
+  device::WindowShuffle windows_;
   std::uint64_t strata_ = 1;
   std::uint64_t blocks_key_ = 0;
   std::uint64_t rotation_ = 0;  // the record at which the first block begins
 };
 
-}  // namespace headrace
+}  // namespace headrace::dataset

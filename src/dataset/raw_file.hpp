@@ -1,20 +1,15 @@
-// Checking a shard that is to be read as raw records.
+// Finds the dtype and header size of a shard that is read as raw records.
 #pragma once
 
-#include <filesystem>
-
+#include "format/token_headers.hpp"
 #include "headrace/dataset.hpp"
-#include "runtime.hpp"
-#include "token_headers.hpp"
+#include "storage/backend.hpp"
 
-namespace headrace {
-
-/// The store and `start`, which is its first bytes, must outlive the result.
-FileProbe probe_of(Store& store, std::string_view start);
+namespace headrace::dataset {
 
 /// Finds the layout from the file, from the files beside it, or else from `options.cut`, which
 /// must be set. Throws if the file holds something else, or contradicts the options.
-RawLayout find_raw_layout(const FileProbe& file, const std::filesystem::path& location,
-                          const DatasetOptions& options, const Runtime& runtime);
+format::RawLayout find_raw_layout(const format::FileProbe& file, const storage::Location& location,
+                                  const DatasetOptions& options, storage::Backend& storage);
 
-}  // namespace headrace
+}  // namespace headrace::dataset

@@ -1,97 +1,92 @@
-#include "record_file.hpp"
+#include "dataset/record_file.hpp"
 
 #include <algorithm>
 
-#include "checksums.hpp"
-#include "crc32c.hpp"
-#include "fail.hpp"
-#include "names.hpp"
-#include "npy.hpp"
-#include "packed.hpp"
-#include "raw_file.hpp"
-#include "sniff.hpp"
-#include "text.hpp"
-#include "transform.hpp"
+#include "device/transform.hpp"
+#include "format/format.hpp"
+#include "format/npy/npy.hpp"
+#include "format/packed/packed.hpp"
+#include "format/raw_content.hpp"
+#include "format/sniff.hpp"
+#include "util/crc32c.hpp"
+#include "util/error.hpp"
+#include "util/text.hpp"
 
-namespace headrace {
+namespace headrace::dataset {
 namespace {
 
-using Endings = std::initializer_list<std::string_view>;
-
 bool may_hold_tensors(std::string_view start) {
-  return looks_packed(start) || has_own_key_layout(start) ||
-         (looks_like_header_length(start) && trim(start.substr(8)).starts_with('{'));
+  const format::Format* format = format::sniff_format(start);
+  return format != nullptr && format->holds_models;
 }
 
-std::optional<std::string_view> ending_among(std::string_view name, Endings endings) {
+// The extension of `name`, if it is that of a common format which a dataset cannot read.
+std::optional<std::string_view> unsupported_extension(std::string_view name) {
   const std::string lower = lower_case(name);
-  const auto* found = std::ranges::find_if(endings, [&](auto end) { return lower.ends_with(end); });
-  return found == endings.end() ? std::nullopt : std::optional(*found);
-}
-
-std::optional<std::string_view> own_ending(std::string_view name) {
-  return ending_among(name, {".npy", ".safetensors", packed_extension});
-}
-
-std::optional<std::string_view> foreign_ending(std::string_view name) {
-  return ending_among(name, {".npz", ".pt", ".pth", ".parquet", ".arrow", ".h5", ".tfrecord",
-                             ".tar", ".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".lz4"});
-}
-
-// A caller who says what a file holds is believed over its name: dolma's raw files end in .npy.
-// An empty file with such a name is still a download that failed.
-bool may_be_raw(std::string_view name, std::string_view start, const RecordCut& cut) {
-  if (begins_as_tensors(start)) return false;
-  return (cut.dtype && !start.empty()) || (!own_ending(name) && !foreign_ending(name));
-}
-
-[[noreturn]] void fail_unknown_format(const FileProbe& file) {
-  constexpr std::string_view if_raw = "give stored_dtype and record_shape if it is raw records";
-  if (const auto ending = foreign_ending(file.name)) {
-    fail(ErrorKind::format, "{}: a {} file is not supported; convert it to .npy, or {}", file.name,
-         *ending, if_raw);
+  for (const std::string_view extension :
+       {".npz", ".pt", ".pth", ".parquet", ".arrow", ".h5", ".tfrecord", ".tar", ".zip", ".gz",
+        ".tgz", ".bz2", ".xz", ".zst", ".lz4"}) {
+    if (lower.ends_with(extension)) return extension;
   }
-  auto what = container_format(file, false);
-  if (!what) what = foreign_format(file.start);
+  return std::nullopt;
+}
+
+// A dtype from the user overrides the extension, because dolma's raw files end in .npy. An empty
+// file with such an extension still counts as a failed download.
+bool may_be_raw(std::string_view name, std::string_view start, const RecordCut& cut) {
+  if (format::begins_as_tensors(start)) return false;
+  return (cut.dtype && !start.empty()) ||
+         (format::format_for_name(name) == nullptr && !unsupported_extension(name));
+}
+
+[[noreturn]] void fail_unknown_format(const format::FileProbe& file) {
+  constexpr std::string_view if_raw = "give stored_dtype and record_shape if it is raw records";
+  if (const auto extension = unsupported_extension(file.name)) {
+    fail(ErrorKind::format, "{}: a {} file is not supported; convert it to .npy, or {}", file.name,
+         *extension, if_raw);
+  }
+  auto what = format::container_format(file, false);
+  if (!what) what = format::foreign_format(file.start);
   if (what) fail(ErrorKind::format, "{}: is no .npy or safetensors file, but {}", file.name, *what);
-  if (const auto own = own_ending(file.name)) {
+  if (const format::Format* format = format::format_for_name(file.name)) {
     fail(ErrorKind::format, "{}: does not begin as a {} file must; download it again, or {}",
-         file.name, *own, if_raw);
+         file.name, format->extensions[0], if_raw);
   }
   fail(ErrorKind::format,
        "{}: is no .npy or safetensors file; for raw records, give dtype and record_shape",
        file.name);
 }
 
-// Raw integers can begin as a header does, so only a whole one counts.
-bool holds_tensors(Store& store, std::string_view start) {
+// Raw integers can look like the start of a header, so only a header that parses counts.
+bool holds_tensors(storage::Store& store, std::string_view start) {
   if (!may_hold_tensors(start)) return false;
   try {
-    read_front(store, PollScope::poll);
+    model::read_tensor_index(store, start, Verify::never);
     return true;
   } catch (const Error& error) {
-    if (error.kind() != ErrorKind::format || looks_packed(start)) throw;
+    if (error.kind() != ErrorKind::format || format::packed::looks_packed(start)) throw;
     return false;
   }
 }
 
 }  // namespace
 
-RecordFile::RecordFile(std::unique_ptr<Store> opened, const DatasetOptions& options,
-                       const std::function<RawLayout(const FileProbe&)>& find_layout)
+RecordFile::RecordFile(
+    std::unique_ptr<storage::Store> opened, const DatasetOptions& options,
+    const std::function<format::RawLayout(const format::FileProbe&)>& find_layout)
     : store_(std::move(opened)), name_(store_->traits().name) {
-  const std::string start = read_start(*store_);
-  if (looks_like_npy(start)) {
-    take_array(start, options.cut);
+  const std::string start = model::read_start(*store_);
+  if (format::npy::npy_format.sniff(start)) {
+    parse_array(start, options.cut);
   } else if (options.cut && holds_tensors(*store_, start)) {
     fail(ErrorKind::argument, "{}: holds tensors, which have their shapes; give no record_shape",
          name_);
   } else if (options.cut && may_be_raw(name_, start, *options.cut)) {
-    take_raw(*options.cut, find_layout(probe_of(*store_, start)));
+    parse_raw(*options.cut, find_layout(model::probe_of(*store_, start)));
   } else if (may_hold_tensors(start)) {
-    take_tensors(options.verify);
+    parse_tensors(options.verify);
   } else {
-    fail_unknown_format(probe_of(*store_, start));
+    fail_unknown_format(model::probe_of(*store_, start));
   }
   if (options.verify == Verify::always && !tensors_)
     fail(ErrorKind::format, "{}: has no checksums, so it cannot be verified", name_);
@@ -112,17 +107,17 @@ std::uint32_t RecordFile::sample_checksum() const {
   return crc32c(std::as_bytes(std::span(samples)));
 }
 
-// The extent is one of the original, if the file is packed.
+// Reads bytes of the file. For a packed file, `extent` refers to the uncompressed original.
 std::string RecordFile::read_plain(Extent extent) const {
   if (extent.size == 0) return {};
-  if (!tensors_ || !tensors_->frames) return read_text(store(), extent.offset, extent.size);
-  const Frames& frames = *tensors_->frames;
+  if (!tensors_ || !tensors_->frames) return model::read_text(store(), extent.offset, extent.size);
+  const codec::Frames& frames = *tensors_->frames;
   frames.require_decoder();
   const std::size_t first = frames.framing().frame_at(extent.offset);
   std::string plain;
   for (std::size_t frame = first; frame <= frames.framing().frame_at(extent.end() - 1); ++frame) {
-    const Extent place = frames.stored(frame, frame);
-    const std::string stored = read_text(store(), place.offset, place.size);
+    const Extent range = frames.stored(frame, frame);
+    const std::string stored = model::read_text(store(), range.offset, range.size);
     std::string decoded(frames.plain(frame, frame).size, '\0');
     frames.decode(frame, std::as_bytes(std::span(stored)),
                   std::as_writable_bytes(std::span(decoded)));
@@ -131,21 +126,29 @@ std::string RecordFile::read_plain(Extent extent) const {
   return plain.substr(extent.offset - frames.plain(first, first).offset, extent.size);
 }
 
-void RecordFile::take_tensors(Verify verify) {
-  const Shard& shard = tensors_.emplace(std::move(store_), verify, PollScope::poll);
-  for (const Shard::Entry& entry : shard.entries) take_rows(entry.info, entry.extent.offset);
+void RecordFile::parse_tensors(Verify verify) {
+  const model::Shard& shard = tensors_.emplace(std::move(store_), verify);
+  for (const model::Shard::Entry& entry : shard.entries) {
+    if (!entry.strides.empty()) {
+      fail(ErrorKind::format, "{}: tensor {} is not stored contiguously, which a dataset needs",
+           name_, quote(entry.info.name));
+    }
+    add_column(entry.info, entry.extent.offset);
+  }
   std::ranges::sort(columns_, {}, [](const Column& column) { return column.record.name; });
 }
 
-void RecordFile::take_array(std::string_view start, const std::optional<RecordCut>& cut) {
-  const auto read = [&](Extent extent) { return read_text(*store_, extent.offset, extent.size); };
-  const auto [array, data_start] = parse_npy(start, read, store_->traits().size, name_);
+void RecordFile::parse_array(std::string_view start, const std::optional<RecordCut>& cut) {
+  const format::IndexEntry entry =
+      format::npy::npy_format.parse(model::probe_of(*store_, start), false).entries[0];
+  const TensorInfo& array = entry.info;
   if (cut && cut->dtype && *cut->dtype != array.dtype && array.bytes() > 0) {
     fail(ErrorKind::format, "{}: holds {}, not {}", name_, to_string(array.dtype),
          to_string(*cut->dtype));
   }
-  if (cut && array.shape.size() == 1) return cut_up(*cut, array.dtype, {data_start, array.bytes()});
-  take_rows(array, data_start);
+  if (cut && array.shape.size() == 1)
+    return cut_into_records(*cut, array.dtype, {entry.offset, array.bytes()});
+  add_column(array, entry.offset);
   if (cut && (columns_[0].record.shape != cut->shape || cut->overlap > 0)) {
     fail(ErrorKind::format,
          "{}: has shape {}, and only an array of one dimension is cut into records of shape {}{}",
@@ -154,16 +157,16 @@ void RecordFile::take_array(std::string_view start, const std::optional<RecordCu
   }
 }
 
-void RecordFile::take_raw(const RecordCut& cut, RawLayout layout) {
+void RecordFile::parse_raw(const RecordCut& cut, format::RawLayout layout) {
   const std::uint64_t size = store_->traits().size;
   if (size > 0 && size < layout.header) {
     fail(ErrorKind::format, "{}: has {} bytes, fewer than its header of {}", name_, size,
          layout.header);
   }
-  cut_up(cut, layout.dtype, {layout.header, size - std::min(size, layout.header)});
+  cut_into_records(cut, layout.dtype, {layout.header, size - std::min(size, layout.header)});
 }
 
-void RecordFile::take_rows(TensorInfo whole, std::uint64_t offset) {
+void RecordFile::add_column(TensorInfo whole, std::uint64_t offset) {
   const std::string what = tensors_ ? "tensor " + quote(whole.name) : "its array";
   if (whole.shape.empty())
     fail(ErrorKind::format, "{}: {} is a scalar, so it has no records", name_, what);
@@ -177,15 +180,15 @@ void RecordFile::take_rows(TensorInfo whole, std::uint64_t offset) {
   columns_.push_back({std::move(whole), extent, columns_.size()});
 }
 
-void RecordFile::cut_up(const RecordCut& cut, DType dtype, Extent data) {
+void RecordFile::cut_into_records(const RecordCut& cut, DType dtype, Extent data) {
   if (bit_width(dtype) < 8)
     fail(ErrorKind::argument, "{} is packed, and a dataset needs whole bytes", to_string(dtype));
   columns_.push_back({{"", dtype, cut.shape}, data});
   const std::uint64_t record = columns_[0].record.bytes();
-  const std::uint64_t shared = shared_elements(cut) * width_of(dtype);
+  const std::uint64_t shared = shared_elements(cut) * device::width_of(dtype);
   records_ = data.size < record ? 0 : (data.size - shared) / (record - shared);
   const std::uint64_t rest = data.size - (records_ > 0 ? records_ * (record - shared) + shared : 0);
-  if (rest == 0 || (cut.drop_partial && rest % width_of(dtype) == 0)) return;
+  if (rest == 0 || (cut.drop_partial && rest % device::width_of(dtype) == 0)) return;
   fail(ErrorKind::format,
        "{}: its {} bytes are no whole number of records of {} {}: {} are left over; check the "
        "dtype, record_shape and header{}",
@@ -199,8 +202,8 @@ std::uint64_t shared_elements(const std::optional<RecordCut>& cut) {
 }
 
 void check_cut(const RecordCut& cut) {
-  constexpr std::uint64_t widest = 8;
-  if (checked_product(cut.shape, widest).value_or(0) == 0) {
+  constexpr std::uint64_t max_element_bytes = 8;
+  if (checked_product(cut.shape, max_element_bytes).value_or(0) == 0) {
     fail(ErrorKind::argument, "record_shape {} is empty or too large", format_shape(cut.shape));
   }
   if (cut.overlap >= (cut.shape.empty() ? 1 : cut.shape[0])) {
@@ -209,4 +212,4 @@ void check_cut(const RecordCut& cut) {
   }
 }
 
-}  // namespace headrace
+}  // namespace headrace::dataset

@@ -1,56 +1,62 @@
-// The memory in which a pass's records wait, and the reads that fill it.
+// The ring buffer in which records wait for delivery, and the reads that fill it.
 #pragma once
 
 #include <forward_list>
 #include <memory>
 #include <vector>
 
-#include "check.hpp"
-#include "open_shards.hpp"
-#include "order.hpp"
-#include "transfer.hpp"
+#include "dataset/catalog.hpp"
+#include "dataset/order.hpp"
+#include "engine/transfer.hpp"
+#include "model/checksum_verifier.hpp"
+#include "storage/descriptor_cache.hpp"
 
-namespace headrace {
+namespace headrace::dataset {
 
-/// Room on a device for `capacity` records of each field, laid out as RecordGather says.
+/// The open shards, by their index in the Catalog.
+using ShardCache = storage::DescriptorCache<std::size_t, const RecordFile>;
+
+/// Device memory for `capacity` records of each field. RecordGather describes the layout.
 struct Ring {
   std::uint64_t capacity = 0;
   std::vector<Tensor> fields;
 };
 
-/// The records of some positions, on their way into a ring.
+/// One read, of the positions from `begin` up to `end`, into a Ring.
 struct RingRead {
-  /// Throws unless they have all come.
+  /// Waits for the read and its checksums. Throws if either fails.
   void wait();
 
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
-  std::vector<std::uint64_t> lasts;  ///< Of its runs, where records overlap.
-  std::vector<OpenShards::File> files;
-  std::forward_list<Check> checks;
-  std::optional<Transfer> transfer;  // last, so that it drains first
+  std::vector<std::uint64_t> lasts;  ///< The last position of each run, if records overlap.
+  std::vector<ShardCache::Handle> files;
+  std::forward_list<model::ChecksumVerifier> checks;
+  std::optional<engine::Transfer> transfer;  // last, so that it drains first
 };
 
-/// Starts reads for one pass, on one thread. All that it is given must outlive it and them.
+/// Starts the reads of one pass. It is used by one thread. Its arguments must outlive it and its
+/// reads.
 class RingReader {
  public:
-  /// The records that are delivered before position `first` are not read.
+  /// `first` is the position at which the pass starts. Records delivered before it need no read.
   RingReader(const Catalog& catalog, const Order& order, const Ring& ring, std::uint64_t first);
 
-  /// Whether another read may start while those in flight hold this many files.
-  bool has_files_to_spare(std::size_t held) const;
-  /// It ends sooner where it would cut a block, or need too many files.
-  std::unique_ptr<RingRead> start(std::uint64_t begin, std::uint64_t end, Pipeline& pipeline,
-                                  Tally& tally, const Terms& terms);
+  /// Whether another read may start while the reads in flight hold `held` files open.
+  bool can_open_more_files(std::size_t held) const;
+  /// Starts a read. It stops short of `end` rather than split a block or open too many files.
+  std::unique_ptr<RingRead> start(std::uint64_t begin, std::uint64_t end,
+                                  engine::Pipeline& pipeline, engine::ReportBuilder& report_builder,
+                                  const engine::TransferConfig& transfer_config);
 
  private:
   struct Run {
     std::uint64_t position = 0;
-    Catalog::Place place;
-    std::size_t file = 0;  // in its read
+    Catalog::ShardRange range;
+    std::size_t file = 0;  // index in RingRead::files
   };
 
-  std::size_t most_files_of_a_read() const { return shards_.capacity() / 4; }
+  std::size_t max_files_per_read() const { return shards_.capacity() / 4; }
   bool is_wanted(std::uint64_t position) const;
   Run run_at(std::uint64_t position) const;
   void add(RingRead& read, const Run& run) const;
@@ -58,9 +64,9 @@ class RingReader {
   const Catalog& catalog_;
   const Order& order_;
   const Ring& ring_;
-  OpenShards shards_;
+  ShardCache shards_;
   const std::uint64_t first_window_;
-  std::vector<bool> is_wanted_;  // from there on, where a pass resumes within it
+  std::vector<bool> is_wanted_;  // the undelivered records of the window in which a pass resumes
 };
 
-}  // namespace headrace
+}  // namespace headrace::dataset

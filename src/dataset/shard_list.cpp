@@ -1,165 +1,182 @@
-#include "shard_list.hpp"
+#include "dataset/shard_list.hpp"
 
 #include <algorithm>
 #include <set>
 
-#include "fail.hpp"
-#include "folder.hpp"
-#include "headrace/detail/glob.hpp"
-#include "objects.hpp"
-#include "shard_names.hpp"
-#include "text.hpp"
+#include "dataset/shard_names.hpp"
+#include "format/npy/npy.hpp"
+#include "model/folder.hpp"
+#include "storage/backend.hpp"
+#include "util/error.hpp"
+#include "util/glob.hpp"
+#include "util/text.hpp"
 
-namespace headrace {
+namespace headrace::dataset {
 namespace {
 
 namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
-using Parts = std::span<const std::string_view>;
+using Segments = std::span<const std::string_view>;
 
-[[noreturn]] void fail_none(const fs::path& location, std::string_view cause) {
-  throw Error(ErrorKind::not_found, fmt::format("{}: {}", shown(location), cause), ENOENT);
+[[noreturn]] void fail_no_shards(const storage::Location& location, std::string_view cause) {
+  throw Error(ErrorKind::not_found, fmt::format("{}: {}", location.redacted(), cause), ENOENT);
 }
 
-enum class Fit : std::uint8_t {
+enum class MatchKind : std::uint8_t {
   whole,
-  start,  // of a longer name that could match
+  start,  // the name is a folder under which a match may lie
 };
 
-bool matches(Parts pattern, Parts name, Fit fit) {
-  if (name.empty()) return pattern.empty() == (fit == Fit::whole);
+bool matches(Segments pattern, Segments name, MatchKind kind) {
+  if (name.empty()) return pattern.empty() == (kind == MatchKind::whole);
   if (pattern.empty()) return false;
   if (pattern[0] == "**") {
-    return pattern.size() == 1 || matches(pattern.subspan(1), name, fit) ||
-           matches(pattern, name.subspan(1), fit);
+    return pattern.size() == 1 || matches(pattern.subspan(1), name, kind) ||
+           matches(pattern, name.subspan(1), kind);
   }
   return (pattern[0] == name[0] || matches_glob(pattern[0], name[0])) &&
-         matches(pattern.subspan(1), name.subspan(1), fit);
+         matches(pattern.subspan(1), name.subspan(1), kind);
 }
 
-void add_matches(Names& files, const fs::path& folder, const std::string& prefix, Parts pattern,
-                 const Runtime& runtime, std::set<fs::path> above = {}) {
-  const fs::path here = prefix.empty() ? folder : folder / prefix;
-  // A link may lead back up.
-  if (std::error_code ignored; !above.insert(fs::canonical(here, ignored)).second) return;
-  for (const std::string& last : names_if_any(here)) {
+void add_matches(Names& files, const storage::Location& folder, const std::string& prefix,
+                 Segments pattern, storage::Backend& storage, std::set<fs::path> above = {}) {
+  const storage::Location here = prefix.empty() ? folder : folder / prefix;
+  // Stop at a symbolic link that leads back to an ancestor.
+  if (std::error_code ignored; !above.insert(fs::canonical(here.path(), ignored)).second) return;
+  for (const std::string& last : storage.names_if_any(here)) {
     const std::string name = prefix + last;
-    if (!is_folder(folder / name, runtime)) {
-      if (matches(pattern, split(name, '/'), Fit::whole)) files.push_back(name);
-    } else if (matches(pattern, split(name, '/'), Fit::start)) {
-      add_matches(files, folder, name + '/', pattern, runtime, above);
+    if (!storage.is_folder(folder / name)) {
+      if (matches(pattern, split(name, '/'), MatchKind::whole)) files.push_back(name);
+    } else if (matches(pattern, split(name, '/'), MatchKind::start)) {
+      add_matches(files, folder, name + '/', pattern, storage, above);
     }
   }
 }
 
-// Hidden files are left out.
-Names matching(const fs::path& folder, std::string_view glob, const Runtime& runtime) {
+// The sorted files under `folder` that match `glob`, without hidden ones.
+Names matching(const storage::Location& folder, std::string_view glob, storage::Backend& storage) {
   const auto pattern = split(glob, '/');
   Names files;
-  if (!is_url(folder)) {
-    add_matches(files, folder.empty() ? "." : folder, "", pattern, runtime);
+  // A drive is walked folder by folder, to follow links and to skip folders that cannot match.
+  if (folder.is_local()) {
+    add_matches(files, folder.empty() ? storage::Location::local(".") : folder, "", pattern,
+                storage);
     std::ranges::sort(files);
     return files;
   }
-  for (ListedObject& object : objects_in(folder, ObjectSpace::Reach::all, runtime)) {
+  for (storage::ListEntry& object : storage.list(folder, storage::ListDepth::recursive)) {
     if (('/' + object.name).find("/.") == std::string::npos &&
-        matches(pattern, split(object.name, '/'), Fit::whole))
+        matches(pattern, split(object.name, '/'), MatchKind::whole))
       files.push_back(std::move(object.name));
   }
   return files;
 }
 
-// After a wildcard too, as in "*/data[1]/*.npy", a name that exists stands only for itself.
-void prefer_literal_names(Names& files, Parts pattern) {
-  for (const std::string_view part : pattern) {
-    const auto has_part = [&](const std::string& file) {
-      return std::ranges::count(split(file, '/'), part) > 0;
+// A segment that exists literally matches only itself, even after a wildcard, as "data[1]" does in
+// "*/data[1]/*.npy".
+void prefer_literal_names(Names& files, Segments pattern) {
+  for (const std::string_view segment : pattern) {
+    const auto has_segment = [&](const std::string& file) {
+      return std::ranges::count(split(file, '/'), segment) > 0;
     };
-    if (std::ranges::any_of(files, has_part)) std::erase_if(files, std::not_fn(has_part));
+    if (std::ranges::any_of(files, has_segment)) std::erase_if(files, std::not_fn(has_segment));
   }
 }
 
-// An object whose name has a star is found later, in the listing.
-bool exists_literally(const fs::path& location, const Runtime& runtime) {
-  if (is_url(location)) return is_folder(location, runtime);
+// For a URL only a folder counts: an object with a wildcard in its name is found in the listing.
+bool exists_literally(const storage::Location& location, storage::Backend& storage) {
+  if (!location.is_local()) return storage.is_folder(location);
   std::error_code ignored;
-  return fs::exists(fs::symlink_status(location, ignored));
+  return fs::exists(fs::symlink_status(location.path(), ignored));
 }
 
-// Where the part of a location begins that is a pattern. A name that exists stands for itself.
-std::size_t start_of_pattern(const fs::path& location, const Runtime& runtime) {
-  const std::string& text = location.native();
-  if (is_url(location) && Url(text).is_http()) return std::string::npos;
-  const std::size_t path = is_url(location) ? text.find('/', text.find("://") + 3) : 0;
+// The offset of the first segment of `location` that is a pattern, or npos. A segment that exists
+// literally is not a pattern.
+std::size_t start_of_pattern(const storage::Location& location, storage::Backend& storage) {
+  const std::string& text = location.text();
+  if (!location.traits().lists_folders) return std::string::npos;
+  const std::size_t path = location.is_local() ? 0 : text.size() - location.url().path.size();
   std::size_t wild = text.find_first_of(glob_wildcards, path);
   // A reader may be allowed to get an object, but not to list the folders above it.
   if (wild == std::string::npos ||
-      (is_url(location) && text.find('*') == std::string::npos && is_object(location, runtime)))
+      (location.is_remote() && text.find('*') == std::string::npos && storage.exists(location)))
     return std::string::npos;
   while (wild != std::string::npos) {
     const std::size_t end = text.find('/', wild);
-    if (!exists_literally(text.substr(0, end), runtime)) return text.rfind('/', wild) + 1;
+    if (!exists_literally(storage::Location::from_text(text.substr(0, end)), storage))
+      return text.rfind('/', wild) + 1;
     wild = text.find_first_of(glob_wildcards, end);
   }
   return wild;
 }
 
-Names shards_in(const fs::path& folder, bool takes_raw, const Runtime& runtime) {
-  Names files = matching(folder, "*", runtime);
-  Names shards = takes_raw ? ending_in(files, ".bin") : shards_among(files);
-  std::ranges::copy(ending_in(files, ".npy"), std::back_inserter(shards));
+Names shards_in(const storage::Location& folder, bool takes_raw, storage::Backend& storage) {
+  Names files = matching(folder, "*", storage);
+  Names shards = takes_raw ? model::ending_in(files, ".bin") : model::shards_among(files);
+  std::ranges::copy_if(files, std::back_inserter(shards), [](const std::string& name) {
+    return format::format_for_name(name) == &format::npy::npy_format;
+  });
   std::ranges::sort(shards);
   if (!shards.empty()) return shards;
 
-  std::set<fs::path> endings;
-  for (const std::string& file : files) endings.insert(fs::path(file).extension());
-  if (takes_raw && endings.size() == 1) return files;
-  if (files.empty()) fail_none(folder, "holds no file; name those of its folders with a glob");
-  fail_none(folder, fmt::format("holds no {} file, but {}; name the shards with a glob{}",
-                                takes_raw ? ".bin or .npy" : ".npy, .safetensors or .hrpack",
-                                format_names(files),
-                                takes_raw ? "" : ", and give dtype and record_shape for raw ones"));
+  std::set<fs::path> extensions;
+  for (const std::string& file : files) extensions.insert(fs::path(file).extension());
+  if (takes_raw && extensions.size() == 1) return files;
+  if (files.empty()) fail_no_shards(folder, "holds no file; name those of its folders with a glob");
+  fail_no_shards(
+      folder,
+      fmt::format("holds no {} file, but {}; name the shards with a glob{}",
+                  takes_raw ? ".bin or .npy" : format::format_extensions(), format_names(files),
+                  takes_raw ? "" : ", and give dtype and record_shape for raw ones"));
 }
 
-std::vector<fs::path> expand(const fs::path& given, bool takes_raw, const Runtime& runtime) {
-  fs::path folder = pinned(given, runtime);
+// On a server, a trailing slash always means a folder, and an object hides a folder of its name.
+bool names_folder(const storage::Location& location, storage::Backend& storage) {
+  if (!location.is_remote()) return storage.is_folder(location);
+  return location.name().empty() || (!storage.exists(location) && storage.is_folder(location));
+}
+
+std::vector<storage::Location> expand(const storage::Location& given, bool takes_raw,
+                                      storage::Backend& storage) {
+  storage::Location folder = storage.resolve(given);
   Names names;
   std::string glob = "*";
-  if (const std::size_t start = start_of_pattern(folder, runtime); start != std::string::npos) {
-    glob = folder.native().substr(start);
-    folder = folder.native().substr(0, start);
-    names = matching(folder, glob, runtime);
+  if (const std::size_t start = start_of_pattern(folder, storage); start != std::string::npos) {
+    glob = folder.text().substr(start);
+    folder = storage::Location::from_text(folder.text().substr(0, start));
+    names = matching(folder, glob, storage);
     prefer_literal_names(names, split(glob, '/'));
-    if (names.empty()) fail_none(given, "the glob matches no file");
-  } else if (is_url(folder) ? file_name_of(folder).empty() ||
-                                  (!is_object(folder, runtime) && is_folder(folder, runtime))
-                            : is_folder(folder, runtime)) {
-    names = shards_in(folder, takes_raw, runtime);
+    if (names.empty()) fail_no_shards(given, "the glob matches no file");
+  } else if (names_folder(folder, storage)) {
+    names = shards_in(folder, takes_raw, storage);
   } else {
     return {folder};
   }
-  check_one_split(shown(given), names);
-  check_no_gaps(shown(given), names, [pattern = split(glob, '/')](const std::string& name) {
-    return matches(pattern, split(name, '/'), Fit::whole);
+  check_one_split(given.redacted(), names);
+  check_no_gaps(given.redacted(), names, [pattern = split(glob, '/')](const std::string& name) {
+    return matches(pattern, split(name, '/'), MatchKind::whole);
   });
-  std::vector<fs::path> files;
+  std::vector<storage::Location> files;
   files.reserve(names.size());
-  for (const std::string& name : names) files.push_back(inside(folder, name));
+  for (const std::string& name : names) files.push_back(folder / name);
   return files;
 }
 
 }  // namespace
 
-std::vector<fs::path> list_shards(const Source& source, bool takes_raw, const Runtime& runtime) {
+std::vector<storage::Location> list_shards(const Source& source, bool takes_raw,
+                                           storage::Backend& storage) {
   const auto& paths = source.paths();
   if (paths.empty()) fail(ErrorKind::argument, "the shards are an empty list of files");
-  std::vector<std::vector<fs::path>> found(paths.size());
-  for_each_file(is_url(paths[0]), paths.size(),
-                [&](std::size_t i) { found[i] = expand(paths[i], takes_raw, runtime); });
-  std::vector<fs::path> all;
+  std::vector<std::vector<storage::Location>> found(paths.size());
+  storage::for_each_file(
+      storage::Location::parse(paths[0]).is_remote(), paths.size(), [&](std::size_t i) {
+        found[i] = expand(storage::Location::parse(paths[i]), takes_raw, storage);
+      });
+  std::vector<storage::Location> all;
   for (auto& files : found) std::ranges::move(files, std::back_inserter(all));
-  if (all.size() > 1) refuse_unfinished_copies(all, runtime);
+  if (all.size() > 1) model::refuse_unfinished_copies(all, storage);
   return all;
 }
 
-}  // namespace headrace
+}  // namespace headrace::dataset

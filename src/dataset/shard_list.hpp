@@ -1,17 +1,18 @@
+// Expands a dataset's paths, folders and globs into a list of shard files.
 #pragma once
 
-#include <filesystem>
 #include <vector>
 
 #include "headrace/load.hpp"
-#include "runtime.hpp"
+#include "storage/backend.hpp"
+#include "storage/location.hpp"
 
-namespace headrace {
+namespace headrace::dataset {
 
-/// The files that a dataset's paths, folders and globs stand for, each of the last two in name
-/// order. Throws where one stands for none, mixes splits or lacks a numbered shard. With
-/// `takes_raw`, a folder's files may be raw.
-std::vector<std::filesystem::path> list_shards(const Source& source, bool takes_raw,
-                                               const Runtime& runtime);
+/// The shard files of `source`. Each folder and glob is expanded in name order. Throws if one
+/// matches nothing, mixes splits or lacks a numbered shard. With `takes_raw`, a folder's files may
+/// be raw.
+std::vector<storage::Location> list_shards(const Source& source, bool takes_raw,
+                                           storage::Backend& storage);
 
-}  // namespace headrace
+}  // namespace headrace::dataset

@@ -1,4 +1,4 @@
-#include "shard_names.hpp"
+#include "dataset/shard_names.hpp"
 
 #include <algorithm>
 #include <array>
@@ -8,11 +8,11 @@
 #include <set>
 #include <vector>
 
-#include "fail.hpp"
-#include "headrace/detail/glob.hpp"
-#include "text.hpp"
+#include "util/error.hpp"
+#include "util/glob.hpp"
+#include "util/text.hpp"
 
-namespace headrace {
+namespace headrace::dataset {
 namespace {
 
 constexpr std::string_view digits = "0123456789";
@@ -28,7 +28,8 @@ std::vector<std::string_view> runs_of(std::string_view characters, std::string_v
   return runs;
 }
 
-// Bit 0 marks training data, and each other bit one word for data that is held out.
+// A bit set of the split names in `name`. Bit 0 is training data; each other bit is one word for
+// held-out data.
 unsigned split_words_in(std::string_view name) {
   constexpr std::array<std::string_view, 9> held_out{
       "val", "valid", "validation", "dev", "eval", "test", "testing", "holdout", "heldout"};
@@ -47,11 +48,11 @@ unsigned split_words_in(std::string_view name) {
   return words;
 }
 
-// Names that are the same up to one number, and have the same letters between it and the
+// Numbered names: they are equal up to one number, and have the same letters between it and the
 // extension.
 struct Series {
   std::string_view before;
-  std::string_view after;  // in one of the names
+  std::string_view after;  // taken from one of the names
   std::size_t width = 0;   // 0 unless the numbers have leading zeros
   std::set<std::uint64_t> numbers;
 
@@ -59,13 +60,13 @@ struct Series {
     return fmt::format("{}{:0{}}{}", before, number, std::max<std::size_t>(width, 1), after);
   }
 
-  // From a name such as "data-00001-of-00004".
+  // The total in a name such as "data-00001-of-00004".
   std::optional<std::uint64_t> total() const {
     if (!matches_glob("[-_]of[-_][0-9]*", after)) return std::nullopt;
     return parse_number<std::uint64_t>(runs_of(digits, after)[0]);
   }
 
-  // Numbers may also be dates, offsets, sizes or identifiers, which skip values.
+  // Whether the numbers count shards, rather than being dates, offsets, sizes or identifiers.
   bool counts_up() const {
     constexpr std::uint64_t first_year = 1900;
     if (matches_glob("*[12][09][0-9][0-9][-_/]", before) ||
@@ -80,7 +81,7 @@ struct Series {
   }
 };
 
-std::map<std::string, Series> series_among(std::span<const std::string> names) {
+std::map<std::string, Series> find_series(std::span<const std::string> names) {
   std::map<std::string, Series> all;
   for (const std::string_view name : names) {
     for (const std::string_view run : runs_of(digits, name)) {
@@ -101,7 +102,7 @@ std::map<std::string, Series> series_among(std::span<const std::string> names) {
 
 std::optional<std::string> first_missing(
     const Series& series, const std::function<bool(const std::string&)>& is_selected) {
-  constexpr std::uint64_t most_tried = 100;  // of one gap, which a glob may make wide
+  constexpr std::uint64_t max_tried = 100;  // names tried in one gap, which a glob may make wide
   const auto total = series.total();
   if (!total && !series.counts_up()) return std::nullopt;
   std::set<std::uint64_t> bounds = series.numbers;
@@ -113,7 +114,7 @@ std::optional<std::string> first_missing(
     expected = std::min<std::uint64_t>(expected, 1);
   }
   for (const std::uint64_t bound : bounds) {
-    for (std::uint64_t number = expected; number < std::min(bound, expected + most_tried);
+    for (std::uint64_t number = expected; number < std::min(bound, expected + max_tried);
          ++number) {
       if (is_selected(series.name_of(number))) return series.name_of(number);
     }
@@ -125,7 +126,7 @@ std::optional<std::string> first_missing(
 }  // namespace
 
 void check_one_split(std::string_view location, std::span<const std::string> names) {
-  // A word that every name has, as in "train_test_split", tells no split.
+  // A word that every name has, as in "train_test_split", does not identify a split.
   unsigned common = ~0U;
   for (const std::string& name : names) common &= split_words_in(name);
   const auto own_words = [&](const std::string& name) { return split_words_in(name) & ~common; };
@@ -148,7 +149,7 @@ void check_one_split(std::string_view location, std::span<const std::string> nam
 
 void check_no_gaps(std::string_view location, std::span<const std::string> names,
                    const std::function<bool(const std::string&)>& is_selected) {
-  for (const auto& [key, series] : series_among(names)) {
+  for (const auto& [key, series] : find_series(names)) {
     const auto missing = first_missing(series, is_selected);
     if (!missing) continue;
     throw Error(ErrorKind::not_found,
@@ -159,4 +160,4 @@ void check_no_gaps(std::string_view location, std::span<const std::string> names
   }
 }
 
-}  // namespace headrace
+}  // namespace headrace::dataset

@@ -1,4 +1,4 @@
-// Mistakes that show in the names of the shards that one folder or glob stands for.
+// Detects mistakes from the names of the shards in one folder or glob.
 #pragma once
 
 #include <functional>
@@ -6,15 +6,15 @@
 #include <string>
 #include <string_view>
 
-namespace headrace {
+namespace headrace::dataset {
 
-/// Throws if some names are of training data and others of validation or test data. Messages call
-/// the folder or glob `location`.
+/// Throws if some names are of training data and others of validation or test data. `location`
+/// names the folder or glob in the message.
 void check_one_split(std::string_view location, std::span<const std::string> names);
 
-/// Throws if the names count up and skip a number, or stop short of their "-of-" total. A name
-/// that the glob would not have selected is not missing.
+/// Throws if numbered names skip a number, or stop short of their "-of-" total. A name that fails
+/// `is_selected` does not count as missing.
 void check_no_gaps(std::string_view location, std::span<const std::string> names,
                    const std::function<bool(const std::string&)>& is_selected);
 
-}  // namespace headrace
+}  // namespace headrace::dataset

@@ -1,8 +1,8 @@
-#include "fail.hpp"
-#include "gpu.hpp"
+#include "device/gpu.hpp"
 #include "headrace/version.hpp"
+#include "util/error.hpp"
 
-namespace headrace {
+namespace headrace::device {
 namespace {
 
 [[noreturn]] void fail_no_cuda() {
@@ -13,8 +13,17 @@ namespace {
 
 }  // namespace
 
+}  // namespace headrace::device
+
+namespace headrace {
+
 bool built_with_cuda() { return false; }
 int gpu_count() { return 0; }
+
+}  // namespace headrace
+
+namespace headrace::device {
+
 DeviceId device_of_address(const void* /*address*/) { return {}; }
 void with_device(DeviceId /*device*/, const std::function<void()>& call) { call(); }
 bool stream_is_idle(void* /*stream*/) { fail_no_cuda(); }
@@ -24,4 +33,4 @@ int current_gpu_ordinal() { fail_no_cuda(); }
 std::string pci_address_of_gpu(int /*ordinal*/) { fail_no_cuda(); }
 std::unique_ptr<Device> open_gpu(int /*ordinal*/, std::uint64_t /*slot_size*/) { fail_no_cuda(); }
 
-}  // namespace headrace
+}  // namespace headrace::device

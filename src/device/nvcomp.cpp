@@ -1,16 +1,15 @@
-#include "nvcomp.hpp"
+#include "device/nvcomp.hpp"
 
 #include <algorithm>
 #include <array>
 
-#include "compressor.hpp"
-#include "fail.hpp"
-#include "frame.hpp"
-#include "library_search.hpp"
-#include "reasons.hpp"
-#include "refusal.hpp"
+#include "codec/compressor.hpp"
+#include "codec/frame.hpp"
+#include "node/library_search.hpp"
+#include "util/error.hpp"
+#include "util/reason.hpp"
 
-namespace headrace::nvcomp {
+namespace headrace::device::nvcomp {
 namespace {
 
 using Size = std::size_t;
@@ -32,7 +31,7 @@ struct Decompressor {
 };
 
 struct Library {
-  std::array<Decompressor, codec_count> decompressors;  // in the order of the enumeration
+  std::array<Decompressor, codec::codec_count> decompressors;  // in the order of the enumeration
   std::optional<std::string> failure;
 };
 
@@ -40,8 +39,8 @@ struct Library {
 unsigned major_version(void* library) {
   int (*describe)(std::uint32_t* versions) = nullptr;
   std::array<std::uint32_t, 2> versions{};  // its own, and CUDA's
-  const bool answers =
-      find_function(library, "nvcompGetProperties", describe) && describe(versions.data()) == 0;
+  const bool answers = node::find_function(library, "nvcompGetProperties", describe) &&
+                       describe(versions.data()) == 0;
   return answers ? versions[0] / 1000 : 0;
 }
 
@@ -49,19 +48,19 @@ bool bind(void* library, unsigned version, std::string_view codec, Decompressor&
   const std::string prefix = fmt::format("nvcompBatched{}Decompress", codec);
   int (*get_alignments)(Choices, Size* alignments) = nullptr;
   std::array<Size, 3> alignments{};  // of inputs, outputs and temporary memory
-  return find_function(library, prefix + (version == 5 ? "GetTempSizeAsync" : "GetTempSize"),
-                       calls.temporary_size) &&
-         find_function(library, prefix + "Async", calls.decompress) &&
-         find_function(library, prefix + "GetRequiredAlignments", get_alignments) &&
+  return node::find_function(library, prefix + (version == 5 ? "GetTempSizeAsync" : "GetTempSize"),
+                             calls.temporary_size) &&
+         node::find_function(library, prefix + "Async", calls.decompress) &&
+         node::find_function(library, prefix + "GetRequiredAlignments", get_alignments) &&
          get_alignments({}, alignments.data()) == 0 &&
-         std::ranges::max(alignments) <= frame_alignment;
+         std::ranges::max(alignments) <= codec::frame_alignment;
 }
 
 Library load() {
   constexpr std::array<std::string_view, 2> names{"libnvcomp.so.6", "libnvcomp.so.5"};
   constexpr std::array<std::string_view, 1> folders{"libnvcomp/lib64"};
   Library loaded;
-  loaded.failure = bind_library(library_candidates(names, folders), [&](void* library) {
+  loaded.failure = node::bind_library(node::library_candidates(names, folders), [&](void* library) {
     const unsigned version = major_version(library);
     auto& [zstd, lz4, gdeflate] = loaded.decompressors;
     return (version == 5 || version == 6) && bind(library, version, "Zstd", zstd) &&
@@ -73,7 +72,7 @@ Library load() {
 const Library& library() {
   static const Library& loaded = *new Library(load());
   if (!loaded.failure) return loaded;
-  throw Refusal(
+  throw RouteUnavailable(
       {"no_nvcomp",
        fmt::format("NVIDIA's libnvcomp cannot be loaded{}, so the CPU decodes.", *loaded.failure),
        "Run 'pip install nvidia-libnvcomp-cu13'."});
@@ -89,7 +88,7 @@ void require() { library(); }
 
 Size temporary_size(Codec codec, Size planes, Size bytes, void* stream) {
   Size size = 0;
-  check(decompressor(codec).temporary_size(planes, frame_size, {}, &size, bytes, stream));
+  check(decompressor(codec).temporary_size(planes, codec::frame_size, {}, &size, bytes, stream));
   return size;
 }
 
@@ -100,7 +99,8 @@ void decompress(Codec codec, const Batch& batch, std::byte* temporary, Size size
 }
 
 void check(int status) {
-  if (status != 0) throw Refusal(rejected_frames(fmt::format("nvCOMP gave error {}", status)));
+  if (status != 0)
+    throw RouteUnavailable(rejected_frames(fmt::format("nvCOMP gave error {}", status)));
 }
 
-}  // namespace headrace::nvcomp
+}  // namespace headrace::device::nvcomp

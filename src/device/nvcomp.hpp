@@ -5,7 +5,7 @@
 
 #include "headrace/codec.hpp"
 
-namespace headrace::nvcomp {
+namespace headrace::device::nvcomp {
 
 /// Arrays of `count` entries, all on the GPU.
 struct Batch {
@@ -18,15 +18,15 @@ struct Batch {
   std::size_t count = 0;
 };
 
-/// Each of these throws a Refusal if the library is missing or fails.
+/// Loads the library. Every function here throws RouteUnavailable if it is missing or fails.
 void require();
-/// For so many planes, which decompress to `bytes` in all.
+/// The temporary memory for `planes` planes that decompress to `bytes` in all.
 std::size_t temporary_size(Codec codec, std::size_t planes, std::size_t bytes, void* stream);
 /// Queues the work on a stream of the current GPU. Every buffer starts on `frame_alignment`.
 void decompress(Codec codec, const Batch& batch, std::byte* temporary, std::size_t size,
                 void* stream);
 
-/// Throws the Refusal for a status that is not success.
+/// Throws RouteUnavailable unless the status is success.
 void check(int status);
 
-}  // namespace headrace::nvcomp
+}  // namespace headrace::device::nvcomp

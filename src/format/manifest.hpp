@@ -1,26 +1,37 @@
-// The manifest of a checkpoint. It is written last, and names every file by its digest.
+// The manifest of a checkpoint, headrace.json. It is written last, and names every file by the
+// digest of its header.
+//
+// Ranks may each store a different box of one tensor. Such a stored box is a tile, and the tiles of
+// a tensor hold each of its elements exactly once.
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "box.hpp"
+#include "headrace/tensor.hpp"
 
-namespace headrace {
+namespace headrace::format {
 
 inline constexpr std::string_view manifest_name = "headrace.json";
 
+/// A rectangular range of a tensor's elements.
+struct Box {
+  Shape corner;  ///< The index of its first element.
+  Shape shape;
+};
+
 struct Manifest {
-  struct Part {
-    std::size_t tensor = 0;  ///< Its index in `tensors`.
+  struct Tile {
+    std::size_t tensor = 0;  ///< An index into `tensors`.
     Box box;
   };
   struct File {
-    std::string name;    ///< In the manifest's folder.
-    std::string digest;  ///< Of its header.
-    std::vector<Part> parts;
+    std::string name;    ///< Relative to the manifest's folder.
+    std::string digest;  ///< The digest of the file's header.
+    std::vector<Tile> tiles;
   };
 
   std::vector<TensorInfo> tensors;
@@ -28,11 +39,14 @@ struct Manifest {
   std::map<std::string, std::string> metadata;
 };
 
-/// From a file's first bytes.
+/// Whether a file with these first bytes is a manifest.
 bool looks_like_manifest(std::string_view start);
 
-/// Both throw unless the parts cover every tensor.
+/// Describes the fault, unless the boxes hold each element of the tensor exactly once.
+std::optional<std::string> tiling_fault(const TensorInfo& tensor, std::vector<const Box*> boxes);
+
+/// Both throw unless the tiles cover every tensor.
 std::string manifest_text(const Manifest& manifest, std::string_view file);
 Manifest parse_manifest(std::string_view text, std::string_view file);
 
-}  // namespace headrace
+}  // namespace headrace::format

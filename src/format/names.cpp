@@ -1,16 +1,19 @@
-#include "names.hpp"
+#include "format/names.hpp"
 
 #include <fmt/core.h>
 
 #include <charconv>
 #include <random>
 
-#include "text.hpp"
+#include "util/text.hpp"
 
-namespace headrace {
+namespace headrace::format {
 namespace {
 
 constexpr std::size_t token_size = 12;
+constexpr std::string_view step_file_prefix = "state-";
+constexpr std::string_view uncommitted_extension = ".uncommitted";
+constexpr std::string_view damaged_extension = ".damaged";
 
 // The number that follows the last `mark`, or 0.
 std::uint64_t number_after(std::string_view mark, std::string_view text) {
@@ -29,12 +32,13 @@ std::string_view plain_name(std::string_view name) {
 }
 
 std::string original_name(std::string_view name) {
-  const std::string plain(plain_name(name));
-  return plain == name || is_safetensors_name(plain) ? plain : plain + ".safetensors";
+  std::string plain(plain_name(name));
+  if (plain != name && !is_safetensors_name(plain)) plain += safetensors_extension;
+  return plain;
 }
 
 bool is_safetensors_name(std::string_view name) {
-  return lower_case(name).ends_with(".safetensors");
+  return lower_case(name).ends_with(safetensors_extension);
 }
 
 bool is_index_name(std::string_view name) {
@@ -76,4 +80,45 @@ std::optional<std::uint64_t> step_of(std::string_view name) {
   return name == step_name(step) ? std::optional(step) : std::nullopt;
 }
 
-}  // namespace headrace
+std::string new_generation(std::uint64_t commit_order) {
+  return fmt::format("{}-{}", commit_order, unique_token());
+}
+
+std::uint64_t commit_order_of(std::string_view generation) {
+  const std::size_t dash = generation.find('-');
+  if (dash == std::string_view::npos) return 0;
+  return parse_number<std::uint64_t>(generation.substr(0, dash)).value_or(0);
+}
+
+std::optional<std::string> step_shard_of(std::string_view name) {
+  if (const auto token = state_shards.generation_of(name)) return std::string(*token);
+  if (!name.starts_with(step_file_prefix)) return std::nullopt;
+  const std::uint64_t order = commit_order_of(name.substr(step_file_prefix.size()));
+  const std::string stem = fmt::format("{}{}", step_file_prefix, order);
+  const auto token = ShardNames{stem}.generation_of(name);
+  return token ? std::optional(fmt::format("{}-{}", order, *token)) : std::nullopt;
+}
+
+std::string uncommitted_marker_name(std::string_view generation) {
+  return fmt::format("{}{}{}", step_file_prefix, generation, uncommitted_extension);
+}
+
+std::string damaged_marker_name(std::string_view generation) {
+  return fmt::format("{}{}{}", step_file_prefix, generation, damaged_extension);
+}
+
+std::optional<std::string> marked_generation(std::string_view name) {
+  if (!name.starts_with(step_file_prefix) ||
+      !(name.ends_with(uncommitted_extension) || name.ends_with(damaged_extension))) {
+    return std::nullopt;
+  }
+  const auto generation =
+      name.substr(step_file_prefix.size(), name.rfind('.') - step_file_prefix.size());
+  return step_shard_of(state_shards.name(generation, 1, 1));
+}
+
+bool is_uncommitted_marker(std::string_view name) {
+  return name.ends_with(uncommitted_extension) && marked_generation(name);
+}
+
+}  // namespace headrace::format

@@ -1,4 +1,9 @@
-// The names of what a save leaves in a folder.
+// The names of the files that a save leaves in a folder.
+//
+// A generation is the set of shards that one save wrote. In a model's folder its name is a random
+// token. In a step's folder it is "ORDER-TOKEN", where ORDER is the commit order: a number that
+// grows with each save to the run. In version 1 of a run's layout, and for the files of ranks in a
+// bucket, it is the token alone there too.
 #pragma once
 
 #include <cstdint>
@@ -6,33 +11,34 @@
 #include <string>
 #include <string_view>
 
-namespace headrace {
+namespace headrace::format {
 
+inline constexpr std::string_view safetensors_extension = ".safetensors";
 inline constexpr std::string_view usual_model_name = "model.safetensors";
 inline constexpr std::string_view usual_index_name = "model.safetensors.index.json";
-/// The files of ranks wait in this folder until they are committed.
+/// The folder in which the files of ranks wait until they are committed.
 inline constexpr std::string_view ranks_folder_name = ".headrace-ranks";
 
-/// A packed shard has this after its own name. Indexes and manifests leave it out.
+/// A packed shard has this after its own name. Shard indexes and manifests leave it out.
 inline constexpr std::string_view packed_extension = ".hrpack";
 inline std::string packed_name(std::string name) { return name.append(packed_extension); }
-/// Without that extension, if it has it.
+/// The name without `packed_extension`.
 std::string_view plain_name(std::string_view name);
-/// The safetensors file that a packed one stands for: both "m.hrpack" and "m.safetensors.hrpack"
-/// give "m.safetensors". Any other name is its own.
+/// The name of the safetensors file that a packed file stands for: both "m.hrpack" and
+/// "m.safetensors.hrpack" give "m.safetensors". Any other name is returned as it is.
 std::string original_name(std::string_view name);
 
-/// Both go by the ending, in either case.
+/// Both go by the end of the name, in either case.
 bool is_safetensors_name(std::string_view name);
 bool is_index_name(std::string_view name);
 
-/// Shards that count only while an index or a manifest names them, such as
-/// "model-3fa09c41d7e2-00001-of-00003.safetensors". Each save has a generation of its own.
+/// The names of shards that count only while a shard index or a manifest lists them, such as
+/// "model-3fa09c41d7e2-00001-of-00003.safetensors".
 struct ShardNames {
   std::string_view stem;
 
   std::string name(std::string_view generation, std::size_t number, std::size_t count) const;
-  /// Unset if it is no such name, packed or not.
+  /// The generation in a name of this kind, packed or not. Unset for any other name.
   std::optional<std::string_view> generation_of(std::string_view text) const;
 };
 inline constexpr ShardNames model_shards{"model"};
@@ -41,11 +47,27 @@ inline constexpr ShardNames state_shards{"state"};
 /// Twelve random hexadecimal digits.
 std::string unique_token();
 
-/// As PyTorch's Hugging Face reader knows them.
+/// The name of one rank's shard, as PyTorch's Hugging Face reader expects it.
 std::string rank_shard_name(std::size_t number);
 bool is_rank_shard_name(std::string_view name);
 
+/// The name of a step's folder, and the reverse.
 std::string step_name(std::uint64_t step);
 std::optional<std::uint64_t> step_of(std::string_view name);
 
-}  // namespace headrace
+/// The name of a step's new generation, to pass to `state_shards.name`.
+std::string new_generation(std::uint64_t commit_order);
+/// The commit order in a generation's name, or 0 if the name has none.
+std::uint64_t commit_order_of(std::string_view generation);
+/// The generation of a step's shard, packed or not. Unset for any other file name.
+std::optional<std::string> step_shard_of(std::string_view name);
+
+/// The empty file that says that a generation is being written or removed.
+std::string uncommitted_marker_name(std::string_view generation);
+/// The empty file that says that a generation failed verification.
+std::string damaged_marker_name(std::string_view generation);
+/// The generation of either kind of marker. Unset for any other file name.
+std::optional<std::string> marked_generation(std::string_view name);
+bool is_uncommitted_marker(std::string_view name);
+
+}  // namespace headrace::format

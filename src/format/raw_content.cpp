@@ -1,18 +1,18 @@
-#include "raw_content.hpp"
+#include "format/raw_content.hpp"
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <string>
 
-#include "arithmetic.hpp"
-#include "crc32c.hpp"
-#include "packed.hpp"
-#include "sniff.hpp"
-#include "text.hpp"
-#include "token_headers.hpp"
+#include "format/packed/packed.hpp"
+#include "format/sniff.hpp"
+#include "format/token_headers.hpp"
+#include "util/arithmetic.hpp"
+#include "util/crc32c.hpp"
+#include "util/text.hpp"
 
-namespace headrace {
+namespace headrace::format {
 namespace {
 
 using namespace std::string_view_literals;
@@ -21,22 +21,23 @@ bool has_at(std::string_view bytes, std::size_t offset, std::string_view wanted)
   return offset <= bytes.size() && bytes.substr(offset).starts_with(wanted);
 }
 
-std::string last_bytes(const FileProbe& file, std::uint64_t most) {
-  const std::uint64_t size = std::min(most, file.size);
+std::string last_bytes(const FileProbe& file, std::uint64_t max_size) {
+  const std::uint64_t size = std::min(max_size, file.size);
   if (file.size == file.start.size()) return std::string(file.start.substr(file.size - size));
   return file.read({file.size - size, size});
 }
 
-bool is_between(const FileProbe& file, std::string_view magic) {
+bool begins_and_ends_with(const FileProbe& file, std::string_view magic) {
   return file.start.starts_with(magic) && last_bytes(file, magic.size()) == magic;
 }
 
-// A user block, such as MATLAB's, moves the superblock.
+// MATLAB puts a user block before HDF5's own signature, so it is recognized by that.
 bool is_hdf5(const FileProbe& file) {
   return file.start.starts_with("\x89HDF\r\n\x1a\n") || file.start.starts_with("MATLAB 7.3 MAT");
 }
 
-// A continuation mark, the length of the schema, and the offset of the schema's root table.
+// An Arrow stream begins with a continuation mark, the length of the schema, and the offset of the
+// schema's root table.
 bool is_arrow_stream(const FileProbe& file) {
   const auto length = integer_at<std::uint32_t>(file.start, 4);
   const auto root = integer_at<std::uint32_t>(file.start, 8);
@@ -45,7 +46,8 @@ bool is_arrow_stream(const FileProbe& file) {
          last_bytes(file, 8) == "\xff\xff\xff\xff\0\0\0\0"sv;
 }
 
-// A count of samples, and then an offset for each and for the end of the file.
+// MDS and LitData files begin with a count of samples, and then an offset for each sample and for
+// the end of the file.
 bool is_sample_table(const FileProbe& file) {
   const std::uint64_t samples = integer_at<std::uint32_t>(file.start, 0);
   const std::uint64_t first = integer_at<std::uint32_t>(file.start, 4);
@@ -58,7 +60,7 @@ bool is_sample_table(const FileProbe& file) {
   return integer_at<std::uint32_t>(last, 0) == file.size || has_at(last, 4, "{\"column_");
 }
 
-// Its 16-byte header ends with the size of the whole.
+// Blosc's 16-byte header ends with the size of the whole.
 bool is_blosc(const FileProbe& file) {
   const auto version = integer_at<std::uint8_t>(file.start, 0);
   return version >= 2 && version <= 5 && integer_at<std::uint8_t>(file.start, 1) == 1 &&
@@ -66,7 +68,7 @@ bool is_blosc(const FileProbe& file) {
          integer_at<std::uint32_t>(file.start, 12) == file.size;
 }
 
-// The first record's length is followed by its masked CRC32C.
+// In a TFRecord file, the first record's length is followed by its masked CRC32C.
 bool is_tfrecord(const FileProbe& file) {
   if (file.start.size() < 16) return false;
   const std::uint32_t crc = crc32c(std::as_bytes(std::span(file.start.substr(0, 8))));
@@ -127,22 +129,22 @@ constexpr std::array signatures{
 
 bool is_printable(unsigned char c) { return (c >= ' ' && c <= '~') || (c >= '\t' && c <= '\r'); }
 
-// Whether it is UTF-8, or nearly all ASCII as Latin-1 text is, with no control codes. It may begin
-// and end within a character.
+// Whether the bytes are UTF-8, or nearly all ASCII as Latin-1 text is, with no control codes. They
+// may begin and end within a character.
 bool is_text(std::string_view bytes) {
   std::size_t stray = 0;
-  unsigned owed = 0;
+  unsigned continuations = 0;
   for (std::size_t i = 0; i < bytes.size(); ++i) {
     const auto c = static_cast<unsigned char>(bytes[i]);
     if (c < 0x80 && !is_printable(c)) return false;
     const auto ones = static_cast<unsigned>(std::countl_one(c));
-    if (ones == 1 && owed > 0) {
-      --owed;
+    if (ones == 1 && continuations > 0) {
+      --continuations;
       continue;
     }
     const bool was_cut_off = i < 3 && bytes.size() == sniff_size;
-    if (owed > 0 || ones > 4 || (ones == 1 && !was_cut_off)) ++stray;
-    owed = ones >= 2 && ones <= 4 ? ones - 1 : 0;
+    if (continuations > 0 || ones > 4 || (ones == 1 && !was_cut_off)) ++stray;
+    continuations = ones >= 2 && ones <= 4 ? ones - 1 : 0;
   }
   return stray * 20 <= bytes.size();
 }
@@ -163,8 +165,8 @@ bool are_close_numbers(std::string_view start, std::size_t width) {
   std::string tops;
   for (std::size_t i = width - 1; i < start.size(); i += width) tops += start[i];
   if (tops.size() < 2 || tops.find_first_of(" ,\t\n") != std::string::npos) return false;
-  const auto [least, most] = std::ranges::minmax(tops);
-  return most - least <= 1;
+  const auto [lowest, highest] = std::ranges::minmax(tops);
+  return highest - lowest <= 1;
 }
 
 bool is_named_as_text(std::string_view name) {
@@ -194,8 +196,8 @@ std::optional<std::string_view> container_format(const FileProbe& file, bool ski
   if (!skips_header && is_hdf5(file)) return "an HDF5 file; save its dataset as .npy";
   if (!skips_header && file.start.starts_with("RIFF") && has_at(file.start, 8, "WAVE"))
     return "WAV audio; give the size of its header, or save its samples as .npy";
-  if (is_between(file, "FEA1") || is_arrow_stream(file)) return arrow;
-  if (is_between(file, "PAR1")) return "a Parquet file; save its column as .npy";
+  if (begins_and_ends_with(file, "FEA1") || is_arrow_stream(file)) return arrow;
+  if (begins_and_ends_with(file, "PAR1")) return "a Parquet file; save its column as .npy";
   if (is_gzip(file)) return "compressed with gzip; decompress it first";
   if (is_blosc(file)) return "compressed with Blosc, as a Zarr chunk is; save the array as .npy";
   if (is_tfrecord(file)) return "a TFRecord file; save its records as .npy";
@@ -227,10 +229,10 @@ std::optional<std::string_view> unwanted_text(const FileProbe& file, std::size_t
 }
 
 bool begins_as_tensors(std::string_view start) {
-  if (looks_packed(start)) return true;
+  if (packed::looks_packed(start)) return true;
   if (!looks_like_header_length(start)) return false;
   const std::string_view header = trim(start.substr(8)).substr(0, 16);
   return header.size() == 16 && header.starts_with('{') && is_text(header);
 }
 
-}  // namespace headrace
+}  // namespace headrace::format

@@ -1,17 +1,18 @@
-#include "sniff.hpp"
+#include "format/sniff.hpp"
 
 #include <algorithm>
 #include <array>
 #include <string>
 
-#include "text.hpp"
+#include "util/error.hpp"
+#include "util/text.hpp"
 
-namespace headrace {
+namespace headrace::format {
 
 using namespace std::string_view_literals;
 
 bool looks_like_header_length(std::string_view start) {
-  // It can begin with any byte, but its upper half is always zero.
+  // The length can begin with any byte, but its upper half is always zero.
   return start.size() >= 8 && start.substr(4, 4) == "\0\0\0\0"sv;
 }
 
@@ -63,4 +64,11 @@ std::optional<std::string_view> foreign_format(std::string_view start) {
   return std::nullopt;
 }
 
-}  // namespace headrace
+void fail_truncated(std::string_view file, std::uint64_t size, std::uint64_t missing, bool exact) {
+  fail(ErrorKind::format,
+       "{}: is truncated, like a half-finished download: it has {} bytes, and {}{} bytes are "
+       "missing; download it again",
+       file, size, exact ? "" : "at least ", missing);
+}
+
+}  // namespace headrace::format

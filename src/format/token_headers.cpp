@@ -1,10 +1,10 @@
-#include "token_headers.hpp"
+#include "format/token_headers.hpp"
 
 #include <array>
 
-#include "fail.hpp"
+#include "util/error.hpp"
 
-namespace headrace {
+namespace headrace::format {
 
 std::optional<RawLayout> parse_llmc_header(const FileProbe& file) {
   constexpr std::uint64_t header = 1024;
@@ -28,8 +28,8 @@ std::optional<RawLayout> parse_llmc_header(const FileProbe& file) {
   return RawLayout{dtype, header};
 }
 
-// The magic, a version, a dtype code, the counts of sequences and of documents, and then each
-// sequence's length in tokens and each one's offset in bytes.
+// A Megatron index holds its magic number, a version, a dtype code, the counts of sequences and of
+// documents, and then each sequence's length in tokens and each one's offset in bytes.
 std::optional<DType> parse_megatron_index(const FileProbe& index, const FileProbe& tokens) {
   constexpr std::size_t code_at = 17;
   constexpr std::size_t lengths_at = 34;
@@ -53,4 +53,4 @@ std::optional<DType> parse_megatron_index(const FileProbe& index, const FileProb
   return dtype;
 }
 
-}  // namespace headrace
+}  // namespace headrace::format

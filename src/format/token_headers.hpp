@@ -5,9 +5,10 @@
 #include <optional>
 #include <string_view>
 
-#include "raw_content.hpp"
+#include "format/sniff.hpp"
+#include "headrace/dtype.hpp"
 
-namespace headrace {
+namespace headrace::format {
 
 inline constexpr std::string_view megatron_index_magic{"MMIDIDX\0\0", 9};
 
@@ -25,4 +26,4 @@ std::optional<RawLayout> parse_llmc_header(const FileProbe& file);
 /// shorter than the index says.
 std::optional<DType> parse_megatron_index(const FileProbe& index, const FileProbe& tokens);
 
-}  // namespace headrace
+}  // namespace headrace::format

@@ -1,16 +1,15 @@
-#include "counters.hpp"
+#include "telemetry/counters.hpp"
 
 #include <atomic>
 #include <cmath>
 #include <tuple>
 
-#include "headrace/error.hpp"
-#include "mounts.hpp"
-#include "per_process.hpp"
-#include "threads.hpp"
-#include "url.hpp"
+#include "node/mounts.hpp"
+#include "util/error.hpp"
+#include "util/fork.hpp"
+#include "util/threads.hpp"
 
-namespace headrace {
+namespace headrace::telemetry {
 namespace {
 
 constexpr double microseconds = 1e6;
@@ -29,7 +28,7 @@ const char* kind_of(const std::exception_ptr& thrown) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    if (error.system_error() == ECANCELED) return "cancelled";
+    if (error.cause() == ErrorCause::cancelled) return "cancelled";
     return kinds.at(static_cast<std::size_t>(error.kind()));
   } catch (const std::bad_alloc&) {
     return "out_of_memory";
@@ -38,14 +37,14 @@ const char* kind_of(const std::exception_ptr& thrown) {
   }
 }
 
-std::string mount_name(const Way& way, const std::string& file) {
-  const std::uint64_t drive = way.drive;
+std::string mount_name(const FlowKey& key, const std::string& place) {
+  const std::uint64_t drive = key.drive;
   if (drive == other_drives) return "other";
-  if (way.route == Route::remote) return printable(origin_of(file));
+  if (key.route == Route::remote) return printable(place);
   std::error_code ignored;
   const auto mount =
-      mount_of_device(read_mounts(), drive, std::filesystem::absolute(file, ignored));
-  return mount ? printable(mount->point) : device_numbers(drive);
+      node::mount_of_device(node::read_mounts(), drive, std::filesystem::absolute(place, ignored));
+  return mount ? printable(mount->point) : node::device_numbers(drive);
 }
 
 void add_totals(Stats& stats) {
@@ -77,40 +76,41 @@ Counters::Shard& Counters::own_shard() {
   return shards_.at(own % shards_.size());
 }
 
-Counters::Flow& Counters::Shard::flow_of(Way way, std::string_view file) {
+Counters::Flow& Counters::Shard::flow_of(FlowKey key, std::string_view place) {
   // A process that meets ever new mounts must not grow without end.
-  constexpr std::size_t most_flows = 128;
-  if (const auto found = std::ranges::find(flows, way, &Flow::way); found != flows.end()) {
+  constexpr std::size_t max_flows = 128;
+  if (const auto found = std::ranges::find(flows, key, &Flow::key); found != flows.end()) {
     return *found;
   }
-  if (flows.size() < most_flows || way.drive == other_drives) {
-    return flows.emplace_back(Flow{way, std::string(file)});
+  if (flows.size() < max_flows || key.drive == other_drives) {
+    return flows.emplace_back(Flow{key, std::string(place)});
   }
-  way.drive = other_drives;
-  return flow_of(way, file);
+  key.drive = other_drives;
+  return flow_of(key, place);
 }
 
-void Counters::count(const Passage& passage) {
+void Counters::count(const ChunkRecord& chunk) {
   Shard& shard = own_shard();
   const std::lock_guard lock(shard.mutex);
-  Flow& flow = shard.flow_of(passage.way, passage.file);
-  flow.bytes += passage.bytes;
-  flow.storage_bytes += passage.storage_bytes;
-  flow.operations += passage.operations;
-  if (!passage.not_direct.empty()) {
-    auto reason = flow.not_direct.find(passage.not_direct);
+  Flow& flow =
+      shard.flow_of(chunk.key, chunk.key.route == Route::remote ? chunk.origin : chunk.file);
+  flow.bytes += chunk.bytes;
+  flow.storage_bytes += chunk.storage_bytes;
+  flow.operations += chunk.operations;
+  if (!chunk.not_direct.empty()) {
+    auto reason = flow.not_direct.find(chunk.not_direct);
     if (reason == flow.not_direct.end())
-      reason = flow.not_direct.emplace(passage.not_direct, 0).first;
-    reason->second += passage.bytes;
+      reason = flow.not_direct.emplace(chunk.not_direct, 0).first;
+    reason->second += chunk.bytes;
   }
-  add_latency(flow.storage_latency, passage.storage);
-  add_latency(flow.device_latency, passage.device);
-  flow.depth.add(passage.depth, passage.depth);
+  add_latency(flow.storage_latency, chunk.storage);
+  add_latency(flow.device_latency, chunk.device);
+  flow.depth.add(chunk.depth, chunk.depth);
 
-  const std::int64_t number = passage.storage.end.time_since_epoch() / Window::length;
-  Window& window = flow.windows.at(static_cast<std::size_t>(number) % most_windows);
+  const std::int64_t number = chunk.storage.end.time_since_epoch() / Window::length;
+  Window& window = flow.windows.at(static_cast<std::size_t>(number) % max_windows);
   if (window.number != number) window = {number};
-  window.add({number, 1, passage.storage_bytes, passage.depth, passage.storage.seconds()});
+  window.add({number, 1, chunk.storage_bytes, chunk.depth, chunk.storage.seconds()});
 }
 
 void Counters::count_wait(double caller_seconds, double stream_seconds) {
@@ -131,12 +131,12 @@ void Counters::count_error(const std::exception_ptr& error) {
 }
 
 void Counters::watch_pool(const void* owner, std::function<PoolUse()> measure) {
-  const std::lock_guard lock(snapshot_mutex_);
+  const std::lock_guard lock(collect_mutex_);
   pools_[owner] = std::move(measure);
 }
 
 void Counters::forget_pool(const void* owner) {
-  const std::lock_guard lock(snapshot_mutex_);
+  const std::lock_guard lock(collect_mutex_);
   pools_.erase(owner);
 }
 
@@ -165,7 +165,7 @@ void Counters::add_pools(Stats& stats) {
   std::ranges::sort(stats.pools, {}, &PoolUse::device);
 }
 
-Stats Counters::snapshot() {
+Stats Counters::collect() {
   Stats stats;
   std::vector<Flow> flows;
   for (Shard& shard : shards_) {
@@ -183,15 +183,15 @@ Stats Counters::snapshot() {
   stats.user_seconds = cpu.user;
   stats.system_seconds = cpu.system;
 
-  const std::lock_guard lock(snapshot_mutex_);
+  const std::lock_guard lock(collect_mutex_);
   add_pools(stats);
   using Labels = std::tuple<std::string, std::string, std::string, Route>;
   std::map<Labels, std::pair<Traffic, History>> merged;
   for (const Flow& flow : flows) {
-    const auto [mount, is_new] = mounts_.try_emplace(flow.way.drive);
-    if (is_new) mount->second = mount_name(flow.way, flow.file);
-    const Labels labels{to_string(flow.way.device), mount->second, verb(flow.way.direction),
-                        flow.way.route};
+    const auto [mount, is_new] = mounts_.try_emplace(flow.key.drive);
+    if (is_new) mount->second = mount_name(flow.key, flow.place);
+    const Labels labels{to_string(flow.key.device), mount->second, verb(flow.key.direction),
+                        flow.key.route};
     auto& [traffic, history] = merged[labels];
     std::tie(traffic.device, traffic.mount, traffic.direction, traffic.route) = labels;
     flow.add_to(traffic, history);
@@ -206,6 +206,10 @@ Stats Counters::snapshot() {
   return stats;
 }
 
-Stats stats() { return Counters::shared().snapshot(); }
+}  // namespace headrace::telemetry
+
+namespace headrace {
+
+Stats stats() { return telemetry::Counters::shared().collect(); }
 
 }  // namespace headrace

@@ -1,6 +1,10 @@
+// The process-wide counters behind `stats`. A *flow* is the traffic between one drive or server and
+// one device, in one direction, by one route.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <exception>
 #include <functional>
@@ -10,29 +14,55 @@
 #include <string_view>
 #include <vector>
 
-#include "buckets.hpp"
-#include "clock.hpp"
-#include "diagnose.hpp"
-#include "direction.hpp"
 #include "headrace/stats.hpp"
 #include "headrace/tensor.hpp"
+#include "telemetry/diagnose.hpp"
+#include "util/clock.hpp"
+#include "util/extent.hpp"
 
-namespace headrace {
+namespace headrace::telemetry {
 
-struct Way {
+/// A histogram of whole numbers, with `Bounds` upper bounds: 1, 2, 4 and so on.
+template <std::size_t Bounds>
+class Buckets {
+ public:
+  void add(std::uint64_t value, double exactly) {
+    const std::size_t bucket = std::bit_width(std::max<std::uint64_t>(value, 1) - 1);
+    ++counts_.at(std::min(bucket, Bounds));
+    sum_ += exactly;
+  }
+
+  /// Adds the counts to `histogram`, in whose unit the whole number `per_unit` is 1.
+  void add_to(Histogram& histogram, double per_unit) const {
+    histogram.bounds.resize(Bounds);
+    histogram.counts.resize(Bounds + 1);
+    for (std::size_t i = 0; i <= Bounds; ++i) {
+      if (i < Bounds) histogram.bounds[i] = static_cast<double>(std::uint64_t{1} << i) / per_unit;
+      histogram.counts[i] += counts_.at(i);
+    }
+    histogram.sum += sum_;
+  }
+
+ private:
+  std::array<std::uint64_t, Bounds + 1> counts_{};
+  double sum_ = 0;
+};
+
+struct FlowKey {
   DeviceId device;
   std::uint64_t drive = 0;
   Direction direction = Direction::read;
   Route route = Route::cached;
 
-  bool operator==(const Way&) const = default;
+  bool operator==(const FlowKey&) const = default;
 };
 
-/// A chunk that has arrived.
-struct Passage {
-  Way way;
+/// The measurements of one finished chunk.
+struct ChunkRecord {
+  FlowKey key;
   std::string_view file;
-  std::string_view not_direct;  ///< The code of the reason; empty where it was direct.
+  std::string_view origin;      ///< The server of a remote file, such as "s3://bucket".
+  std::string_view not_direct;  ///< A reason's code; empty if the route was direct.
   std::uint64_t bytes = 0;
   std::uint64_t storage_bytes = 0;
   std::uint64_t operations = 0;
@@ -41,30 +71,30 @@ struct Passage {
   Span device;
 };
 
-/// What `stats` reports. Thread-safe. Threads count in shards of their own, so that they do not
-/// wait for each other.
+/// Thread-safe. Each thread counts in its own shard, so that threads do not wait for each other.
 class Counters {
  public:
-  /// This process's. It is never destroyed, and a forked child starts from nothing.
+  /// This process's counters. They are never destroyed, and a forked child starts from zero.
   static Counters& shared();
 
-  void count(const Passage& passage);
+  void count(const ChunkRecord& chunk);
   void count_wait(double caller_seconds, double stream_seconds);
   void count_retry(std::string_view cause);
   void count_error(const std::exception_ptr& error);
 
-  /// `measure` is called for each snapshot until `forget_pool`, and must not call this.
+  /// Every `collect` calls `measure`, until `forget_pool`. `measure` must not call the counters.
   void watch_pool(const void* owner, std::function<PoolUse()> measure);
   void forget_pool(const void* owner);
 
-  Stats snapshot();
+  Stats collect();
 
  private:
-  static constexpr std::size_t most_windows = 60;
+  static constexpr std::size_t max_windows = 60;
 
   struct Flow {
-    Way way;
-    std::string file;  // the first, which tells the mount among those of one drive
+    FlowKey key;
+    // Names the mount: the first file, since a drive can have several mounts, or a server's origin.
+    std::string place;
     std::uint64_t bytes = 0;
     std::uint64_t storage_bytes = 0;
     std::uint64_t operations = 0;
@@ -72,7 +102,7 @@ class Counters {
     Buckets<25> storage_latency;  // in microseconds
     Buckets<25> device_latency;
     Buckets<11> depth;
-    std::array<Window, most_windows> windows;
+    std::array<Window, max_windows> windows;
 
     void add_to(Traffic& traffic, History& history) const;
   };
@@ -83,7 +113,7 @@ class Counters {
     double caller_wait = 0;
     double stream_wait = 0;
 
-    Flow& flow_of(Way way, std::string_view file);
+    Flow& flow_of(FlowKey key, std::string_view place);
   };
 
   Shard& own_shard();
@@ -95,9 +125,9 @@ class Counters {
   std::map<std::string, std::uint64_t> retries_;
   std::map<std::string, std::uint64_t> errors_;
 
-  std::mutex snapshot_mutex_;  // guards the next two
+  std::mutex collect_mutex_;  // guards the next two
   std::map<const void*, std::function<PoolUse()>> pools_;
   std::map<std::uint64_t, std::string> mounts_;  // by drive; kept, so that a label never changes
 };
 
-}  // namespace headrace
+}  // namespace headrace::telemetry

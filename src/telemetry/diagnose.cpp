@@ -1,12 +1,12 @@
-#include "diagnose.hpp"
+#include "telemetry/diagnose.hpp"
 
 #include <numeric>
 #include <optional>
 
-#include "arithmetic.hpp"
-#include "fail.hpp"
+#include "util/arithmetic.hpp"
+#include "util/error.hpp"
 
-namespace headrace {
+namespace headrace::telemetry {
 namespace {
 
 double ratio(auto part, auto whole) {
@@ -20,9 +20,9 @@ bool waits_for_drive(const Traffic& traffic) {
 }
 
 std::optional<Reason> latency_rising(const Traffic& traffic, const History& history) {
-  constexpr std::uint64_t least_chunks = 32;
-  constexpr std::size_t least_windows = 4;
-  if (!waits_for_drive(traffic) || history.size() < least_windows) return std::nullopt;
+  constexpr std::uint64_t min_chunks = 32;
+  constexpr std::size_t min_windows = 4;
+  if (!waits_for_drive(traffic) || history.size() < min_windows) return std::nullopt;
   Window early;
   Window late;
   auto first = history.begin();
@@ -31,7 +31,7 @@ std::optional<Reason> latency_rising(const Traffic& traffic, const History& hist
     early.add(first++->second);
     late.add(last++->second);
   }
-  if (std::min(early.chunks, late.chunks) < least_chunks) return std::nullopt;
+  if (std::min(early.chunks, late.chunks) < min_chunks) return std::nullopt;
   const double depth = ratio(late.depths, late.chunks);
   const double before = ratio(early.seconds, early.chunks);
   const double now = ratio(late.seconds, late.chunks);
@@ -51,8 +51,8 @@ std::optional<Reason> latency_rising(const Traffic& traffic, const History& hist
 }
 
 std::optional<Reason> tiny_reads(const Traffic& traffic) {
-  constexpr std::uint64_t least_reads = 1000;
-  if (traffic.direction != "read" || traffic.operations < least_reads) return std::nullopt;
+  constexpr std::uint64_t min_reads = 1000;
+  if (traffic.direction != "read" || traffic.operations < min_reads) return std::nullopt;
   const std::uint64_t mean = traffic.storage_bytes / traffic.operations;
   if (mean >= 64 * KiB) return std::nullopt;
   return Reason{
@@ -63,10 +63,10 @@ std::optional<Reason> tiny_reads(const Traffic& traffic) {
 }
 
 std::optional<Reason> queue_starved(const Traffic& traffic, const Stats& stats) {
-  constexpr std::uint64_t least_chunks = 200;
+  constexpr std::uint64_t min_chunks = 200;
   const auto& counts = traffic.queue_depth.counts;
   const std::uint64_t chunks = std::reduce(counts.begin(), counts.end());
-  if (traffic.direction != "read" || !waits_for_drive(traffic) || chunks < least_chunks) {
+  if (traffic.direction != "read" || !waits_for_drive(traffic) || chunks < min_chunks) {
     return std::nullopt;
   }
   const double depth = ratio(traffic.queue_depth.sum, chunks);
@@ -115,4 +115,4 @@ std::vector<Reason> diagnose(const Stats& stats, std::span<const History> histor
   return found;
 }
 
-}  // namespace headrace
+}  // namespace headrace::telemetry

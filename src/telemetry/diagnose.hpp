@@ -1,4 +1,4 @@
-// Rules that read trouble from the counters. They are pure.
+// Rules that detect performance problems in the counters. They are pure functions.
 #pragma once
 
 #include <chrono>
@@ -9,9 +9,9 @@
 
 #include "headrace/stats.hpp"
 
-namespace headrace {
+namespace headrace::telemetry {
 
-/// Sums over the chunks that left storage in a few seconds.
+/// Sums over the chunks whose storage step ended within one period of five seconds.
 struct Window {
   static constexpr std::chrono::seconds length{5};
 
@@ -32,7 +32,7 @@ struct Window {
 /// Recent windows, by number.
 using History = std::map<std::int64_t, Window>;
 
-/// There is one history for each of the stats' traffic.
+/// `histories` has one entry for each entry of `stats.traffic`.
 std::vector<Reason> diagnose(const Stats& stats, std::span<const History> histories);
 
-}  // namespace headrace
+}  // namespace headrace::telemetry

@@ -1,39 +1,44 @@
-#include "trace.hpp"
+#include "telemetry/trace.hpp"
 
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include "fail.hpp"
-#include "headrace/detail/files.hpp"
-#include "json_text.hpp"
-#include "per_process.hpp"
-#include "same_file.hpp"
+#if __has_include(<nvtx3/nvToolsExt.h>)
+#include <nvtx3/nvToolsExt.h>
+#endif
 
-namespace headrace {
+#include "node/json_text.hpp"
+#include "util/error.hpp"
+#include "util/files.hpp"
+#include "util/fork.hpp"
+#include "util/handles.hpp"
+
+namespace headrace::telemetry {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view ending = "\n]\n";
+constexpr std::string_view trailer = "\n]\n";
 // Above every thread's id, so that a lane is not taken for a thread in a trace that is merged.
 constexpr int first_lane = 1 << 23;
 
-// Bytes of the file that stand for locks.
+// Offsets of the bytes that serve as locks. Every process that has the trace open shares
+// `open_lock`.
 enum Lock : std::uint8_t { open_lock, write_lock };
 
-// True also where the mount has no locks.
+// Returns false only if another process holds the lock. A mount without locks counts as success.
 bool lock(int fd, Lock which, short type, int command = F_OFD_SETLKW) {
   const struct flock range{.l_type = type, .l_whence = SEEK_SET, .l_start = which, .l_len = 1};
   return TEMP_FAILURE_RETRY(::fcntl(fd, command, &range)) == 0 ||
          (errno != EAGAIN && errno != EACCES);
 }
 
-class Writing {
+class WriteLock {
  public:
-  explicit Writing(int fd) : fd_(fd) { lock(fd_, write_lock, F_WRLCK); }
-  Writing(const Writing&) = delete;
-  Writing& operator=(const Writing&) = delete;
-  ~Writing() { lock(fd_, write_lock, F_UNLCK); }
+  explicit WriteLock(int fd) : fd_(fd) { lock(fd_, write_lock, F_WRLCK); }
+  WriteLock(const WriteLock&) = delete;
+  WriteLock& operator=(const WriteLock&) = delete;
+  ~WriteLock() { lock(fd_, write_lock, F_UNLCK); }
 
  private:
   int fd_;
@@ -44,7 +49,7 @@ bool write_at(int fd, std::string_view text, off_t offset) {
   return ::pwrite(fd, text.data(), text.size(), offset) == std::ssize(text);
 }
 
-double microseconds(Clock::duration time) { return in_seconds(time) * 1e6; }
+double in_microseconds(Clock::duration time) { return in_seconds(time) * 1e6; }
 
 }  // namespace
 
@@ -65,7 +70,7 @@ Trace::Trace(const fs::path& path)
 }
 
 void Trace::open() {
-  detail::check_own_kind(path_, R"({"name":"Headrace"})", "a trace");
+  check_file_type(path_, R"({"name":"Headrace"})", "a trace");
   Descriptor file(::open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (!file) throw system_failure(name_, "open", errno);
   file.keep_from_children();
@@ -73,12 +78,12 @@ void Trace::open() {
   file_ = std::move(file);
   tracks_.clear();
   const int fd = file_.get();
-  const Writing writing(fd);
+  const WriteLock locked(fd);
   if (lock(fd, open_lock, F_WRLCK, F_OFD_SETLK) || size() == 0) {
     const std::string start = fmt::format(
         "[\n"
         R"({{"ph":"M","name":"process_name","pid":{},"args":{{"name":"Headrace"}}}}{})",
-        process_id(), ending);
+        process_id(), trailer);
     if (::ftruncate(fd, 0) != 0 || !write_at(fd, start, 0)) {
       throw system_failure(name_, "write", errno);
     }
@@ -87,9 +92,9 @@ void Trace::open() {
 }
 
 off_t Trace::size() const {
-  struct stat facts{};
-  if (::fstat(file_.get(), &facts) != 0) throw system_failure(name_, "examine", errno);
-  return facts.st_size;
+  struct stat status{};
+  if (::fstat(file_.get(), &status) != 0) throw system_failure(name_, "examine", errno);
+  return status.st_size;
 }
 
 std::string Trace::event(const std::string& track, const Span& span, const std::string& arguments) {
@@ -97,7 +102,7 @@ std::string Trace::event(const std::string& track, const Span& span, const std::
   std::vector<Lane>& lanes = tracks_[track];
   auto lane = std::ranges::find_if(lanes, [&](auto& each) { return each.free_from < span.begin; });
   if (lane == lanes.end()) {
-    // A viewer sorts by id, which so keeps a track's lanes together.
+    // A viewer sorts lanes by id, so consecutive ids keep a track's lanes together.
     const int first = lanes.empty() ? first_lane * static_cast<int>(tracks_.size()) : lanes[0].id;
     lane = lanes.insert(lane, {first + static_cast<int>(lanes.size())});
     text = fmt::format(
@@ -109,19 +114,20 @@ std::string Trace::event(const std::string& track, const Span& span, const std::
   return text + fmt::format(
                     ",\n"
                     R"({{"ph":"X","name":"{}","pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f},{}}})",
-                    span.name, process_id(), lane->id, microseconds(span.begin.time_since_epoch()),
-                    microseconds(span.end - span.begin), arguments);
+                    span.name, process_id(), lane->id,
+                    in_microseconds(span.begin.time_since_epoch()),
+                    in_microseconds(span.end - span.begin), arguments);
 }
 
-void Trace::add(const Passage& passage, std::span<const Span> phases) {
+void Trace::add(const ChunkRecord& chunk, std::span<const Span> phases) {
   const std::string arguments = fmt::format(
       R"("cat":"headrace","args":{{"file":{},"route":"{}","bytes":{}}})",
-      json_string(printable(passage.file)), to_string(passage.way.route), passage.bytes);
-  const std::string device = to_string(passage.way.device);
+      node::json_string(printable(chunk.file)), to_string(chunk.key.route), chunk.bytes);
+  const std::string device = to_string(chunk.key.device);
   const std::lock_guard lock(mutex_);
   if (!still_names(path_, file_.get()) || size() == 0) open();
-  std::string events = event("storage", passage.storage, arguments);
-  for (const Span& span : phases.empty() ? std::span(&passage.device, 1) : phases) {
+  std::string events = event("storage", chunk.storage, arguments);
+  for (const Span& span : phases.empty() ? std::span(&chunk.device, 1) : phases) {
     events += event(device, span, arguments);
   }
   append(events);
@@ -129,13 +135,38 @@ void Trace::add(const Passage& passage, std::span<const Span> phases) {
 
 void Trace::append(const std::string& events) {
   const int fd = file_.get();
-  const Writing writing(fd);
+  const WriteLock locked(fd);
   const off_t before = size();
-  const off_t end = before - std::ssize(ending);
-  if (write_at(fd, events + std::string(ending), end)) return;
+  const off_t end = before - std::ssize(trailer);
+  if (write_at(fd, events + std::string(trailer), end)) return;
   const int code = errno;
-  if (::ftruncate(fd, before) == 0) write_at(fd, ending, end);
+  if (::ftruncate(fd, before) == 0) write_at(fd, trailer, end);
   throw system_failure(name_, "write", code);
 }
 
-}  // namespace headrace
+#ifdef NVTX_VERSION
+namespace {
+
+nvtxDomainHandle_t nvtx_domain() {
+  static auto* const handle = nvtxDomainCreateA("Headrace");
+  return handle;
+}
+
+}  // namespace
+
+std::uint64_t start_nvtx_range(const char* name) {
+  nvtxEventAttributes_t event{};
+  event.version = NVTX_VERSION;
+  event.size = sizeof event;
+  event.messageType = NVTX_MESSAGE_TYPE_ASCII;
+  event.message.ascii = name;
+  return nvtxDomainRangeStartEx(nvtx_domain(), &event);
+}
+
+void end_nvtx_range(std::uint64_t range) { nvtxDomainRangeEnd(nvtx_domain(), range); }
+#else
+std::uint64_t start_nvtx_range(const char* /*name*/) { return 0; }
+void end_nvtx_range(std::uint64_t /*range*/) {}
+#endif
+
+}  // namespace headrace::telemetry

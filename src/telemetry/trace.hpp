@@ -1,3 +1,4 @@
+// Timelines of chunks: a trace file for Perfetto, and NVTX ranges for Nsight Systems.
 #pragma once
 
 #include <filesystem>
@@ -7,23 +8,25 @@
 #include <string>
 #include <vector>
 
-#include "counters.hpp"
-#include "handles.hpp"
+#include "telemetry/counters.hpp"
+#include "util/handles.hpp"
 
-namespace headrace {
+namespace headrace::telemetry {
 
-/// A file of trace events, which Perfetto opens. It is whole JSON after every call, so nothing is
-/// held back in memory. Processes that have it open at one time share it. Thread-safe.
+/// A file of trace events, which Perfetto opens. It is complete JSON after every call, so nothing
+/// is held back in memory. Processes that have it open at the same time share it. Thread-safe.
 class Trace {
  public:
-  /// This process's trace at that path. The file starts afresh unless another process has it open.
-  /// One that is removed or emptied starts again. Throws if it cannot be written, or is no trace.
+  /// This process's trace at that path. The file starts afresh unless another process has it open,
+  /// and also if it is later removed or emptied. Throws if the file cannot be written, or exists
+  /// and is not a trace.
   static Trace& at(const std::filesystem::path& path);
 
   explicit Trace(const std::filesystem::path& path);
 
-  /// `phases` are the parts of the device's span, where those are known. Throws if it cannot write.
-  void add(const Passage& passage, std::span<const Span> phases);
+  /// Appends a chunk's events. `phases` subdivide the device step, if they are known. Throws if the
+  /// file cannot be written.
+  void add(const ChunkRecord& chunk, std::span<const Span> phases);
 
  private:
   struct Lane {
@@ -43,4 +46,9 @@ class Trace {
   std::map<std::string, std::vector<Lane>> tracks_;  // spans that overlap take a lane each
 };
 
-}  // namespace headrace
+/// Starts an NVTX range in the domain "Headrace", which may end on another thread. With no tool
+/// attached it costs one test of a pointer and returns 0. It does nothing in a build without CUDA.
+std::uint64_t start_nvtx_range(const char* name);
+void end_nvtx_range(std::uint64_t range);
+
+}  // namespace headrace::telemetry

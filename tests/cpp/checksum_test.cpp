@@ -1,8 +1,8 @@
 // The arithmetic of checksums, and loads that are checked against them.
 #include <fstream>
 
-#include "crc32c.hpp"
 #include "rig.hpp"
+#include "util/crc32c.hpp"
 
 namespace headrace::test {
 namespace {

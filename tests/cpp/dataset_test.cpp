@@ -6,20 +6,20 @@
 #include <numeric>
 #include <thread>
 
-#include "arithmetic.hpp"
-#include "lookahead.hpp"
+#include "dataset/prefetcher.hpp"
+#include "node/system.hpp"
 #include "rig.hpp"
-#include "system.hpp"
+#include "util/arithmetic.hpp"
 
 namespace headrace::test {
 namespace {
 
 using Records = std::vector<Bytes>;
 
-// Its memory stays until it ends, as a framework's stays in its pool.
+// An allocator that frees nothing until it is destroyed, like a framework's caching pool.
 class Pool final : public Allocator {
  public:
-  explicit Pool(std::unique_ptr<Device> device) : device_(std::move(device)) {}
+  explicit Pool(std::unique_ptr<device::Device> device) : device_(std::move(device)) {}
 
   std::vector<Region> allocate(std::span<const TensorInfo> tensors) override {
     std::vector<Region> regions;
@@ -34,20 +34,20 @@ class Pool final : public Allocator {
   Region next;  ///< For the next tensor of its size.
 
  private:
-  std::unique_ptr<Device> device_;
+  std::unique_ptr<device::Device> device_;
   std::vector<Region> held_;
 };
 
 class Datasets : public Rig {
  protected:
-  DatasetOptions wanted(std::uint64_t record, std::uint64_t overlap = 0) {
+  DatasetOptions raw_options(std::uint64_t record, std::uint64_t overlap = 0) {
     return {.device = device_id(),
             .cut = RecordCut{{record}, DType::u8, 0, overlap},
             .engine = options().engine,
             .allocator = pool};
   }
 
-  /// Writes shards of so many records each, and gives all the records.
+  /// Writes one shard for each count of records, and returns all the records.
   Records write(const std::vector<std::uint64_t>& counts, std::uint64_t record,
                 std::uint64_t overlap = 0) {
     Records all;
@@ -61,10 +61,10 @@ class Datasets : public Rig {
     return all;
   }
 
-  /// Nothing is looked at before the end, so that the device may lag as far as it is allowed.
-  Records take(Dataset& data, std::size_t most = SIZE_MAX, Stream stream = nullptr) {
+  /// Downloads the batches only after the last one, so that the device can lag as far as it may.
+  Records take(Dataset& data, std::size_t max_batches = SIZE_MAX, Stream stream = nullptr) {
     std::vector<Tensor> batches;
-    while (batches.size() < most) {
+    while (batches.size() < max_batches) {
       const auto batch = data.next(stream);
       if (batch.empty()) break;
       batches.push_back(batch[0]);
@@ -103,7 +103,7 @@ TEST_P(Datasets, ASmallRingDeliversWhatTheHostDoesWithALargeOne) {
     const Records all = write({pick(random, 0, 150), 0, 1, pick(random, 40, 90)}, record, overlap);
     const std::uint64_t batch = pick(random, 1, 12);
     const std::uint64_t window = pick(random, 1, 20);
-    DatasetOptions small = wanted(record, overlap);
+    DatasetOptions small = raw_options(record, overlap);
     small.shuffle = round % 4 != 0;
     small.shuffle_window_bytes = window * record;
     DatasetOptions large = small;
@@ -126,7 +126,7 @@ TEST_P(Datasets, ASmallRingDeliversWhatTheHostDoesWithALargeOne) {
 
 TEST_P(Datasets, OverlappingRecordsComeFromManyRunsAtOnce) {
   const Records all = write({3000, 2500}, 9, 1);
-  DatasetOptions options = wanted(9, 1);
+  DatasetOptions options = raw_options(9, 1);
   options.shuffle = true;
   options.shuffle_block_bytes = 9 * 5UL;
   options.shuffle_window_bytes = 9 * 2000UL;
@@ -136,7 +136,7 @@ TEST_P(Datasets, OverlappingRecordsComeFromManyRunsAtOnce) {
 
 TEST_P(Datasets, AFinishedPassAdvancesTheEpoch) {
   const Records all = write({100}, 16);
-  DatasetOptions options = wanted(16);
+  DatasetOptions options = raw_options(16);
   options.shuffle = true;
   Dataset data(paths, 10, options);
   const Records begun = take(data, 3);
@@ -152,7 +152,7 @@ TEST_P(Datasets, AFinishedPassAdvancesTheEpoch) {
 
 TEST_P(Datasets, ElementsAreWidenedAndNormalized) {
   const Records all = write({5}, 3 * 700UL);
-  DatasetOptions options = wanted(1);
+  DatasetOptions options = raw_options(1);
   options.cut->shape = {3, 700};
   options.conversion = {DType::f32, {1, 2, 3}, {0.5F, 3, 7}};
   Dataset floats(paths, 2, options);
@@ -178,10 +178,10 @@ TEST_P(Datasets, ElementsAreWidenedAndNormalized) {
 TEST_P(Datasets, AFailedReadIsThrownInItsPlaceAndCanBeTriedAgain) {
   const Records all = write({400}, 1000);
   std::atomic<bool> is_broken = false;
-  faults.before_read = [&](const StoreTraits&, Extent extent, bool) {
+  faults.before_read = [&](const storage::StoreTraits&, Extent extent, bool) {
     if (is_broken && extent.end() > 300'000) throw Error(ErrorKind::storage, "a bad sector", EIO);
   };
-  DatasetOptions options = wanted(1000);
+  DatasetOptions options = raw_options(1000);
   options.memory_budget = 40'000;
   Dataset data(paths, 10, options);
   is_broken = true;
@@ -201,7 +201,8 @@ TEST_P(Datasets, AFailedReadIsThrownInItsPlaceAndCanBeTriedAgain) {
 }
 
 TEST_P(Datasets, ShardsAreCachedAheadOnlyWhereThisNodeWantsAllOfThem) {
-  if (GetParam() == Hardware::deferred) GTEST_SKIP() << "its parts are too short to fill the cache";
+  if (GetParam() == Hardware::deferred)
+    GTEST_SKIP() << "its subslots are too short to fill the cache";
   const Records all = write({1000}, 4096);
   std::atomic<std::uint64_t> asked = 0;
   faults.before_fill = [&](Extent extent) { asked += extent.size; };
@@ -209,7 +210,7 @@ TEST_P(Datasets, ShardsAreCachedAheadOnlyWhereThisNodeWantsAllOfThem) {
   settings.chunk_size = MiB;
   const auto asked_for = [&](std::optional<Route> require, std::uint64_t world_size) {
     evict(paths[0]);
-    DatasetOptions options = wanted(4096);
+    DatasetOptions options = raw_options(4096);
     options.require = require;
     options.rank = 0;
     options.world_size = world_size;
@@ -222,8 +223,8 @@ TEST_P(Datasets, ShardsAreCachedAheadOnlyWhereThisNodeWantsAllOfThem) {
   EXPECT_GT(asked_for(Route::cached, 1), 3 * MiB);
   EXPECT_EQ(asked_for(Route::cached, 2), 0U);
 
-  Dataset held_up(paths, 100, wanted(4096));
-  faults.before_read = [](const StoreTraits&, Extent, bool) {
+  Dataset held_up(paths, 100, raw_options(4096));
+  faults.before_read = [](const storage::StoreTraits&, Extent, bool) {
     std::this_thread::sleep_for(std::chrono::milliseconds(500));
   };
   EXPECT_TRUE(take(held_up) == all);
@@ -235,12 +236,12 @@ TEST_P(Datasets, ShardsAreCachedAheadOnlyWhereThisNodeWantsAllOfThem) {
 
 TEST_P(Datasets, ShardsThatWouldNotStayInMemoryAreNotCachedAhead) {
   paths = {folder.write("sparse.bin", Bytes())};
-  fs::resize_file(paths[0], align_up(available_host_memory(), MiB));
+  fs::resize_file(paths[0], align_up(node::available_host_memory(), MiB));
   std::atomic<std::uint64_t> asked = 0;
   faults.before_fill = [&](Extent extent) { asked += extent.size; };
   settings.pinned_budget = 16 * MiB;
   settings.chunk_size = MiB;
-  DatasetOptions options = wanted(4096);
+  DatasetOptions options = raw_options(4096);
   options.require = Route::cached;
   options.memory_budget = 16 * MiB;
   Dataset data(paths, 100, options);
@@ -250,7 +251,7 @@ TEST_P(Datasets, ShardsThatWouldNotStayInMemoryAreNotCachedAhead) {
 
 TEST_P(Datasets, AStalledConsumerHoldsNothingThatASaveNeeds) {
   const Records all = write({2000}, 4096);
-  DatasetOptions options = wanted(4096);
+  DatasetOptions options = raw_options(4096);
   options.memory_budget = 4 * MiB;
   Dataset data(paths, 8, options);
   ASSERT_EQ(data.next().size(), 1U);
@@ -262,14 +263,14 @@ TEST_P(Datasets, AStalledConsumerHoldsNothingThatASaveNeeds) {
   EXPECT_TRUE(take(data) == Records(all.begin() + 8, all.end()));
 }
 
-TEST_P(Datasets, AnotherThreadMayLookOnAndStopIt) {
+TEST_P(Datasets, AnotherThreadMayQueryAndStopIt) {
   write({100}, 4096);
   std::promise<void> released;
-  faults.before_read = [free = released.get_future().share()](const StoreTraits&, Extent extent,
-                                                              bool) {
+  faults.before_read = [free = released.get_future().share()](const storage::StoreTraits&,
+                                                              Extent extent, bool) {
     if (extent.size > 4096) free.wait();
   };
-  DatasetOptions options = wanted(4096);
+  DatasetOptions options = raw_options(4096);
   std::promise<void> waiting;
   options.poll = [&, maker = std::this_thread::get_id(), polls = 0]() mutable {
     if (std::this_thread::get_id() != maker && polls++ == 0) waiting.set_value();
@@ -295,13 +296,13 @@ TEST_P(DatasetStreams, TheRingWaitsForWorkThatStillUsesItsMemory) {
   const Records all = write({50}, 1000);
   pool->next = upload(Bytes(50'000, 'x'));
   auto* const stream = scribble_later(pool->next);
-  Dataset data(paths, 7, wanted(1000));
+  Dataset data(paths, 7, raw_options(1000));
   EXPECT_TRUE(take(data, SIZE_MAX, stream) == all);
 }
 
 TEST_P(DatasetStreams, BatchesFollowTheStreamAndTheRingIsNotReusedMeanwhile) {
   const Records all = write({200}, 1000);
-  DatasetOptions options = wanted(1000);
+  DatasetOptions options = raw_options(1000);
   options.memory_budget = 40'000;
   Dataset data(paths, 10, options);
   data.next();
@@ -312,7 +313,7 @@ TEST_P(DatasetStreams, BatchesFollowTheStreamAndTheRingIsNotReusedMeanwhile) {
 
 TEST_P(DatasetStreams, WithNoAllocatorABatchIsFilledAtOnce) {
   const Records all = write({3}, 1000);
-  DatasetOptions options = wanted(1000);
+  DatasetOptions options = raw_options(1000);
   options.allocator = nullptr;
   Dataset data(paths, 1, options);
   for (const Bytes& record : all) EXPECT_TRUE(download(data.next().at(0).memory) == record);
@@ -325,12 +326,12 @@ class DatasetMemory : public Datasets {};
 
 TEST_P(DatasetMemory, IsTheBudgetAndIsGivenBack) {
   write({3000}, 1000);
-  DatasetOptions options = wanted(1000);
+  DatasetOptions options = raw_options(1000);
   options.allocator = nullptr;
   options.memory_budget = 100'000;
   Dataset data(paths, 10, options);
   for (int batch = 0; batch < 100; ++batch) data.next();
-  EXPECT_EQ(deferred.usage().most_allocated, 110'000U);
+  EXPECT_EQ(deferred.usage().peak_allocated, 110'000U);
   data.stop();
   EXPECT_EQ(deferred.usage().allocated, 0U);
   EXPECT_EQ(deferred.usage().unfinished, 0U);
@@ -340,8 +341,8 @@ TEST_P(DatasetMemory, IsTheBudgetAndIsGivenBack) {
 
 INSTANTIATE_TEST_SUITE_P(On, DatasetMemory, testing::Values(Hardware::deferred), hardware_name);
 
-TEST(Lookahead, GrowsWithLatencyAndNoFurtherThanItsRoom) {
-  Lookahead ahead(100, 1000, MiB);
+TEST(ReadAheadPolicy, GrowsWithLatencyUpToItsLimit) {
+  dataset::ReadAheadPolicy ahead(100, 1000, MiB);
   ahead.observe({.was_early = false, .is_needed = true});
   ahead.observe({.was_early = true, .consumed = 50});
   EXPECT_EQ(std::pair(ahead.depth(), ahead.read()), std::pair(100UL, 25UL));

@@ -1,8 +1,8 @@
 // What every Device must do.
 #include <fcntl.h>
 
-#include "crc32c.hpp"
 #include "rig.hpp"
+#include "util/crc32c.hpp"
 
 // So that a request that is too large fails under the sanitizers as it does without them.
 // NOLINTBEGIN(*-reserved-identifier, cert-dcl*, readability-identifier-naming)
@@ -30,22 +30,22 @@ class DeviceConformance : public Rig {
     pin_ = device->pin({slot_.bytes()});
   }
 
-  void deliver(const Bytes& source, const std::vector<Piece>& pieces) {
+  void deliver(const Bytes& source, const std::vector<device::Piece>& pieces) {
     std::memcpy(slot_.bytes().data(), source.data(), source.size());
-    if (const auto fence =
-            device->deliver({slot_.bytes().first(source.size()), base}, {pieces}, Hurry::no))
+    if (const auto fence = device->deliver({slot_.bytes().first(source.size()), base}, {pieces},
+                                           device::CopyMode::async))
       fence->wait();
   }
 
-  static Piece copy_of(std::uint64_t offset, std::byte* target, std::uint64_t size) {
+  static device::Piece copy_of(std::uint64_t offset, std::byte* target, std::uint64_t size) {
     return {.origin = base + offset, .target = target, .count = size};
   }
 
-  std::unique_ptr<Device> device;
+  std::unique_ptr<device::Device> device;
 
  private:
   Mapping slot_{slot_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS};
-  std::unique_ptr<Pin> pin_;
+  std::unique_ptr<device::Pin> pin_;
 };
 
 TEST_P(DeviceConformance, AllocatesAlignedMemoryThatOutlivesIt) {
@@ -66,7 +66,7 @@ TEST_P(DeviceConformance, ScattersAtAnyAlignmentAndTouchesNothingElse) {
     const Bytes source = random_bytes(random, slot_bytes);
     Bytes wanted = random_bytes(random, slot_bytes + 5000);
     const Region target = upload(wanted);
-    std::vector<Piece> pieces;
+    std::vector<device::Piece> pieces;
     for (std::uint64_t from = 1, to = 3; pieces.size() < 500 && from + longest < slot_bytes;) {
       const std::uint64_t size = pick(random, 1, longest);
       pieces.push_back(copy_of(from, target.data + to, size));
@@ -83,10 +83,10 @@ TEST_P(DeviceConformance, ScattersShortRowsOfWideElements) {
   const Bytes source = random_bytes(random, 6400);
   for (const DType dtype : {DType::f16, DType::f32, DType::i64}) {
     const Region target = upload(Bytes(source.size(), 'x'));
-    std::vector<Piece> rows;
+    std::vector<device::Piece> rows;
     for (std::uint64_t at = 0; at < source.size(); at += 800) {
       rows.push_back(
-          {base + at, target.data + at, {dtype, dtype, nullptr}, 0, 800 / width_of(dtype)});
+          {base + at, target.data + at, {dtype, dtype, nullptr}, 0, 800 / device::width_of(dtype)});
     }
     deliver(source, rows);
     EXPECT_TRUE(same_values(download(target), source));
@@ -96,7 +96,8 @@ TEST_P(DeviceConformance, ScattersShortRowsOfWideElements) {
 TEST_P(DeviceConformance, SumsRunsOfAnyLengthAndAlignment) {
   const Bytes source = random_bytes(random, 100'000);
   const Region memory = upload(source);
-  std::vector<Segment> segments{{0, Segment::longest, 0}, {0, Segment::longest, 3}};
+  std::vector<device::Segment> segments{{0, device::Segment::longest, 0},
+                                        {0, device::Segment::longest, 3}};
   for (std::uint32_t i = 0; i < 600; ++i) {
     const std::uint64_t size = i < 48 ? i / 4 + 1 : pick(random, 1, 1U << pick(random, 8, 16));
     segments.push_back({0, static_cast<std::uint32_t>(size), pick(random, 0, 999) * 4 + i % 4});
@@ -112,12 +113,12 @@ TEST_P(DeviceConformance, SumsRunsOfAnyLengthAndAlignment) {
 TEST_P(DeviceConformance, ConvertsBetweenAllFloatingPointTypes) {
   std::vector<DType> sources;
   for (unsigned i = 0; i <= static_cast<unsigned>(DType::c64); ++i) {
-    if (is_cast_source(static_cast<DType>(i))) sources.push_back(static_cast<DType>(i));
+    if (device::is_cast_source(static_cast<DType>(i))) sources.push_back(static_cast<DType>(i));
   }
   ASSERT_EQ(sources.size(), 9U);
   for (const DType from : sources) {
     for (const DType to : sources) {
-      if (from == to || !is_cast_target(to)) continue;
+      if (from == to || !device::is_cast_target(to)) continue;
       const Stored stored = random_tensor(random, {"t", from, {4099}});
       const Stored wanted = expected(stored, {}, to);
       const std::uint64_t skew = random() % 2;
@@ -134,9 +135,9 @@ TEST_P(DeviceConformance, GathersPartOfABoxIntoABackwardTarget) {
   const Bytes source = random_bytes(random, 4000);
   Bytes wanted(4000, '\0');
   const Region target = upload(wanted);
-  std::vector<Piece> pieces;
-  append_box(pieces, {base, target.data + 3000, {DType::i32, DType::i32, nullptr}},
-             {{10, 400, -4}, {30, 8, -40}});
+  std::vector<device::Piece> pieces;
+  device::append_box(pieces, {base, target.data + 3000, {DType::i32, DType::i32, nullptr}},
+                     {{10, 400, -4}, {30, 8, -40}});
   pieces.at(0).first = 45;
   pieces.at(0).count = 200;
   for (std::size_t i = 45; i < 245; ++i)
@@ -149,16 +150,16 @@ TEST_P(DeviceConformance, DeliversFromAMappedFile) {
   const Bytes source = random_bytes(random, 3 * slot_bytes);
   const Descriptor file(::open(folder.write("file", source).c_str(), O_RDONLY));
   const Mapping window(source.size(), PROT_READ, MAP_SHARED, file.get());
-  const Landing landing{window.bytes(), base, true};
+  const device::BufferView view{window.bytes(), base, true};
   const Region target = device->allocate(source.size() - 1);
-  const auto pin = device->pin(landing);
-  if (const auto fence =
-          device->deliver(landing, {{{copy_of(1, target.data, target.size)}}}, Hurry::no))
+  const auto pin = device->pin(view);
+  if (const auto fence = device->deliver(view, {{{copy_of(1, target.data, target.size)}}},
+                                         device::CopyMode::async))
     fence->wait();
   EXPECT_TRUE(same_values(download(target), source.substr(1)));
 }
 
-// So many deliveries that are put off that the later ones share batches.
+// So many deferred deliveries that the later ones share batches.
 class Batches : public DeviceConformance {
  protected:
   static constexpr std::uint64_t count = 45;
@@ -172,10 +173,11 @@ class Batches : public DeviceConformance {
     target = upload(Bytes(source.size(), 'x'));
   }
 
-  std::unique_ptr<Fence> put_off(std::uint64_t i, std::byte* to, std::span<Segment> segments = {}) {
+  std::unique_ptr<device::Fence> put_off(std::uint64_t i, std::byte* to,
+                                         std::span<device::Segment> segments = {}) {
     const std::array pieces{copy_of(0, to, 777), copy_of(777, to + 777, MiB - 777)};
     return device->deliver({slots_.bytes().subspan(i * MiB, MiB), base}, {pieces, segments},
-                           Hurry::least);
+                           device::CopyMode::batched);
   }
 
   Bytes source;
@@ -183,12 +185,12 @@ class Batches : public DeviceConformance {
 
  private:
   Mapping slots_{count * MiB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS};
-  std::unique_ptr<Pin> slots_pin_;
+  std::unique_ptr<device::Pin> slots_pin_;
 };
 
 TEST_P(Batches, ArriveAndAreSummedInWhateverOrderTheyAreAwaited) {
-  std::vector<Segment> segments(count, {1, 5000, 123});
-  std::vector<std::unique_ptr<Fence>> fences(count);
+  std::vector<device::Segment> segments(count, {1, 5000, 123});
+  std::vector<std::unique_ptr<device::Fence>> fences(count);
   for (std::uint64_t i = 0; i < count; ++i)
     fences[i] = put_off(i, target.data + i * MiB, std::span(segments).subspan(i, i % 2));
   for (std::uint64_t i = count; i-- > 0;) {
@@ -202,7 +204,7 @@ TEST_P(Batches, ArriveAndAreSummedInWhateverOrderTheyAreAwaited) {
 TEST_P(Batches, FailOnlyTheDeliveryThatOverrunsItsTarget) {
   if (GetParam() != Hardware::gpu) GTEST_SKIP() << "only a GPU's driver checks addresses";
   constexpr std::uint64_t bad = 27;
-  std::vector<std::unique_ptr<Fence>> fences(count);
+  std::vector<std::unique_ptr<device::Fence>> fences(count);
   for (std::uint64_t i = 0; i < count; ++i)
     fences[i] = put_off(i, target.data + (i == bad ? target.size - 1000 : i * MiB));
   EXPECT_THROW(fences[bad]->wait(), Error);
@@ -233,15 +235,15 @@ TEST_P(DeviceConformance, CollectsIntoItsOwnMemoryAndDeliversFromThere) {
   const Bytes source = random_bytes(random, 100'000);
   const Region from = upload(source);
   const Region slot = device->allocate(source.size());
-  const Landing landing{{slot.data, slot.size}, base, false, true};
-  for (const Hurry hurry : {Hurry::no, Hurry::yes}) {
+  const device::BufferView view{{slot.data, slot.size}, base, false, true};
+  for (const device::CopyMode mode : {device::CopyMode::async, device::CopyMode::blocking}) {
     const Region to = upload(Bytes(source.size(), 'x'));
-    if (const auto fence = device->collect(landing, {{{copy_of(0, from.data, from.size)}}}, hurry))
+    if (const auto fence = device->collect(view, {{{copy_of(0, from.data, from.size)}}}, mode))
       fence->wait();
-    std::vector<Piece> pieces;
+    std::vector<device::Piece> pieces;
     for (std::uint64_t at = 0; at < to.size; at += 5000)
       pieces.push_back(copy_of(at, to.data + at, 5000));
-    if (const auto fence = device->deliver(landing, {pieces}, hurry)) fence->wait();
+    if (const auto fence = device->deliver(view, {pieces}, mode)) fence->wait();
     EXPECT_TRUE(same_values(download(to), source));
   }
 }

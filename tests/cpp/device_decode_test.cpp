@@ -1,10 +1,10 @@
-// Frames that a GPU decodes, and every way back to the CPU.
+// Frames that a GPU decodes, and every fallback to the CPU.
 #include <fmt/format.h>
 
 #include <future>
 #include <thread>
 
-#include "nvcomp.hpp"
+#include "device/nvcomp.hpp"
 #include "packed_rig.hpp"
 
 namespace headrace::test {
@@ -97,7 +97,7 @@ TEST_P(DecodeLanes, ChunksThatWaitGoTogetherWithinTheBudget) {
   deferred.set({.batch_time = std::chrono::milliseconds(5)});
   expect_model(load(path, options(Route::cached)), tensors);
   EXPECT_GT(deferred.usage().largest_batch, 1U);
-  EXPECT_LE(deferred.usage().most_allocated, tensors[0].bytes.size() + 4 * MiB);
+  EXPECT_LE(deferred.usage().peak_allocated, tensors[0].bytes.size() + 4 * MiB);
   EXPECT_EQ(deferred.usage().allocated, 0U);
 }
 
@@ -196,16 +196,16 @@ INSTANTIATE_TEST_SUITE_P(On, DecodeLanes, testing::Values(Hardware::deferred), h
 // These calls need no GPU, so they check the real library's names and parameters anywhere.
 TEST(Nvcomp, SizesItsTemporaryMemory) {
   try {
-    nvcomp::require();
-  } catch (const Refusal& refusal) {
+    device::nvcomp::require();
+  } catch (const RouteUnavailable& refusal) {
     ASSERT_FALSE(needs_nvcomp()) << refusal.what();
     GTEST_SKIP() << refusal.what();
   }
-  const std::size_t size = nvcomp::temporary_size(Codec::zstd, 64, 2 * MiB, nullptr);
+  const std::size_t size = device::nvcomp::temporary_size(Codec::zstd, 64, 2 * MiB, nullptr);
   EXPECT_GT(size, 2 * MiB);
   EXPECT_LT(size, 8 * MiB) << "a lane is sized for less";
-  EXPECT_LT(nvcomp::temporary_size(Codec::lz4, 64, 2 * MiB, nullptr), MiB);
-  EXPECT_LT(nvcomp::temporary_size(Codec::gdeflate, 64, 2 * MiB, nullptr), MiB);
+  EXPECT_LT(device::nvcomp::temporary_size(Codec::lz4, 64, 2 * MiB, nullptr), MiB);
+  EXPECT_LT(device::nvcomp::temporary_size(Codec::gdeflate, 64, 2 * MiB, nullptr), MiB);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The direct route, on a pretended node with a double of libcufile.
+// The direct route, on a simulated node with a double of libcufile.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -42,11 +42,11 @@ class Direct : public Rig {
   }
 
   void mount_as(const std::string& type_and_options) {
-    struct stat facts{};
-    ASSERT_EQ(stat(path.c_str(), &facts), 0);
+    struct stat status{};
+    ASSERT_EQ(stat(path.c_str(), &status), 0);
     folder.write("node/proc/self/mountinfo",
-                 fmt::format("30 1 {}:{} / /data rw shared:1 - {}\n", major(facts.st_dev),
-                             minor(facts.st_dev), type_and_options));
+                 fmt::format("30 1 {}:{} / /data rw shared:1 - {}\n", major(status.st_dev),
+                             minor(status.st_dev), type_and_options));
   }
 
   Report checked_load(const LoadOptions& chosen) {
@@ -55,14 +55,14 @@ class Direct : public Rig {
     return loaded.report;
   }
 
-  // It goes by our own routes, says why, and will not pretend.
+  // A load takes the route `staged` and says why, and fails if `direct` is required.
   void expect_refused(const std::string& code, std::string_view cause) {
     const Report report = checked_load(options());
     EXPECT_THAT(report.routes, ElementsAre(Key(Route::staged)));
     EXPECT_THAT(codes(report.not_direct), Contains(code));
-    const std::uint64_t allocated = deferred.usage().most_allocated;
+    const std::uint64_t allocated = deferred.usage().peak_allocated;
     EXPECT_TRUE(fails([&] { load(path, options(Route::direct)); }, ErrorKind::route, cause));
-    EXPECT_EQ(deferred.usage().most_allocated, allocated);
+    EXPECT_EQ(deferred.usage().peak_allocated, allocated);
   }
 
   FakeCuFile* fake = nullptr;
@@ -125,7 +125,7 @@ TEST_P(Direct, CachedPagesArePreferredUnlessItIsRequired) {
   EXPECT_THAT(codes(report.not_direct), ElementsAre("ragged_ends"));
 }
 
-TEST_P(Direct, CheapChecksSpareTheDriver) {
+TEST_P(Direct, CheapChecksDoNotOpenTheDriver) {
   mount_as("nfs4 host:/ rw,proto=tcp");
   expect_refused("unsupported_mount", "/data is on NFS without RDMA");
   mount_as("overlay overlay rw");
@@ -214,9 +214,9 @@ TEST_P(Direct, ForcedOnItReportsWhatHappened) {
               ElementsAre(Key(Route::cached), Key(Route::unconfirmed)));
 }
 
-TEST_P(Direct, ShortCountsAreCarriedOn) {
+TEST_P(Direct, ShortCountsAreContinued) {
   for (const std::size_t most : {20'000U, 3000U}) {
-    fake->most_bytes = most;
+    fake->max_bytes = most;
     EXPECT_THAT(checked_load(options(Route::direct)).routes, Contains(Key(Route::direct)));
   }
 }
@@ -246,7 +246,7 @@ TEST_P(Direct, AFullGpuGoesWithoutSlots) {
   EXPECT_THAT(codes(checked_load(options()).not_direct), Contains("no_gpu_scratch"));
 }
 
-TEST_P(Direct, WritesHaveAlignedBodiesAndRaggedEnds) {
+TEST_P(Direct, WritesHaveAlignedBodiesAndUnalignedEnds) {
   const Bytes bytes = random_bytes(random, MiB);
   const fs::path out = folder.path() / "out/file";
   fs::create_directory(out.parent_path());
@@ -259,7 +259,7 @@ TEST_P(Direct, WritesHaveAlignedBodiesAndRaggedEnds) {
   EXPECT_EQ(fake->unaligned_calls, 0);
 }
 
-TEST_P(Direct, ARequiredWriteFailsBeforeAnyByteLands) {
+TEST_P(Direct, ARequiredWriteFailsBeforeAnyByteIsWritten) {
   fake->first_posix_call = 0;
   const File file(path, OpenMode::update, options().engine);
   const Region buffer = upload(Bytes(MiB, 'x'));
@@ -270,7 +270,7 @@ TEST_P(Direct, ARequiredWriteFailsBeforeAnyByteLands) {
 
 TEST_P(Direct, ARegisteredBufferIsFilledInPlace) {
   const File file(path, OpenMode::read, options().engine);
-  const Region buffer = allocate_for_dma(*open_device(MiB), MiB);
+  const Region buffer = device::allocate_for_dma(*open_device(MiB), MiB);
   auto registration = file.register_buffer(buffer);
   ASSERT_TRUE(registration);
   file.read(buffer.subrange(8192, 512 * KiB), 4096).result();

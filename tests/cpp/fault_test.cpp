@@ -13,7 +13,7 @@ using testing::Key;
 class Fault : public Rig {
  protected:
   void on_reaching_the_middle(const std::function<void()>& action) {
-    faults.before_read = [action](const StoreTraits& file, Extent extent, bool) {
+    faults.before_read = [action](const storage::StoreTraits& file, Extent extent, bool) {
       if (extent.offset <= file.size / 2 && file.size / 2 < extent.end()) action();
     };
   }
@@ -125,7 +125,7 @@ TEST_P(Fault, TwoDrivesAreReadAtOnce) {
   const fs::path second = folder.write("2", serialise({model.begin() + 8, model.end()}));
   Rendezvous both;
   faults.drive = [&](const fs::path& file) { return file == first ? 1U : 2U; };
-  faults.before_read = [&](const StoreTraits& file, Extent, bool cached) {
+  faults.before_read = [&](const storage::StoreTraits& file, Extent, bool cached) {
     if (!cached) both.arrive(file.drive);
   };
   expect_model(load(std::vector{first, second}, options(Route::staged)), model);

@@ -50,24 +50,14 @@ TEST_P(FileApi, ASmallReadSeesThatTheFileHasShrunkOrGrown) {
   }
 }
 
-TEST_P(FileApi, SmallReadsStopAskingWhatIsCachedOnlyWhileAllOfTheFileIs) {
-  std::uint64_t cached_end = content.size();
-  int questions = 0;
-  faults.is_cached = [&](Extent extent) { return ++questions, extent.end() <= cached_end; };
+TEST_P(FileApi, EachSmallReadTakesTheRouteThatSuitsItsOwnBytes) {
+  faults.is_cached = [](Extent extent) { return extent.end() <= MiB; };
   const File file = open_file();
   const Region buffer = upload(Bytes(4096, 'x'));
-  const auto cached_of = [&](int reads, std::uint64_t offset) {
-    std::size_t cached = 0;
-    for (int i = 0; i < reads; ++i)
-      cached += file.read(buffer, offset).result().routes.count(Route::cached);
-    return cached;
-  };
-  EXPECT_EQ(cached_of(640, 0), 640U);
-  EXPECT_EQ(questions, 63 + 10);
-  cached_end = MiB;
-  EXPECT_EQ(cached_of(100, 2 * MiB), 63U);
-  EXPECT_EQ(cached_of(200, 0), 200U);
-  EXPECT_EQ(cached_of(100, 2 * MiB), 0U);
+  for (int round = 0; round < 100; ++round) {
+    EXPECT_TRUE(file.read(buffer, 0).result().routes.contains(Route::cached));
+    EXPECT_TRUE(file.read(buffer, 2 * MiB).result().routes.contains(Route::staged));
+  }
 }
 
 TEST_P(FileApi, ReadvTakesRangesInAnyOrderThatOverlapOrPassTheEnd) {
@@ -181,7 +171,7 @@ TEST_P(FileApi, AFullDriveIsAnErrorAndTheFileStaysUsable) {
 
 TEST_P(FileApi, FewWorkersWriteOneFilesPagesAtOnce) {
   std::atomic<int> writing = 0;
-  faults.before_write = [&](const StoreTraits&, Extent) {
+  faults.before_write = [&](const storage::StoreTraits&, Extent) {
     EXPECT_LE(++writing, 2);
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
     --writing;
@@ -193,23 +183,28 @@ TEST_P(FileApi, FewWorkersWriteOneFilesPagesAtOnce) {
   EXPECT_TRUE(same_values(read_file(path), content));
 }
 
-TEST_P(FileApi, TheCallerOfALongReadCopiesOnASpareCore) {
-  settings.threads = Settings().threads;
-  settings.pinned_budget = 16 * MiB;
-  cores = 16;
-  const Bytes large = random_bytes(random, 33 * MiB);
-  folder.write("file", large);
-  std::promise<void> helped;
-  std::once_flag once;
-  faults.before_read = [&, caller = std::this_thread::get_id(),
-                        ready = helped.get_future().share()](const StoreTraits&, Extent, bool) {
-    if (std::this_thread::get_id() == caller) std::call_once(once, [&] { helped.set_value(); });
-    if (ready.wait_for(std::chrono::seconds(20)) == std::future_status::timeout)
-      throw Error(ErrorKind::storage, "the caller did not help");
+TEST_P(FileApi, AThreadThatBlocksOnASmallReadRunsItsChunks) {
+  std::atomic<bool> has_read = false;
+  faults.before_read = [&, caller = std::this_thread::get_id()](const storage::StoreTraits&, Extent,
+                                                                bool) {
+    if (std::this_thread::get_id() == caller) has_read = true;
   };
-  const Region buffer = upload(Bytes(large.size(), 'x'));
-  open_file().read(buffer, 0, {.require = Route::cached}).result();
-  EXPECT_TRUE(same_values(download(buffer), large));
+  const Region buffer = upload(Bytes(content.size(), 'x'));
+  open_file().read(buffer, 0, {.require = Route::cached, .will_wait = true}).result();
+  EXPECT_TRUE(has_read);
+  EXPECT_TRUE(same_values(download(buffer), content));
+}
+
+TEST_P(FileApi, WorkersFinishASmallReadWhoseCallerNeverWaits) {
+  const File file = open_file();
+  for (const std::uint64_t size : {std::uint64_t{100}, 128 * KiB, MiB}) {
+    for (const Route route : every_route) {
+      const Region buffer = upload(Bytes(size, 'x'));
+      // The destructor only drains, so this would hang if no worker were woken.
+      static_cast<void>(file.read(buffer, 0, {.require = route, .will_wait = true}));
+      EXPECT_TRUE(same_values(download(buffer), content.substr(0, size)));
+    }
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(On, FileApi, testing::ValuesIn(every_hardware), hardware_name);

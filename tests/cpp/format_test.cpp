@@ -1,16 +1,17 @@
-// Damaged headers under the sanitizers. tests/python compares verdicts with the reference's.
-#include "index.hpp"
-#include "safetensors.hpp"
-#include "sniff.hpp"
+// Damaged headers under the sanitizers. tests/python compares verdicts with safetensors'.
+#include "format/safetensors/safetensors.hpp"
+#include "format/shard_index.hpp"
+#include "format/sniff.hpp"
 #include "test_model.hpp"
 
 namespace headrace::test {
 namespace {
 
-Header parse(const Bytes& file) {
-  const std::uint64_t size =
-      header_size(std::string_view(file).substr(0, sniff_size), file.size(), "file");
-  return parse_header(std::string_view(file).substr(8, size), file.size() - 8 - size, "file");
+format::safetensors::Header parse(const Bytes& file) {
+  const std::uint64_t size = format::safetensors::header_size(
+      std::string_view(file).substr(0, format::sniff_size), file.size(), "file");
+  return format::safetensors::parse_header(std::string_view(file).substr(8, size),
+                                           file.size() - 8 - size, "file");
 }
 
 Bytes damaged(Random& random, Bytes text) {
@@ -31,7 +32,7 @@ TEST(Header, WhateverSurvivesDamageTilesItsData) {
   for (int round = 0; round < 20'000; ++round) {
     try {
       std::uint64_t end = 0;
-      for (const StoredTensor& tensor :
+      for (const format::safetensors::StoredTensor& tensor :
            parse(with_length(damaged(random, header)) + Bytes(13, 'x')).tensors) {
         ASSERT_EQ(tensor.begin, end);
         end += tensor.info.bytes();
@@ -55,12 +56,13 @@ TEST(Header, EveryTruncationIsNamed) {
 TEST(Header, DeepNestingIsRefusedWithoutRecursion) {
   const std::string deep = R"({"a":{"x":)" + std::string(1'000'000, '[');
   EXPECT_TRUE(fails([&] { parse(with_length(deep)); }, ErrorKind::format, "nests deeper"));
-  EXPECT_TRUE(fails([&] { parse_index(deep, "index"); }, ErrorKind::format, "nests deeper"));
+  EXPECT_TRUE(
+      fails([&] { format::parse_index(deep, "index"); }, ErrorKind::format, "nests deeper"));
 }
 
 TEST(Index, ShardsStayInsideItsFolder) {
   const auto naming = [](const std::string& shard) {
-    return parse_index(R"({"weight_map":{"a":")" + shard + "\"}}", "index");
+    return format::parse_index(R"({"weight_map":{"a":")" + shard + "\"}}", "index");
   };
   EXPECT_TRUE(naming("./sub/../a..b").contains("a..b"));
   for (const char* shard : {"../x", "/etc/x", "sub/../../x", ".."}) {

@@ -129,7 +129,7 @@ TEST_P(LoadInto, FillsTargetsOnTheHostAndTheDeviceInOneJob) {
   EXPECT_EQ(on_host, b.bytes);
 }
 
-TEST_P(LoadInto, NoByteLandsBeforeTheStreamsWorkEnds) {
+TEST_P(LoadInto, NoByteIsWrittenBeforeTheStreamsWorkEnds) {
   if (GetParam() == Hardware::host) GTEST_SKIP() << "the host has no streams";
   for (const Route route : every_route) {
     const Tensor target = blank(DType::f64, {300, 200});

@@ -10,8 +10,8 @@ class Load : public Rig {};
 
 TEST_P(Load, EveryRouteGivesTheStoredBytes) {
   TestModel model = mixed_model(random, 60);
-  model.push_back(random_tensor(random, {"packed4", DType::f4, {6, 3}}));
-  model.push_back(random_tensor(random, {"packed6", DType::f6_e2m3, {5, 8}}));
+  model.push_back(random_tensor(random, {"f4", DType::f4, {6, 3}}));
+  model.push_back(random_tensor(random, {"f6", DType::f6_e2m3, {5, 8}}));
   model.push_back(random_tensor(random, {"large", DType::bf16, {1500, 1001}}));
   const fs::path path = folder.write("model", serialise(model));
   faults.short_reads = true;
@@ -62,7 +62,7 @@ TEST_P(Load, ARowSliceReadsOnlyItsOwnBytes) {
   }
 }
 
-TEST_P(Load, SlicesPackedTypesOnlyOnWholeBytes) {
+TEST_P(Load, SlicesSubByteTypesOnlyOnWholeBytes) {
   const Stored packed = random_tensor(random, {"w", DType::f4, {4, 16}});
   const fs::path path = folder.write("model", serialise({packed}));
   LoadOptions chosen = options();
@@ -155,7 +155,7 @@ TEST_P(Load, OnFewCoresAGpuTakesCachedPagesInPlace) {
   EXPECT_THAT(load(path, options()).report.routes, ElementsAre(Key(Route::cached)));
 }
 
-TEST_P(Load, ARouteThatCannotBeHadFailsBeforeAnyByteMoves) {
+TEST_P(Load, AnUnavailableRouteFailsBeforeAnyByteMoves) {
   const Folder memory("/dev/shm");
   const fs::path path = memory.write("model", serialise(even_model(4, MiB)));
   faults.before_read = [](auto&, Extent extent, bool) { EXPECT_LT(extent.end(), 4096U); };
@@ -175,8 +175,8 @@ TEST_P(Budget, BoundsPinnedMemoryOnEveryRoute) {
     chosen.require = route;
     expect_model(load(path, chosen), model);
   }
-  EXPECT_GT(deferred.usage().most_pinned, 0U);
-  EXPECT_LE(deferred.usage().most_pinned, settings.pinned_budget);
+  EXPECT_GT(deferred.usage().peak_pinned, 0U);
+  EXPECT_LE(deferred.usage().peak_pinned, settings.pinned_budget);
 }
 
 TEST_P(Budget, ASecondCoreCopiesWhileTheFirstPins) {
@@ -192,7 +192,7 @@ TEST_P(Budget, ASecondCoreCopiesWhileTheFirstPins) {
   const Loaded loaded = load(folder.write("model", serialise(model)), options());
   expect_model(loaded, model);
   EXPECT_THAT(loaded.report.routes, ElementsAre(Key(Route::cached), Key(Route::mapped)));
-  EXPECT_LE(deferred.usage().most_pinned, settings.pinned_budget);
+  EXPECT_LE(deferred.usage().peak_pinned, settings.pinned_budget);
 }
 
 TEST_P(Budget, AColumnSliceNeverHoldsTheWholeTensor) {
@@ -201,7 +201,7 @@ TEST_P(Budget, AColumnSliceNeverHoldsTheWholeTensor) {
   chosen.slices["w"] = {{}, {128, 256}};
   const Loaded loaded = load(folder.write("model", serialise(model)), chosen);
   expect_model(loaded, {expected(model[0], chosen.slices["w"])});
-  EXPECT_EQ(deferred.usage().most_allocated, loaded.report.bytes);
+  EXPECT_EQ(deferred.usage().peak_allocated, loaded.report.bytes);
 }
 
 TEST_P(Budget, AModelTooBigIsRefusedBeforeAnyAllocation) {
@@ -209,7 +209,7 @@ TEST_P(Budget, AModelTooBigIsRefusedBeforeAnyAllocation) {
   const fs::path path = folder.write("model", serialise(even_model(4, 1'000'000)));
   EXPECT_TRUE(fails([&] { load(path, options()); }, ErrorKind::out_of_memory,
                     "4.00 MB is needed and 3.00 MB is free"));
-  EXPECT_EQ(deferred.usage().most_allocated, 0U);
+  EXPECT_EQ(deferred.usage().peak_allocated, 0U);
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Budget, testing::Values(Hardware::deferred), hardware_name);

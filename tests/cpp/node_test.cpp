@@ -8,8 +8,8 @@
 
 #include <array>
 
-#include "arithmetic.hpp"
 #include "test_model.hpp"
+#include "util/arithmetic.hpp"
 
 namespace headrace::test {
 namespace {

@@ -1,8 +1,8 @@
 // Packed files through the whole pipeline.
 #include <cstring>
 
-#include "crc32c.hpp"
 #include "packed_rig.hpp"
+#include "util/crc32c.hpp"
 #include "web_server.hpp"
 
 namespace headrace::test {
@@ -94,7 +94,7 @@ TEST_P(Packed, AFailedWriteLeavesTheOldFile) {
   pack(model);
   const Bytes first = read_file(path);
   faults.uncached_errno = EINVAL;
-  faults.before_write = [&](const StoreTraits&, Extent extent) {
+  faults.before_write = [&](const storage::StoreTraits&, Extent extent) {
     if (extent.end() > first.size() / 2) throw Error(ErrorKind::storage, "bad sector", EIO);
   };
   EXPECT_TRUE(fails([&] { pack(model, Codec::lz4); }, ErrorKind::storage, "bad sector"));
@@ -121,7 +121,7 @@ TEST_P(Packed, ASaveInTheBackgroundWritesTheSameFile) {
   EXPECT_TRUE(same_values(read_file(folder.path() / "later"), read_file(path)));
 }
 
-// A writer who means harm can make every checksum right.
+// A crafted file can have valid checksums, so they do not protect the decoder.
 TEST_P(Packed, CraftedFramesStayWithinTheirMemory) {
   const auto put_crc = [](Bytes& file, std::size_t at, std::size_t begin, std::size_t end) {
     const std::uint32_t crc = crc32c(std::as_bytes(std::span(file).subspan(begin, end - begin)));

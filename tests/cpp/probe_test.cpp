@@ -3,14 +3,14 @@
 
 #include <cstring>
 
-#include "arithmetic.hpp"
-#include "probes.hpp"
 #include "test_model.hpp"
+#include "tools/doctor/probes.hpp"
+#include "util/arithmetic.hpp"
 
 namespace headrace::test {
 namespace {
 
-using namespace checkup;
+using namespace tools::doctor;
 using testing::ElementsAre;
 
 class Probes : public testing::Test {
@@ -49,7 +49,8 @@ class Probes : public testing::Test {
 
   std::vector<std::string> layers(const fs::path& path = "/data/model") const {
     std::vector<std::string> lines;
-    for (const Layer& each : probe_storage(path, root).layers) {
+    for (const tools::doctor::StorageLayer& each :
+         tools::doctor::probe_storage(path, root).layers) {
       std::string line = fmt::format("{} {}", each.depth, each.kind);
       for (const auto& part : {each.name, each.detail, each.transport, each.address}) {
         if (!part.empty()) line += '|' + part;
@@ -59,9 +60,9 @@ class Probes : public testing::Test {
     return lines;
   }
 
-  Node probed(const char* kind) const {
-    Node node{.kind = kind, .address = "0000:41:00.0"};
-    probe_pci(node, root);
+  tools::doctor::PciNode probed(const char* kind) const {
+    tools::doctor::PciNode node{.kind = kind, .address = "0000:41:00.0"};
+    tools::doctor::probe_pci(node, root);
     return node;
   }
 
@@ -90,9 +91,9 @@ TEST_F(Probes, FollowLvmOnRaidOnPartitionsToTheDrives) {
                           "3 partition|nvme0n1p2", "4 disk|nvme0n1",
                           "5 controller|nvme0|Model X|pcie|0000:41:00.0", "3 disk|nvme1n1",
                           "4 controller|nvme1|Model X|pcie|10000:42:00.0"));
-  EXPECT_EQ(probe_storage("/data", root).has_udev_data, false);
+  EXPECT_EQ(tools::doctor::probe_storage("/data", root).has_udev_data, false);
   folder.write("run/udev/data/b253:0", "E:ID_FS_USAGE=filesystem\nE:ID_FS_TYPE=xfs\n");
-  EXPECT_EQ(probe_storage("/data", root).has_udev_data, true);
+  EXPECT_EQ(tools::doctor::probe_storage("/data", root).has_udev_data, true);
 }
 
 TEST_F(Probes, FollowMultipathOverFabricsToTheNic) {
@@ -141,8 +142,8 @@ TEST_F(Probes, FindTheNicOfANetworkFileSystem) {
   EXPECT_EQ(layers("/tcp").at(1), "1 server|198.51.100.1|through eth0|tcp");
   EXPECT_EQ(layers("/rdma").at(1), "1 server|2001:db8:1f::1|through ib0|rdma|0000:43:00.0");
   EXPECT_EQ(layers("/lustre").at(1), "1 server|192.0.2.9|through bond0|rdma|0000:43:00.0");
-  EXPECT_EQ(interface_to("2001:db8:20::1", root), "eth0");
-  EXPECT_EQ(probe_storage("/tcp", root).mount->options,
+  EXPECT_EQ(tools::doctor::interface_to("2001:db8:20::1", root), "eth0");
+  EXPECT_EQ(tools::doctor::probe_storage("/tcp", root).mount->options,
             "rw,relatime,rw,proto=tcp,addr=198.51.100.1");
 }
 
@@ -165,7 +166,7 @@ TEST_F(Probes, AcsIsUnknownWithoutTheWholeConfigurationSpace) {
 TEST_F(Probes, ReadADevicesStateAndLeaveTheRestUnknown) {
   folder.write(device / "current_link_speed", "Unknown\n");
   folder.write(device / "current_link_width", "0\n");
-  const Node blank = probed("drive");
+  const tools::doctor::PciNode blank = probed("drive");
   EXPECT_FALSE(blank.speed || blank.width || blank.temperature || blank.interrupts);
   EXPECT_EQ(blank.iommu, "");
 
@@ -187,7 +188,7 @@ TEST_F(Probes, ReadADevicesStateAndLeaveTheRestUnknown) {
   }
   folder.write("proc/irq/40/effective_affinity_list", "0\n");
   folder.write("proc/irq/41/smp_affinity_list", "2-3\n");
-  const Node drive = probed("drive");
+  const tools::doctor::PciNode drive = probed("drive");
   EXPECT_EQ(std::tuple(drive.speed, drive.max_speed, drive.width, drive.max_width),
             std::tuple(8, 16, 2, 4));
   EXPECT_EQ(drive.iommu, "DMA-FQ");
@@ -198,24 +199,25 @@ TEST_F(Probes, ReadADevicesStateAndLeaveTheRestUnknown) {
 }
 
 TEST_F(Probes, ReadTheDriversAndCuFilesSettings) {
-  EXPECT_EQ(probe_host(root).has_peer_memory, std::nullopt);
+  EXPECT_EQ(tools::doctor::probe_host(root).has_peer_memory, std::nullopt);
   folder.write("sys/module/nvidia_peermem/version", "");
   folder.write("sys/module/nvme_core/parameters/multipath", "Y\n");
   folder.write("proc/driver/nvidia-fs/stats", "");
   folder.write("etc/cufile.json",
                "\xef\xbb\xbf{ // comment\r\n\"denylist\": {\"mounts\": [\"/data\"]}}");
-  EXPECT_THAT(probe_host(root).nvfs_hooks, testing::IsEmpty());
+  EXPECT_THAT(tools::doctor::probe_host(root).nvfs_hooks, testing::IsEmpty());
   folder.write(
       "proc/kallsyms",
       "0 t nvme_vendor_show\t[nvme]\n0 T nvme_rdma_v1_register_nvfs_dma_ops\t[nvme_rdma]\n");
-  const Host host = probe_host(root);
+  const tools::doctor::HostFacts host = tools::doctor::probe_host(root);
   EXPECT_EQ(std::pair(host.nvfs_hooks.at("nvme"), host.nvfs_hooks.at("nvme_rdma")),
             std::pair(false, true));
   EXPECT_EQ(std::tuple(host.has_peer_memory, host.nvme_multipath), std::tuple(true, true));
   EXPECT_EQ(std::pair(host.gds->has_driver, host.gds->has_devices), std::pair(true, false));
   EXPECT_THAT(host.cufile_lists.at("denylist.mounts"), ElementsAre("/data"));
   folder.write("etc/cufile.json", "{");
-  EXPECT_THAT(probe_host(root).cufile_config_error, testing::HasSubstr("cufile.json"));
+  EXPECT_THAT(tools::doctor::probe_host(root).cufile_config_error,
+              testing::HasSubstr("cufile.json"));
 }
 
 }  // namespace

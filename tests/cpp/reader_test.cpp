@@ -84,7 +84,7 @@ TEST_P(ReadAheadMemory, StaysWithinTheScratchBudgetAndGoesWithTheReader) {
     }
     EXPECT_GT(deferred.usage().allocated, 2 * each);
   }
-  EXPECT_LE(deferred.usage().most_allocated, MiB + each);
+  EXPECT_LE(deferred.usage().peak_allocated, MiB + each);
   EXPECT_EQ(deferred.usage().allocated, 0U);
 }
 

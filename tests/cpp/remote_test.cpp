@@ -8,14 +8,14 @@
 namespace headrace::test {
 namespace {
 
-using Mishap = WebServer::Mishap;
 using testing::Contains;
 using testing::Key;
 using testing::Not;
 
-Mishap now_and_then(unsigned request) {
-  constexpr std::array mishaps{Mishap::cut, Mishap::unavailable, Mishap::reset};
-  return request % 5 == 1 ? mishaps.at(request % 3) : Mishap::none;
+WebServer::Fault now_and_then(unsigned request) {
+  constexpr std::array kinds{WebServer::Fault::cut, WebServer::Fault::unavailable,
+                             WebServer::Fault::reset};
+  return request % 5 == 1 ? kinds.at(request % 3) : WebServer::Fault::none;
 }
 
 class Remote : public Rig {
@@ -33,7 +33,7 @@ class Remote : public Rig {
   const std::string url = server.put("/bucket/model.safetensors", content);
 };
 
-TEST_P(Remote, LoadsThroughPassingFaults) {
+TEST_P(Remote, LoadsThroughTransientFaults) {
   server.script(now_and_then);
   for (const std::string& source : {url, std::string("s3://bucket/model.safetensors")}) {
     const Loaded loaded = load(source, options());
@@ -73,7 +73,8 @@ TEST_P(Remote, GoesBackToTheServerWhenTheCacheFails) {
   load(url, options());
   for (const bool is_cached : {true, false}) {
     faults.is_cached = [=](Extent) { return is_cached; };
-    faults.before_read = [bad = content.size() / 2](const StoreTraits&, Extent extent, bool) {
+    faults.before_read = [bad = content.size() / 2](const storage::StoreTraits&, Extent extent,
+                                                    bool) {
       if (extent.offset <= bad && extent.end() > bad)
         throw Error(ErrorKind::storage, "bad sector", EIO);
     };
@@ -89,8 +90,8 @@ TEST_P(Remote, AFailureEndsTheRequestsThatHang) {
   settings.retry_seconds = 86400;
   for (int round = 0; round < 2; ++round, use_cache()) {
     server.script([](unsigned request) {
-      if (request == 4) return Mishap::conflict;
-      return request == 0 ? Mishap::none : Mishap::stall;
+      if (request == 4) return WebServer::Fault::conflict;
+      return request == 0 ? WebServer::Fault::none : WebServer::Fault::stall;
     });
     const LoadOptions same = options();
     EXPECT_TRUE(fails([&] { load(url, same); }, ErrorKind::storage, "status 409"));
@@ -117,11 +118,14 @@ TEST_P(Remote, SavesInPartsOrAborts) {
     tensors[info.name] = {info.dtype, info.shape, upload(bytes)};
   const LoadOptions loading = options();
   const SaveOptions saving{.engine = loading.engine};
-  server.script(
-      [](unsigned request) { return request % 2 == 0 ? Mishap::unavailable : Mishap::none; });
+  server.script([](unsigned request) {
+    return request % 2 == 0 ? WebServer::Fault::unavailable : WebServer::Fault::none;
+  });
   save_async(tensors, "s3://bucket/saved", saving).result();
 
-  server.script([](unsigned request) { return request == 3 ? Mishap::conflict : Mishap::none; });
+  server.script([](unsigned request) {
+    return request == 3 ? WebServer::Fault::conflict : WebServer::Fault::none;
+  });
   tensors.begin()->second.memory = upload(Bytes(6 * MiB + 1, 'x'));
   EXPECT_TRUE(
       fails([&] { save(tensors, "s3://bucket/saved", saving); }, ErrorKind::storage, "status 409"));

@@ -290,7 +290,7 @@ TEST_P(SnapshotMemory, IsReusedAndGivesWayWhenRefused) {
   const Tensors tensors = on_device(model);
   const SaveOptions one_engine = saving();
   for (int i = 0; i < 5; ++i) save_async(tensors, path, one_engine).result();
-  EXPECT_EQ(deferred.usage().most_allocated, 2 * MiB);
+  EXPECT_EQ(deferred.usage().peak_allocated, 2 * MiB);
 
   deferred.set({.refuse_slots = true, .capacity = deferred.usage().allocated});
   const Report report = save_async(tensors, path, saving()).result();

@@ -8,8 +8,8 @@
 #include <set>
 #include <vector>
 
+#include "dataset/order.hpp"
 #include "headrace/dataset.hpp"
-#include "order.hpp"
 
 namespace headrace::test {
 namespace {
@@ -17,26 +17,27 @@ namespace {
 constexpr std::uint64_t classes = 100;
 constexpr std::uint64_t test_bytes = 1'500'000'000;
 
-OrderConfig default_order(std::uint64_t bytes, std::uint64_t record_bytes,
-                          std::uint64_t world_size = 1) {
-  OrderConfig config{.records = bytes / record_bytes,
-                     .rank = world_size - 1,
-                     .world_size = world_size,
-                     .shuffle = Shuffle::stratified,
-                     .block = std::max<std::uint64_t>(1, default_block_bytes / record_bytes),
-                     .window = DatasetOptions().shuffle_window_bytes / record_bytes};
-  config.block = shortened_block(config, false);
+dataset::OrderConfig default_order(std::uint64_t bytes, std::uint64_t record_bytes,
+                                   std::uint64_t world_size = 1) {
+  dataset::OrderConfig config{
+      .records = bytes / record_bytes,
+      .rank = world_size - 1,
+      .world_size = world_size,
+      .shuffle = dataset::Shuffle::stratified,
+      .block = std::max<std::uint64_t>(1, dataset::default_block_bytes / record_bytes),
+      .window = DatasetOptions().shuffle_window_bytes / record_bytes};
+  config.block = dataset::shortened_block(config, false);
   return config;
 }
 
 // The mean over a few batches, in as many epochs, that end at position `end`. Each of `shards`
 // equal shards is sorted by class.
-double classes_in_batch(const OrderConfig& config, std::uint64_t batch, std::uint64_t end,
+double classes_in_batch(const dataset::OrderConfig& config, std::uint64_t batch, std::uint64_t end,
                         std::uint64_t shards = 1) {
   constexpr std::uint64_t epochs = 8;
   double total = 0;
   for (std::uint64_t epoch = 0; epoch < epochs; ++epoch) {
-    const Order order(config, epoch);
+    const dataset::Order order(config, epoch);
     std::set<std::uint64_t> seen;
     for (std::uint64_t position = end - batch; position < end; ++position) {
       const std::uint64_t record = order.read_at(order.windows().source_of(position)).first;
@@ -52,7 +53,7 @@ TEST(DefaultShuffle, MixesSortedClassesAsATruePermutationDoes) {
        {test_bytes / 30, test_bytes, 10 * test_bytes, 9000 * test_bytes}) {
     for (const std::uint64_t record_bytes : {16UL, 785UL, 4096UL, 20'000UL}) {
       for (const std::uint64_t world_size : {1UL, 2UL, 7UL, 64UL}) {
-        const OrderConfig config = default_order(bytes, record_bytes, world_size);
+        const dataset::OrderConfig config = default_order(bytes, record_bytes, world_size);
         const std::uint64_t size = config.records / world_size;
         for (const std::uint64_t batch : {32UL, 256UL, 1024UL}) {
           if (2 * batch > size) continue;
@@ -74,7 +75,7 @@ TEST(DefaultShuffle, MixesLargeRecords) {
 }
 
 TEST(DefaultShuffle, MixesAShortLastWindowAndShardsThatAreEachSorted) {
-  OrderConfig config = default_order(test_bytes, 4096);
+  dataset::OrderConfig config = default_order(test_bytes, 4096);
   config.records = 12 * config.window + 300;
   EXPECT_GT(classes_in_batch(config, 256, config.records), 88);
   // With a shard for each stratum, evenly spaced blocks would all be of one class.
@@ -84,19 +85,19 @@ TEST(DefaultShuffle, MixesAShortLastWindowAndShardsThatAreEachSorted) {
 }
 
 TEST(DefaultShuffle, MixesBetterThanTheOrderOfVersion1States) {
-  OrderConfig config = default_order(test_bytes, 4096);
+  dataset::OrderConfig config = default_order(test_bytes, 4096);
   EXPECT_GT(classes_in_batch(config, 256, 256), 89);
-  config.shuffle = Shuffle::random_blocks;
+  config.shuffle = dataset::Shuffle::random_blocks;
   config.block = config.records / 1024;
   EXPECT_LT(classes_in_batch(config, 256, 256), 65);
 }
 
 TEST(DefaultShuffle, ReadsWholeBlocksAndGivesEachRecordToOneRank) {
-  OrderConfig config = default_order(test_bytes, 4096, 3);
+  dataset::OrderConfig config = default_order(test_bytes, 4096, 3);
   std::vector<unsigned> deliveries(config.records);
   std::uint64_t reads = 0;
   for (config.rank = 0; config.rank < config.world_size; ++config.rank) {
-    const Order order(config, 5);
+    const dataset::Order order(config, 5);
     for (std::uint64_t position = 0; position < order.size(); ++reads) {
       const auto [first, count] = order.read_at(position);
       for (std::uint64_t i = 0; i < count; ++i) ++deliveries.at(first + i);

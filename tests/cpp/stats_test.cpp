@@ -1,8 +1,8 @@
 #include <numeric>
 #include <thread>
 
-#include "counters.hpp"
 #include "rig.hpp"
+#include "telemetry/counters.hpp"
 
 namespace headrace::test {
 namespace {
@@ -98,7 +98,7 @@ TEST_P(Counted, AStreamWaitsForDataOnlyOnceItsOwnWorkHasEnded) {
   const Region buffer = upload(Bytes(4096, 'x'));
   hold_stream();
   FileTransfer transfer = file.read(buffer, 0, {.stream = scribble_later(buffer)});
-  // The first poll comes when the caller has waited for 50 ms.
+  // The first check for cancellation comes when the caller has waited for 50 ms.
   transfer.result([&] { finish_scribbling(); });
   const double caller = stats().caller_wait_seconds - before.caller_wait_seconds;
   const double stream = stats().stream_wait_seconds - before.stream_wait_seconds;
@@ -112,10 +112,11 @@ class Diagnoses : public testing::Test {
  protected:
   // One window of reads, each of which took this long.
   void read(double seconds, unsigned depth, std::uint64_t size = 4 * MiB, int count = 300) {
-    now += Window::length;
+    now += telemetry::Window::length;
     for (int i = 0; i < count; ++i) {
       counters->count({{DeviceId(), 0, Direction::read, Route::staged},
                        "file",
+                       "",
                        "host_memory",
                        size,
                        size,
@@ -127,12 +128,12 @@ class Diagnoses : public testing::Test {
 
   // Those that depend on this process's own CPU time are tested apart.
   std::vector<std::string> found() const {
-    auto all = codes(counters->snapshot().diagnoses);
+    auto all = codes(counters->collect().diagnoses);
     std::erase(all, "system_time_high");
     return all;
   }
 
-  const std::unique_ptr<Counters> counters = std::make_unique<Counters>();
+  const std::unique_ptr<telemetry::Counters> counters = std::make_unique<telemetry::Counters>();
   Clock::time_point now = Clock::now();
 };
 
@@ -141,7 +142,7 @@ TEST_F(Diagnoses, LatencyThatRisesAtAFlatDepth) {
   EXPECT_THAT(found(), IsEmpty());
   for (const double seconds : {0.05, 0.05}) read(seconds, 16);
   EXPECT_THAT(found(), ElementsAre("latency_rising"));
-  EXPECT_THAT(counters->snapshot().diagnoses[0].message, HasSubstr("from 20 to 50 ms"));
+  EXPECT_THAT(counters->collect().diagnoses[0].message, HasSubstr("from 20 to 50 ms"));
 }
 
 TEST_F(Diagnoses, ADeeperQueueExplainsLatency) {
@@ -170,15 +171,15 @@ TEST_F(Diagnoses, AShallowQueueIsStarvedOnlyIfSomeoneWaitsForIt) {
 
 TEST_F(Diagnoses, MuchSystemTimeForFewBytes) {
   Stats stats{.bytes = 10'000'000'000, .user_seconds = 0.5, .system_seconds = 4};
-  EXPECT_THAT(diagnose(stats, {}), IsEmpty());
+  EXPECT_THAT(telemetry::diagnose(stats, {}), IsEmpty());
   stats.system_seconds = 18;
-  EXPECT_THAT(codes(diagnose(stats, {})), ElementsAre("system_time_high"));
+  EXPECT_THAT(codes(telemetry::diagnose(stats, {})), ElementsAre("system_time_high"));
 }
 
 TEST_F(Diagnoses, AValueOnABoundFallsUnderIt) {
   read(0.001024, 16, MiB, 1);
   read(0.0010241, 17, MiB, 1);
-  const std::string text = counters->snapshot().to_prometheus();
+  const std::string text = counters->collect().to_prometheus();
   for (const auto* line :
        {"le=\"0.001024\"} 1\n", "le=\"0.002048\"} 2\n", "le=\"16\"} 1\n", "le=\"32\"} 2\n"}) {
     EXPECT_THAT(text, HasSubstr(line));
@@ -187,10 +188,10 @@ TEST_F(Diagnoses, AValueOnABoundFallsUnderIt) {
 
 TEST_F(Diagnoses, EverNewMountsDoNotMakeTheCountersGrow) {
   for (std::uint64_t drive = 1U << 30U; drive < (1U << 30U) + 1000; ++drive) {
-    counters->count({.way = {DeviceId(), drive}, .bytes = 1});
+    counters->count({.key = {DeviceId(), drive}, .bytes = 1});
   }
-  EXPECT_LT(counters->snapshot().traffic.size(), 200U);
-  EXPECT_EQ(counters->snapshot().bytes, 1000U);
+  EXPECT_LT(counters->collect().traffic.size(), 200U);
+  EXPECT_EQ(counters->collect().bytes, 1000U);
 }
 
 TEST(Prometheus, OddNamesStayInTheirLabels) {

@@ -9,10 +9,10 @@
 #include <fstream>
 #include <future>
 
-#include "advised_view.hpp"
 #include "faulty_store.hpp"
-#include "file_store.hpp"
-#include "remote_space.hpp"
+#include "node/settings.hpp"
+#include "storage/backend.hpp"
+#include "storage/local/page_cache.hpp"
 #include "test_model.hpp"
 #include "web_server.hpp"
 
@@ -45,20 +45,20 @@ class StoreConformance : public testing::TestWithParam<std::string> {
   }
 
   void open() {
-    const auto cufile = std::make_shared<CuFileEngine>(Settings());
+    const storage::OpenFile open_faulty = [this](const fs::path& file, storage::Opening opening) {
+      return open_faulty_store(file, faults_, opening,
+                               std::make_shared<storage::cufile::CuFileEngine>(node::Settings()));
+    };
+    const auto storage =
+        storage::make_storage({.io_uring = GetParam() != "threads"},
+                              GetParam() == "short_reads" ? open_faulty : storage::OpenFile());
     rlimit limit{};
     getrlimit(RLIMIT_NOFILE, &limit);
     const auto lowest_free = static_cast<rlim_t>(Descriptor(::dup(1)).get());
     // One for the file, and two for the pipe without which UBSan calls every vptr invalid.
     const rlimit scarce{lowest_free + 3, limit.rlim_max};
     if (GetParam() == "few_descriptors") setrlimit(RLIMIT_NOFILE, &scarce);
-    store =
-        GetParam() == "short_reads"
-            ? open_faulty_store(path, faults_, Opening::snapshot, cufile)
-            : open_file_store(
-                  path, Opening::snapshot,
-                  std::make_shared<SharedIoQueue>(Settings{.io_uring = GetParam() != "threads"}),
-                  cufile);
+    store = storage->open(storage::Location::local(path), storage::Opening::immutable);
     setrlimit(RLIMIT_NOFILE, &limit);
     store->current_size();  // opens one that is closed between uses
   }
@@ -79,7 +79,9 @@ class StoreConformance : public testing::TestWithParam<std::string> {
     return done->get_future();
   }
 
-  Bytes landed() const { return {reinterpret_cast<const char*>(buffer_.bytes().data()), size}; }
+  Bytes buffer_content() const {
+    return {reinterpret_cast<const char*>(buffer_.bytes().data()), size};
+  }
 
   Random random{3};
   const Folder folder{GetParam() == "tmpfs" ? "/dev/shm" : "/var/tmp"};
@@ -87,7 +89,7 @@ class StoreConformance : public testing::TestWithParam<std::string> {
   const fs::path path = folder.write("file", content);
   StoreFaults faults_;
   const Mapping buffer_{2 * MiB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS};
-  std::unique_ptr<Store> store;
+  std::unique_ptr<storage::Store> store;
 };
 
 TEST_P(StoreConformance, ReadsAnyRange) {
@@ -101,7 +103,7 @@ TEST_P(StoreConformance, ReadsAnyRange) {
 
 TEST_P(StoreConformance, ReadsManyRangesPastTheCacheOrRefuses) {
   if (store->uncached_refusal()) {
-    EXPECT_THROW(start_read(0, store->traits().alignment), Refusal);
+    EXPECT_THROW(start_read(0, store->traits().alignment), RouteUnavailable);
     return;
   }
   const bool evicted = evict(path);
@@ -112,24 +114,24 @@ TEST_P(StoreConformance, ReadsManyRangesPastTheCacheOrRefuses) {
   for (std::uint64_t offset = 0; offset < large; offset += unit)
     reads.push_back(start_read(offset, unit));
   for (auto& done : reads) done.get();
-  EXPECT_TRUE(same_values(landed(), content));
+  EXPECT_TRUE(same_values(buffer_content(), content));
   EXPECT_TRUE(!evicted || cached_bytes(path) == 0);
 }
 
 TEST_P(StoreConformance, MapsItsBytes) {
-  const Mapping window = store->map({page_size(), 3 * page_size()});
+  const Mapping window = store->page_cache()->map({page_size(), 3 * page_size()});
   EXPECT_EQ(std::memcmp(window.bytes().data(), &content[page_size()], 3 * page_size()), 0);
 }
 
 TEST_P(StoreConformance, KnowsWhatIsCached) {
-  EXPECT_TRUE(store->is_cached({0, size}));
+  EXPECT_TRUE(store->page_cache()->is_cached({0, size}));
   const bool evicted = evict(path);
-  EXPECT_EQ(store->is_cached({0, size}), !evicted);
+  EXPECT_EQ(store->page_cache()->is_cached({0, size}), !evicted);
 }
 
 TEST_P(StoreConformance, FillingTheCacheChangesNoByte) {
   evict(path);
-  store->fill_cache({MiB / 2, MiB});
+  store->page_cache()->fill({MiB / 2, MiB});
   EXPECT_TRUE(same_values(read(0, size), content));
 }
 
@@ -142,14 +144,14 @@ TEST_P(StoreConformance, FillsTheCacheWithTheBlocksThatAnExtentTouches) {
   // The kernel counts a read when it starts, so nothing has to be waited for.
   const std::uint64_t before = bytes_read_by_this_thread();
   const auto bytes_read = [&] { return bytes_read_by_this_thread() - before; };
-  store->fill_cache({3 * MiB, 2 * MiB});
-  store->fill_cache({9 * MiB, 100});
+  store->page_cache()->fill({3 * MiB, 2 * MiB});
+  store->page_cache()->fill({9 * MiB, 100});
   EXPECT_EQ(bytes_read() / MiB, 6U);
   // Those were the right blocks if touching them takes nothing more from the drive. A read would
   // start the kernel's read-ahead, which MADV_RANDOM does not.
   const Descriptor file(::open(path.c_str(), O_RDONLY));
   for (const Extent blocks : {Extent{2 * MiB, 4 * MiB}, Extent{8 * MiB, 2 * MiB}}) {
-    const Mapping view = advised_view(file.get(), blocks, {MADV_RANDOM});
+    const Mapping view = storage::local::advised_view(file.get(), blocks, {MADV_RANDOM});
     EXPECT_EQ(std::memcmp(view.bytes().data(), &longer[blocks.offset], blocks.size), 0);
   }
   EXPECT_EQ(bytes_read() / MiB, 6U);
@@ -159,7 +161,7 @@ TEST_P(StoreConformance, FillsTheCacheWithTheBlocksThatAnExtentTouches) {
 TEST_P(StoreConformance, NamesATruncation) {
   store->check_unchanged();
   fs::resize_file(path, 5000);
-  store->fill_cache({0, 8 * MiB});
+  store->page_cache()->fill({0, 8 * MiB});
   EXPECT_TRUE(fails([&] { read(0, size); }, ErrorKind::storage, "truncated"));
   EXPECT_TRUE(fails([&] { store->check_unchanged(); }, ErrorKind::storage, "truncated"));
   if (store->uncached_refusal()) return;
@@ -182,7 +184,7 @@ TEST_P(StoreConformance, KeepsToTheFileThatItOpened) {
   store->check_unchanged();
   if (store->uncached_refusal()) return;
   start_read(0, align_up(size, store->traits().alignment)).get();
-  EXPECT_TRUE(same_values(landed(), content));
+  EXPECT_TRUE(same_values(buffer_content(), content));
 }
 
 INSTANTIATE_TEST_SUITE_P(For, StoreConformance,
@@ -190,25 +192,24 @@ INSTANTIATE_TEST_SUITE_P(For, StoreConformance,
                                          "few_descriptors"),
                          [](const auto& kind) { return kind.param; });
 
-// What a store must do that has a RemoteStore, whatever the node holds of it.
+// What a remote store must do, however much of its object is in the node's cache.
 class RemoteStoreConformance : public testing::TestWithParam<std::string> {
  protected:
   static constexpr std::uint64_t size = MiB + 123;
 
   RemoteStoreConformance() {
     if (GetParam() == "half_cached") start_read(size / 4, size / 2);
-    store = space_->open(url, Opening::snapshot);
+    store = storage_->open(url, storage::Opening::immutable);
   }
 
-  Bytes start_read(std::uint64_t offset, std::uint64_t length, bool insists = false) const {
+  Bytes start_read(std::uint64_t offset, std::uint64_t length, bool from_server = false) const {
     const std::uint64_t unit = store->traits().alignment;
     const std::uint64_t begin = align_down(offset, unit);
     Bytes bytes(align_up(offset + length, unit) - begin, '\0');
-    const Access access{Direction::read, begin, std::as_writable_bytes(std::span(bytes)),
-                        offset + length - begin};
-    await([&](const IsAbandoned& is_abandoned, const Ending& end) {
-      store->remote()->start(access, {is_abandoned, insists},
-                             [end](std::exception_ptr error, Route) { end(std::move(error)); });
+    await([&](CancelToken cancel, const DoneCallback& end) {
+      store->start({Direction::read, begin, std::as_writable_bytes(std::span(bytes)),
+                    offset + length - begin, cancel, from_server},
+                   [end](std::exception_ptr error, Route) { end(std::move(error)); });
     });
     return bytes.substr(offset - begin, length);
   }
@@ -217,15 +218,15 @@ class RemoteStoreConformance : public testing::TestWithParam<std::string> {
   const Folder folder;
   const Bytes content = random_bytes(random, size);
   WebServer server;
-  const std::string url = server.put("/file", content);
+  const storage::Location url = storage::Location::parse(server.put("/file", content));
   const StoreFaults faults_{.short_reads = true};
-  const std::shared_ptr<ObjectSpace> space_ =
-      make_remote_space({.cache_dir = GetParam() == "uncached" ? "" : folder.path()},
-                        [this](const fs::path& path, Opening opening) {
-                          return open_faulty_store(path, faults_, opening,
-                                                   std::make_shared<CuFileEngine>(Settings()));
-                        });
-  std::unique_ptr<Store> store = space_->open(url, Opening::snapshot);
+  const std::shared_ptr<storage::Backend> storage_ = storage::make_storage(
+      {.cache_dir = GetParam() == "uncached" ? "" : folder.path()},
+      [this](const fs::path& path, storage::Opening opening) {
+        return open_faulty_store(path, faults_, opening,
+                                 std::make_shared<storage::cufile::CuFileEngine>(node::Settings()));
+      });
+  std::unique_ptr<storage::Store> store = storage_->open(url, storage::Opening::immutable);
 };
 
 TEST_P(RemoteStoreConformance, ReadsAnyRangeByEachCallOrRefuses) {
@@ -236,10 +237,10 @@ TEST_P(RemoteStoreConformance, ReadsAnyRangeByEachCallOrRefuses) {
     Bytes bytes(wanted.size(), '\0');
     const auto out = std::as_writable_bytes(std::span(bytes));
     if (store->remote()->is_local({offset, out.size()})) {
-      store->read(offset, out);
+      store->require_local().read(offset, out);
     } else {
-      EXPECT_THROW(store->read(offset, out), Refusal);
-      store->remote()->fetch(offset, out);
+      EXPECT_THROW(store->require_local().read(offset, out), RouteUnavailable);
+      store->read(offset, out);
     }
     EXPECT_TRUE(same_values(bytes, wanted));
     EXPECT_TRUE(same_values(start_read(offset, wanted.size()), wanted));
@@ -252,9 +253,9 @@ TEST_P(RemoteStoreConformance, NoticesARewrite) {
   EXPECT_TRUE(fails([&] { start_read(size / 2, 1, true); }, ErrorKind::storage, "changed"));
 }
 
-TEST_P(RemoteStoreConformance, EndsAnAccessThatIsAbandoned) {
-  server.script([](unsigned) { return WebServer::Mishap::stall; });
-  const PollScope scope([] { throw std::domain_error("stop"); });
+TEST_P(RemoteStoreConformance, EndsAnAccessThatIsCancelled) {
+  server.script([](unsigned) { return WebServer::Fault::stall; });
+  const CancelScope scope([] { throw std::domain_error("stop"); });
   EXPECT_THROW(start_read(0, size), std::domain_error);
 }
 

@@ -1,44 +1,19 @@
-// The second way to read tmpfs, and the choice between the two.
+// Reading tmpfs by copies from a mapping.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <atomic>
 #include <fstream>
 #include <future>
 #include <thread>
 
-#include "arithmetic.hpp"
-#include "cheaper_way.hpp"
-#include "mapped_copier.hpp"
+#include "storage/local/mapped_copier.hpp"
 #include "test_model.hpp"
+#include "util/arithmetic.hpp"
 
 namespace headrace::test {
 namespace {
-
-int turns_of_the_other(CheaperWay& ways, int turns, double usual_cost, double other_cost) {
-  int count = 0;
-  while (turns-- > 0) {
-    const Way way = ways.choose();
-    ways.record(way, way == Way::usual ? usual_cost : other_cost);
-    count += way == Way::other ? 1 : 0;
-  }
-  return count;
-}
-
-TEST(CheaperWay, FollowsACostThatChanges) {
-  CheaperWay ways;
-  EXPECT_GT(turns_of_the_other(ways, 1000, 5, 2.5), 950);
-  EXPECT_LT(turns_of_the_other(ways, 1000, 2, 2.5), 300);
-  EXPECT_LT(turns_of_the_other(ways, 1000, 2, 2.5), 50);
-  EXPECT_GT(turns_of_the_other(ways, 1000, 5, 2.5), 950);
-}
-
-TEST(CheaperWay, IsNotMisledByOneStall) {
-  CheaperWay ways;
-  turns_of_the_other(ways, 100, 5, 2.5);
-  ways.record(Way::other, 1000);
-  EXPECT_GT(turns_of_the_other(ways, 100, 5, 2.5), 90);
-}
 
 class MappedCopies : public testing::Test {
  protected:
@@ -68,7 +43,7 @@ class MappedCopies : public testing::Test {
   const Bytes content = random_bytes(random, size);
   const fs::path path = folder.write("file", content);
   const Descriptor file{::open(path.c_str(), O_RDWR | O_CLOEXEC)};
-  MappedCopier copier{file.get(), size};
+  storage::local::MappedCopier copier{file.get(), size};
 };
 
 TEST_F(MappedCopies, GiveAnyRangeToManyThreads) {
@@ -114,21 +89,25 @@ TEST_F(MappedCopies, LeaveWhatWasAddedToPread) {
 TEST_F(MappedCopies, FillNoHole) {
   ASSERT_EQ(::fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 8 * MiB), 0);
   EXPECT_FALSE(copies(0, 8 * MiB));
-  struct stat facts{};
-  ASSERT_EQ(::fstat(file.get(), &facts), 0);
-  EXPECT_LT(facts.st_blocks * 512, size - 5 * MiB);
+  struct stat status{};
+  ASSERT_EQ(::fstat(file.get(), &status), 0);
+  EXPECT_LT(status.st_blocks * 512, size - 5 * MiB);
 }
 
 TEST_F(MappedCopies, GiveNoWrongByteOfAFileThatIsCutShortMeanwhile) {
   // Most cuts fall within the last page, whose rest the kernel then copies as zeros.
   for (std::uint64_t end = size; end > size - 20 * KiB; end -= KiB) {
+    std::atomic<int> rounds = 0;
     auto copying = std::async(std::launch::async, [&] {
-      while (copies(end - 2 * MiB, 2 * MiB)) {
+      for (bool goes_on = true; goes_on; rounds.notify_one()) {
+        goes_on = copies(end - 2 * MiB, 2 * MiB);
+        ++rounds;
       }
     });
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    rounds.wait(0);  // the cut then meets the second copy, or a later one
     fs::resize_file(path, end - KiB);
     copying.get();
+    EXPECT_GT(rounds, 1);
   }
   EXPECT_EQ(copier.refusal(), 0);
   EXPECT_TRUE(copies(0, MiB));

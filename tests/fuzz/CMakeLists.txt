@@ -1,10 +1,8 @@
 # With HEADRACE_FUZZ this is the fuzzer. Otherwise it is a test that replays its inputs.
 add_executable(headrace_fuzz fuzz.cpp models.cpp replies.cpp script.cpp settings.cpp)
-target_include_directories(headrace_fuzz PRIVATE
-                           $<TARGET_PROPERTY:headrace_factory,INCLUDE_DIRECTORIES>)
-target_link_libraries(headrace_fuzz PRIVATE headrace fmt::fmt)
+target_link_libraries(headrace_fuzz PRIVATE headrace headrace_internal)
 target_compile_options(headrace_fuzz PRIVATE -O1)
-headrace_warnings(headrace_fuzz)
+headrace_target(headrace_fuzz)
 if(HEADRACE_FUZZ)
   target_sources(headrace_fuzz PRIVATE entry.cpp)
   target_link_options(headrace_fuzz PRIVATE -fsanitize=fuzzer)

@@ -1,6 +1,6 @@
 // libFuzzer's entry. FUZZ_TARGET names the target.
 #include "fuzz.hpp"
-#include "system.hpp"
+#include "node/system.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   static const std::string target = headrace::variable({"FUZZ_TARGET"});

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "fail.hpp"
+#include "util/error.hpp"
 
 namespace headrace::fuzz {
 
@@ -29,7 +29,7 @@ void insist(bool holds, std::string_view claim) {
   std::abort();
 }
 
-ReadExtent reader_of(std::string_view input) {
+format::ReadExtent reader_of(std::string_view input) {
   return [input](Extent extent) {
     insist(extent.offset <= input.size() && extent.size <= input.size() - extent.offset,
            "reads stay within the file");

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "front.hpp"
-#include "handles.hpp"
+#include "format/sniff.hpp"
+#include "util/handles.hpp"
 
 namespace headrace::fuzz {
 
@@ -23,10 +23,10 @@ void s3(std::string_view input);
 /// Whether the target of that name accepts the input.
 bool accepts(std::string_view target, std::string_view input);
 
-/// Aborts unless it holds.
+/// Aborts unless the claim holds.
 void insist(bool holds, std::string_view claim);
-/// Insists that each extent lies within the input.
-ReadExtent reader_of(std::string_view input);
+/// Reads from the input, and aborts for an extent that lies outside it.
+format::ReadExtent reader_of(std::string_view input);
 
 /// The input, for a parser that takes a path.
 class MemoryFile {

@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "fuzz.hpp"
-#include "system.hpp"
+#include "node/system.hpp"
 
 namespace headrace::fuzz {
 namespace {

@@ -4,26 +4,27 @@
 #include <set>
 
 #include "fuzz.hpp"
-#include "http_object.hpp"
-#include "hub.hpp"
-#include "multipart.hpp"
-#include "s3.hpp"
 #include "script.hpp"
-#include "text.hpp"
+#include "storage/http/http_store.hpp"
+#include "storage/hub/hub.hpp"
+#include "storage/s3/multipart.hpp"
+#include "storage/s3/s3.hpp"
+#include "util/text.hpp"
 
 namespace headrace::fuzz {
 namespace {
 
 constexpr std::string_view secret = "0secret0";
 
-std::shared_ptr<Network> network() {
+std::shared_ptr<storage::http::Network> network() {
   ::setenv("HF_ENDPOINT", "http://127.0.0.1:9", 1);
   ::setenv("HF_TOKEN", std::string(secret).c_str(), 1);
   ::setenv("AWS_CONFIG_FILE", "/dev/null", 1);
   ::setenv("AWS_SHARED_CREDENTIALS_FILE", "/dev/null", 1);
   ::setenv("AWS_ACCESS_KEY_ID", "0key0id0", 1);
   ::setenv("AWS_SECRET_ACCESS_KEY", std::string(secret).c_str(), 1);
-  return std::make_shared<Network>(Settings{.s3_endpoint = "http://127.0.0.1:9"});
+  return std::make_shared<storage::http::Network>(
+      node::Settings{.s3_endpoint = "http://127.0.0.1:9"});
 }
 
 // Each byte tells its offset and its object's version.
@@ -38,10 +39,10 @@ std::string bytes_of(const std::string& version, Extent extent) {
   return bytes;
 }
 
-void upload(const Link& link) {
-  Multipart parts(link, 1);
-  await([&](IsAbandoned is_abandoned, Ending end) {
-    parts.start(0, std::as_bytes(std::span(secret)), std::move(is_abandoned), std::move(end));
+void upload(const storage::http::RetryingClient& client) {
+  storage::s3::MultipartUpload parts(client, 1);
+  await([&](CancelToken cancel, DoneCallback end) {
+    parts.start(0, std::as_bytes(std::span(secret)), cancel, std::move(end));
   });
   parts.complete(true);
 }
@@ -56,7 +57,7 @@ void http(std::string_view input) {
   bool is_open = false;
   bool has_tags = false;
   std::set<std::string> versions;
-  const Script script(input, [&](const Reply& head, std::string_view body) {
+  const Script script(input, [&](const storage::http::Reply& head, std::string_view body) {
     if (!head.is_success()) return std::string(body);
     if (!is_open) has_tags = !head.header("etag").empty();
     const std::string range = head.header("content-range") + "       ";
@@ -64,10 +65,12 @@ void http(std::string_view input) {
                     {std::strtoull(&range[std::size("bytes")], nullptr, 10),
                      std::min(parse_number<std::uint64_t>(trim(body)).value_or(0), longest)});
   });
-  HttpObject object({shared, std::make_shared<Target>("input", "http://127.0.0.1:9/a?b=0secret0")});
+  const storage::Location url = storage::Location::parse("http://127.0.0.1:9/a?b=0secret0");
+  storage::http::HttpStore object(
+      {shared, std::make_shared<storage::http::Target>(url, url.text())});
   is_open = true;
-  std::string bytes(std::min(object.size(), longest), '\0');
-  object.fetch(0, std::as_writable_bytes(std::span(bytes)));
+  std::string bytes(std::min(object.traits().size, longest), '\0');
+  object.read(0, std::as_writable_bytes(std::span(bytes)));
   const auto is_read = [&](auto& version) { return bytes == bytes_of(version, {0, bytes.size()}); };
   insist(bytes.empty() || std::ranges::any_of(versions, is_read),
          "all bytes are in place, and of one version");
@@ -77,12 +80,16 @@ void http(std::string_view input) {
 void s3(std::string_view input) {
   static const auto shared = network();
   const Script script(input.substr(input.empty() ? 0 : 1));
-  if (input.starts_with('u')) return upload(S3(shared).link_to("s3://bucket/key"));
-  Hub hub(shared);
-  const auto reach = ObjectSpace::Reach::children;
-  const auto listed = input.starts_with('h') ? hub.list(hub.pin("hf://org/repo/folder"), reach)
-                                             : S3(shared).list("s3://bucket/folder", reach);
-  for (const ListedObject& each : listed.value_or(std::vector<ListedObject>()))
+  if (input.starts_with('u'))
+    return upload(
+        storage::s3::S3Backend(shared).client_for(storage::Location::parse("s3://bucket/key")));
+  const auto depth = storage::ListDepth::children;
+  const auto listed = input.starts_with('h')
+                          ? storage::hub::HubBackend({shared}).try_list(
+                                storage::Location::parse("hf://org/repo/folder"), depth)
+                          : storage::s3::S3Backend(shared).try_list(
+                                storage::Location::parse("s3://bucket/folder"), depth);
+  for (const storage::ListEntry& each : listed.value_or(std::vector<storage::ListEntry>()))
     insist(!each.name.empty(), "what is listed has a name");
 }
 

@@ -1,8 +1,8 @@
 #include "script.hpp"
 
-#include "backoff.hpp"
-#include "http_client.hpp"
-#include "text.hpp"
+#include "storage/http/backoff.hpp"
+#include "storage/http/http_client.hpp"
+#include "util/text.hpp"
 
 namespace headrace {
 namespace fuzz {
@@ -16,11 +16,11 @@ std::string_view take_until(std::string_view& text, char end) {
   return taken;
 }
 
-Reply take_head(std::string_view& text) {
+storage::http::Reply take_head(std::string_view& text) {
   const std::string_view first = take_until(text, '\n');
-  Reply reply{.status = parse_number<unsigned>(first.substr(0, 3)).value_or(0)};
-  if (reply.status < 200) return {.fault = Fault::broken, .cause = "no reply came"};
-  if (first.ends_with('!')) reply.fault = Fault::broken;
+  storage::http::Reply reply{.status = parse_number<unsigned>(first.substr(0, 3)).value_or(0)};
+  if (reply.status < 200) return {.fault = storage::http::Fault::broken, .cause = "no reply came"};
+  if (first.ends_with('!')) reply.fault = storage::http::Fault::broken;
   for (std::string_view line; !(line = take_until(text, '\n')).empty();) {
     const std::string name = lower_case(take_until(line, ':'));
     reply.headers[name] = trim(line);
@@ -39,36 +39,43 @@ Script::Script(std::string_view text, Expand expand) : rest_(text), expand_(std:
 
 Script::~Script() { playing = nullptr; }
 
-void Script::answer(Call& call) {
+void Script::answer(storage::http::HttpCall& call) {
   constexpr std::size_t step = 20'000;
   std::string_view text = take_until(rest_, '\f');
-  Reply reply = take_head(text);
+  storage::http::Reply reply = take_head(text);
   if (reply.status != 0) {
     reply.url = call.request().url;
     const std::string body = expand_ ? expand_(reply, text) : std::string(text);
-    for (std::size_t at = 0; at < body.size() && reply.fault != Fault::declined; at += step) {
-      if (!call.take(reply, std::as_bytes(std::span(std::string_view(body).substr(at, step)))))
-        reply.fault = Fault::declined;
+    for (std::size_t at = 0; at < body.size() && reply.fault != storage::http::Fault::declined;
+         at += step) {
+      if (!call.on_body(reply, std::as_bytes(std::span(std::string_view(body).substr(at, step)))))
+        reply.fault = storage::http::Fault::declined;
     }
   }
-  call.end(std::move(reply));
+  call.on_end(std::move(reply));
 }
 
 }  // namespace fuzz
 
+namespace storage::http {
+
 // NOLINTBEGIN(readability-*,performance-unnecessary-value-param)
 HttpClient::~HttpClient() = default;
-void HttpClient::start(std::uint64_t, std::shared_ptr<Call> call, bool) {
+void HttpClient::start(std::uint64_t, std::shared_ptr<HttpCall> call, bool) {
   fuzz::playing->answer(*call);
 }
 void HttpClient::after(Clock::duration, std::function<void()> task) { task(); }
-Pace HttpClient::pace_of(std::uint64_t) { return Pace(connections_); }
+ConcurrencyLimit HttpClient::concurrency_limit_of(std::uint64_t) {
+  return ConcurrencyLimit(connections_);
+}
 
 double Backoff::stall_seconds(bool, bool) const { return deadline_; }
 std::optional<Clock::duration> Backoff::after(const Request&, const Reply&, bool) {
   return ++failures_ < 3 ? std::optional(Clock::duration()) : std::nullopt;
 }
-void Backoff::note_progress() { failures_ = stalls_ = 0; }
+void Backoff::note_progress() { failures_ = stalls_ = rate_limit_waits_ = 0; }
 // NOLINTEND(readability-*,performance-unnecessary-value-param)
+
+}  // namespace storage::http
 
 }  // namespace headrace

@@ -6,22 +6,23 @@
 #include <string>
 #include <string_view>
 
-#include "message.hpp"
+#include "storage/http/message.hpp"
 
 namespace headrace::fuzz {
 
-/// While it lives, each request gets its next reply. Replies are parted by form feeds, and each has
-/// a status, lines of headers, an empty line and a body. A '!' after the status breaks the
+/// While it lives, each request gets its next reply. Replies are separated by form feeds, and each
+/// has a status, lines of headers, an empty line and a body. A '!' after the status breaks the
 /// connection after the body.
 class Script {
  public:
   /// Makes the bytes that are sent from the body as it is written.
-  using Expand = std::function<std::string(const Reply& head, std::string_view body)>;
+  using Expand =
+      std::function<std::string(const storage::http::Reply& head, std::string_view body)>;
 
   explicit Script(std::string_view text, Expand expand = nullptr);
   ~Script();
 
-  void answer(Call& call);
+  void answer(storage::http::HttpCall& call);
 
  private:
   std::string_view rest_;

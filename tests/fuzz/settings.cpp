@@ -1,13 +1,13 @@
 // Files that people edit.
-#include "settings.hpp"
+#include "node/settings.hpp"
 
 #include <cstdlib>
 
-#include "aws_profile.hpp"
-#include "config.hpp"
+#include "engine/sizing.hpp"
 #include "fuzz.hpp"
-#include "headrace/detail/bench.hpp"
-#include "sizing.hpp"
+#include "storage/cufile/config.hpp"
+#include "storage/s3/aws_profile.hpp"
+#include "tools/bench/bench.hpp"
 
 namespace headrace::fuzz {
 namespace {
@@ -26,8 +26,9 @@ class FileInVariable {
 
 void own_config(std::string_view input) {
   const FileInVariable file("HEADRACE_CONFIG", input);
-  const Settings settings = resolve({});
-  const Sizing sizing = size_pipeline(settings, {.usable = 16, .online = 16}, std::nullopt);
+  const node::Settings settings = node::resolve_settings({});
+  const engine::Sizing sizing =
+      engine::size_pipeline(settings, {.usable = 16, .online = 16}, std::nullopt);
   insist(sizing.threads > 0 && sizing.slots > 0 &&
              sizing.slots * sizing.slot_size <= settings.pinned_budget,
          "an engine has threads, and slots within its budget");
@@ -35,7 +36,7 @@ void own_config(std::string_view input) {
 
 void cufile_config(std::string_view input) {
   const FileInVariable file("CUFILE_ENV_PATH_JSON", input);
-  const cufile::Config config;
+  const storage::cufile::Config config;
   config.text("logging.level");
   config.flag("properties.allow_compat_mode");
   config.number("properties.max_direct_io_size_kb");
@@ -45,7 +46,7 @@ void cufile_config(std::string_view input) {
 void aws_profile(std::string_view input) {
   const FileInVariable settings("AWS_CONFIG_FILE", input);
   const FileInVariable credentials("AWS_SHARED_CREDENTIALS_FILE", "");
-  for (const auto& [key, value] : AwsProfile::read().values)
+  for (const auto& [key, value] : storage::s3::AwsProfile::read().values)
     insist(value.find_first_of("\r\n") == std::string::npos, "a value is one line");
 }
 
@@ -59,10 +60,10 @@ void config(std::string_view input) {
 }
 
 void job_file(std::string_view input) {
-  const auto file = detail::read_job_file(MemoryFile(input).path());
+  const auto file = tools::bench::read_job_file(MemoryFile(input).path());
   if (!file) throw Error(ErrorKind::format, "it is no job file");
-  for (const detail::BenchJob& job : file->jobs) {
-    const detail::Workload& work = job.workload;
+  for (const tools::bench::BenchJob& job : file->jobs) {
+    const tools::bench::Workload& work = job.workload;
     insist(work.block > 0 && work.size >= work.block && work.depth > 0, "a job has work to do");
   }
 }

@@ -106,7 +106,7 @@ def command():
 @pytest.fixture(scope="session")
 def fake_cufile(tmp_path_factory):
     library = tmp_path_factory.mktemp("double") / "libcufile.so.0"
-    flags = [f"-I{ROOT}/src/cufile", "-Wl,-soname,libcufile.so.0"]
+    flags = [f"-I{ROOT}/src", "-Wl,-soname,libcufile.so.0"]
     return build_library("fake_cufile.cpp", library, *flags)
 
 

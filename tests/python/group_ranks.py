@@ -1,5 +1,5 @@
 """What each rank does under torchrun: python group_ranks.py FOLDER DEVICE. It writes the names of
-the scenes that passed to a file of its own."""
+the scenarios that passed to a file of its own."""
 
 import datetime
 import os
@@ -26,11 +26,11 @@ WHOLE = load_file(PLAIN)
 SIZE = sum(each.nbytes for each in WHOLE.values())
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=100))
 RANK, WORLD, ALL = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
-SCENES = []
+SCENARIOS = []
 
 
-def scene(function):
-    SCENES.append(function)
+def scenario(function):
+    SCENARIOS.append(function)
 
 
 def expect(loaded, wanted, report, size=SIZE, group=ALL):
@@ -48,7 +48,7 @@ def part_of(tensor, dim):
     return (slice(None),) * dim + (slice(RANK * each, (RANK + 1) * each),)
 
 
-@scene
+@scenario
 def every_rank_gets_all():
     for source in (PLAIN, CHECKED, PACKED):
         loaded = headrace.load(source, DEVICE, group=ALL)
@@ -56,12 +56,16 @@ def every_rank_gets_all():
         read = expect(loaded, WHOLE, loaded.report, size)
         assert max(read) < 1.3 * min(read)
         assert loaded.report.routes["relayed"] > 0.4 * SIZE
+        if source == PLAIN:  # each byte has a route from storage on exactly one rank
+            own = torch.tensor(loaded.report.bytes - loaded.report.routes["relayed"])
+            dist.all_reduce(own)
+            assert own == SIZE
         assert loaded.report.verified == (source != PLAIN)
         assert list(loaded) == sorted(WHOLE)
         assert loaded.metadata == {"format": "pt"}
 
 
-@scene
+@scenario
 def tensor_parallel_parts():
     slices = {
         name: part_of(each, int("down" in name)) for name, each in WHOLE.items() if each.ndim == 2
@@ -73,7 +77,7 @@ def tensor_parallel_parts():
         expect(loaded, wanted, loaded.report)
 
 
-@scene
+@scenario
 def experts_and_layers_by_name():
     def is_own(name):
         return not name.startswith("layers") or int(name.split(".")[1]) % WORLD == RANK
@@ -84,7 +88,7 @@ def experts_and_layers_by_name():
     assert list(some) == (["steps"] if RANK else [])
 
 
-@scene
+@scenario
 def dtensors_and_strided_targets():
     mesh = init_device_mesh(DEVICE.split(":")[0], (2, WORLD // 2))
     ways = [[Shard(0), Shard(1)], [Replicate(), Shard(0)], [Shard(1), Replicate()]]
@@ -115,7 +119,7 @@ def dtensors_and_strided_targets():
         headrace.load_into({"layers.0.norm": partial}, PLAIN, strict=False)
 
 
-@scene
+@scenario
 def a_module_under_fsdp_and_tensor_parallelism():
     def make(seed):
         torch.manual_seed(seed)
@@ -140,7 +144,7 @@ def a_module_under_fsdp_and_tensor_parallelism():
         assert_same(got, make(0).state_dict())
 
 
-@scene
+@scenario
 def a_subgroup_loads_while_the_others_do_not():
     members = [1, WORLD - 1] if WORLD > 2 else [1]
     group = dist.new_group(members)
@@ -153,7 +157,7 @@ def a_subgroup_loads_while_the_others_do_not():
         assert "relayed" not in headrace.load(PLAIN, DEVICE).report.routes
 
 
-@scene
+@scenario
 def one_ranks_failure_reaches_all():
     blamed = "" if RANK == 1 else "rank 1 failed: "
     for changed, kind, cause in [
@@ -174,7 +178,7 @@ def one_ranks_failure_reaches_all():
     expect(loaded, WHOLE, loaded.report)
 
 
-@scene
+@scenario
 def a_stalled_rank_hears_of_anothers_failure():
     url = f"{os.environ['TESTS_SERVER']}/{'refuses' if RANK == 1 else 'stalls'}"
     start = time.monotonic()
@@ -183,12 +187,12 @@ def a_stalled_rank_hears_of_anothers_failure():
     assert time.monotonic() - start < 30, "it waited for the server's stall to end"
 
 
-plan.ROUND_BYTES, plan.LEAST_SHARE = 16 << 20, 1 << 20  # so that a small model takes many rounds
+plan.ROUND_BYTES, plan.MIN_TASK_BYTES = 16 << 20, 1 << 20  # so that a small model takes many rounds
 ALONE = [dist.new_group([rank]) for rank in range(WORLD)][RANK]
-for each in SCENES:
+for each in SCENARIOS:
     each()
     dist.barrier()
-(FOLDER / f"passed-{RANK}").write_text(" ".join(each.__name__ for each in SCENES))
+(FOLDER / f"passed-{RANK}").write_text(" ".join(each.__name__ for each in SCENARIOS))
 if RANK == 1:
     os._exit(0)
 with pytest.raises(headrace.Error, match="the group broke off"):

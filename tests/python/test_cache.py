@@ -21,6 +21,8 @@ FIRST_REQUEST = 65536
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
+    # The shared engine reads its settings once, and must not keep this cache for later tests.
+    headrace.open(__file__).close()
     monkeypatch.setenv("HEADRACE_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache/objects-v1"
 
@@ -137,7 +139,7 @@ def test_an_entry_of_the_first_release_is_still_read(web, cache, listed, monkeyp
     assert (got, len(web.seen)) == (content, 1)
 
 
-def test_a_cached_object_still_needs_the_servers_leave(web, model, cache):
+def test_a_cached_object_still_needs_the_servers_permission(web, model, cache):
     load(model)
     web.script = when(bool, lambda request: request.answer(403))
     with pytest.raises(PermissionError):
@@ -146,7 +148,7 @@ def test_a_cached_object_still_needs_the_servers_leave(web, model, cache):
 
 @pytest.mark.parametrize("cold", [False, True])
 @pytest.mark.parametrize("damage", ["bit", "hole", "records", "cut", "gone"])
-def test_damage_costs_a_download_and_is_mended(model, cache, device, damage, cold):
+def test_damage_costs_a_download_and_is_repaired(model, cache, device, damage, cold):
     load(model)
     with entries(cache)[0].open("r+b", buffering=0) as file:
         if damage == "cut":

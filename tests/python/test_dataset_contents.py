@@ -1,4 +1,4 @@
-"""Only records are taken for records: other formats, text, other splits and gaps are named."""
+"""A dataset refuses, and names, foreign formats, text, mixed splits and gaps in its shards."""
 
 import bz2
 import gzip

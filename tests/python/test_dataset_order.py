@@ -1,4 +1,4 @@
-"""Which records come, to which rank and in what order; and going on from a saved state."""
+"""Which records come, to which rank and in what order; and resuming from a saved state."""
 
 import collections
 import itertools
@@ -77,7 +77,7 @@ def test_each_record_comes_once_an_epoch(tmp_path, device, counts, arguments, ep
 
 @settings(max_examples=60)
 @given(counts, arguments, st.sampled_from([WIDTH, 1024]), st.data())
-def test_a_state_goes_on_exactly(tmp_path, device, counts, arguments, width, choices):
+def test_a_state_resumes_exactly(tmp_path, device, counts, arguments, width, choices):
     folder = write(tmp_path / "data", counts, width)
     rank = choices.draw(st.integers(0, arguments["world_size"] - 1))
     first = headrace.Dataset(folder, device="cpu", rank=rank, **arguments)
@@ -227,7 +227,7 @@ def test_a_shuffle_mixes_shards_and_favours_no_order(tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_going_on_reads_only_what_is_left(tmp_path, shuffle):
+def test_resuming_reads_only_what_is_left(tmp_path, shuffle):
     folder = write(tmp_path / "data", [300, 500], 2048)
     first, second = (headrace.Dataset(folder, 10, device="cpu", shuffle=shuffle) for _ in "12")
     list(itertools.islice(first, 70))
@@ -236,7 +236,7 @@ def test_going_on_reads_only_what_is_left(tmp_path, shuffle):
     assert second.report.bytes == 100 * 8192
 
 
-def test_going_on_among_checksums_reads_no_more_than_an_epoch(path):
+def test_resuming_with_checksums_reads_no_more_than_an_epoch(path):
     headrace.save({"rows": torch.rand(5000, 1024)}, path)
     data = headrace.Dataset(path, 100, device="cpu", shuffle=True)
     list(data)

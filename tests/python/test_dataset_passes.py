@@ -36,7 +36,7 @@ def held():
     for thread in pathlib.Path("/proc/self/task").iterdir():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
             names.append((thread / "comm").read_text())
-    threads = [name for name in names if name.startswith(("headrace-feed", "headrace-land"))]
+    threads = [name for name in names if name.startswith(("headrace-issue", "headrace-reap"))]
     files = [
         each for each in pathlib.Path("/proc/self/fd").iterdir() if "rows" in str(each.resolve())
     ]

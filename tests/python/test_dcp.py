@@ -256,7 +256,7 @@ def test_a_save_that_fails_on_a_lasting_thread_holds_nobody_for_ever(tmp_path, m
 
     state = {"t": torch.zeros(1000)}
     if fault == "no plan":
-        monkeypatch.setattr("headrace.dcp._stage._SECONDS_TO_PLAN", 0.1)
+        monkeypatch.setattr("headrace.dcp._snapshot._SECONDS_TO_PLAN", 0.1)
     else:
         dcp.save(state, storage_writer=Writer(tmp_path))
     writer = Writer(tmp_path, engine=headrace.Engine(headrace.Options(snapshot_host_budget=0)))

@@ -1,4 +1,4 @@
-"""The manual: its examples run, its links lead somewhere, and it names all that is public."""
+"""Checks the manual: its examples run, its links resolve, and api.md lists every public name."""
 
 import os
 import re
@@ -28,7 +28,7 @@ def blocks(page, languages):
 
 @pytest.fixture
 def model(tmp_path, monkeypatch, device):
-    """A tiny one, under every name that the examples use, beside their other files."""
+    """A tiny Llama, saved under each name that the examples use, with their other input files."""
     (folder := tmp_path / "work").mkdir()
     monkeypatch.chdir(folder)
     config = transformers.LlamaConfig(
@@ -53,7 +53,7 @@ def model(tmp_path, monkeypatch, device):
 
 @pytest.fixture
 def servers(model, web, bucket, tmp_path):
-    """A hub, and the buckets that the examples name."""
+    """Starts a fake hub and creates the buckets that the examples name. Returns the hub's URL."""
     os.symlink(tmp_path / "work" / MODEL / "model.safetensors", web.folder / "model.safetensors")
 
     def as_hub(request):
@@ -75,7 +75,7 @@ def servers(model, web, bucket, tmp_path):
 
 @pytest.fixture
 def names(model, device, monkeypatch):
-    """What the examples take for granted."""
+    """The global variables that the examples use without defining them."""
     if device == "cpu":
         monkeypatch.setattr("headrace._frameworks.torch.ordinal_of", lambda device: HOST)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -100,7 +100,7 @@ def names(model, device, monkeypatch):
 
 
 def run_commands(block):
-    """Those of Headrace's own. The others build it, or belong to programs that are not here."""
+    """Runs a block's `headrace` commands. Skips build commands and those of other programs."""
     lines = [re.sub(r"\s+#.*", "", line) for line in block.splitlines()]
     for line in lines:
         if not re.match(r"(\w+=\S+ )?headrace ", line):
@@ -118,7 +118,7 @@ def local(example):
     return re.sub(r"/(data|nvme)\b", ".", example)
 
 
-@pytest.mark.filterwarnings("ignore:.* also holds model.safetensors")
+@pytest.mark.filterwarnings("ignore:.* also holds model.safetensors", "ignore:.* was rolled back")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python|sh")])
 def test_the_examples_run(page, names, command, request, monkeypatch):
     examples = blocks(page, "python|sh")

@@ -167,7 +167,7 @@ def test_the_verdict_agrees_with_a_real_transfer(doctor, tmp_path):
     assert verdict["pays"] is not None
 
 
-def test_it_changes_nothing_and_needs_no_root(command, data, tmp_path, monkeypatch):
+def test_the_doctor_changes_nothing_and_needs_no_root(command, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HEADRACE_TRACE", "trace.json")
     before = data.stat().st_mtime_ns, tmp_path.stat().st_mtime_ns

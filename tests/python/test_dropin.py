@@ -131,7 +131,7 @@ assert lib.cuFileDriverClose_v2() == 0 and lib.cuFileUseCount() == 0
         ("{", 5022),
     ],
 )
-def test_a_configuration_can_forbid_it(run_script, tmp_path, monkeypatch, text, code):
+def test_cufile_json_can_forbid_compat_mode(run_script, tmp_path, monkeypatch, text, code):
     (tmp_path / "cufile.json").write_text(text)
     monkeypatch.setenv("CUFILE_ENV_PATH_JSON", str(tmp_path / "cufile.json"))
     run_script(START + f"assert lib.cuFileDriverOpen() == try_register(0)[0] == {code}")
@@ -156,7 +156,7 @@ def over_nvidias(fake_cufile, monkeypatch):
         ({"FAKE_CUFILE_REGISTER": "5027"}, {"cached": 4}, ["cufile_refused_file"]),
     ],
 )
-def test_it_hands_over_while_the_counters_show_dma(
+def test_calls_go_to_nvidia_while_the_counters_show_dma(
     run_script, monkeypatch, variables, routes, reasons
 ):
     for name, value in variables.items():
@@ -268,7 +268,7 @@ assert lib.cuFileRead(register(path), back, 4096, 0, 0) == 4096
     assert run_script(START + script)["routes"] == {"direct": 4096}
 
 
-def test_it_has_every_function_of_nvidias_header(run_script):
+def test_the_drop_in_has_every_function_of_nvidias_header(run_script):
     try:
         files = importlib.metadata.files("nvidia-cufile")
     except importlib.metadata.PackageNotFoundError:

@@ -8,6 +8,7 @@ import safetensors
 import torch
 
 import headrace
+from headrace._native import ErrorCause
 
 
 def test_errors_of_the_replacements_are_caught_as_before_and_as_those_of_safetensors(path):
@@ -31,6 +32,14 @@ def test_errors_of_the_replacements_are_caught_as_before_and_as_those_of_safeten
         assert (type(copy), str(copy)) == (caught.type, str(caught.value))
         assert isinstance(copy, kind)
         assert isinstance(copy, headrace.SafetensorError)
+
+
+def test_an_error_has_a_typed_cause_that_survives_pickling(path):
+    path.write_bytes(b"")
+    with pytest.raises(headrace.StorageError) as caught:
+        headrace.open(path / "below")
+    assert pickle.loads(pickle.dumps(caught.value))._cause is ErrorCause.not_a_folder
+    assert headrace.ArgumentError("raised in Python")._cause is ErrorCause.none
 
 
 def test_safetensors_may_be_imported_later(python):

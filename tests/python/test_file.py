@@ -18,6 +18,7 @@ import pytest
 import torch
 
 import headrace
+from headrace._report import merge_reports
 
 CONTENT = random.Random(0).randbytes(3_000_001)
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -166,11 +167,20 @@ def test_a_view_that_is_not_its_bytes_is_refused(path, device, view, cause):
             file.write(view(base))
 
 
+def test_reports_merge_by_the_native_rules(stored):
+    with headrace.open(stored) as file:
+        first, second = (file.read(bytearray(size)).result() for size in (100, 2000))
+    assert merge_reports([first]) == first
+    both = merge_reports([first, second])
+    assert (both.bytes, sum(both.routes.values()), both.device) == (2100, 2100, "cpu")
+    assert both.not_direct == first.not_direct
+
+
 def test_a_small_transfer_ends_though_nobody_waits(stored):
     buffer = bytearray(300_000)
     with headrace.open(stored) as file:
         for offset in range(50):
-            # These make the workers expect their caller to do the work.
+            # The caller runs chunks of these itself, which must not leave the workers asleep.
             for _ in range(10):
                 file.read(buffer).result()
             transfer = file.read(buffer, offset)

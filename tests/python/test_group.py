@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import headrace
 from benchmarks.servers.process import free_port
-from headrace._cutouts import Cutout
 from headrace._group import plan
+from headrace._slices import TensorSlice
 
 
 def generated():
@@ -82,15 +82,15 @@ def test_a_plan_reads_each_element_once_and_gives_each_rank_its_own(boxes, round
     stored = torch.arange(60).view(12, 5)
     whole, read = (range(12), range(5)), collections.Counter()
     got = [torch.full(tuple(map(len, box)), -1) for box in boxes]
-    for parcels in plan.rounds([[Cutout("t", "U8", box)] for box in boxes], ["t"], round_bytes):
-        for cutout, takers, reader in parcels:
-            staged = stored[plan.index_within(cutout.box, whole)]
-            read.update(staged.flatten().tolist())
-            assert reader in itertools.chain(*takers.values())
-            for box, ranks in takers.items():
+    for tasks in plan.rounds([[TensorSlice("t", "U8", box)] for box in boxes], ["t"], round_bytes):
+        for tensor_slice, receivers, reader in tasks:
+            buffer = stored[plan.index_within(tensor_slice.box, whole)]
+            read.update(buffer.flatten().tolist())
+            assert reader in itertools.chain(*receivers.values())
+            for box, ranks in receivers.items():
                 for rank in ranks:
-                    got[rank][plan.index_within(box, boxes[rank])] = staged[
-                        plan.index_within(box, cutout.box)
+                    got[rank][plan.index_within(box, boxes[rank])] = buffer[
+                        plan.index_within(box, tensor_slice.box)
                     ]
     assert set(read.values()) <= {1}
     for box, tensor in zip(boxes, got, strict=True):
@@ -99,7 +99,7 @@ def test_a_plan_reads_each_element_once_and_gives_each_rank_its_own(boxes, round
 
 def test_a_plan_keeps_every_rank_reading_and_bounds_what_each_sends():
     def rows(name, count):
-        return Cutout(name, "U8", (range(count), range(1 << 20)))
+        return TensorSlice(name, "U8", (range(count), range(1 << 20)))
 
     layers = [f"layer {rank}" for rank in range(16)]
     wants = [
@@ -107,11 +107,11 @@ def test_a_plan_keeps_every_rank_reading_and_bounds_what_each_sends():
     ]
     rounds = list(plan.rounds(wants, [*layers, "head"]))
     assert {each.reader for each in rounds[0]} == set(range(16))
-    for parcels in rounds:
+    for tasks in rounds:
         read, sent = collections.Counter(), collections.Counter()
-        for each in parcels:
-            read[each.reader] += each.cutout.bytes
-            sent[each.reader] += 15 * each.cutout.bytes * (not each.is_private)
+        for each in tasks:
+            read[each.reader] += each.tensor_slice.bytes
+            sent[each.reader] += 15 * each.tensor_slice.bytes * (not each.is_private)
         assert max(*read.values(), *sent.values()) <= plan.ROUND_BYTES
 
 

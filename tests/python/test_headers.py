@@ -48,7 +48,7 @@ def test_a_header_that_needs_no_padding_is_guarded_too(path):
 
 
 @pytest.mark.parametrize("save", [headrace.save, safetensors.numpy.save_file])
-def test_every_flipped_bit_at_the_front_of_a_packed_file_is_a_checksum_error(path, run, save):
+def test_every_flipped_bit_in_the_header_of_a_packed_file_is_a_checksum_error(path, run, save):
     packed = path.with_suffix(".hrpack")
     save(TENSORS, path)
     assert run("pack", path, packed).returncode == 0

@@ -113,7 +113,7 @@ def test_selections_fetch_only_their_bytes(web, model):
     assert sum(web.counts) == 600_000 + 65536
 
 
-def test_requests_run_side_by_side_on_kept_connections(web, model):
+def test_requests_run_concurrently_on_kept_connections(web, model):
     web.latency = 0.02
     shared = engine(chunk_size="128KiB", connections=12)
     for _ in range(2):

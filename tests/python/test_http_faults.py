@@ -25,7 +25,7 @@ PASSING = {
 
 
 @pytest.mark.parametrize("cause", PASSING)
-def test_a_passing_fault_is_retried_and_counted(web, model, device, cause):
+def test_a_transient_fault_is_retried_and_counted(web, model, device, cause):
     before = headrace.stats().retries.get(cause, 0)
     web.script = when(lambda request: request.number in (0, 2, 3, 5), PASSING[cause])
     loaded = headrace.load(model.url, device, engine=engine(retry_seconds=6))

@@ -60,6 +60,15 @@ def test_damage_ends_it(path):
     assert list(tensors) == []
 
 
+def test_damage_in_a_tensor_read_ahead_is_raised_at_that_tensor(path):
+    headrace.save({name: torch.ones(50_000) for name in "abc"}, path)
+    path.write_bytes(path.read_bytes()[:-1] + b"\0")
+    tensors = headrace.iter_tensors(path, "cpu")
+    assert [next(tensors)[0], next(tensors)[0]] == ["a", "b"]
+    with pytest.raises(headrace.ChecksumError, match="tensor 'c' is damaged"):
+        next(tensors)
+
+
 def test_taking_a_tensor_examines_only_its_own_shard(tmp_path):
     """Examining every shard for each tensor would be quadratic."""
     headrace.save({name: torch.ones(4) for name in "abc"}, tmp_path, max_shard_size=1)

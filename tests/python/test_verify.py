@@ -34,7 +34,7 @@ def header_of(path):
     return content[: 8 + int.from_bytes(content[:8], "little")]
 
 
-def sealed(text):
+def with_new_digest(text):
     at = text.index(b'"headrace.digest":"') + 19
     return text[:at] + crc32c(text[:at] + b"0" * 8 + text[at + 8 :]).encode() + text[at + 8 :]
 
@@ -46,7 +46,7 @@ def test_the_checksums_are_as_the_format_says(path, device):
     }
     headrace.save(tensors, path)
     header = header_of(path)
-    assert sealed(header) == header
+    assert with_new_digest(header) == header
     a, b = (files.described(tensor)[2] for tensor in tensors.values())
     assert json.loads(header[8:])["__metadata__"]["headrace.crc32c"] == "".join(
         map(crc32c, (a[:65536], a[65536:], b))
@@ -121,7 +121,7 @@ def test_a_shard_of_another_checkpoint_is_refused(tmp_path):
 def test_a_newer_version_is_refused_and_not_passed_over(path, tmp_path):
     headrace.save({"t": torch.ones(2)}, path)
     header = header_of(path)
-    newer = sealed(header.replace(b'"headrace.version":"1"', b'"headrace.version":"2"'))
+    newer = with_new_digest(header.replace(b'"headrace.version":"1"', b'"headrace.version":"2"'))
     path.write_bytes(newer + path.read_bytes()[len(header) :])
     with pytest.raises(headrace.FormatError, match=r"version 2.*upgrade"):
         headrace.load(path, "cpu")
@@ -129,7 +129,9 @@ def test_a_newer_version_is_refused_and_not_passed_over(path, tmp_path):
     for step in (1, 2):
         run.save(step, {}).result()
     manifest = tmp_path / "run/step-000000002/headrace.json"
-    manifest.write_bytes(sealed(manifest.read_bytes().replace(b'"version":1', b'"version":2')))
+    manifest.write_bytes(
+        with_new_digest(manifest.read_bytes().replace(b'"version":1', b'"version":2'))
+    )
     with pytest.raises(headrace.FormatError, match=r"version 2.*upgrade"):
         run.restore({})
 

@@ -58,9 +58,9 @@ def plugin(monkeypatch):
         },
         "vllm.platforms": {"current_platform": types.SimpleNamespace(is_cuda=bool)},
     }
-    for name, its_members in members.items():
+    for name, attributes in members.items():
         monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
-        vars(sys.modules[name]).update(its_members)
+        vars(sys.modules[name]).update(attributes)
     yield importlib.import_module("headrace.vllm")
     del sys.modules["headrace.vllm"], headrace.vllm
 

@@ -4,11 +4,11 @@
 
 #include <cstring>
 
-#include "arithmetic.hpp"
-#include "compressor.hpp"
-#include "host_device.hpp"
-#include "reasons.hpp"
-#include "store.hpp"
+#include "codec/compressor.hpp"
+#include "device/host/host_device.hpp"
+#include "storage/store.hpp"
+#include "util/arithmetic.hpp"
+#include "util/reason.hpp"
 
 namespace headrace::test {
 namespace {
@@ -27,11 +27,20 @@ bool within(const std::map<const std::byte*, std::uint64_t>& ranges, const std::
 }
 
 // About what nvCOMP asks for Zstandard.
-std::uint64_t work_size_for(const DecodeDemand& demand) {
-  return 3 * demand.plane_bytes + 7 * KiB * demand.planes + sizeof(MergeRun) * demand.runs;
+std::uint64_t work_size_for(const device::DecodeDemand& demand) {
+  return 3 * demand.plane_bytes + 7 * KiB * demand.planes + sizeof(device::MergeRun) * demand.runs;
 }
 
-class FutureFence final : public Fence {
+// A conversion on the host flags an overflow with the revealed address of its target, in
+// `contents`. A GPU would store the device's address.
+void to_device_address(device::OverflowFlag* flag, const Mapping& contents,
+                       std::ptrdiff_t reveal_offset) {
+  const auto begin = reinterpret_cast<std::uintptr_t>(contents.bytes().data());
+  if (flag != nullptr && *flag - begin < contents.bytes().size())
+    *flag -= static_cast<std::uintptr_t>(reveal_offset);
+}
+
+class FutureFence final : public device::Fence {
  public:
   explicit FutureFence(std::future<std::exception_ptr> done) : done_(std::move(done)) {}
   void wait() override {
@@ -42,7 +51,7 @@ class FutureFence final : public Fence {
   std::future<std::exception_ptr> done_;
 };
 
-class CallbackPin final : public Pin {
+class CallbackPin final : public device::Pin {
  public:
   explicit CallbackPin(std::function<void()> unpin) : unpin_(std::move(unpin)) {}
   CallbackPin(const CallbackPin&) = delete;
@@ -55,32 +64,34 @@ class CallbackPin final : public Pin {
 
 }  // namespace
 
-class DeferredGpu::Lane final : public DecodeLane {
+class DeferredGpu::Lane final : public device::DecodeLane {
  public:
   explicit Lane(DeferredGpu& gpu) : gpu_(gpu) {}
 
-  std::uint64_t work_size(Codec /*codec*/, const DecodeDemand& demand) const override {
+  std::uint64_t work_size(Codec /*codec*/, const device::DecodeDemand& demand) const override {
     return work_size_for(demand);
   }
-  std::unique_ptr<Fence> launch(const DecodeBatch& batch) override {
-    return gpu_.queue(Step::decode, {}, {}, Hurry::no, &batch);
+  std::unique_ptr<device::Fence> launch(const device::DecodeBatch& batch) override {
+    return gpu_.queue(Step::decode, {}, {}, device::CopyMode::async, &batch);
   }
 
  private:
   DeferredGpu& gpu_;
 };
 
-class DeferredGpu::Front final : public Device {
+class DeferredGpu::Front final : public device::Device {
  public:
   Front(DeferredGpu& gpu, DeviceId id) : gpu_(gpu), traits_{id, std::nullopt, {32 * KiB, 4}} {}
 
-  const DeviceTraits& traits() const override { return traits_; }
+  const device::DeviceTraits& traits() const override { return traits_; }
   Region allocate(std::uint64_t bytes) override { return gpu_.allocate(bytes, traits_.id); }
   std::uint64_t free_bytes() override {
     const std::lock_guard lock(gpu_.mutex_);
     return gpu_.faults_.capacity - gpu_.usage_.allocated;
   }
-  std::unique_ptr<Pin> pin(const Landing& memory) override { return gpu_.pin(memory); }
+  std::unique_ptr<device::Pin> pin(const device::BufferView& memory) override {
+    return gpu_.pin(memory);
+  }
   bool is_idle(void* stream) override {
     return stream == nullptr || static_cast<Stream*>(stream)->wait_for(std::chrono::seconds(0)) ==
                                     std::future_status::ready;
@@ -92,36 +103,43 @@ class DeferredGpu::Front final : public Device {
       ready();
     });
   }
-  std::unique_ptr<Fence> deliver(const Landing& source, const Cargo& cargo, Hurry hurry) override {
-    return gpu_.queue(Step::deliver, source, cargo, hurry);
+  std::unique_ptr<device::Fence> deliver(const device::BufferView& source,
+                                         const device::CopyList& list,
+                                         device::CopyMode mode) override {
+    return gpu_.queue(Step::deliver, source, list, mode);
   }
-  std::unique_ptr<Fence> collect(const Landing& target, const Cargo& cargo, Hurry hurry) override {
-    return gpu_.queue(Step::collect, target, cargo, hurry);
+  std::unique_ptr<device::Fence> collect(const device::BufferView& target,
+                                         const device::CopyList& list,
+                                         device::CopyMode mode) override {
+    return gpu_.queue(Step::collect, target, list, mode);
   }
-  std::unique_ptr<Fence> sum(const Cargo& cargo) override {
-    return gpu_.queue(Step::sum, {}, cargo, Hurry::no);
+  std::unique_ptr<device::Fence> sum(const device::CopyList& list) override {
+    return gpu_.queue(Step::sum, {}, list, device::CopyMode::async);
   }
-  std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* stream) override {
+  std::unique_ptr<device::Fence> capture(std::span<const device::Capture> captures,
+                                         void* stream) override {
     const Stream earlier = stream == nullptr ? Stream() : *static_cast<Stream*>(stream);
     return std::make_unique<FutureFence>(std::async(
         std::launch::async, [this, earlier, all = std::vector(captures.begin(), captures.end())] {
           if (earlier.valid()) earlier.wait();
-          for (const auto& [landing, pieces] : all) collect(landing, {pieces}, Hurry::yes);
+          for (const auto& [view, pieces] : all)
+            collect(view, {pieces}, device::CopyMode::blocking);
           return std::exception_ptr();
         }));
   }
-  std::unique_ptr<Fence> gather(std::span<const Gather> gathers, void* stream) override {
+  std::unique_ptr<device::Fence> gather(std::span<const device::Gather> gathers,
+                                        void* stream) override {
     const Stream earlier = stream == nullptr ? Stream() : *static_cast<Stream*>(stream);
     std::vector<std::function<void()>> calls;
-    for (const auto& [records, normals, lasts] : gathers) {
+    for (const auto& [records, normalizations, lasts] : gathers) {
       calls.emplace_back([this, how = records,
-                          own_normals = std::vector(normals.begin(), normals.end()),
+                          own_normals = std::vector(normalizations.begin(), normalizations.end()),
                           own_lasts = std::vector(lasts.begin(), lasts.end())] {
         gpu_.gather({how, own_normals, own_lasts});
       });
     }
     const auto queue = [this, calls] {
-      return gpu_.queue(Step::call, {}, {}, Hurry::no, nullptr, [calls] {
+      return gpu_.queue(Step::call, {}, {}, device::CopyMode::async, nullptr, [calls] {
         for (const auto& call : calls) call();
       });
     };
@@ -132,22 +150,22 @@ class DeferredGpu::Front final : public Device {
       return std::exception_ptr();
     }));
   }
-  std::unique_ptr<DecodeLane> open_decode_lane() override {
+  std::unique_ptr<device::DecodeLane> open_decode_lane() override {
     const std::lock_guard lock(gpu_.mutex_);
-    if (gpu_.faults_.has_no_decoder) throw Refusal({"no_nvcomp", "A test says so.", ""});
+    if (gpu_.faults_.has_no_decoder) throw RouteUnavailable({"no_nvcomp", "A test says so.", ""});
     return std::make_unique<Lane>(gpu_);
   }
 
  private:
   DeferredGpu& gpu_;
-  DeviceTraits traits_;
+  device::DeviceTraits traits_;
 };
 
 DeferredGpu::DeferredGpu(std::uint64_t seed)
     : memory_(sparse_memory(arena_size)),
       addresses_(arena_size, PROT_NONE, MAP_SHARED, memory_.get()),
       contents_(arena_size, PROT_READ | PROT_WRITE, MAP_SHARED, memory_.get()),
-      host_(open_host_device()),
+      host_(device::host::open_host_device()),
       random_(seed),
       thread_([this] { run(); }) {}
 
@@ -162,7 +180,7 @@ DeferredGpu::~DeferredGpu() {
   thread_.join();
 }
 
-std::unique_ptr<Device> DeferredGpu::open(DeviceId id) {
+std::unique_ptr<device::Device> DeferredGpu::open(DeviceId id) {
   return std::make_unique<Front>(*this, id);
 }
 
@@ -185,7 +203,7 @@ Region DeferredGpu::allocate(std::uint64_t bytes, DeviceId id) {
   std::byte* address = addresses_.bytes().data() + next_address_;
   next_address_ += align_up(bytes + 1, 256);
   allocations_[address] = bytes;
-  usage_.most_allocated = std::max(usage_.most_allocated, usage_.allocated += bytes);
+  usage_.peak_allocated = std::max(usage_.peak_allocated, usage_.allocated += bytes);
   std::shared_ptr<void> owner(address, [this, bytes](std::byte* freed) {
     const std::lock_guard freeing(mutex_);
     allocations_.erase(freed);
@@ -194,7 +212,7 @@ Region DeferredGpu::allocate(std::uint64_t bytes, DeviceId id) {
   return {address, bytes, id, std::move(owner)};
 }
 
-std::unique_ptr<Pin> DeferredGpu::pin(const Landing& memory) {
+std::unique_ptr<device::Pin> DeferredGpu::pin(const device::BufferView& memory) {
   std::unique_lock lock(mutex_);
   if (const auto hold = faults_.hold_mappings; memory.is_mapping && hold.valid()) {
     lock.unlock();
@@ -202,11 +220,11 @@ std::unique_ptr<Pin> DeferredGpu::pin(const Landing& memory) {
     lock.lock();
   }
   if (memory.is_mapping && faults_.refuse_mappings)
-    throw Refusal({"mapping_refused", "A test says so.", ""});
+    throw RouteUnavailable({"mapping_refused", "A test says so.", ""});
   if (!memory.is_mapping && faults_.refuse_slots)
-    throw Refusal({"pinning_refused", "A test says so.", ""});
+    throw RouteUnavailable({"pinning_refused", "A test says so.", ""});
   pins_[memory.bytes.data()] = memory.bytes.size();
-  usage_.most_pinned = std::max(usage_.most_pinned, usage_.pinned += memory.bytes.size());
+  usage_.peak_pinned = std::max(usage_.peak_pinned, usage_.pinned += memory.bytes.size());
   return std::make_unique<CallbackPin>([this, bytes = memory.bytes] {
     const std::lock_guard unpinning(mutex_);
     pins_.erase(bytes.data());
@@ -214,14 +232,16 @@ std::unique_ptr<Pin> DeferredGpu::pin(const Landing& memory) {
   });
 }
 
-std::unique_ptr<Fence> DeferredGpu::queue(Step step, const Landing& source, const Cargo& cargo,
-                                          Hurry hurry, const DecodeBatch* batch,
-                                          std::function<void()> call) {
+std::unique_ptr<device::Fence> DeferredGpu::queue(Step step, const device::BufferView& source,
+                                                  const device::CopyList& list,
+                                                  device::CopyMode mode,
+                                                  const device::DecodeBatch* batch,
+                                                  std::function<void()> call) {
   std::unique_lock lock(mutex_);
   waiting_.push_back({step,
                       source,
-                      {cargo.pieces.begin(), cargo.pieces.end()},
-                      cargo.segments,
+                      {list.pieces.begin(), list.pieces.end()},
+                      list.segments,
                       faults_.failing_delivery-- == 0,
                       batch,
                       std::move(call),
@@ -229,7 +249,7 @@ std::unique_ptr<Fence> DeferredGpu::queue(Step step, const Landing& source, cons
   ++usage_.unfinished;
   queued_.notify_one();
   auto fence = std::make_unique<FutureFence>(waiting_.back().done.get_future());
-  if (hurry != Hurry::yes) return fence;
+  if (mode != device::CopyMode::blocking) return fence;
   lock.unlock();
   fence->wait();
   return nullptr;
@@ -240,7 +260,7 @@ void DeferredGpu::run() {
     std::unique_lock lock(mutex_);
     queued_.wait(lock, [&] { return stopping_ || !waiting_.empty(); });
     if (waiting_.empty()) return;
-    // Lets others queue up, so that there is an order to upset.
+    // Lets other deliveries queue up, so that they can run out of order.
     queued_.wait_for(lock, std::chrono::microseconds(random_() % 300),
                      [&] { return waiting_.size() > 4; });
     std::swap(waiting_[random_() % waiting_.size()], waiting_.back());
@@ -276,18 +296,20 @@ void DeferredGpu::move(Delivery& delivery) {
   } else if (delivery.step != Step::sum) {
     EXPECT_TRUE(faults_.refuse_slots || within(pins_, source.data())) << "a slot is not pinned";
   }
-  for (Piece& piece : delivery.pieces) {
-    if (piece.is_filler()) continue;
+  for (device::Piece& piece : delivery.pieces) {
+    if (piece.is_checksum_only()) continue;
     EXPECT_TRUE(within(allocations_, piece.first_target())) << "a target was freed too early";
     piece.target = reveal(piece.target);
   }
-  const Cargo cargo{delivery.pieces, delivery.segments};
+  const device::CopyList list{delivery.pieces, delivery.segments};
   if (delivery.step == Step::sum) {
-    host_->sum(cargo);
+    host_->sum(list);
   } else if (delivery.step == Step::collect) {
-    host_->collect(delivery.source, cargo, Hurry::no);
+    host_->collect(delivery.source, list, device::CopyMode::async);
   } else {
-    host_->deliver(delivery.source, cargo, Hurry::no);
+    host_->deliver(delivery.source, list, device::CopyMode::async);
+    for (const device::Piece& piece : delivery.pieces)
+      to_device_address(piece.transform.overflow, contents_, reveal_offset());
     if (!delivery.source.is_mapping) std::memset(source.data(), 0xa5, source.size());
   }
 }
@@ -298,7 +320,7 @@ std::span<std::byte> DeferredGpu::reveal(const std::byte* address, std::size_t s
   return {reveal(const_cast<std::byte*>(address)), size};
 }
 
-void DeferredGpu::decode(const DecodeBatch& batch) {
+void DeferredGpu::decode(const device::DecodeBatch& batch) {
   const auto poison = [&](const std::byte* address, std::size_t size) {
     std::ranges::fill(reveal(address, size), std::byte{0xa5});
   };
@@ -310,42 +332,43 @@ void DeferredGpu::decode(const DecodeBatch& batch) {
   poison(batch.spare.data(), work_size_for(batch.demand));
   for (const auto& [stored, plain] : batch.planes) poison(plain.data(), plain.size());
   bool is_sound = !faults_.rejects_batches;
-  const auto compressor = make_compressor(batch.codec);
+  const auto compressor = codec::make_compressor(batch.codec);
   for (const auto& [stored, plain] : batch.planes) {
-    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(stored.data()) % frame_alignment, 0U);
-    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(plain.data()) % frame_alignment, 0U);
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(stored.data()) % codec::frame_alignment, 0U);
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(plain.data()) % codec::frame_alignment, 0U);
     is_sound = is_sound && compressor->decompress(reveal(stored.data(), stored.size()),
                                                   reveal(plain.data(), plain.size()));
   }
-  for (const MergeRun& run : batch.runs) merge(run);
+  for (const device::MergeRun& run : batch.runs) merge(run);
   for (const auto& [plain, pieces] : batch.deliveries) {
     ++usage_.unfused_chunks;
     Delivery rest{Step::deliver, plain, pieces};
     move(rest);
   }
-  if (!is_sound) throw Refusal(rejected_frames("The pretended GPU gave an error"));
+  if (!is_sound) throw RouteUnavailable(rejected_frames("The pretended GPU gave an error"));
 }
 
-void DeferredGpu::merge(const MergeRun& run) {
+void DeferredGpu::merge(const device::MergeRun& run) {
   const auto [from, to, from_width, to_width] = run.element;
   std::vector<std::byte> merged(std::size_t{run.count} * from_width);
-  PlaneStarts starts{};
+  codec::PlaneStarts starts{};
   for (unsigned k = 0; k < run.plane_count; ++k)
     starts.at(k) = reveal(run.planes[k], merged.size() / run.plane_count).data();
   if (run.plane_count == 1) {
     std::memcpy(merged.data(), starts[0], merged.size());
   } else {
     EXPECT_EQ(run.plane_count, from_width);
-    merge_planes(starts, run.plane_count, merged);
+    codec::merge_planes(starts, run.plane_count, merged);
   }
-  const Piece piece{.target = reveal(run.target, std::size_t{run.count} * to_width).data(),
-                    .transform = {from, to, nullptr, run.overflow},
-                    .count = from == to ? merged.size() : run.count};
-  host_->deliver({merged}, {{&piece, 1}}, Hurry::no);
+  const device::Piece piece{.target = reveal(run.target, std::size_t{run.count} * to_width).data(),
+                            .transform = {from, to, nullptr, run.overflow},
+                            .count = from == to ? merged.size() : run.count};
+  host_->deliver({merged}, {{&piece, 1}}, device::CopyMode::async);
+  to_device_address(run.overflow, contents_, reveal_offset());
 }
 
-void DeferredGpu::gather(Gather gather) {
-  RecordGather& how = gather.records;
+void DeferredGpu::gather(device::Gather gather) {
+  device::RecordGather& how = gather.records;
   how.ring = reveal(how.ring, how.capacity * how.elements * how.element.from_width).data();
   how.target = reveal(how.target, how.count * how.elements * how.element.to_width).data();
   host_->gather({&gather, 1}, nullptr);

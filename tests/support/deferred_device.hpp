@@ -13,9 +13,9 @@
 #include <random>
 #include <thread>
 
-#include "decode_batch.hpp"
-#include "handles.hpp"
-#include "record_gather.hpp"
+#include "device/decode_batch.hpp"
+#include "device/record_gather.hpp"
+#include "util/handles.hpp"
 
 namespace headrace::test {
 
@@ -28,8 +28,8 @@ class DeferredGpu {
   struct Usage {
     std::uint64_t allocated = 0;
     std::uint64_t pinned = 0;
-    std::uint64_t most_allocated = 0;
-    std::uint64_t most_pinned = 0;
+    std::uint64_t peak_allocated = 0;
+    std::uint64_t peak_pinned = 0;
     std::size_t unfinished = 0;  ///< Deliveries.
     std::size_t batches = 0;
     std::size_t largest_batch = 0;  ///< In chunks.
@@ -52,7 +52,7 @@ class DeferredGpu {
   DeferredGpu& operator=(const DeferredGpu&) = delete;
   ~DeferredGpu();
 
-  std::unique_ptr<Device> open(DeviceId id);
+  std::unique_ptr<device::Device> open(DeviceId id);
   /// Where the host can reach a device address.
   std::byte* reveal(std::byte* address) const;
   std::ptrdiff_t reveal_offset() const {
@@ -68,32 +68,34 @@ class DeferredGpu {
   enum class Step : std::uint8_t { deliver, collect, sum, decode, call };
   struct Delivery {
     Step step = Step::deliver;
-    Landing source;
-    std::vector<Piece> pieces;
-    std::span<Segment> segments;
+    device::BufferView source;
+    std::vector<device::Piece> pieces;
+    std::span<device::Segment> segments;
     bool fails = false;
-    const DecodeBatch* batch = nullptr;
+    const device::DecodeBatch* batch = nullptr;
     std::function<void()> call;
     std::promise<std::exception_ptr> done;
   };
 
   Region allocate(std::uint64_t bytes, DeviceId id);
-  std::unique_ptr<Pin> pin(const Landing& memory);
-  std::unique_ptr<Fence> queue(Step step, const Landing& source, const Cargo& cargo, Hurry hurry,
-                               const DecodeBatch* batch = nullptr, std::function<void()> call = {});
+  std::unique_ptr<device::Pin> pin(const device::BufferView& memory);
+  std::unique_ptr<device::Fence> queue(Step step, const device::BufferView& source,
+                                       const device::CopyList& list, device::CopyMode mode,
+                                       const device::DecodeBatch* batch = nullptr,
+                                       std::function<void()> call = {});
   void run();
   void perform(Delivery& delivery);
   void move(Delivery& delivery);
-  void decode(const DecodeBatch& batch);
-  void merge(const MergeRun& run);
-  void gather(Gather gather);
+  void decode(const device::DecodeBatch& batch);
+  void merge(const device::MergeRun& run);
+  void gather(device::Gather gather);
   /// Fails the test unless all of it is allocated.
   std::span<std::byte> reveal(const std::byte* address, std::size_t size) const;
 
   const Descriptor memory_;
   const Mapping addresses_;  // no access
   const Mapping contents_;   // the same pages, readable and writable
-  const std::unique_ptr<Device> host_;
+  const std::unique_ptr<device::Device> host_;
 
   mutable std::mutex mutex_;
   std::condition_variable queued_;

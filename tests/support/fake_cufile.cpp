@@ -13,9 +13,9 @@
 #include <string>
 #include <vector>
 
-#include "abi.hpp"
+#include "storage/cufile/abi.hpp"
 
-using namespace headrace::cufile;
+using namespace headrace::storage::cufile;
 
 namespace {
 
@@ -62,7 +62,7 @@ ssize_t move(bool writes, void* handle, void* base, std::size_t size, off_t offs
     return fake.failure > 5000 ? -fake.failure : -1;
   }
   std::byte* memory = static_cast<std::byte*>(base) + skip + fake.reveal;
-  size = std::min(size, fake.most_bytes);
+  size = std::min(size, fake.max_bytes);
   const int fd = *static_cast<int*>(handle);
   if (writes && (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDONLY) return -invalid_open_flag;
   const ssize_t count = writes ? pwrite(fd, memory, size, offset) : pread(fd, memory, size, offset);

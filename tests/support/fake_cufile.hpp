@@ -20,7 +20,7 @@ struct FakeCuFile {
   int last_failing_call = never;
   int failure = 0;  ///< An errno, or one of cuFile's codes.
   int register_code = 0;
-  std::size_t most_bytes = std::numeric_limits<std::size_t>::max();
+  std::size_t max_bytes = std::numeric_limits<std::size_t>::max();
   bool counts_both = false;
   bool refuses_stats = false;
   bool closes_stdin = false;

@@ -6,9 +6,9 @@
 
 #include <cstring>
 
-#include "gpu.hpp"
-#include "host_device.hpp"
-#include "remote_space.hpp"
+#include "device/gpu.hpp"
+#include "device/host/host_device.hpp"
+#include "storage/backend.hpp"
 
 namespace headrace::test {
 namespace {
@@ -21,13 +21,12 @@ void copy_by_gpu(void* to, const void* from, std::size_t size) {
   ASSERT_EQ(cudaStreamSynchronize(nullptr), cudaSuccess);
 }
 
-Stream scribble_by_gpu(const Region& region, std::function<void()>& dawdle) {
+Stream scribble_by_gpu(const Region& region, std::function<void()>& delay) {
   cudaStream_t stream = nullptr;
   EXPECT_EQ(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaSuccess);
-  EXPECT_EQ(
-      cudaLaunchHostFunc(
-          stream, [](void* call) { (*static_cast<std::function<void()>*>(call))(); }, &dawdle),
-      cudaSuccess);
+  EXPECT_EQ(cudaLaunchHostFunc(
+                stream, [](void* call) { (*static_cast<std::function<void()>*>(call))(); }, &delay),
+            cudaSuccess);
   EXPECT_EQ(cudaMemsetAsync(region.data, scribble, region.size, stream), cudaSuccess);
   return stream;
 }
@@ -38,9 +37,7 @@ void finish_on_gpu(Stream stream) {
 }
 #else
 void copy_by_gpu(void* /*to*/, const void* /*from*/, std::size_t /*size*/) { std::abort(); }
-Stream scribble_by_gpu(const Region& /*region*/, std::function<void()>& /*dawdle*/) {
-  std::abort();
-}
+Stream scribble_by_gpu(const Region& /*region*/, std::function<void()>& /*delay*/) { std::abort(); }
 void finish_on_gpu(Stream /*stream*/) { std::abort(); }
 #endif
 
@@ -56,27 +53,29 @@ void Rig::SetUp() {
 
 void Rig::TearDown() { finish_scribbling(); }
 
-std::unique_ptr<Device> Rig::open_device(std::uint64_t slot_size) {
-  if (GetParam() == Hardware::host) return open_host_device();
-  return GetParam() == Hardware::deferred ? deferred.open(device_id()) : open_gpu(0, slot_size);
+std::unique_ptr<device::Device> Rig::open_device(std::uint64_t slot_size) {
+  if (GetParam() == Hardware::host) return device::host::open_host_device();
+  return GetParam() == Hardware::deferred ? deferred.open(device_id())
+                                          : device::open_gpu(0, slot_size);
 }
 
 LoadOptions Rig::options(std::optional<Route> require) {
-  const OpenFile open_file = [this, cufile = std::make_shared<CuFileEngine>(settings, root)](
-                                 const fs::path& path, Opening opening) {
-    return open_faulty_store(path, faults, opening, cufile);
-  };
-  Backends backends{
-      open_file,
+  const storage::OpenFile open_file =
+      [this, cufile = std::make_shared<storage::cufile::CuFileEngine>(settings, root)](
+          const fs::path& path, storage::Opening opening) {
+        return open_faulty_store(path, faults, opening, cufile);
+      };
+  engine::Platform platform{
+      storage::make_storage(settings, open_file),
       [this](DeviceId id) {
-        return id.is_host() ? open_host_device() : open_device(slot_size(settings));
+        return id.is_host() ? device::host::open_host_device()
+                            : open_device(device::slot_size(settings));
       },
-      [this] { return CpuAllowance{{}, cores, cores}; },
-      make_remote_space(settings, open_file),
+      [this] { return node::CpuAllowance{{}, cores, cores}; },
   };
   return {.device = device_id(),
           .require = require,
-          .engine = Runtime::make_engine(settings, std::move(backends))};
+          .engine = Runtime::make_engine(settings, std::move(platform))};
 }
 
 Region Rig::upload(const Bytes& bytes) {
@@ -109,10 +108,10 @@ Bytes Rig::download(const Region& region) {
 }
 
 Stream Rig::scribble_later(const Region& region) {
-  if (GetParam() == Hardware::gpu) return gpu_stream_ = scribble_by_gpu(region, dawdle_);
+  if (GetParam() == Hardware::gpu) return gpu_stream_ = scribble_by_gpu(region, wait_for_release_);
   scribbling_ =
       std::async(std::launch::async, [this, at = deferred.reveal(region.data), size = region.size] {
-        dawdle_();
+        wait_for_release_();
         std::memset(at, scribble, size);
       });
   return &scribbling_;

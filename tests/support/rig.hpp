@@ -4,8 +4,8 @@
 #include <semaphore>
 
 #include "deferred_device.hpp"
+#include "engine/runtime.hpp"
 #include "faulty_store.hpp"
-#include "runtime.hpp"
 #include "test_model.hpp"
 
 namespace headrace::test {
@@ -21,7 +21,7 @@ class Rig : public testing::TestWithParam<Hardware> {
   static DeviceId device_id() {
     return GetParam() == Hardware::host ? DeviceId() : DeviceId::cuda(0);
   }
-  std::unique_ptr<Device> open_device(std::uint64_t slot_size);
+  std::unique_ptr<device::Device> open_device(std::uint64_t slot_size);
   /// For a new engine made from `settings`, `cores` and `faults`.
   LoadOptions options(std::optional<Route> require = std::nullopt);
 
@@ -43,24 +43,26 @@ class Rig : public testing::TestWithParam<Hardware> {
   Folder folder;
   Random random{7};
   /// Small slots, so that small models take many.
-  Settings settings{.threads = 4,
-                    .pinned_budget = 2 * MiB,
-                    .chunk_size = 128 * KiB,
-                    .queue_depth = 4,
-                    .direct = false};
+  node::Settings settings{.threads = 4,
+                          .pinned_budget = 2 * MiB,
+                          .chunk_size = 128 * KiB,
+                          .queue_depth = 4,
+                          .direct = false};
   fs::path root = "/";  ///< Where cuFile's cheap checks look.
   unsigned cores = 4;
   StoreFaults faults;
   DeferredGpu deferred{11};
 
  private:
-  std::unique_ptr<Device> allocator_;
+  std::unique_ptr<device::Device> allocator_;
   DeferredGpu::Stream scribbling_;
   Stream gpu_stream_ = nullptr;
   std::chrono::milliseconds delay_{150};
   bool delay_held_ = false;
   std::binary_semaphore released_{0};
-  std::function<void()> dawdle_ = [this] { static_cast<void>(released_.try_acquire_for(delay_)); };
+  std::function<void()> wait_for_release_ = [this] {
+    static_cast<void>(released_.try_acquire_for(delay_));
+  };
 };
 
 inline constexpr std::array every_route{Route::staged, Route::cached, Route::mapped};

@@ -8,16 +8,16 @@
 #include <cmath>
 #include <fstream>
 
-#include "arithmetic.hpp"
-#include "convert.hpp"
-#include "handles.hpp"
+#include "device/convert.hpp"
+#include "util/arithmetic.hpp"
+#include "util/handles.hpp"
 
 namespace headrace::test {
 namespace {
 
 float decode(const char* at, DType dtype, DType to = DType::f32) {
   float value = 0;
-  visit_cast_source(dtype, to, [&]<class Format>(Format) {
+  device::visit_cast_source(dtype, to, [&]<class Format>(Format) {
     typename Format::Bits bits{};
     std::memcpy(&bits, at, sizeof bits);
     value = Format::decode(bits);
@@ -30,7 +30,7 @@ void append_converted(Bytes& out, const char* element, DType from, DType to) {
     out.append(element, bit_width(from) / 8);
     return;
   }
-  visit_cast_target(to, [&]<class Format>(Format) {
+  device::visit_cast_target(to, [&]<class Format>(Format) {
     const auto bits = Format::encode(decode(element, from, to));
     out.append(reinterpret_cast<const char*>(&bits), sizeof bits);
   });
@@ -70,8 +70,8 @@ fs::path Folder::write(const fs::path& name, const Bytes& content) const {
   return file;
 }
 
-std::uint64_t pick(Random& random, std::uint64_t least, std::uint64_t most) {
-  return least + random() % (most - least + 1);
+std::uint64_t pick(Random& random, std::uint64_t min, std::uint64_t max) {
+  return min + random() % (max - min + 1);
 }
 
 Bytes random_bytes(Random& random, std::uint64_t size) {
@@ -147,7 +147,7 @@ Bytes serialise(const TestModel& model) {
 Stored expected(const Stored& tensor, const std::vector<Slice>& slices,
                 std::optional<DType> dtype) {
   Stored result{tensor.info, {}};
-  if (dtype && is_cast_source(tensor.info.dtype)) result.info.dtype = *dtype;
+  if (dtype && device::is_cast_source(tensor.info.dtype)) result.info.dtype = *dtype;
   std::vector<std::uint64_t> elements{0};
   for (std::size_t d = 0; d < tensor.info.shape.size(); ++d) {
     const auto indices = indices_of(d < slices.size() ? slices[d] : Slice{}, tensor.info.shape[d]);

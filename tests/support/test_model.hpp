@@ -1,4 +1,4 @@
-// Random models on disk, and the plainest possible account of what loading them must give.
+// Random models on disk, and a simple reference for what loading them must give.
 #pragma once
 
 #include <gmock/gmock.h>
@@ -39,7 +39,7 @@ struct Stored {
 };
 using TestModel = std::vector<Stored>;
 
-std::uint64_t pick(Random& random, std::uint64_t least, std::uint64_t most);
+std::uint64_t pick(Random& random, std::uint64_t min, std::uint64_t max);
 Bytes random_bytes(Random& random, std::uint64_t size);
 Stored random_tensor(Random& random, TensorInfo info);
 /// Scalars, empty, small and large tensors of many dtypes, which leave each other misaligned.
@@ -52,7 +52,7 @@ std::vector<Slice> random_slices(Random& random, const Shape& shape);
 Bytes with_length(const std::string& header);
 Bytes serialise(const TestModel& model);
 
-/// The part of a tensor, converted if it is of floating point, one element at a time.
+/// A slice of a tensor, converted if it is of floating point, one element at a time.
 Stored expected(const Stored& tensor, const std::vector<Slice>& slices,
                 std::optional<DType> dtype = std::nullopt);
 

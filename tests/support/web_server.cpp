@@ -82,9 +82,9 @@ std::string WebServer::put(const std::string& path, Bytes content) {
   return url_ + path;
 }
 
-void WebServer::script(std::function<Mishap(unsigned)> mishap) {
+void WebServer::script(std::function<Fault(unsigned)> fault) {
   const std::lock_guard lock(mutex_);
-  mishap_ = std::move(mishap);
+  fault_ = std::move(fault);
   requests_ = 0;
 }
 
@@ -97,20 +97,20 @@ bool WebServer::serve_one(int socket) {
   Request request;
   if (!request.receive(socket)) return false;
   std::unique_lock lock(mutex_);
-  const Mishap mishap = mishap_ ? mishap_(requests_++) : Mishap::none;
-  if (mishap == Mishap::reset) return false;
-  if (mishap == Mishap::stall) return true;
-  Response response{mishap == Mishap::conflict ? 409 : 503};
-  if (mishap == Mishap::none || mishap == Mishap::cut) {
+  const Fault fault = fault_ ? fault_(requests_++) : Fault::none;
+  if (fault == Fault::reset) return false;
+  if (fault == Fault::stall) return true;
+  Response response{fault == Fault::conflict ? 409 : 503};
+  if (fault == Fault::none || fault == Fault::cut) {
     response = request.head.starts_with("GET") ? read_object(request) : write_object(request);
   }
   lock.unlock();
   send_all(socket, fmt::format("HTTP/1.1 {} X\r\n{}Content-Length: {}\r\n\r\n", response.status,
                                response.headers, response.body.size()));
-  if (mishap == Mishap::cut) response.body.resize(response.body.size() / 2);
+  if (fault == Fault::cut) response.body.resize(response.body.size() / 2);
   sent_bytes_ += response.body.size();
   send_all(socket, response.body);
-  return mishap != Mishap::cut;
+  return fault != Fault::cut;
 }
 
 WebServer::Response WebServer::read_object(const Request& request) {

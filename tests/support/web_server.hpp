@@ -7,8 +7,8 @@
 #include <mutex>
 #include <thread>
 
-#include "handles.hpp"
 #include "test_model.hpp"
+#include "util/handles.hpp"
 
 namespace headrace::test {
 
@@ -16,7 +16,7 @@ namespace headrace::test {
 /// It lets the sanitizers see the network's threads; the Python tests have the real servers.
 class WebServer {
  public:
-  enum class Mishap : std::uint8_t { none, unavailable, conflict, cut, reset, stall };
+  enum class Fault : std::uint8_t { none, unavailable, conflict, cut, reset, stall };
 
   WebServer();
   WebServer(const WebServer&) = delete;
@@ -24,10 +24,10 @@ class WebServer {
   ~WebServer();
 
   const std::string& url() const { return url_; }
-  /// Gives its URL. The path starts with a slash.
+  /// Stores an object, and returns its URL. The path starts with a slash.
   std::string put(const std::string& path, Bytes content);
-  /// Decides by a request's number, from 0 for the next.
-  void script(std::function<Mishap(unsigned)> mishap);
+  /// Sets the function that chooses each request's fault. The next request has the number 0.
+  void script(std::function<Fault(unsigned)> fault);
 
   std::uint64_t sent_bytes() const { return sent_bytes_; }
   std::size_t open_uploads();
@@ -50,7 +50,7 @@ class WebServer {
   std::mutex mutex_;                                           // guards the next five
   std::map<std::string, std::pair<unsigned, Bytes>> objects_;  // with their versions
   std::map<std::string, std::map<int, Bytes>> uploads_;
-  std::function<Mishap(unsigned)> mishap_;
+  std::function<Fault(unsigned)> fault_;
   unsigned requests_ = 0;
   unsigned versions_ = 0;
   std::list<Connection> connections_;

@@ -1,4 +1,4 @@
-"""What Headrace needs from a framework."""
+"""The interface of a framework adapter: how Headrace allocates, finds and orders its tensors."""
 
 import abc
 import contextlib
@@ -14,7 +14,7 @@ HOST = -1
 
 
 class View(NamedTuple):
-    """Where an existing tensor's elements lie."""
+    """The address and layout of an existing tensor's elements."""
 
     address: int
     dtype: str
@@ -23,7 +23,7 @@ class View(NamedTuple):
     ordinal: int
 
     def identity(self) -> str:
-        """Equal for tensors that are the same elements of the same memory."""
+        """A key that is equal for tensors that view the same elements of the same memory."""
         axes = [(n, step) if n > 1 else n for n, step in zip(self.shape, self.strides, strict=True)]
         return f"{self.ordinal} {self.address} {self.dtype} {axes}"
 
@@ -42,7 +42,7 @@ class Framework(abc.ABC):
 
     @classmethod
     def usual_device(cls) -> object:
-        """Where safetensors would put a tensor."""
+        """The device on which safetensors would put a tensor by default."""
         return "cpu"
 
     @classmethod  # noqa: B027 - most frameworks take any subclass for a dict
@@ -60,18 +60,18 @@ class Framework(abc.ABC):
         """The framework's dtype for a name in safetensors. Raises where it has none."""
 
     def expect(self, sizes: list[int]) -> None:  # noqa: B027 - it is only a hint
-        """Says that tensors of so many bytes are about to be allocated on a GPU."""
+        """Hints that tensors of these sizes in bytes are about to be allocated on a GPU."""
 
     def allocate(self, dtype: Any, shape: tuple[int, ...]) -> tuple[Any, int]:
         """A new dense tensor and its address. Raises MemoryError when the device is full."""
         raise ArgumentError("this framework's tensors cannot be filled in place")
 
     def reusable_bytes(self) -> int:
-        """What its allocator holds but does not use."""
+        """The bytes that the framework's allocator has cached but does not use."""
         return 0
 
     def adopt(self, filled: Any) -> Any:
-        """The framework's tensor for what a job has filled."""
+        """Wraps memory that Headrace has allocated and filled as the framework's tensor."""
         return filled
 
     def on_stream(self, stream: object) -> contextlib.AbstractContextManager[int]:
@@ -83,12 +83,12 @@ class Framework(abc.ABC):
 
     @classmethod
     def view(cls, tensor: Any) -> View:
-        """Raises ArgumentError if it cannot be filled."""
+        """The View of a tensor to load into. Raises ArgumentError if it cannot be written."""
         raise ArgumentError("it is immutable; use headrace.load")
 
     @classmethod
     def source(cls, tensor: Any) -> tuple[View, object]:
-        """Where its values can be read, and what keeps them there."""
+        """The View of a tensor to save, and an object that keeps that memory alive."""
         return cls.view(tensor), tensor
 
     @classmethod
@@ -98,7 +98,7 @@ class Framework(abc.ABC):
 
     @classmethod  # noqa: B027 - most frameworks keep no such record
     def mark_changed(cls, tensors: list[Any]) -> None:
-        """Tells the framework that these are being written in place."""
+        """Tells the framework that these tensors are being written in place."""
 
 
 def ordinal_of(device: object) -> int | None:
@@ -126,5 +126,5 @@ def stream_handle(stream: Any) -> int:
 
 
 def named_stream(stream: Any) -> int:
-    """The same, but cudaStreamLegacy for the default stream, since for host memory 0 means none."""
+    """Like `stream_handle`, but gives cudaStreamLegacy for 0, which on the host means no stream."""
     return stream_handle(stream) or 1

@@ -10,7 +10,7 @@ from .dtypes import COMMON_NAMES, stored_name
 
 # PyTorch counts pairs of these where safetensors counts single values.
 _F4_PAIR = getattr(torch, COMMON_NAMES["F4"], None)
-# PyTorch's allocator rounds every size to the first, and pools those up to the second apart.
+# PyTorch's allocator rounds sizes up to _ROUNDING, and has a separate pool up to _LARGEST_SMALL.
 _ROUNDING, _LARGEST_SMALL = 512, 1 << 20
 
 
@@ -27,8 +27,8 @@ class Torch(Framework):
         return dtype
 
     def expect(self, sizes: list[int]) -> None:
-        # Each cudaMalloc halts the copies to the GPU for a moment. So one segment goes into
-        # PyTorch's cache, from which it cuts the tensors.
+        # Each cudaMalloc briefly stalls the copies to the GPU. So allocate and free one large
+        # segment, from which PyTorch's caching allocator then cuts the tensors.
         large = [size + -size % _ROUNDING for size in sizes if size > _LARGEST_SMALL]
         with contextlib.suppress(RuntimeError):  # `allocate` reports what matters
             if len(large) > 1 and self._would_cut(sum(large)):
@@ -100,7 +100,7 @@ class Torch(Framework):
 
     @classmethod
     def mark_changed(cls, tensors: list[Any]) -> None:
-        # So that autograd refuses a backward pass that saved the old values.
+        # Makes autograd refuse a backward pass that saved the old values.
         for tensor in tensors:
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
@@ -127,7 +127,7 @@ def _unused(stats: dict[str, Any]) -> int:
 
 
 def stored_sizes(sizes: Sequence[int], dtype: torch.dtype) -> list[int]:
-    """A shape or an index, as safetensors counts."""
+    """Converts a PyTorch shape or index to the one in safetensors, which differs for F4."""
     return [*sizes[:-1], 2 * sizes[-1]] if dtype is _F4_PAIR and sizes else list(sizes)
 
 
@@ -152,7 +152,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[object, int]:
-    """Equal for tensors that share their memory."""
+    """A key that is equal for tensors that share their memory."""
     if not is_plain(tensor):
         return None, id(tensor)
     return tensor.device, tensor.untyped_storage().data_ptr()
@@ -168,7 +168,7 @@ def module_state(module: torch.nn.Module) -> tuple[dict[str, torch.Tensor], list
 
 
 def editing_prefixes(model: torch.nn.Module) -> list[str]:
-    """Of the names whose state is seen by code that may rename or change it as it is loaded."""
+    """The name prefixes of submodules whose own code may rename or change state during a load."""
 
     def foreign(methods: Iterable[Any]) -> bool:
         return any(not method.__module__.startswith("torch.nn.modules.") for method in methods)

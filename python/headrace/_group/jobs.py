@@ -10,25 +10,25 @@ import torch
 
 from .. import _frameworks, _native
 from .._arguments import Source, make_request, paths_of
-from .._cutouts import Cutout, from_native
 from .._errors import ArgumentError, MismatchError
 from .._frameworks.dtypes import stored_name
 from .._frameworks.torch import Torch
 from .._load_into import targets_of, views_of
 from .._module.prepare import Preparation
-from .._report import Report, parse_report
+from .._report import Report, merge_reports, report_from
+from .._slices import TensorSlice, from_native
 from . import plan
-from .places import DeviceMap, allocate, local_part
+from .collectives import Collectives
+from .places import DeviceMap, allocate, local_shard
 from .relay import Relay, Target
-from .team import Team
 
 
 @dataclasses.dataclass
-class _Share:
-    """What one rank brings to a load."""
+class _RankLoad:
+    """One rank's source, the slices that it wants, and the tensors that they fill."""
 
-    source: _native.OpenSource
-    cutouts: list[Cutout]
+    source: _native.ModelReader
+    slices: list[TensorSlice]
     tensors: Mapping[str, torch.Tensor]
     missing: list[str] = dataclasses.field(default_factory=list)
     unexpected: list[str] = dataclasses.field(default_factory=list)
@@ -43,25 +43,23 @@ def load(
     stream: object,
     **asked: Any,
 ) -> tuple[dict[str, Any], dict[str, str], Report]:
-    def prepare(team: Team, streams: contextlib.ExitStack) -> _Share:
+    def prepare(collectives: Collectives, streams: contextlib.ExitStack) -> _RankLoad:
         if _frameworks.named(framework) is not Torch:
             raise ArgumentError("a group or a map of devices needs framework='pt'")
         devices = DeviceMap(device)
-        team.gpu = devices.first_gpu()
+        collectives.gpu = devices.first_gpu()
         request = make_request(**asked)
         if dtype is not None:
             request.convert_to(stored_name(dtype))
-        opened = _native.OpenSource(paths_of(source), request)
-        cutouts = from_native(opened.select(request))
-        adapters = devices.place([cutout.name for cutout in cutouts])
+        opened = _native.ModelReader(paths_of(source), request)
+        slices = from_native(opened.select(request))
+        adapters = devices.place([each.name for each in slices])
         _switch_stream(streams, {each.ordinal for each in adapters}, stream)
-        tensors = {
-            each.name: allocate(on, each) for on, each in zip(adapters, cutouts, strict=True)
-        }
-        return _Share(opened, cutouts, tensors)
+        tensors = {each.name: allocate(on, each) for on, each in zip(adapters, slices, strict=True)}
+        return _RankLoad(opened, slices, tensors)
 
-    share, report = _run(Team(group), prepare, stream)
-    return dict(sorted(share.tensors.items())), share.source.metadata(), report
+    rank_load, report = _run(Collectives(group), prepare, stream)
+    return dict(sorted(rank_load.tensors.items())), rank_load.source.metadata(), report
 
 
 def load_into(
@@ -73,15 +71,15 @@ def load_into(
     stream: object,
     **asked: Any,
 ) -> Report:
-    def prepare(team: Team, streams: contextlib.ExitStack) -> _Share:
+    def prepare(collectives: Collectives, streams: contextlib.ExitStack) -> _RankLoad:
         targets = dict(targets_of(module_or_dict))
         for name, target in targets.items():
             if not isinstance(target, torch.Tensor):
                 raise ArgumentError(f"the target {name!r} must be PyTorch's, as the load is")
-            team.gpu = team.gpu or (target.device if target.is_cuda else None)
+            collectives.gpu = collectives.gpu or (target.device if target.is_cuda else None)
         if isinstance(asked["names"], Iterator):  # two requests take them
             asked["names"] = list(asked["names"])
-        opened = _native.OpenSource(paths_of(source), make_request(**asked))
+        opened = _native.ModelReader(paths_of(source), make_request(**asked))
         slices = dict(asked["slices"] or {})
         shapes = {name: shape for name, _, shape in opened.tensors()}
         if not isinstance(module_or_dict, Mapping):
@@ -89,25 +87,25 @@ def load_into(
             preparation = changes.enter_context(Preparation(module_or_dict))
             targets = preparation.complete(targets, shapes, selected, device, stream)
             for name, target in targets.items():
-                team.gpu = team.gpu or (target.device if target.is_cuda else None)
+                collectives.gpu = collectives.gpu or (target.device if target.is_cuda else None)
                 if target.is_meta and name not in selected:
                     targets[name] = torch.empty(0, device="cpu")  # it only counts as missing
         filled = {id(target) for name, target in targets.items() if name in shapes}
-        # A rank's part of a tied DTensor may be empty, and then has no memory to show the tie.
+        # A rank's shard of a tied DTensor may be empty, and then has no memory to show the tie.
         targets = {k: v for k, v in targets.items() if k in shapes or id(v) not in filled}
         for name in [name for name, target in targets.items() if _frameworks.is_dtensor(target)]:
             if name in slices:
                 raise ArgumentError(f"the target {name!r} is a DTensor, which has its own slice")
-            targets[name], part = local_part(name, targets[name], shapes.get(name))
-            slices |= {name: part} if name in shapes else {}
+            targets[name], shard = local_shard(name, targets[name], shapes.get(name))
+            slices |= {name: shard} if name in shapes else {}
         views, _ = views_of(targets)
         asked["slices"] = slices
-        cutouts, missing, unexpected = opened.match(views, make_request(**asked), bool(strict))
+        matched, missing, unexpected = opened.match(views, make_request(**asked), bool(strict))
         _switch_stream(streams, {view.ordinal for view in views.values()}, stream)
-        return _Share(opened, from_native(cutouts), targets, missing, unexpected)
+        return _RankLoad(opened, from_native(matched), targets, missing, unexpected)
 
     with contextlib.ExitStack() as changes:
-        return _run(Team(group), prepare, stream)[1]
+        return _run(Collectives(group), prepare, stream)[1]
 
 
 def _switch_stream(streams: contextlib.ExitStack, ordinals: set[int], stream: object) -> None:
@@ -119,55 +117,58 @@ def _switch_stream(streams: contextlib.ExitStack, ordinals: set[int], stream: ob
 
 
 def _run(
-    team: Team, prepare: Callable[[Team, contextlib.ExitStack], _Share], stream: object
-) -> tuple[_Share, Report]:
+    collectives: Collectives,
+    prepare: Callable[[Collectives, contextlib.ExitStack], _RankLoad],
+    stream: object,
+) -> tuple[_RankLoad, Report]:
     with contextlib.ExitStack() as streams:
         own = None
-        with team.attempt():
-            share = prepare(team, streams)
-            own = share.source.fingerprint() if team.size > 1 else 0, share.cutouts
-        fingerprints, wants = zip(*team.gather(own), strict=True)
+        with collectives.attempt():
+            rank_load = prepare(collectives, streams)
+            own = rank_load.source.fingerprint() if collectives.size > 1 else 0, rank_load.slices
+        fingerprints, wanted_by_rank = zip(*collectives.gather(own), strict=True)
         if len(set(fingerprints)) > 1:
             others = [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]
             raise MismatchError(
                 f"the group's ranks {others} have another source than its rank 0; all must load "
                 "the same files, and at the same paths unless those have checksums"
             )
-        Torch.mark_changed([share.tensors[cutout.name] for cutout in share.cutouts])
+        Torch.mark_changed([rank_load.tensors[each.name] for each in rank_load.slices])
         targets = {
-            name: Target(share.tensors[name].detach(), box) for name, _, box in share.cutouts
+            name: Target(rank_load.tensors[name].detach(), box) for name, _, box in rank_load.slices
         }
-        relay = Relay(share.source, targets, team, stream)
-        relay.run(_rounds(share, wants))
-    return share, _report(share, relay.received)
+        relay = Relay(rank_load.source, targets, collectives, stream)
+        relay.run(_rounds(rank_load, wanted_by_rank))
+    return rank_load, _report(rank_load, relay)
 
 
-def _rounds(share: _Share, wants: Any) -> Iterator[list[plan.Parcel]]:
-    names = [name for name, _, _ in share.source.tensors()]
-    # One rank starts all at once, so that its devices fill side by side.
-    return plan.rounds(wants, names, plan.ROUND_BYTES if len(wants) > 1 else sys.maxsize)
+def _rounds(rank_load: _RankLoad, wanted_by_rank: Any) -> Iterator[list[plan.ReadTask]]:
+    names = [name for name, _, _ in rank_load.source.tensors()]
+    # One rank starts all at once, so that its devices fill in parallel.
+    return plan.rounds(
+        wanted_by_rank, names, plan.ROUND_BYTES if len(wanted_by_rank) > 1 else sys.maxsize
+    )
 
 
-def _report(share: _Share, received: int) -> Report:
-    """What this rank read for itself is counted to the routes as all that it read was."""
-    report = parse_report(share.source.report())
-    delivered = sum(cutout.bytes for cutout in share.cutouts)
-
-    def scaled(counts: dict[str, int]) -> dict[str, int]:
-        result, before, total = {}, 0, 0
-        for key, count in counts.items():
-            total += count
-            reached = total * (delivered - received) // report.bytes
-            result[key], before = reached - before, reached
-        return {key: count for key, count in result.items() if count}
-
-    devices = {str(share.tensors[cutout.name].device) for cutout in share.cutouts}
+def _report(rank_load: _RankLoad, relay: Relay) -> Report:
+    # Reads that this rank keeps only a slice of count as relayed, not by their own routes. They add
+    # their bytes from storage and their reasons, and ran during the same time as the others.
+    sliced = dataclasses.replace(
+        report_from(relay.sliced_reads.report()),
+        bytes=0,
+        routes={},
+        decoded={},
+        seconds=0.0,
+        cpu_seconds=0.0,
+        verified=True,
+    )
+    report = merge_reports([report_from(rank_load.source.report()), sliced])
+    devices = {str(rank_load.tensors[each.name].device) for each in rank_load.slices}
     return dataclasses.replace(
         report,
-        bytes=delivered,
-        routes=scaled(report.routes) | ({"relayed": received} if received else {}),
-        decoded=scaled(report.decoded),
+        bytes=report.bytes + relay.relayed_bytes,
+        routes=report.routes | ({"relayed": relay.relayed_bytes} if relay.relayed_bytes else {}),
         device=",".join(sorted(devices)),
-        missing=share.missing,
-        unexpected=share.unexpected,
+        missing=rank_load.missing,
+        unexpected=rank_load.unexpected,
     )

@@ -1,4 +1,4 @@
-"""Which part of a tensor a rank holds, on which device, and the memory for it."""
+"""Which slice of a tensor a rank holds, on which device, and the memory for it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,24 +7,26 @@ import torch
 
 from .. import _native
 from .._arguments import text_of
-from .._cutouts import Cutout
 from .._errors import ArgumentError, MismatchError, OutOfMemoryError
 from .._frameworks.torch import Torch, stored_sizes
+from .._slices import TensorSlice
 
 
-def allocate(adapter: Torch, cutout: Cutout) -> Any:
+def allocate(adapter: Torch, tensor_slice: TensorSlice) -> Any:
     try:
-        return adapter.allocate(adapter.native_dtype(cutout.dtype), cutout.shape)[0]
+        return adapter.allocate(adapter.native_dtype(tensor_slice.dtype), tensor_slice.shape)[0]
     except MemoryError:
-        raise OutOfMemoryError(f"tensor {cutout.name!r} does not fit on its device") from None
+        raise OutOfMemoryError(f"tensor {tensor_slice.name!r} does not fit on its device") from None
     except ArgumentError as error:
         raise ArgumentError(
-            f"tensor {cutout.name!r} ({cutout.dtype}) cannot be made: {error}"
+            f"tensor {tensor_slice.name!r} ({tensor_slice.dtype}) cannot be made: {error}"
         ) from None
 
 
-def local_part(name: str, whole: Any, stored: list[int] | None) -> tuple[torch.Tensor, list[slice]]:
-    """The memory of this rank's part of a DTensor, and where that lies in the stored tensor."""
+def local_shard(
+    name: str, whole: Any, stored: list[int] | None
+) -> tuple[torch.Tensor, list[slice]]:
+    """The memory of this rank's shard of a DTensor, and where that lies in the stored tensor."""
     from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 
     if any(placement.is_partial() for placement in whole.placements):

@@ -1,4 +1,8 @@
-"""Which rank reads which rows, for whom, and when. Every rank works out the same plan."""
+"""The plan of a group's load: which rank reads which rows, for whom, and when.
+
+A task is one read by one rank. A round is a set of tasks that one all-to-all exchange completes.
+Every rank computes the same plan.
+"""
 
 import bisect
 import collections
@@ -6,120 +10,125 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from .._cutouts import Box, Cutout
+from .._slices import Box, TensorSlice
 
 ROUND_BYTES = 128 << 20  #: The most that a rank reads, sends or receives in one round.
-LEAST_SHARE = 2 << 20
+MIN_TASK_BYTES = 2 << 20
 
-Takers = Mapping[Box, Sequence[int]]
+Receivers = Mapping[Box, Sequence[int]]  #: The ranks that want each box.
 
 
-class Parcel(NamedTuple):
+class ReadTask(NamedTuple):
     """What one rank reads, and the ranks that get each box within it."""
 
-    cutout: Cutout
-    takers: Takers
+    tensor_slice: TensorSlice
+    receivers: Receivers
     reader: int
 
     @property
     def is_private(self) -> bool:
-        return len(self.takers) == 1 and len(self.takers[self.cutout.box]) == 1
+        """Whether only the reader wants it, so that nothing is relayed."""
+        return len(self.receivers) == 1 and len(self.receivers[self.tensor_slice.box]) == 1
 
 
 def rounds(
-    wants: Sequence[Sequence[Cutout]], names: Sequence[str], round_bytes: int = ROUND_BYTES
-) -> Iterator[list[Parcel]]:
-    """`wants` are by rank, and `names` in file order."""
-    share = min(round_bytes, max(LEAST_SHARE, round_bytes // len(wants)))
-    queues = _assign(_cut(wants, names, share), len(wants), share)
+    wanted_by_rank: Sequence[Sequence[TensorSlice]],
+    names: Sequence[str],
+    round_bytes: int = ROUND_BYTES,
+) -> Iterator[list[ReadTask]]:
+    """The tasks of each round. `names` are the model's tensors, in file order."""
+    task_bytes = min(round_bytes, max(MIN_TASK_BYTES, round_bytes // len(wanted_by_rank)))
+    queues = _assign(_split(wanted_by_rank, names, task_bytes), len(wanted_by_rank), task_bytes)
     while queues := [queue for queue in queues if queue]:
-        parcels: list[Parcel] = []
+        tasks: list[ReadTask] = []
         used = collections.Counter[tuple[str, int]]()
         # The readers take turns, so that all read at once wherever their rows lie in the files.
         turns = collections.deque(queues)
         while turns:
             queue = turns.popleft()
-            needs = _needs(queue[0])
-            if all(not used[key] or used[key] + size <= round_bytes for key, size in needs.items()):
-                used.update(needs)
-                parcels.append(queue.popleft())
+            costs = _costs(queue[0])
+            if all(not used[key] or used[key] + size <= round_bytes for key, size in costs.items()):
+                used.update(costs)
+                tasks.append(queue.popleft())
                 turns.extend([queue] if queue else [])
-        yield parcels
+        yield tasks
 
 
 def _assign(
-    cuts: Iterator[tuple[Cutout, Takers]], size: int, share: int
-) -> list[collections.deque[Parcel]]:
-    """Each goes to the one of its takers that has least to read."""
-    queues = [collections.deque[Parcel]() for _ in range(size)]
+    splits: Iterator[tuple[TensorSlice, Receivers]], size: int, task_bytes: int
+) -> list[collections.deque[ReadTask]]:
+    """Gives each task to the one of its receivers that has least to read so far."""
+    queues = [collections.deque[ReadTask]() for _ in range(size)]
     totals, run, reader = [0] * size, 0, 0
-    for cutout, takers in cuts:
-        ranks = sorted(itertools.chain(*takers.values()))
+    for tensor_slice, receivers in splits:
+        ranks = sorted(itertools.chain(*receivers.values()))
         # Small neighbours stay with one rank, which can join their reads.
-        if run >= share // 2 or reader not in ranks:
+        if run >= task_bytes // 2 or reader not in ranks:
             reader, run = min(ranks, key=totals.__getitem__), 0
-        queues[reader].append(Parcel(cutout, takers, reader))
-        totals[reader] += cutout.bytes
-        run += cutout.bytes
+        queues[reader].append(ReadTask(tensor_slice, receivers, reader))
+        totals[reader] += tensor_slice.bytes
+        run += tensor_slice.bytes
     return queues
 
 
-def _needs(parcel: Parcel) -> dict[tuple[str, int], int]:
+def _costs(task: ReadTask) -> dict[tuple[str, int], int]:
     received: dict[tuple[str, int], int] = {}
-    for box, ranks in parcel.takers.items():
-        size = parcel.cutout._replace(box=box).bytes
-        received |= {("receives", rank): size for rank in ranks if rank != parcel.reader}
-    sent = {("sends", parcel.reader): sum(received.values())} if received else {}
-    return {("reads", parcel.reader): parcel.cutout.bytes} | sent | received
+    for box, ranks in task.receivers.items():
+        size = task.tensor_slice._replace(box=box).bytes
+        received |= {("receives", rank): size for rank in ranks if rank != task.reader}
+    sent = {("sends", task.reader): sum(received.values())} if received else {}
+    return {("reads", task.reader): task.tensor_slice.bytes} | sent | received
 
 
 def index_within(box: Box, outer: Box) -> tuple[slice, ...]:
-    """Of a box in a tensor that holds `outer`."""
+    """The index that selects `box` from a tensor that holds the elements of `outer`."""
     return tuple(
         slice(whole.index(axis[0]), whole.index(axis[-1]) + 1, max(1, axis.step // whole.step))
         for axis, whole in zip(box, outer, strict=True)
     )
 
 
-def _cut(
-    wants: Sequence[Sequence[Cutout]], names: Sequence[str], share: int
-) -> Iterator[tuple[Cutout, Takers]]:
+def _split(
+    wanted_by_rank: Sequence[Sequence[TensorSlice]], names: Sequence[str], task_bytes: int
+) -> Iterator[tuple[TensorSlice, Receivers]]:
     wanted: dict[str, dict[str, dict[Box, list[int]]]] = {name: {} for name in names}
-    for rank, cutouts in enumerate(wants):
-        for name, dtype, box in cutouts:
+    for rank, slices in enumerate(wanted_by_rank):
+        for name, dtype, box in slices:
             if all(box):
                 wanted[name].setdefault(dtype, {}).setdefault(box, []).append(rank)
     for name, by_dtype in wanted.items():
-        for dtype, takers in by_dtype.items():
-            first = Cutout(name, dtype, next(iter(takers)))
+        for dtype, receivers in by_dtype.items():
+            first = TensorSlice(name, dtype, next(iter(receivers)))
             if first.bits < 8:  # PyTorch cannot index such elements
-                for box, ranks in takers.items():
-                    yield from ((Cutout(name, dtype, box), {box: [rank]}) for rank in ranks)
+                for box, ranks in receivers.items():
+                    yield from ((TensorSlice(name, dtype, box), {box: [rank]}) for rank in ranks)
             elif not first.box:
-                yield first, takers
+                yield first, receivers
             else:
-                yield from _cut_rows(first, takers, share)
+                yield from _split_rows(first, receivers, task_bytes)
 
 
-def _cut_rows(tensor: Cutout, takers: Takers, share: int) -> Iterator[tuple[Cutout, Takers]]:
-    edges = sorted({edge for box in takers for edge in (box[0][0], box[0][-1] + 1)})
+def _split_rows(
+    tensor: TensorSlice, receivers: Receivers, task_bytes: int
+) -> Iterator[tuple[TensorSlice, Receivers]]:
+    edges = sorted({edge for box in receivers for edge in (box[0][0], box[0][-1] + 1)})
     bands: list[list[Box]] = [[] for _ in edges[1:]]
-    for box in takers:
+    for box in receivers:
         for band in bands[bisect.bisect_left(edges, box[0][0]) : bisect.bisect(edges, box[0][-1])]:
             band.append(box)
     for (begin, end), boxes in zip(itertools.pairwise(edges), bands, strict=True):
         if not boxes:
             continue
         row_bytes = tensor._replace(box=_bounding(boxes)[1:]).bytes
-        step = max(1, share // row_bytes)
+        step = max(1, task_bytes // row_bytes)
         for first in range(begin, end, step):
-            parts: dict[Box, list[int]] = {}
+            band_receivers: dict[Box, list[int]] = {}
             for box in boxes:
                 bounds = (bisect.bisect_left(box[0], at) for at in (first, min(end, first + step)))
                 if rows := box[0][slice(*bounds)]:
-                    parts.setdefault((rows, *box[1:]), []).extend(takers[box])
-            if parts:
-                yield tensor._replace(box=_bounding(list(parts))), parts
+                    band_receivers.setdefault((rows, *box[1:]), []).extend(receivers[box])
+            if band_receivers:
+                yield tensor._replace(box=_bounding(list(band_receivers))), band_receivers
 
 
 def _bounding(boxes: Sequence[Box]) -> Box:

@@ -31,7 +31,7 @@ def is_transformers_model(module: nn.Module) -> bool:
 
 
 def is_uninitialized(model: nn.Module) -> bool:
-    """Whether nothing has written to most of its weights, as after `to_empty()`.
+    """Whether nothing has written to most of a model's weights, as after `to_empty()`.
 
     PyTorch counts in-place writes, and layers initialize their weights in place. A deep copy also
     has a count of zero, so this alone must not refuse a load.
@@ -45,7 +45,7 @@ def is_uninitialized(model: nn.Module) -> bool:
 
 
 def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.Tensor]]:
-    """The buffers that lack their values, each with those on the host. It changes nothing.
+    """The buffers that lack their values, each with those values on the host. Changes nothing.
 
     Raises for buffers that lack values and cannot be computed. Buffers on the meta device count
     only with `is_meta`, which says that the load gives the model its memory.
@@ -70,9 +70,9 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
         and (each.tensor.is_meta or (is_empty and _looks_empty(each.tensor, model)))
     ]
     if lacking:
-        shown = ", ".join(map(repr, lacking[:8])) + (" and more" if len(lacking) > 8 else "")
+        listed = ", ".join(map(repr, lacking[:8])) + (" and more" if len(lacking) > 8 else "")
         raise MismatchError(
-            f"the buffers {shown} have no values, and no file fills them, as they are not "
+            f"the buffers {listed} have no values, and no file fills them, as they are not "
             "persistent; set them before the load, in place if they have memory, or build the "
             "module with accelerate.init_empty_weights(), which keeps its buffers"
         )
@@ -95,7 +95,7 @@ def _is_unwritten(tensor: torch.Tensor) -> bool:
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """Its first elements, on the host."""
+    """A tensor's first elements, on the host."""
     tensor = tensor.detach()
     while tensor.ndim > 1 and tensor.numel() > _SAMPLE:
         tensor = tensor[0]
@@ -103,7 +103,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _holds_garbage(tensor: torch.Tensor) -> bool:
-    """Whether it has NaNs or subnormal numbers, as pointers and integers in reused memory give."""
+    """Whether a tensor has NaNs or subnormal numbers, as reused memory often does."""
     if tensor.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
         return False
     sizes = _sample(tensor).double().abs()

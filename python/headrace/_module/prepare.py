@@ -1,4 +1,4 @@
-"""Gives a module the memory, ties and buffers that it lacks, for the time of a load and after."""
+"""Gives a module the memory, ties and buffers that it lacks, so that a load can fill it."""
 
 import collections
 import warnings
@@ -13,7 +13,7 @@ from .buffers import Buffer, is_transformers_model, is_uninitialized, missing_va
 
 
 def needs_stored_names(model: nn.Module, state: Mapping[str, torch.Tensor]) -> bool:
-    """Whether its Preparation depends on what the source holds."""
+    """Whether the model's Preparation depends on which names the source holds."""
     return any(each.is_meta for each in state.values()) or any(_broken_ties(model, state))
 
 
@@ -29,7 +29,7 @@ def refuse_lost_ties(model: nn.Module) -> None:
 class Preparation:
     """A context manager around a load. If the load fails, it puts the meta tensors back.
 
-    Tensors that have memory are repaired at once and for good: even a failed load counts as a
+    Tensors that have memory are repaired at once and permanently: even a failed load counts as a
     write to the weights, after which `is_uninitialized` would no longer tell.
     """
 
@@ -77,7 +77,8 @@ class Preparation:
     ) -> dict[str, torch.Tensor]:
         """Restores lost ties, and gives memory to the meta tensors that have a selected name.
 
-        `state` is the model's own part of its state_dict. The result is that, afterwards.
+        `state` has the state_dict's entries that are the model's own tensors. The result has the
+        same names, with the tensors that the model then holds.
         """
         state = dict(state)
         ties = [

@@ -1,4 +1,7 @@
-"""The kinds of value that a state may hold, other than tensors."""
+"""The kinds of value that a state may hold, other than tensors.
+
+A node is the JSON value that stands for one value of the state.
+"""
 
 import base64
 import collections
@@ -52,12 +55,12 @@ def new_mapping(node: dict[str, Any], current: Any) -> Any:
 
 
 def loaded_type(module: str, name: str) -> Any:
-    """For isinstance. It matches nothing where the module has not been imported."""
+    """A type for isinstance, which matches nothing if its module has not been imported."""
     return getattr(sys.modules.get(module), name, ())
 
 
-def pack_leaf(value: Any) -> Any:
-    """Its node, or NotImplemented."""
+def encode_leaf(value: Any) -> Any:
+    """The node for a value that holds no others, or NotImplemented for any other value."""
     kind = type(value)
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
@@ -124,7 +127,7 @@ class Stateful(NamedTuple):
 
 
 def stateful(value: Any) -> Stateful | None:
-    """How to get and set the state of a module, an optimizer, a random generator or their like."""
+    """How to get and set the state of a module, an optimizer, a random generator or the like."""
     if type(value) in _NEVER_STATEFUL or isinstance(value, type):
         return None
     # A dict that offers its keys as attributes may answer to any name.

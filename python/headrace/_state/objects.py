@@ -1,4 +1,4 @@
-"""How far an object's own tensors may be filled, and what it can be seen to refuse beforehand."""
+"""Which tensors of an object a restore may fill in place, and which states the object refuses."""
 
 import enum
 import sys
@@ -7,17 +7,17 @@ from typing import Any
 
 from .kinds import loaded_type
 
-_LIKE_THEIR_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+_PARAMETER_SHAPED = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 
 
 class Owner(enum.Enum):
-    """Whose state is being walked."""
+    """Whose state a value belongs to, which decides how the value is restored."""
 
     USER = enum.auto()  # its containers change in place, and each tensor must be filled
     MODULE = enum.auto()  # it must have the saved keys, and each tensor must be filled
     OPTIMIZER = enum.auto()  # its tensors are filled where they fit
     HOOKED_MODULE = enum.auto()  # it gets new tensors, which it copies into its own
-    # Its tensors are all new: a loader may clear its own first, or have lent ones from elsewhere.
+    # Any other object gets new tensors: its loader may clear its own first, or they may be shared.
     OBJECT = enum.auto()
 
     @property
@@ -58,10 +58,10 @@ def optimizer_casts(optimizer: Any, saved: Mapping[str, Any]) -> Iterator[tuple[
     preserves = getattr(sys.modules["torch.optim.optimizer"], "_preserve_state_dtype_on_load", None)
     if not _has_stock_loader(optimizer) or (preserves and preserves.get()):
         return
-    for group, its_saved in zip(
+    for group, saved_group in zip(
         optimizer.param_groups, saved.get("param_groups", ()), strict=False
     ):
-        for parameter, number in zip(group["params"], its_saved.get("params", ()), strict=False):
+        for parameter, number in zip(group["params"], saved_group.get("params", ()), strict=False):
             if parameter.is_floating_point():
                 for name, value in saved.get("state", {}).get(number, {}).items():
                     if name != "step":
@@ -76,7 +76,7 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def optimizer_misfit(optimizer: Any, saved: Mapping[str, Any]) -> str | None:
+def optimizer_mismatch(optimizer: Any, saved: Mapping[str, Any]) -> str | None:
     """Why a stock optimizer cannot take this state, whose tensors need not be filled yet."""
     groups = [group["params"] for group in optimizer.param_groups]
     numbers = [group.get("params", ()) for group in saved.get("param_groups", ())]
@@ -85,11 +85,11 @@ def optimizer_misfit(optimizer: Any, saved: Mapping[str, Any]) -> str | None:
         return f"its groups have {now} parameters, but had {then}"
     if not type(optimizer).__module__.startswith("torch.optim."):
         return None
-    for group, its_numbers in zip(groups, numbers, strict=True):
-        for parameter, number in zip(group, its_numbers, strict=True):
+    for group, group_numbers in zip(groups, numbers, strict=True):
+        for parameter, number in zip(group, group_numbers, strict=True):
             if isinstance(parameter, loaded_type("torch.nn", "UninitializedParameter")):
                 continue
-            for name in _LIKE_THEIR_PARAMETER:
+            for name in _PARAMETER_SHAPED:
                 shape = getattr(saved["state"].get(number, {}).get(name), "shape", parameter.shape)
                 if shape != parameter.shape:
                     return f"parameter {number} has shape {[*parameter.shape]}, but had {[*shape]}"

@@ -13,22 +13,24 @@ from .objects import Owner
 
 
 class Targets:
+    """Chooses a target for each saved tensor: the state's own tensor, or else a new one."""
+
     def __init__(self, stored: Iterable[tuple[str, str, list[int]]], stream: object) -> None:
-        #: One load fills each name once, so a name that has several targets takes several.
+        #: One fill has one target for each name, so a name with several targets needs more rounds.
         self.rounds: list[dict[str, Any]] = []
-        #: A stored tensor's name and another dtype that it will be converted to, by anyone.
+        #: Each stored tensor that the fill or an object's loader will convert, with its new dtype.
         self.conversions: set[tuple[str, str]] = set()
         self._stored = {name: (dtype, shape) for name, dtype, shape in stored}
         self._stream = stream
         self._uses: collections.Counter[str] = collections.Counter()  # targets for each name
         self._tied: dict[str, str] = {}  # the name for each of the state's tensors, by identity
-        self._filled: set[str] = set()  # the identities of those that are filled in place
-        self._gpus: list[int] = []  # that those are on
+        self._filled: set[str] = set()  # the identities of the tensors filled in place
+        self._gpus: list[int] = []  # the GPUs of those tensors
         self._new: dict[tuple[str, type[Framework], str], Any] = {}
         self._sources: dict[int, str] = {}  # the name that fills each target, by the target's id
 
     def plan(self, current: Any, node: dict[str, Any], owner: Owner) -> Callable[[], Any]:
-        """Takes `current` for a target, or else a new one. The result gives it once it is full."""
+        """Makes `current` or a new tensor the target. The result returns it once it is filled."""
         name = node["tensor"]
         if name not in self._stored:
             raise MismatchError("the checkpoint lacks its tensor")
@@ -103,7 +105,7 @@ class Targets:
         self._sources[id(tensor)] = name
 
     def _allocate(self, name: str, framework: type[Framework], dtype: str, saved_on: int) -> Any:
-        # Another rank may have saved it, so the GPUs in use now count for more than its number.
+        # Another rank may have saved the tensor, so a GPU in use now is preferred to the saved one.
         gpu = saved_on if saved_on in self._gpus else next(iter(self._gpus), None)
         try:
             adapter = framework(gpu if saved_on != HOST and framework.allocates else "cpu")

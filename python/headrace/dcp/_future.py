@@ -14,8 +14,10 @@ from .._pending import fail_at_exit
 
 
 class _WatchedFuture(Future[Any]):
-    """Sees its exception being set and read. Overriding `result` would miss a caller that was
-    already waiting in it when the future was found."""
+    """A future that notices when its exception is set and when it is read.
+
+    Overriding `result` would miss a caller that was already waiting when the future was found.
+    """
 
     folder: str
     failure: _native.Save | None = None
@@ -42,7 +44,7 @@ def watch_async_save(folder: bytes) -> None:
             task_module = module
         elif future := getattr(frame.f_locals.get("self"), "future", None):
             if type(future) is Future and task_module.startswith("torch.distributed.checkpoint"):
-                vars(future)["folder"] = os.fsdecode(_native.shown(folder))
+                vars(future)["folder"] = os.fsdecode(_native.redacted(folder))
                 future.__class__ = _WatchedFuture
             return
         frame = frame.f_back

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from .._errors import ArgumentError, FormatError
-from .._state.merge import Merge
-from .._state.pack import pack
+from .._state.encode import encode_state
+from .._state.restore import StateRestorer
 
 _PLANNER = "dcp.planner"
 _VALUE = "dcp.value."
 
 
-def describe(values: Mapping[str, bytes], planner_data: Any) -> dict[str, str]:
-    text, sources = pack(planner_data)
+def to_metadata(values: Mapping[str, bytes], planner_data: Any) -> dict[str, str]:
+    text, sources = encode_state(planner_data)
     if sources.views:
         raise ArgumentError("the planner's own data holds tensors, which cannot be saved")
     encoded = {_VALUE + name: base64.b64encode(data).decode() for name, data in values.items()}
@@ -49,4 +49,4 @@ def without_code(data: bytes, name: str, source: str) -> bytes:
 
 
 def planner_data_in(metadata: Mapping[str, str], source: str) -> Any:
-    return Merge(source, []).plan(None, metadata.get(_PLANNER, "null"))()
+    return StateRestorer(source, []).plan(None, metadata.get(_PLANNER, "null"))()

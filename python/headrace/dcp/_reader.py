@@ -1,4 +1,7 @@
+"""Reading a checkpoint for torch.distributed.checkpoint."""
+
 import collections
+import dataclasses
 import io
 import os
 from typing import Any
@@ -18,13 +21,13 @@ from torch.futures import Future
 
 from .. import _native
 from .._arguments import Path, Slices, Verify, make_request, path_of
-from .._cutouts import Box, Cutout, to_native
 from .._engine import Engine
 from .._errors import ArgumentError, Error, MismatchError
 from .._frameworks.base import View
 from .._frameworks.torch import Torch, native_sizes, stored_sizes
 from .._load_into import fill
-from .._report import Report, combined, parse_report, warn_about
+from .._report import Report, merge_reports, report_from, warn_about
+from .._slices import Box, TensorSlice, to_native
 from . import _manifest
 
 
@@ -54,8 +57,8 @@ class Reader(StorageReader):
         self._engine = engine
         self._values: dict[str, bytes] = {}
         self._failure: Error | None = None
-        self._opened: _native.OpenSource | None = None  # from its description until it is read
-        #: What this rank read in its last load.
+        self._opened: _native.ModelReader | None = None  # from read_metadata until read_data
+        #: The report of this rank's last load.
         self.report: Report | None = None
 
     @classmethod
@@ -87,14 +90,14 @@ class Reader(StorageReader):
             verify=self._verify, require=None, engine=self._engine, names=names, slices=slices
         )
 
-    def _shown(self) -> str:
-        return os.fsdecode(_native.shown(self._source))
+    def _name(self) -> str:
+        return os.fsdecode(_native.redacted(self._source))
 
-    def _open(self) -> tuple[_native.OpenSource, bool]:
+    def _open(self) -> tuple[_native.ModelReader, bool]:
         """The source, and whether it was opened by a manifest."""
         request = self._request()
         manifest = _native.find_manifest(self._source, request)
-        return _native.OpenSource([manifest or self._source], request), manifest is not None
+        return _native.ModelReader([manifest or self._source], request), manifest is not None
 
     def _describe(self) -> Metadata:
         source, has_manifest = self._open()
@@ -106,10 +109,10 @@ class Reader(StorageReader):
         for name, stored, shape in tensors:
             dtype = host.native_dtype(stored)
             size = torch.Size(native_sizes(shape, dtype))
-            # As one chunk: the engine finds the pieces that a box needs, faster than the planner.
+            # As one chunk: the engine finds the tiles that a box needs, faster than the planner.
             whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
             entries[name] = TensorStorageMetadata(TensorProperties(dtype), size, [whole])
-        paths = _manifest.planner_data_in(metadata, self._shown())
+        paths = _manifest.planner_data_in(metadata, self._name())
         return Metadata(entries, planner_data=paths)
 
     def set_up_storage_reader(
@@ -143,7 +146,7 @@ class Reader(StorageReader):
         elif items:
             for item in items:
                 self._read_one(source, item, planner)
-            self.report = warn_about(parse_report(source.report()))
+            self.report = warn_about(report_from(source.report()))
         for item, value in values:
             planner.load_bytes(item, io.BytesIO(value))
         done: Future[None] = Future()
@@ -154,15 +157,15 @@ class Reader(StorageReader):
         name = item.storage_index.fqn
         if isinstance(getattr(planner, "state_dict", {}).get(item.dest_index.fqn), torch.Tensor):
             raise MismatchError(
-                f"{self._shown()}: {name!r} is a tensor in the state, but was not saved as one"
+                f"{self._name()}: {name!r} is a tensor in the state, but was not saved as one"
             )
         data = self._values[name]
-        return _manifest.without_code(data, name, self._shown()) if self._weights_only else data
+        return _manifest.without_code(data, name, self._name()) if self._weights_only else data
 
     def _read_in_rounds(
-        self, source: _native.OpenSource, items: list[ReadItem], planner: LoadPlanner
+        self, source: _native.ModelReader, items: list[ReadItem], planner: LoadPlanner
     ) -> None:
-        """A round has at most one box of each tensor."""
+        """Reads the items in rounds, each of which has at most one box of each tensor."""
         rounds: dict[int, list[ReadItem]] = collections.defaultdict(list)
         boxes: collections.Counter[str] = collections.Counter()
         for item in items:
@@ -172,7 +175,7 @@ class Reader(StorageReader):
             self._read_round(source, each, planner)
 
     def _read_round(
-        self, source: _native.OpenSource, items: list[ReadItem], planner: LoadPlanner
+        self, source: _native.ModelReader, items: list[ReadItem], planner: LoadPlanner
     ) -> None:
         targets = {item.storage_index.fqn: planner.resolve_tensor(item).detach() for item in items}
         slices = {
@@ -183,18 +186,19 @@ class Reader(StorageReader):
         report = warn_about(
             fill(targets, request, self._stream, lambda views: source.fill(views, request))
         )
-        self.report = combined([report] if self.report is None else [self.report, report])
+        report = dataclasses.replace(report, unexpected=[])  # other rounds and ranks read those
+        self.report = report if self.report is None else merge_reports([self.report, report])
         for item, target in zip(items, targets.values(), strict=True):
             planner.commit_tensor(item, target)
 
-    def _read_one(self, source: _native.OpenSource, item: ReadItem, planner: LoadPlanner) -> None:
-        """Unlike a round, this takes no longer when the checkpoint has more tensors."""
+    def _read_one(self, source: _native.ModelReader, item: ReadItem, planner: LoadPlanner) -> None:
+        """Reads one item. Unlike a round, its cost does not grow with the number of tensors."""
         name, target = item.storage_index.fqn, planner.resolve_tensor(item).detach()
         request = self._request()
 
-        def read(views: dict[str, View]) -> str:
-            cutout = Cutout(name, views[name].dtype, _box_of(item, target))
-            source.start_into(to_native([cutout]), [views[name]], request, target).wait()
+        def read(views: dict[str, View]) -> _native.Report:
+            tensor_slice = TensorSlice(name, views[name].dtype, _box_of(item, target))
+            source.start_into(to_native([tensor_slice]), [views[name]], request, target).wait()
             return source.report()
 
         fill({name: target}, request, self._stream, read)

@@ -1,0 +1,36 @@
+// Running a save, either on the calling thread or in the background.
+//
+// A save turns its tensors into SaveTensors (save_tensor.hpp). A background save first copies them
+// into a Snapshot (snapshot.hpp). Saves take turns in the SaveQueue (save_queue.hpp). Each then
+// calls its SaveFunction, which adds files to a Commit (commit.hpp), writes them (writer.hpp) and
+// publishes them. save.cpp has the SaveFunctions for models, checkpoints.cpp that for the steps of
+// a run, and ranks.cpp that for a checkpoint of many ranks.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/writer.hpp"
+#include "headrace/save.hpp"
+
+namespace headrace::checkpoint {
+
+/// Writes the tensors and commits them. It may run after the call that made it has returned.
+using SaveFunction = std::function<void(const std::vector<SaveTensor>&, const WriteContext&)>;
+
+/// Saves on this thread, after all saves that are under way. `destination` is the file or folder
+/// that the user named, and must be absolute. `stream` is used instead of the options' stream.
+Report run_save(const storage::Location& destination, const std::vector<SaveTensor>& tensors,
+                const SaveOptions& options, std::optional<Stream> stream,
+                const SaveFunction& write);
+
+/// Takes a snapshot, and saves it on a new thread. It blocks until earlier saves to `destination`
+/// have ended, and until any tensors that do not fit in the snapshot have been written.
+Save start_save(const storage::Location& destination, std::vector<SaveTensor> tensors,
+                const SaveOptions& options, SaveFunction write);
+
+/// The options' metadata, checked, and without Headrace's own entries from an earlier file.
+Metadata metadata_to_save(const SaveOptions& options);
+
+}  // namespace headrace::checkpoint

@@ -1,0 +1,154 @@
+#include "checkpoint/step_sweep.hpp"
+
+#include <algorithm>
+#include <ranges>
+
+#include "format/manifest.hpp"
+#include "format/names.hpp"
+#include "model/model_reader.hpp"
+#include "util/error.hpp"
+
+namespace headrace::checkpoint {
+namespace {
+
+// A save reads the headers of at most this many kept steps, so a large `keep` costs it no more.
+constexpr std::uint64_t max_inspected_steps = 8;
+
+// Whether a shard lacks a valid header, which is written last. One that cannot be read at all does
+// not count, since it may be on an unmounted drive.
+bool is_unfinished(const storage::Location& shard, storage::Backend& storage) {
+  try {
+    const model::Shard opened(storage.open(shard, storage::Opening::immutable), Verify::always);
+    return false;
+  } catch (const Error& error) {
+    return is_damage(error) &&
+           (error.kind() == ErrorKind::format || error.kind() == ErrorKind::checksum);
+  }
+}
+
+SweepPlan plan_step_sweep(const StepFolder& step, storage::Backend& storage) {
+  SweepPlan plan{step.folder};
+  FileNames unmarked;  // version 1 had no markers, so only a shard's header shows if it is finished
+  for (const auto& [name, generation] : step.generations) {
+    const FileNames shards(generation.shards.begin(), generation.shards.end());
+    const std::string uncommitted = format::uncommitted_marker_name(name);
+    if (generation.has_damaged_marker && !generation.is_live)
+      plan.markers[format::damaged_marker_name(name)] = shards;
+    if (generation.is_live) {
+      plan.live.insert(shards.begin(), shards.end());
+      if (generation.has_uncommitted_marker) plan.markers[uncommitted] = {};
+    } else if (generation.has_uncommitted_marker) {
+      // The marker is a candidate too, since a running save may have written no shard yet.
+      plan.candidates.insert(uncommitted);
+      (plan.markers[uncommitted] = shards).insert(uncommitted);
+    } else if (step.state != StepState::committed) {
+      if (format::commit_order_of(name) != 0) continue;  // the step has lost its manifest
+      unmarked.insert(shards.begin(), shards.end());
+    }
+    plan.candidates.insert(shards.begin(), shards.end());
+  }
+  plan.must_stay = [unmarked, &step, &storage](const std::string& name) {
+    return unmarked.contains(name) && !is_unfinished(step.folder / name, storage);
+  };
+  return plan;
+}
+
+void sweep_step(const StepFolder& step, Commit& commit) {
+  // Without a readable manifest nothing can be removed, which matters only if something is left.
+  const bool needs_no_sweep = step.state == StepState::committed && step.generations.size() < 2;
+  if (step.is_link || (step.failure && needs_no_sweep)) return;
+  if (step.failure) std::rethrow_exception(step.failure);
+  commit.sweep(plan_step_sweep(step, commit.storage()));
+  if (step.state != StepState::committed) commit.storage().remove_empty_folder(step.folder);
+}
+
+// The step's folder stays if the user keeps a file in it.
+void remove_step(const StepFolder& step, Commit& commit) {
+  storage::Backend& storage = commit.storage();
+  if (step.is_link) return storage.remove(step.folder);
+  FileNames shards;
+  FileNames markers;
+  for (const auto& [name, generation] : step.generations) {
+    if (!generation.is_live && generation.has_uncommitted_marker) continue;  // of another save
+    commit.write_marker(step.folder / format::uncommitted_marker_name(name));
+    shards.insert(generation.shards.begin(), generation.shards.end());
+    markers.insert(format::uncommitted_marker_name(name));
+    if (generation.has_damaged_marker) markers.insert(format::damaged_marker_name(name));
+  }
+  storage.remove(step.folder / format::manifest_name);
+  commit.remove(step.folder, shards, markers);
+  storage.remove_empty_folder(step.folder);
+}
+
+bool is_known_damaged(const StepFolder& step) {
+  return step.failure || std::ranges::any_of(step.generations, [](const auto& each) {
+           return each.second.is_live &&
+                  (each.second.has_damaged_marker || each.second.shards.empty());
+         });
+}
+
+// Finds a damaged manifest and a missing or truncated shard, but reads no tensor.
+bool has_valid_headers(const StepFolder& step, Runtime& runtime) {
+  try {
+    model::ModelReader(step.folder / format::manifest_name, runtime, {.verify = Verify::always})
+        .open_all();
+    return true;
+  } catch (const Error& error) {
+    if (is_damage(error)) record_damage(step, true, runtime.storage());
+    return false;
+  }
+}
+
+// Calls `action` for every step, even if it fails for some, and then throws the last failure.
+void try_each(const auto& steps, const auto& action) {
+  std::exception_ptr failure;
+  for (const StepFolder& step : steps) {
+    try {
+      action(step);
+    } catch (const Error&) {
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace
+
+void record_damage(const StepFolder& step, bool is_damaged, storage::Backend& storage) {
+  for (const auto& [name, generation] : step.generations) {
+    if (step.is_link || !generation.is_live || generation.has_damaged_marker == is_damaged)
+      continue;
+    const storage::Location marker = step.folder / format::damaged_marker_name(name);
+    try {
+      is_damaged ? storage.create_empty(marker) : storage.remove(marker);
+    } catch (const Error&) {
+      return;  // a read-only run must still restore
+    }
+  }
+}
+
+void sweep_steps(const std::vector<StepFolder>& steps, Commit& commit) {
+  try_each(steps, [&](const StepFolder& step) { sweep_step(step, commit); });
+}
+
+void drop_old_steps(const std::vector<StepFolder>& earlier, std::uint64_t saved, std::uint64_t keep,
+                    Commit& commit, Runtime& runtime) {
+  const auto is_droppable = [&](const StepFolder& step) {
+    return step.state == StepState::committed && step.number < saved;
+  };
+  if (std::cmp_less(std::ranges::count_if(earlier, is_droppable), keep)) return;
+  std::uint64_t kept = 1;
+  try_each(std::views::reverse(earlier), [&](const StepFolder& step) {
+    if (!is_droppable(step)) return;
+    if (kept >= keep) {
+      // In a bucket, or by hand, the step may have been replaced or removed since the listing.
+      const StepFolder now = read_step(step.folder.parent(), step.number, runtime.storage());
+      if (is_droppable(now) && now.commit_order == step.commit_order) remove_step(now, commit);
+    } else if (!step.is_stale && !is_known_damaged(step) &&
+               (kept > max_inspected_steps || has_valid_headers(step, runtime))) {
+      ++kept;
+    }
+  });
+}
+
+}  // namespace headrace::checkpoint

@@ -1,0 +1,207 @@
+#include "checkpoint/writer.hpp"
+
+#include <algorithm>
+#include <climits>
+#include <deque>
+
+#include "checkpoint/packer.hpp"
+#include "engine/piece_iterator.hpp"
+#include "engine/transfer.hpp"
+#include "format/digest.hpp"
+#include "format/safetensors/new_header.hpp"
+#include "util/cancel.hpp"
+#include "util/reason.hpp"
+
+namespace headrace::checkpoint {
+namespace {
+
+// An open file takes two descriptors.
+constexpr std::size_t max_open_shards = 32;
+// An upload keeps a part or two in memory until its header is known.
+constexpr std::size_t max_open_uploads = 8;
+
+// Stores the checksums of one tensor's blocks as they are computed.
+class ChecksumRecorder final : public device::BlockSums {
+ public:
+  ChecksumRecorder(Extent tensor, format::Checksums& checksums, std::size_t first_sum)
+      : device::BlockSums(tensor, checksums.block_size),
+        sums_(std::span(checksums.sums).subspan(first_sum)) {}
+
+ private:
+  void on_block(std::uint64_t number, std::uint32_t crc) override { sums_[number] = crc; }
+
+  const std::span<std::uint32_t> sums_;
+};
+
+// A buffer in host memory that stands for a range of a file, so that writing tensors to it gathers
+// them into the buffer.
+class MemoryStore final : public storage::Store {
+ public:
+  explicit MemoryStore(const device::BufferView& buffer)
+      : buffer_(buffer),
+        traits_{.name = "memory", .size = buffer.offset + buffer.bytes.size(), .in_memory = true} {}
+
+  const storage::StoreTraits& traits() const override { return traits_; }
+  void read(std::uint64_t offset, std::span<std::byte> out) override {
+    std::ranges::copy(buffer_.between(offset, offset + out.size()), out.begin());
+  }
+  void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
+    std::ranges::copy(bytes, buffer_.between(offset, offset + bytes.size()).begin());
+  }
+  SharedReason dma_refusal(Direction /*direction*/) override { return share(packed_reason()); }
+
+ private:
+  const device::BufferView buffer_;
+  const storage::StoreTraits traits_;
+};
+
+// Sorts a shard's tensors into file order. Wider elements go first, which aligns all of them.
+// Tensors that share a transfer are adjacent, so that few blocks of the file are written by two
+// transfers. An upload keeps such a block, of several megabytes, in memory.
+format::safetensors::NewHeader lay_out_shard(NewShard& shard) {
+  std::ranges::stable_sort(
+      shard.tensors, {}, [is_upload = shard.location.is_remote()](const SaveTensor* tensor) {
+        const int width = static_cast<int>(std::max(8U, bit_width(tensor->info.dtype)));
+        // A snapshot leaves an empty tensor on its device, and that must not change the file.
+        if (tensor->pieces.empty()) return std::tuple(-width, INT_MIN, false);
+        return std::tuple(-width, tensor->device.ordinal(), is_upload && tensor->is_source);
+      });
+  std::vector<TensorInfo> infos;
+  infos.reserve(shard.tensors.size());
+  for (const SaveTensor* tensor : shard.tensors) infos.push_back(tensor->info);
+  return format::safetensors::NewHeader(infos, shard.metadata);
+}
+
+class ShardWriter {
+ public:
+  ShardWriter(NewShard& shard, const Runtime& runtime)
+      : shard_(shard),
+        header_(lay_out_shard(shard)),
+        store_(runtime.open(shard.location, storage::Opening::write_once)) {}
+
+  storage::Store& store() const { return *store_; }
+  void reserve() { store_->reserve({0, header_.file_size()}); }
+
+  codec::Framing framing() const {
+    const auto& entries = header_.entries();
+    codec::Framing framing(entries.empty() ? header_.file_size() : entries[0].offset);
+    for (const SaveTensor* tensor : shard_.tensors) framing.add(tensor->info);
+    return framing;
+  }
+
+  /// The pieces to write, by their device's ordinal: of the tensors whose `is_source` equals
+  /// `of_sources`, or of all if that is unset. Each tensor may be taken once.
+  std::map<int, std::vector<device::Piece>> take_pieces(std::optional<bool> of_sources) {
+    std::map<int, std::vector<device::Piece>> pieces;
+    for (std::size_t i = 0; i < shard_.tensors.size(); ++i) {
+      const SaveTensor& tensor = *shard_.tensors[i];
+      if (tensor.is_source != of_sources.value_or(tensor.is_source) || tensor.pieces.empty())
+        continue;
+      const auto [offset, first_sum] = header_.entries()[i];
+      ChecksumRecorder& recorder = recorders_.emplace_back(Extent{offset, tensor.info.bytes()},
+                                                           header_.checksums(), first_sum);
+      for (device::Piece piece : tensor.pieces) {
+        piece.origin += offset;
+        piece.sums = &recorder;
+        pieces[tensor.device.ordinal()].push_back(std::move(piece));
+      }
+    }
+    return pieces;
+  }
+
+  /// The header with its checksums and digest. All the tensors must have been read.
+  std::string final_header() {
+    for (const ChecksumRecorder& recorder : recorders_) recorder.check_complete();
+    std::string text = header_.text();
+    shard_.digest = format::write_digest(text);
+    return text;
+  }
+
+ private:
+  NewShard& shard_;
+  format::safetensors::NewHeader header_;
+  const std::unique_ptr<storage::Store> store_;
+  std::deque<ChecksumRecorder> recorders_;
+};
+
+void write_tensors(std::deque<ShardWriter>& files, bool of_sources, const WriteContext& context) {
+  std::map<int, engine::Transfer> transfers;
+  const engine::TransferConfig config{Direction::write, context.require, context.stream};
+  for (ShardWriter& file : files) {
+    for (const auto& [ordinal, pieces] : file.take_pieces(of_sources)) {
+      engine::Pipeline& pipeline = context.runtime.pipeline(DeviceId::from_ordinal(ordinal));
+      engine::Transfer& transfer =
+          transfers.try_emplace(ordinal, pipeline, context.report_builder, config).first->second;
+      transfer.admit(file.store());
+      transfer.add(file.store(), pieces);
+    }
+  }
+  for (auto& [ordinal, transfer] : transfers) transfer.wait();
+}
+
+void write_plain(std::deque<ShardWriter>& files, bool are_last, const WriteContext& context) {
+  for (ShardWriter& file : files) file.reserve();
+  // The caller's own memory goes first, since the caller may be waiting to reuse it.
+  write_tensors(files, true, context);
+  if (are_last && context.on_sources_read) context.on_sources_read();
+  write_tensors(files, false, context);
+}
+
+// Tensors are written into the packer's buffers as they would be into a file, so they may have any
+// device and any strides.
+void pack_tensors(ShardWriter& file, Codec codec, const WriteContext& context) {
+  const auto pieces = file.take_pieces(std::nullopt);
+  std::map<engine::Pipeline*, engine::PieceIterator> iterators;
+  for (const auto& [ordinal, on_device] : pieces) {
+    engine::Pipeline& pipeline = context.runtime.pipeline(DeviceId::from_ordinal(ordinal));
+    iterators.try_emplace(&pipeline, on_device, UINT64_MAX, pipeline.sizing().slot_size);
+  }
+  engine::ReportBuilder gathered;
+  const engine::TransferConfig config{.direction = Direction::write,
+                                      .require = Route::cached,
+                                      .stream = context.stream,
+                                      .reaches_storage = false};
+  const auto start_read = [&](const device::BufferView& buffer, PackReads& reads) {
+    reads.store = std::make_unique<MemoryStore>(buffer);
+    for (auto& [pipeline, iterator] : iterators) {
+      std::vector<device::Piece> taken;
+      iterator.take(taken, buffer.offset, buffer.offset + buffer.bytes.size());
+      if (taken.empty()) continue;
+      engine::Transfer& transfer = reads.transfers.emplace_back(*pipeline, gathered, config);
+      transfer.admit(*reads.store);
+      transfer.add(*reads.store, taken);
+    }
+  };
+  write_packed({file.framing(), start_read, [&] { return file.final_header(); }}, codec,
+               file.store(), context);
+  for (const Reason& reason : gathered.report().fallbacks) context.report_builder.fallback(reason);
+}
+
+}  // namespace
+
+void write_shards(std::span<NewShard> shards, const WriteContext& context) {
+  while (!shards.empty()) {
+    std::deque<ShardWriter> files;
+    const bool are_remote = shards.front().location.is_remote();
+    const std::size_t max_open = are_remote ? max_open_uploads : max_open_shards;
+    for (; !shards.empty() && files.size() < max_open; shards = shards.subspan(1)) {
+      files.emplace_back(shards.front(), context.runtime);
+    }
+    if (context.codec) {
+      for (ShardWriter& file : files) pack_tensors(file, *context.codec, context);
+      if (shards.empty() && context.on_sources_read) context.on_sources_read();
+    } else {
+      write_plain(files, shards.empty(), context);
+    }
+    storage::for_each_file(are_remote, files.size(), [&](std::size_t i) {
+      if (!context.codec) {
+        const std::string text = files[i].final_header();
+        files[i].store().write(0, std::as_bytes(std::span(text)));
+      }
+      files[i].store().sync();
+      check_cancelled();
+    });
+  }
+}
+
+}  // namespace headrace::checkpoint

@@ -1,0 +1,47 @@
+// Writing tensors into safetensors files through the pipeline. commit.hpp publishes the files.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/save_tensor.hpp"
+#include "engine/runtime.hpp"
+#include "format/names.hpp"
+#include "headrace/codec.hpp"
+
+namespace headrace::checkpoint {
+
+/// What all the writes of one save or copy share.
+struct WriteContext {
+  Runtime& runtime;
+  engine::ReportBuilder& report_builder;
+  std::optional<Route> require;
+  /// If set, no tensor is read before the work queued on this stream has ended.
+  std::optional<Stream> stream;
+  /// If set, the files are packed with this codec.
+  std::optional<Codec> codec;
+  /// If set, it is called once the caller's own memory has all been read.
+  std::function<void()> on_sources_read;
+
+  storage::Backend& storage() const { return runtime.storage(); }
+  /// The file name of a shard that an index or a manifest lists as `listed`.
+  std::string file_name(const std::string& listed) const {
+    return codec ? format::packed_name(listed) : listed;
+  }
+};
+
+/// A safetensors file to write.
+struct NewShard {
+  storage::Location location;
+  std::vector<const SaveTensor*> tensors;  ///< `write_shards` sorts them into file order.
+  Metadata metadata;
+  std::string digest;  ///< The header's digest, which `write_shards` sets.
+};
+
+/// Creates the files, writes them with their checksums, and syncs them.
+void write_shards(std::span<NewShard> shards, const WriteContext& context);
+
+}  // namespace headrace::checkpoint

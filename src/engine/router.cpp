@@ -1,0 +1,134 @@
+#include "engine/router.hpp"
+
+#include <algorithm>
+
+#include "util/error.hpp"
+#include "util/reason.hpp"
+
+namespace headrace::engine {
+namespace {
+
+[[noreturn]] void refuse(const storage::Store& store, Route route, const Reason& reason) {
+  throw RequiredRouteError(
+      fmt::format("{}: the required route '{}' is not available. {}", store.traits().name,
+                  to_string(route), message_and_fix(reason)),
+      reason);
+}
+
+bool can_map(storage::Store& store) {
+  return store.remote() == nullptr && store.page_cache() != nullptr;
+}
+
+// Plain memory counts as cached. So does a node's copy that has just gone: reading that fails, and
+// the chunk is rerouted to the server.
+bool is_in_page_cache(storage::Store& store, Extent extent) {
+  storage::Store* const local = store.local();
+  storage::PageCache* const cache = local != nullptr ? local->page_cache() : nullptr;
+  return cache == nullptr || cache->is_cached(extent);
+}
+
+}  // namespace
+
+Router::Router(device::Device& device, const Sizing& sizing, const TransferConfig& config,
+               ReportBuilder& report_builder)
+    : device_(device), sizing_(sizing), config_(config), report_builder_(report_builder) {
+  if (config.require == Route::compat || config.require == Route::unconfirmed) {
+    fail(ErrorKind::argument, "the route '{}' is an outcome, and cannot be required",
+         to_string(*config.require));
+  }
+  report_builder_.add_device(device.traits().id, sizing.threads);
+  for (const Reason& reason : sizing.fallbacks) report_builder_.fallback(reason);
+}
+
+SharedReason Router::direct_refusal(storage::Store& store) const {
+  if (!device_.traits().id.is_host() && frames_of(store) != nullptr) return share(packed_reason());
+  if (!device_.traits().id.is_host()) return store.dma_refusal(config_.direction);
+  // Never destroyed, since a transfer may start while the process exits.
+  static const SharedReason* const host_memory = new SharedReason(
+      share({{"host_memory", "The bytes are in host memory, and DMA reaches only a GPU.", ""}}));
+  return *host_memory;
+}
+
+void Router::admit(storage::Store& store, const codec::Frames* frames) {
+  const auto require = config_.require;
+  StoreState& known = stores_[&store];
+  known.frames = frames;
+  auto refusal = direct_refusal(store);
+  if (require == Route::direct) {
+    if (!refusal) refusal = share(store.direct()->prove(device_, config_.direction, true));
+    if (refusal) refuse(store, Route::direct, *refusal);
+    return;
+  }
+  if (refusal) {
+    known.refusal = report_builder_.not_direct(std::move(refusal));
+  } else if (require) {
+    known.refusal =
+        report_builder_.not_direct({"other_route_required", "Another route was required.", ""});
+  }
+
+  if (require == Route::remote && store.remote() == nullptr) {
+    refuse(store, Route::remote, {"", "It serves only URLs.", ""});
+  } else if (require == Route::mapped && !can_map(store)) {
+    refuse(store, Route::mapped, {"", "It serves only local files.", ""});
+  } else if (require == Route::mapped && frames != nullptr) {
+    refuse(store, Route::mapped, packed_reason());
+  } else if (require == Route::staged) {
+    if (const auto reason = store.uncached_refusal()) refuse(store, Route::staged, *reason);
+  } else if (require == Route::mapped && config_.direction == Direction::write) {
+    refuse(store, Route::mapped, {"", "It serves only reads.", ""});
+  }
+}
+
+RouteChoice Router::choose(storage::Store& store, Extent extent) {
+  storage::RemoteStore* const remote = store.remote();
+  if (remote != nullptr && (config_.require == Route::remote || !remote->is_local(extent))) {
+    if (config_.require.value_or(Route::remote) != Route::remote) {
+      refuse(store, *config_.require, {"", "The bytes are not in this node's cache.", ""});
+    }
+    return {Route::remote, stores_[&store].refusal};
+  }
+  if (config_.require) return {*config_.require, stores_[&store].refusal};
+  // The page cache takes a small write far sooner than a drive does.
+  const bool is_cached =
+      (config_.direction == Direction::write && extent.size < sizing_.min_large_range()) ||
+      config_.fills_cache || is_in_page_cache(store, extent);
+  const std::string_view why = why_not_direct(store, extent, is_cached);
+  if (why.empty()) return Route::direct;
+  if (is_cached) return {through_cache(store, extent), why};
+  const auto refusal = store.uncached_refusal();
+  if (!refusal) return {Route::staged, why};
+  report_builder_.fallback(*refusal);
+  RouteChoice cold{Route::cached, why};
+  cold.is_cold = true;
+  return cold;
+}
+
+std::string_view Router::why_not_direct(storage::Store& store, Extent extent, bool is_cached) {
+  StoreState& known = stores_[&store];
+  if (!known.refusal.empty()) return known.refusal;
+  if (extent.size < sizing_.min_large_range() && !sizing_.force_direct) {
+    return report_builder_.not_direct(
+        {"small_range", "Some ranges are too small to gain from DMA.", ""});
+  }
+  if (is_cached && !sizing_.force_direct) {
+    return report_builder_.not_direct(
+        {"in_page_cache", "Some ranges are in the page cache, which is faster.", ""});
+  }
+  if (!std::exchange(known.is_proven, true)) {
+    const auto refusal = store.direct()->prove(device_, config_.direction, false);
+    if (refusal) known.refusal = report_builder_.not_direct(*refusal);
+  }
+  return known.refusal;
+}
+
+Route Router::through_cache(storage::Store& store, Extent extent) const {
+  // tmpfs has small pages, which pin no faster than they copy. Mapping a window has a fixed cost,
+  // which a range shorter than a slot does not earn back.
+  const bool maps = sizing_.prefer_mapped && config_.direction == Direction::read &&
+                    !config_.is_small && extent.size == sizing_.slot_size &&
+                    !device_.traits().id.is_host() && !store.traits().in_memory && can_map(store) &&
+                    frames_of(store) == nullptr;
+  return maps ? Route::mapped : Route::cached;
+}
+
+}  // namespace headrace::engine

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+
+#include "engine/sizing.hpp"
+#include "engine/transfer_state.hpp"
+#include "storage/store.hpp"
+
+namespace headrace::engine {
+
+/// Chooses the route of each range for one transfer, and adds the reasons to the report.
+class Router {
+ public:
+  Router(device::Device& device, const Sizing& sizing, const TransferConfig& config,
+         ReportBuilder& report_builder);
+
+  /// Must precede the store's first `choose`. Throws RequiredRouteError if the store cannot serve
+  /// the required route.
+  void admit(storage::Store& store, const codec::Frames* frames);
+  RouteChoice choose(storage::Store& store, Extent extent);
+  const codec::Frames* frames_of(const storage::Store& store) const {
+    return stores_.at(&store).frames;
+  }
+
+ private:
+  // What the router knows of one admitted store.
+  struct StoreState {
+    std::string_view refusal;  // the code of the reason why DMA is ruled out, if it is
+    bool is_proven = false;
+    const codec::Frames* frames = nullptr;
+  };
+
+  SharedReason direct_refusal(storage::Store& store) const;
+  std::string_view why_not_direct(storage::Store& store, Extent extent, bool is_cached);
+  Route through_cache(storage::Store& store, Extent extent) const;
+
+  device::Device& device_;
+  const Sizing& sizing_;
+  const TransferConfig& config_;
+  ReportBuilder& report_builder_;
+  std::map<const storage::Store*, StoreState> stores_;
+};
+
+}  // namespace headrace::engine

@@ -1,0 +1,97 @@
+#include "engine/sizing.hpp"
+
+#include <algorithm>
+#include <iterator>
+
+#include "util/arithmetic.hpp"
+#include "util/error.hpp"
+
+namespace headrace::engine {
+namespace {
+
+// Pinning in place is worth about four threads of pread, but takes a lock that blocks every other
+// copy. With more threads than this, it only slows them.
+constexpr unsigned max_threads_for_mapped = 3;
+// Each window has a fixed cost, which smaller ones do not earn back.
+constexpr std::uint64_t min_window_for_mapped = 32 * MiB;
+// One batch is gathered while the others are decoded. More streams would share CUDA's queues.
+constexpr std::uint64_t max_decode_lanes = 8;
+// Scratch for one chunk, in slots: its stored bytes, its planes, its merged bytes, and over three
+// times its size for Zstandard to work in.
+constexpr std::uint64_t slots_to_decode_one = 7;
+
+void place_threads(Sizing& sizing, const node::CpuAllowance& cores, const node::NumaNode& numa) {
+  std::ranges::set_intersection(cores.cpus, numa.cpus, std::back_inserter(sizing.cpus));
+  if (sizing.cpus.size() >= std::min(sizing.threads, max_threads_for_mapped + 1)) {
+    sizing.threads = std::min(sizing.threads, static_cast<unsigned>(sizing.cpus.size()));
+    return;
+  }
+  sizing.cpus.clear();
+  sizing.fallbacks.push_back(
+      {"numa_remote",
+       fmt::format("Too few usable cores are on the GPU's NUMA node {}, so threads run on others.",
+                   numa.id),
+       fmt::format("Give this process cores on node {}.", numa.id)});
+}
+
+void size_decode_lanes(Sizing& sizing, std::uint64_t budget) {
+  if (budget == 0) return;
+  sizing.decode_lanes = static_cast<unsigned>(std::clamp<std::uint64_t>(
+      budget / (slots_to_decode_one * sizing.slot_size), 1, max_decode_lanes));
+  sizing.decode_lane_size = budget / sizing.decode_lanes;
+}
+
+// Subslots need room for three batches: one is copied, one waits and one is gathered. With fewer,
+// whole slots are faster, and more spill from the CPU's cache. A third of the slots stay whole, for
+// the drives.
+void size_subslots(Sizing& sizing, device::Batching batching) {
+  if (batching.size == 0 || sizing.slot_size < 2 * batching.size || sizing.prefer_mapped) return;
+  const std::uint64_t in_a_slot = sizing.slot_size / batching.size;
+  const std::uint64_t in_batches = 3 * std::uint64_t{batching.count};
+  const std::uint64_t wanted = align_up(in_batches + sizing.threads, in_a_slot) / in_a_slot;
+  const std::uint64_t divided = std::min<std::uint64_t>(wanted, sizing.slots * 2 / 3);
+  if (divided * in_a_slot < in_batches) return;
+  sizing.subslot_size = batching.size;
+  sizing.divided_slots = static_cast<unsigned>(divided);
+}
+
+}  // namespace
+
+Sizing size_pipeline(const node::Settings& settings, const node::CpuAllowance& cores,
+                     const std::optional<node::NumaNode>& numa, device::Batching batching) {
+  Sizing sizing;
+  sizing.threads = std::min(static_cast<unsigned>(settings.threads), cores.usable);
+  if (sizing.threads < settings.threads && cores.usable < cores.online) {
+    sizing.fallbacks.push_back(
+        {"cpu_limited",
+         fmt::format(
+             "The affinity mask or cgroup quota allows {} of {} cores, so fewer threads copy.",
+             cores.usable, cores.online),
+         "Allow more cores for faster loads from the page cache."});
+  }
+  if (numa) place_threads(sizing, cores, *numa);
+
+  sizing.slot_size = device::slot_size(settings);
+  sizing.queue_depth = static_cast<unsigned>(settings.queue_depth);
+  sizing.device_slots = static_cast<unsigned>(
+      std::min(settings.queue_depth, settings.scratch_budget / 4 / sizing.slot_size));
+  size_decode_lanes(sizing, settings.decode_gpu_budget);
+  sizing.force_direct = settings.force_cufile;
+  // Slots get half of the budget; or a quarter, where windows do most of the work.
+  const bool few_threads = settings.mapped && sizing.threads <= max_threads_for_mapped;
+  const std::uint64_t affordable = settings.pinned_budget / sizing.slot_size;
+  // More slots than this only spread the copies over more of the CPU's cache.
+  const std::uint64_t wanted =
+      1 + 3 * std::uint64_t{std::max(sizing.threads, sizing.queue_depth)} / 2;
+  sizing.slots = static_cast<unsigned>(std::min(
+      wanted, std::max(affordable / (few_threads ? 4 : 2),
+                       std::min<std::uint64_t>(device::min_slots, affordable - Sizing::windows))));
+  sizing.window_size = (affordable - sizing.slots) / Sizing::windows * sizing.slot_size;
+  sizing.spare_slots =
+      static_cast<unsigned>(std::min(affordable - sizing.slots, settings.connections));
+  sizing.prefer_mapped = few_threads && sizing.window_size >= min_window_for_mapped;
+  size_subslots(sizing, batching);
+  return sizing;
+}
+
+}  // namespace headrace::engine

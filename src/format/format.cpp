@@ -1,0 +1,69 @@
+#include "format/format.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include "format/npy/npy.hpp"
+#include "format/packed/packed.hpp"
+#include "format/safetensors/safetensors.hpp"
+#include "util/text.hpp"
+
+namespace headrace::format {
+namespace {
+
+std::vector<const Format*>& format_table() {
+  // Never destroyed, since a background thread may still be reading at exit.
+  static auto& table = *new std::vector<const Format*>{
+      &npy::npy_format,
+      &safetensors::safetensors_format,
+      &packed::packed_format,
+  };
+  return table;
+}
+
+const Format* first_format(auto is_wanted) {
+  const auto found = std::ranges::find_if(format_table(), is_wanted);
+  return found == format_table().end() ? nullptr : *found;
+}
+
+}  // namespace
+
+std::span<const Format* const> formats() { return format_table(); }
+
+const Format* sniff_format(std::string_view start) {
+  return first_format([&](const Format* format) { return format->sniff(start); });
+}
+
+const Format* format_for_name(std::string_view name) {
+  const std::string lower = lower_case(name);
+  return first_format([&](const Format* format) {
+    return std::ranges::any_of(format->extensions,
+                               [&](std::string_view each) { return lower.ends_with(each); });
+  });
+}
+
+bool is_model_file_name(std::string_view name) {
+  const Format* format = format_for_name(name);
+  return format != nullptr && format->holds_models;
+}
+
+std::string format_extensions() {
+  std::string text;
+  for (const Format* format : formats()) {
+    for (const std::string_view each : format->extensions)
+      text.append(text.empty() ? "" : ", ").append(each);
+  }
+  return text.replace(text.rfind(", "), 2, " or ");
+}
+
+TensorIndex parse_model_file(const FileProbe& file, bool wants_checksums) {
+  const Format* format = sniff_format(file.start);
+  // Safetensors has no magic number, so its parser has the last word, and explains a refusal.
+  if (format == nullptr || !format->holds_models) format = &safetensors::safetensors_format;
+  return format->parse(file, wants_checksums);
+}
+
+ScopedFormat::ScopedFormat(const Format& format) { format_table().push_back(&format); }
+ScopedFormat::~ScopedFormat() { format_table().pop_back(); }
+
+}  // namespace headrace::format

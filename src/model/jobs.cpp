@@ -1,0 +1,133 @@
+// The blocking jobs: load, load_into and verify.
+#include "model/jobs.hpp"
+
+#include <deque>
+#include <list>
+
+#include "engine/strides.hpp"
+#include "model/matching.hpp"
+#include "model/tensor_read.hpp"
+
+namespace headrace::model {
+namespace {
+
+Report match_and_fill(const ReadContext& context, const std::map<std::string, Tensor>& targets,
+                      AllowedMismatch allowed) {
+  Stream stream = context.options.stream;
+  Matching matching = match_targets(context.model, targets, context.options, allowed);
+  engine::check_one_stream(matching.by_device, stream, "targets");
+
+  std::list<TensorRead> reads;
+  std::uint64_t total = 0;
+  for (auto& [ordinal, each] : matching.by_device) {
+    total += each.selection.bytes();
+    reads.emplace_back(context, std::move(each.selection), ReadDestination{each.device, stream});
+  }
+  const auto scope = progress_scope(context, total);
+  auto next = reads.begin();
+  for (auto& [ordinal, each] : matching.by_device) next++->start(std::move(each.targets));
+  for (TensorRead& read : reads) read.wait();
+
+  Report report = context.report_builder.report();
+  report.storage_bytes += matching.compared_bytes;
+  report.missing = std::move(matching.missing);
+  report.unexpected = std::move(matching.unexpected);
+  return report;
+}
+
+}  // namespace
+
+Loaded load_tensors(const ModelReader& model, const LoadOptions& options) {
+  check_cast_target(options.dtype);
+  const ReadContext context{model, options, model.report_builder()};
+  ReadDestination destination = destination_of(options);
+  TensorRead read(context,
+                  select_tensors(model, NameFilter(model, options), options, options.dtype),
+                  std::move(destination));
+  read.check_room();
+  const auto scope = progress_scope(context, read.selection().bytes());
+  read.start();
+  read.wait();
+
+  Loaded loaded;
+  const auto& results = read.selection().results;
+  for (std::size_t i = 0; i < results.size(); ++i)
+    loaded.tensors.emplace_hint(loaded.tensors.end(), results[i].name, read.take(i));
+  loaded.metadata = model.metadata().value_or(Metadata());
+  loaded.report = model.report();
+  return loaded;
+}
+
+}  // namespace headrace::model
+
+namespace headrace {
+
+Loaded load(const Source& source, const LoadOptions& options) try {
+  model::check_cast_target(options.dtype);  // before any file is opened
+  return model::load_tensors(model::ModelReader(source, options), options);
+} catch (const std::bad_alloc&) {
+  throw model::out_of_memory_for(source);
+}
+
+Report load_into(const std::map<std::string, Tensor>& targets, const Source& source,
+                 const LoadOptions& options, bool strict) try {
+  const model::ModelReader model(source, options);
+  return model::match_and_fill({model, options, model.report_builder()}, targets,
+                               strict ? model::AllowedMismatch::none : model::AllowedMismatch::any);
+} catch (const std::bad_alloc&) {
+  throw model::out_of_memory_for(source);
+}
+
+}  // namespace headrace
+
+namespace headrace::model {
+
+Report fill_targets(const ModelReader& model, const std::map<std::string, Tensor>& targets,
+                    const LoadOptions& options) {
+  engine::ReportBuilder report_builder;
+  model.describe(report_builder);
+  return match_and_fill({model, options, report_builder}, targets, AllowedMismatch::unexpected);
+}
+
+Report verify_model(const ModelReader& model, const LoadOptions& options) {
+  engine::ReportBuilder report_builder;
+  model.describe(report_builder);
+  std::deque<ChecksumVerifier> verifiers;
+  PiecesByShard pieces;
+  std::uint64_t total = 0;
+  for (const Shard* shard : model.shards()) {
+    for (std::size_t i = 0; i < shard->entries.size(); ++i) {
+      const auto [offset, size] = shard->entries[i].extent;
+      if (size == 0) continue;
+      device::Piece& piece =
+          pieces.of(*shard).emplace_back(device::Piece{.origin = offset, .count = size});
+      if (shard->checksums)
+        piece.sums = &verifiers.emplace_back(*shard, i, shard->entries[i].info.name);
+      total += size;
+    }
+  }
+  const auto scope = progress_scope({model, options, report_builder}, total);
+  engine::Transfer transfer(model.runtime().pipeline(DeviceId()), report_builder,
+                            {.require = options.require,
+                             .only_checks = true,
+                             .caches_all = options.require == Route::cached});
+  for (const Shard* shard : pieces.shards()) transfer.admit(*shard->store, shard->frames.get());
+  pieces.start(transfer);
+  transfer.wait();
+  for (const ChecksumVerifier& verifier : verifiers) verifier.check_complete();
+  return report_builder.report();
+}
+
+}  // namespace headrace::model
+
+namespace headrace {
+
+Report verify(const Source& source, const LoadOptions& options) try {
+  LoadOptions always = options;
+  always.verify = Verify::always;
+  return model::verify_model(model::ModelReader(source, always), options);
+} catch (const std::bad_alloc&) {
+  throw model::out_of_memory_for(source);
+}
+
+}  // namespace headrace

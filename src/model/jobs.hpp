@@ -1,0 +1,32 @@
+// The blocking jobs on a model that is already open. Each uses the reader's engine, whatever the
+// options say, and opens a CancelScope for the options' `progress`.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "model/model_reader.hpp"
+
+namespace headrace::model {
+
+/// Like `load`. The reader's own report counts it.
+Loaded load_tensors(const ModelReader& model, const LoadOptions& options);
+
+/// Like `load_into`, but the model may hold more than the targets, and must hold every target. The
+/// report covers only this call.
+Report fill_targets(const ModelReader& model, const std::map<std::string, Tensor>& targets,
+                    const LoadOptions& options);
+
+/// Reads all of a model to the host, verifies its checksums and keeps none of it. The reader must
+/// have been opened with Verify::always. The report covers only this call.
+Report verify_model(const ModelReader& model, const LoadOptions& options);
+
+/// Throws if a named tensor holds a finite value that overflows the dtype given for it. Only the
+/// tensors whose stored dtype has a wider range are read, on the host and in bounded memory. The
+/// options' `names`, `filter` and `slices` apply, and names that the model lacks are skipped.
+void check_ranges(const ModelReader& model, std::span<const std::pair<std::string, DType>> dtypes,
+                  const LoadOptions& options);
+
+}  // namespace headrace::model

@@ -1,0 +1,423 @@
+#include "model/model_reader.hpp"
+
+#include <algorithm>
+#include <mutex>
+#include <ranges>
+#include <unordered_set>
+
+#include "engine/runtime.hpp"
+#include "format/shard_index.hpp"
+#include "model/folder.hpp"
+#include "node/memory.hpp"
+#include "util/crc32c.hpp"
+#include "util/error.hpp"
+
+namespace headrace::model {
+
+/// One file of the model. A file that a manifest lists is opened when it is first needed.
+class ModelReader::File {
+ public:
+  explicit File(Shard shard) : shard_(std::move(shard)) {}
+  File(const ModelReader& model, storage::Location location, const format::Manifest& manifest,
+       const format::Manifest::File& listed)
+      : model_(&model), location_(std::move(location)), manifest_(&manifest), listed_(&listed) {}
+
+  bool is_listed() const { return listed_ != nullptr; }
+
+  const Shard& open() {
+    if (!is_listed()) return *shard_;
+    const std::lock_guard lock(mutex_);
+    if (!shard_) shard_ = open_listed();
+    return *shard_;
+  }
+
+  bool would_wait_for_server() {
+    const std::lock_guard lock(mutex_);
+    return !shard_ && location_.is_remote();
+  }
+
+ private:
+  // The shard's entries are the listed tiles, in their order.
+  Shard open_listed() const {
+    const bool verifies = model_->options_.verify != Verify::never;
+    Shard shard(open_listed_file(location_, model_->runtime_.storage()),
+                verifies ? Verify::always : Verify::never);
+    const auto is_tile = [&](const Shard::Entry& entry, const format::Manifest::Tile& tile) {
+      const TensorInfo& whole = manifest_->tensors[tile.tensor];
+      return entry.info.name == whole.name && entry.info.dtype == whole.dtype &&
+             entry.info.shape == tile.box.shape;
+    };
+    if ((verifies && shard.digest != listed_->digest) ||
+        !std::ranges::equal(shard.entries, listed_->tiles, is_tile)) {
+      fail(ErrorKind::checksum,
+           "{}: is not the file that the manifest lists; it may be from another checkpoint",
+           shard.name());
+    }
+    return shard;
+  }
+
+  const ModelReader* const model_ = nullptr;
+  const storage::Location location_;
+  const format::Manifest* const manifest_ = nullptr;
+  const format::Manifest::File* const listed_ = nullptr;
+  std::mutex mutex_;
+  std::optional<Shard> shard_;
+};
+
+namespace {
+
+// The number of the shard that supplies each stored name. The keys are views into the shards.
+using ShardNumbers = std::unordered_map<std::string_view, std::size_t>;
+
+// As in transformers, every tensor of a listed shard counts, whether or not the index lists it. Of
+// several shards that hold one name, the index's choice wins, or else the last by file name.
+ShardNumbers suppliers_of(const format::ShardIndex& index,
+                          std::span<const std::optional<Shard>> shards) {
+  ShardNumbers suppliers;
+  std::unordered_set<std::string_view> chosen;
+  std::size_t number = 0;
+  for (const auto& [file, names] : index) {
+    const std::unordered_set<std::string_view> listed(names.begin(), names.end());
+    for (const Shard::Entry& entry : shards[number]->entries) {
+      const std::string& name = entry.info.name;
+      if (!chosen.contains(name)) suppliers[name] = number;
+      if (listed.contains(name)) chosen.insert(name);
+    }
+    ++number;
+  }
+  return suppliers;
+}
+
+std::vector<storage::Location> locations_of(const Source& source) {
+  if (source.paths().empty()) fail(ErrorKind::argument, "the source is an empty list of files");
+  std::vector<storage::Location> locations;
+  for (const auto& path : source.paths()) locations.push_back(storage::Location::parse(path));
+  return locations;
+}
+
+std::string source_name(const Source& source) {
+  const auto& paths = source.paths();
+  return (paths.empty() ? "" : storage::Location::redact(paths[0].native())) +
+         (paths.size() > 1 ? fmt::format(" and {} more", paths.size() - 1) : "");
+}
+
+}  // namespace
+
+const Shard& ModelReader::Place::shard() const { return file->open(); }
+
+ModelReader::ModelReader(const LoadOptions& options, Runtime* runtime)
+    : options_{.dtype = options.dtype,
+               .verify = options.verify,
+               .require = options.require,
+               .engine = runtime == nullptr
+                             ? std::optional(engine::engine_or_shared(options.engine))
+                             : std::nullopt,
+               .progress = options.progress},
+      runtime_(runtime == nullptr ? Runtime::of(*options_.engine) : *runtime) {}
+
+ModelReader::ModelReader(const Source& source, const LoadOptions& options) try
+    : ModelReader(options, nullptr) {
+  name_ = source_name(source);
+  add_sources(locations_of(source));
+} catch (const std::bad_alloc&) {
+  throw out_of_memory_for(source);
+}
+
+ModelReader::ModelReader(const storage::Location& location, Runtime& runtime,
+                         const LoadOptions& options) try
+    : ModelReader(options, &runtime) {
+  name_ = location.redacted();
+  add_sources({&location, 1});
+} catch (const std::bad_alloc&) {
+  throw node::out_of_host_memory(location.redacted());
+}
+
+ModelReader::ModelReader(const Source& source, format::TensorIndex index,
+                         const LoadOptions& options) try
+    : ModelReader(options, nullptr) {
+  name_ = source_name(source);
+  const auto scope = preparation_scope(options_);
+  std::vector<FoundFile> files;
+  for (const storage::Location& location : locations_of(source))
+    files.push_back({runtime_.storage().resolve(location)});
+  add_tensor_index(std::move(files),
+                   {.entries = std::move(index.entries), .metadata = std::move(index.metadata)});
+  index_names();
+} catch (const std::bad_alloc&) {
+  throw out_of_memory_for(source);
+}
+
+ModelReader::~ModelReader() = default;
+
+void ModelReader::add_sources(std::span<const storage::Location> sources) {
+  const auto scope = preparation_scope(options_);
+  std::vector<std::vector<FoundFile>> found(sources.size());
+  storage::for_each_file(sources[0].is_remote(), sources.size(),
+                         [&](std::size_t i) { found[i] = find_files(sources[i]); });
+  if (sources.size() > 1) {
+    std::vector<storage::Location> first_files;
+    first_files.reserve(found.size());
+    for (const auto& files : found) first_files.push_back(files[0].location);
+    refuse_unfinished_copies(first_files, runtime_.storage());
+  }
+  for (auto& files : found) {
+    for (FoundFile& file : files) add_file(std::move(file));
+  }
+  index_names();
+}
+
+std::vector<ModelReader::FoundFile> ModelReader::find_files(const storage::Location& source) const {
+  storage::Backend& storage = runtime_.storage();
+  const storage::Location location = storage.resolve(source);
+  std::vector<FoundFile> files;
+  if (auto store = open_unless_folder(location, storage)) {
+    files.push_back({location, std::move(store)});
+    return files;
+  }
+  for (storage::Location& file : model_files_in(location, storage))
+    files.push_back({std::move(file)});
+  storage::for_each_file(location.is_remote(), files.size(),
+                         [&](std::size_t i) { files[i].store = runtime_.open(files[i].location); });
+  return files;
+}
+
+void ModelReader::add_file(FoundFile file) {
+  if (!files_.empty()) check_cancelled();
+  storage::Store& store = *file.store;
+  const storage::Location location = file.location;
+  const std::string start = read_start(store);
+  if (format::looks_like_manifest(start) || location.name() == format::manifest_name)
+    return add_manifest(location, format::parse_manifest(read_listing(store), store.traits().name));
+  if (format::looks_like_json(start)) return add_shard_index(location, read_listing(store));
+
+  format::TensorIndex index = read_tensor_index(store, start, options_.verify);
+  std::vector<FoundFile> files;
+  files.push_back(std::move(file));
+  for (const std::string& name : index.other_files)
+    files.push_back({location.parent() / format::confined_name(name, store.traits().name)});
+  add_tensor_index(std::move(files), std::move(index));
+}
+
+// Gives each file the entries that name it, and opens those that are not open yet.
+void ModelReader::add_tensor_index(std::vector<FoundFile> files, format::TensorIndex index) {
+  std::vector<format::TensorIndex> by_file(files.size());
+  for (format::IndexEntry& entry : index.entries) {
+    if (entry.file >= files.size()) {
+      fail(ErrorKind::format, "{}: tensor {} is in file number {}, but the last is number {}",
+           name_, quote(entry.info.name), entry.file, files.size() - 1);
+    }
+    if (entry.file > 0) by_file[entry.file].entries.push_back(entry);
+  }
+  std::erase_if(index.entries, [](const format::IndexEntry& entry) { return entry.file > 0; });
+  by_file[0] = std::move(index);
+  storage::for_each_file(files.size() > 1 && files[0].location.is_remote(), files.size(),
+                         [&](std::size_t i) {
+                           if (!files[i].store) files[i].store = runtime_.open(files[i].location);
+                         });
+  for (std::size_t i = 0; i < files.size(); ++i)
+    add_shard(Shard(std::move(files[i].store), std::move(by_file[i]), options_.verify));
+}
+
+void ModelReader::add_shard_index(const storage::Location& location, const std::string& text) {
+  const format::ShardIndex index = format::parse_index(text, location.redacted());
+  const storage::Location folder = location.parent();
+  std::vector<FoundFile> files;
+  for (const auto& [shard, names] : index) files.push_back({folder / shard});
+  try {
+    storage::for_each_file(location.is_remote(), files.size(), [&](std::size_t i) {
+      files[i].store = open_listed_file(files[i].location, runtime_.storage());
+    });
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::not_found) throw;
+    files.clear();
+    // A save may have replaced the model just now.
+    if (const std::string now = read_listing(*runtime_.open(location)); now != text)
+      return add_shard_index(location, now);
+    throw with_message(
+        error, fmt::format("{}: a shard is missing: {}", location.redacted(), error.what()));
+  }
+  // Shards that keep their names from one revision to the next may have been caught in a copy.
+  if (!std::ranges::all_of(std::views::keys(index), has_generation))
+    refuse_unfinished_copies({&location, 1}, runtime_.storage());
+  std::vector<std::optional<Shard>> shards(files.size());
+  storage::for_each_file(location.is_remote(), files.size(), [&](std::size_t i) {
+    if (i > 0) check_cancelled();
+    shards[i].emplace(std::move(files[i].store), options_.verify);
+  });
+  const ShardNumbers suppliers = suppliers_of(index, shards);
+  std::size_t number = 0;
+  for (const auto& [file, listed] : index) {
+    const Shard& shard = add_shard(std::move(*shards[number]), [&](const std::string& name) {
+      return suppliers.at(name) == number;
+    });
+    for (const std::string& name : listed) {
+      if (!suppliers.contains(name)) unstored_.emplace(name, &shard);
+    }
+    ++number;
+  }
+}
+
+const Shard& ModelReader::add_shard(Shard opened,
+                                    const std::function<bool(const std::string&)>& is_used) {
+  if (opened.metadata) add_metadata(std::move(*opened.metadata));
+  File& file = *files_.emplace_back(std::make_unique<File>(std::move(opened)));
+  const Shard& shard = file.open();
+  unlisted_shards_.push_back(&shard);
+  for (std::size_t i = 0; i < shard.entries.size(); ++i) {
+    if (is_used && !is_used(shard.entries[i].info.name)) continue;
+    tensors_.push_back(shard.entries[i].info);
+    places_.push_back({&file, i});
+    place_bounds_.push_back(places_.size());
+  }
+  return shard;
+}
+
+void ModelReader::add_manifest(const storage::Location& location, format::Manifest parsed) {
+  format::Manifest& manifest = manifests_.emplace_back(std::move(parsed));
+  const storage::Location folder = location.parent();
+  std::vector<std::vector<Place>> places(manifest.tensors.size());
+  std::vector<std::size_t> order;
+  for (const format::Manifest::File& listed : manifest.files) {
+    File& file =
+        *files_.emplace_back(std::make_unique<File>(*this, folder / listed.name, manifest, listed));
+    for (std::size_t i = 0; i < listed.tiles.size(); ++i) {
+      const auto& [tensor, box] = listed.tiles[i];
+      if (places[tensor].empty()) order.push_back(tensor);
+      const bool is_whole = box.shape == manifest.tensors[tensor].shape;
+      places[tensor].push_back({&file, i, is_whole ? nullptr : &box});
+    }
+  }
+  for (const std::size_t tensor : order) {
+    tensors_.push_back(manifest.tensors[tensor]);
+    places_.insert(places_.end(), places[tensor].begin(), places[tensor].end());
+    place_bounds_.push_back(places_.size());
+  }
+  if (!manifest.metadata.empty()) add_metadata(std::move(manifest.metadata));
+}
+
+void ModelReader::add_metadata(Metadata metadata) {
+  (metadata_ ? *metadata_ : metadata_.emplace()).merge(metadata);
+}
+
+// The last step of opening.
+void ModelReader::index_names() {
+  by_name_.reserve(tensors_.size());
+  for (std::size_t i = 0; i < tensors_.size(); ++i) {
+    check_cancelled_sometimes(i);
+    const auto [first, added] = by_name_.emplace(tensors_[i].name, i);
+    if (added) continue;
+    const Shard& one = places(first->second)[0].shard();
+    const Shard& other = places(i)[0].shard();
+    if (&one == &other)
+      fail(ErrorKind::format, "{}: has two tensors named {}", one.name(), quote(tensors_[i].name));
+    fail(ErrorKind::format,
+         "tensor {} is in both {} and {}; give the files of one model, or its index",
+         quote(tensors_[i].name), one.name(), other.name());
+  }
+  describe(report_builder());
+}
+
+std::span<const ModelReader::Place> ModelReader::places(std::size_t tensor) const {
+  const std::size_t first = place_bounds_[tensor];
+  return std::span(places_).subspan(first, place_bounds_[tensor + 1] - first);
+}
+
+std::optional<std::size_t> ModelReader::find(std::string_view name) const {
+  const auto found = by_name_.find(name);
+  return found == by_name_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::size_t ModelReader::index_of(std::string_view name) const {
+  if (const auto index = find(name)) return *index;
+  refuse_unstored(name);
+  fail(ErrorKind::argument, "{}: has no tensor named {}", name_, quote(name));
+}
+
+void ModelReader::refuse_unstored(std::string_view name) const {
+  const auto listed = unstored_.find(name);
+  if (listed == unstored_.end() || find(name)) return;
+  fail(ErrorKind::format,
+       "{}: lacks tensor {}, which the index places there; the two may be from different revisions",
+       listed->second->name(), quote(name));
+}
+
+void ModelReader::open_all() const {
+  std::vector<File*> listed;
+  for (const auto& file : files_) {
+    if (file->is_listed()) listed.push_back(file.get());
+  }
+  open_files(listed);
+}
+
+void ModelReader::open(std::span<const Place* const> places) const {
+  std::unordered_set<const File*> seen;
+  std::vector<File*> listed;
+  for (const Place* place : places) {
+    if (place->file->is_listed() && seen.insert(place->file).second) listed.push_back(place->file);
+  }
+  open_files(listed);
+}
+
+void ModelReader::open_files(std::span<File* const> files) const {
+  const auto scope = preparation_scope(options_);
+  storage::for_each_file(std::ranges::any_of(files, &File::would_wait_for_server), files.size(),
+                         [&](std::size_t i) { files[i]->open(); });
+}
+
+std::vector<const Shard*> ModelReader::shards() const {
+  open_all();
+  std::vector<const Shard*> all;
+  all.reserve(files_.size());
+  for (const auto& file : files_) all.push_back(&file->open());
+  return all;
+}
+
+std::uint32_t ModelReader::fingerprint() const {
+  std::vector<std::string> samples(unlisted_shards_.size());
+  const bool is_remote = !samples.empty() && unlisted_shards_[0]->store->remote() != nullptr;
+  storage::for_each_file(is_remote, samples.size(), [&](std::size_t i) {
+    storage::Store& store = *unlisted_shards_[i]->store;
+    const std::uint64_t size = store.traits().size;
+    const std::uint64_t each = std::min(size, 4 * KiB);
+    // The first sample holds the digest of a file that has checksums.
+    for (const std::uint64_t offset : {std::uint64_t{0}, (size - each) / 2, size - each})
+      samples[i] += read_text(store, offset, each);
+    if (unlisted_shards_[i]->is_checked()) return;
+    // Samples cannot tell a model from one that differs in a few tensors.
+    samples[i] += store.remote() != nullptr
+                      ? store.traits().name + store.traits().version
+                      : storage::Location::local(store.traits().name).canonical().text();
+  });
+  std::string all;
+  for (const std::string& sample : samples) all += sample;
+  for (const format::Manifest& manifest : manifests_) {
+    for (const format::Manifest::File& file : manifest.files) all += file.digest;
+  }
+  return crc32c(std::as_bytes(std::span(all)));
+}
+
+// A file that a manifest lists does not open without valid checksums, so it need not be asked.
+void ModelReader::describe(engine::ReportBuilder& report_builder) const {
+  report_builder.verified(options_.verify != Verify::never &&
+                          std::ranges::all_of(unlisted_shards_, &Shard::is_checked));
+  const auto stale = std::ranges::find(unlisted_shards_, true, &Shard::is_stale);
+  if (stale != unlisted_shards_.end()) report_builder.fallback((*stale)->stale_reason());
+}
+
+Report ModelReader::report() const {
+  describe(report_builder());  // again, for a forked child
+  return report_builder().report();
+}
+
+CancelScope preparation_scope(const LoadOptions& options) {
+  std::function<void()> check;
+  if (options.progress) check = [&options] { options.progress(0, 0); };
+  return CancelScope(std::move(check));
+}
+
+Error out_of_memory_for(const Source& source) {
+  return node::out_of_host_memory(
+      source.paths().empty() ? "" : storage::Location::redact(source.paths()[0].native()));
+}
+
+}  // namespace headrace::model

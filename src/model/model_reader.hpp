@@ -1,0 +1,144 @@
+// ModelReader: the one type for an opened model.
+//
+// A load opens a ModelReader, which finds the files (folder.hpp) and turns each into a Shard
+// (shard.hpp). It then makes a Selection of the tensors (selection.hpp), and a TensorRead moves
+// those through the engine (tensor_read.hpp). jobs.hpp has the blocking jobs on an open reader, and
+// pending_read.hpp and prefetch.hpp have the reads that run in the background.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/report_builder.hpp"
+#include "format/manifest.hpp"
+#include "model/shard.hpp"
+#include "storage/location.hpp"
+#include "util/fork.hpp"
+
+namespace headrace {
+
+class Runtime;
+
+}  // namespace headrace
+
+namespace headrace::model {
+
+/// Tensors are numbered in file order. Every header is checked by the constructor, except those of
+/// a checkpoint, whose files are opened when first needed, since a rank needs few of them.
+///
+/// Thread-safe. Its files stay open, and at one version, for as long as it lasts. It must outlive
+/// every read that was started on it.
+class ModelReader {
+  class File;
+
+ public:
+  /// Where a tensor is stored, or one tile of it.
+  struct Place {
+    File* file = nullptr;
+    std::size_t entry = 0;             ///< An index into the shard's entries.
+    const format::Box* box = nullptr;  ///< The tile. Null for the whole tensor.
+
+    /// Opens the file if it is not open yet, so it may throw.
+    const Shard& shard() const;
+  };
+
+  /// Opens a source. The reader keeps the options `engine`, `verify`, `require`, `dtype` and
+  /// `progress`.
+  ModelReader(const Source& source, const LoadOptions& options);
+  /// Opens files whose index the caller supplies. `IndexEntry::file` numbers the source's paths.
+  /// Of the index, only `entries` and `metadata` count. Throws if an entry is not within its file.
+  ModelReader(const Source& source, format::TensorIndex index, const LoadOptions& options);
+  /// Opens a file or a folder on a runtime, which must outlive it. The option `engine` is ignored.
+  ModelReader(const storage::Location& location, Runtime& runtime, const LoadOptions& options);
+  ModelReader(const ModelReader&) = delete;
+  ModelReader& operator=(const ModelReader&) = delete;
+  ~ModelReader();
+
+  /// The source, as messages name it.
+  const std::string& name() const { return name_; }
+  const LoadOptions& options() const { return options_; }
+  Runtime& runtime() const { return runtime_; }
+
+  const std::vector<TensorInfo>& tensors() const { return tensors_; }
+  std::span<const Place> places(std::size_t tensor) const;
+  /// Unset if no file has any. Where files disagree on a key, the first wins.
+  const std::optional<Metadata>& metadata() const { return metadata_; }
+
+  std::optional<std::size_t> find(std::string_view name) const;
+  /// Throws if no tensor has that name.
+  std::size_t index_of(std::string_view name) const;
+  /// Throws if a shard index lists the name and no shard holds it. Call it for a name that the user
+  /// asked for.
+  void refuse_unstored(std::string_view name) const;
+
+  /// Opens and checks the files that have not been needed yet, in parallel if they are remote.
+  void open_all() const;
+  /// The same for the files of these places only.
+  void open(std::span<const Place* const> places) const;
+  /// Every file that holds tensors. It calls `open_all`.
+  std::vector<const Shard*> shards() const;
+
+  /// A checksum that is equal for one source, and for copies of it that have checksums. It covers
+  /// the manifests, samples of the other files, and the locations of those without checksums.
+  std::uint32_t fingerprint() const;
+
+  /// Tells a report whether reads of this model are verified, and if not, why.
+  void describe(engine::ReportBuilder& report_builder) const;
+  /// Counts the reads that have no report of their own. A forked child starts a new one.
+  engine::ReportBuilder& report_builder() const { return report_builder_.get(); }
+  /// What `report_builder` has counted, and the time since the reader began to open.
+  Report report() const;
+
+ private:
+  struct FoundFile {
+    storage::Location location;
+    std::unique_ptr<storage::Store> store;
+  };
+
+  ModelReader(const LoadOptions& options, Runtime* runtime);
+
+  void add_sources(std::span<const storage::Location> sources);
+  std::vector<FoundFile> find_files(const storage::Location& source) const;
+  void add_file(FoundFile file);
+  void add_shard_index(const storage::Location& location, const std::string& text);
+  void add_manifest(const storage::Location& location, format::Manifest parsed);
+  void add_tensor_index(std::vector<FoundFile> files, format::TensorIndex index);
+  /// Adds the tensors for which `is_used` holds, or all of them.
+  const Shard& add_shard(Shard opened,
+                         const std::function<bool(const std::string&)>& is_used = nullptr);
+  void add_metadata(Metadata metadata);
+  void index_names();
+  void open_files(std::span<File* const> files) const;
+
+  mutable PerProcess<engine::ReportBuilder>
+      report_builder_;         // first, so that its clock covers opening
+  const LoadOptions options_;  // its `engine` keeps the runtime alive
+  Runtime& runtime_;
+  std::string name_;
+  std::vector<std::unique_ptr<File>> files_;
+  std::vector<const Shard*> unlisted_shards_;  // those that no manifest lists
+  std::deque<format::Manifest> manifests_;
+  std::vector<TensorInfo> tensors_;
+  std::vector<Place> places_;
+  std::vector<std::size_t> place_bounds_{0};  // a tensor's places lie between two of these
+  std::optional<Metadata> metadata_;
+  /// Names that a shard index lists and its shards lack, each with the file that should hold it.
+  std::map<std::string, const Shard*, std::less<>> unstored_;
+  std::unordered_map<std::string_view, std::size_t> by_name_;  // views into tensors_
+};
+
+/// Makes the options' `progress` this thread's check for cancellation, with (0, 0) as its
+/// arguments. It is for the work before any tensor's bytes move. The options must outlive it.
+CancelScope preparation_scope(const LoadOptions& options);
+
+/// The error for a std::bad_alloc in a job that reads `source`.
+Error out_of_memory_for(const Source& source);
+
+}  // namespace headrace::model

@@ -1,0 +1,311 @@
+#include "storage/http/http_store.hpp"
+
+#include <cstring>
+
+#include "storage/backend.hpp"
+#include "storage/http/failures.hpp"
+#include "storage/http/web_url.hpp"
+#include "util/crc32c.hpp"
+#include "util/error.hpp"
+#include "util/text.hpp"
+
+namespace headrace::storage::http {
+namespace {
+
+// The first request asks for this much: enough for most headers and indexes, in one round trip.
+constexpr std::uint64_t first_read_size = 64 * KiB;
+// An object of up to this size can be read even from a server that ignores ranges.
+constexpr std::uint64_t max_prefix_size = 16 * MiB;
+
+struct ContentRange {
+  Extent extent;
+  std::uint64_t total = 0;
+};
+
+// Reads "bytes 0-99/1234".
+std::optional<ContentRange> content_range_of(const Reply& reply) {
+  const std::string text = lower_case(reply.header("content-range"));
+  if (!text.starts_with("bytes ")) return std::nullopt;
+  const auto halves = split(std::string_view(text).substr(6), '/');
+  const auto ends = split(halves[0], '-');
+  if (halves.size() != 2 || ends.size() != 2) return std::nullopt;
+  const auto first = parse_number<std::uint64_t>(ends[0]);
+  const auto last = parse_number<std::uint64_t>(ends[1]);
+  const auto total = parse_number<std::uint64_t>(halves[1]);
+  if (!first || !last || !total || *first > *last || *last >= *total || *total > INT64_MAX / 2) {
+    return std::nullopt;
+  }
+  return ContentRange{{*first, *last - *first + 1}, *total};
+}
+
+// Whether the reply holds the whole object. Some servers give status 200 for a range too.
+bool is_whole(const Reply& reply) {
+  return reply.status == 200 && reply.header("content-range").empty();
+}
+
+[[noreturn]] void fail_no_ranges(const std::string& name) {
+  throw protocol_failure(name, "read",
+                         "the server ignores the Range header, and answers with the whole object "
+                         "(status 200); download the file, or use a server that has ranges");
+}
+
+// Throws unless the reply holds the bytes that were asked for, or the first of them.
+void check_range(const std::string& name, Extent asked, const Reply& reply) {
+  const std::string coding = lower_case(reply.header("content-encoding"));
+  for (const std::string_view compression : {"gzip", "deflate", "br", "zstd", "compress"}) {
+    if (coding.find(compression) == std::string::npos) continue;
+    throw protocol_failure(
+        name, "read",
+        fmt::format("the server compresses it with {}; serve it as it is", compression));
+  }
+  if (is_whole(reply)) return;
+  const auto range = content_range_of(reply);
+  const auto length = parse_number<std::uint64_t>(reply.header("content-length"));
+  if (range && range->extent.offset == asked.offset && range->extent.size <= asked.size &&
+      length.value_or(0) <= range->extent.size) {
+    return;
+  }
+  throw protocol_failure(
+      name, "read",
+      fmt::format("the server answers a request for bytes {}-{} with status {} and the range {}",
+                  asked.offset, asked.end() - 1, reply.status,
+                  quote(reply.header("content-range"))));
+}
+
+Error changed_error(const std::string& name, std::string_view evidence) {
+  return {
+      ErrorKind::storage,
+      fmt::format("{}: was changed while it was being read ({}); load it again", name, evidence),
+      ErrorCause::changed};
+}
+
+class HttpBackend final : public Backend {
+ public:
+  explicit HttpBackend(std::shared_ptr<Network> network) : network_(std::move(network)) {}
+
+  std::unique_ptr<Store> open(const Location& file, Opening /*opening*/) override {
+    // Spaces and accents after the host are escaped, as a browser would.
+    const std::string& text = file.text();
+    const std::size_t host_end =
+        std::min(text.size(), text.find_first_of("/?", text.find("://") + 3));
+    const std::string url =
+        text.substr(0, host_end) + percent_encoded(text.substr(host_end), "/?#%:@!$&'()*+,;=[]");
+    return std::make_unique<HttpStore>(
+        RetryingClient(network_, std::make_shared<Target>(file, url)));
+  }
+
+ private:
+  const std::shared_ptr<Network> network_;
+};
+
+std::shared_ptr<Backend> make_http_backend(const BackendContext& context) {
+  return std::make_shared<HttpBackend>(context.network);
+}
+
+}  // namespace
+
+const Scheme http_scheme{"http", UrlSyntax::web, {.is_remote = true}, "", make_http_backend};
+const Scheme https_scheme{"https", UrlSyntax::web, {.is_remote = true}, "", make_http_backend};
+
+HttpStore::HttpStore(RetryingClient client) : UrlStore(std::move(client)) {
+  read_prefix();
+  const auto needs_validator = [&] { return !is_immutable() && prefix_.size() < traits_.size; };
+  if (needs_validator() && validator_.is_recent) wait_for_date_to_pass();
+  if (needs_validator() && validator_.strength == Strength::none) download_whole();
+  traits_.version = make_version();
+}
+
+HttpStore::HttpStore(RetryingClient client, std::uint64_t size) : UrlStore(std::move(client)) {
+  traits_.size = size;
+  traits_.version = make_version();
+}
+
+void HttpStore::read_prefix() {
+  constexpr long empty = 416;
+  Reply reply =
+      client_.perform({.range = Extent{0, first_read_size},
+                       .max_text_size = max_prefix_size,
+                       .check = [this](auto&, const Reply& head) { check_first_reply(head); },
+                       .accepted_status = empty});
+  first_origin_ = WebUrl(reply.url).origin();
+  prefix_ = reply.status == empty ? "" : std::move(reply.text);
+  traits_.size = prefix_.size();
+  if (reply.status != empty && !is_whole(reply)) {
+    const ContentRange range = *content_range_of(reply);
+    traits_.size = range.total;
+    prefix_.resize(std::min(prefix_.size(), range.extent.size));
+  }
+  validator_ = Validator(reply, traits_.size);
+}
+
+// Dates count whole seconds. Once the date's second is over, any change gives another date.
+void HttpStore::wait_for_date_to_pass() {
+  await([&](CancelToken, const DoneCallback& end) {
+    client_.network().client().after(std::chrono::seconds(1), [end] { end(nullptr); });
+  });
+  const std::string earlier_date = validator_.modified;
+  read_prefix();
+  // The object keeps changing, or the server gives the present time as every object's date.
+  if (validator_.is_recent && validator_.modified != earlier_date)
+    validator_.strength = Strength::none;
+}
+
+void HttpStore::download_whole() {
+  Spool& spool = spool_.emplace(client_.name());
+  const auto check_head = [&](const Request& sent, const Reply& reply) {
+    if (!reply.is_success()) return;
+    check_range(client_.name(), *sent.range, reply);
+    const auto range = content_range_of(reply);
+    if (range && range->total != traits_.size)
+      throw changed_error(client_.name(), "its size differs");
+    if (range && range->extent.size != traits_.size) {
+      throw protocol_failure(client_.name(), "read",
+                             "the server gives it only in parts, with no ETag or date to show that "
+                             "they are of one version; have the server send an ETag");
+    }
+  };
+  const auto receive = [&](std::uint64_t offset, std::span<const std::byte> bytes) {
+    if (offset + bytes.size() > traits_.size)
+      throw changed_error(client_.name(), "its size differs");
+    spool.write(offset, bytes);
+  };
+  client_.perform({.range = Extent{0, traits_.size}, .receive = receive, .check = check_head});
+  if (spool.size() != traits_.size) throw changed_error(client_.name(), "its size differs");
+  prefix_.clear();
+}
+
+std::string HttpStore::make_version() const {
+  if (is_immutable()) return "immutable";
+  if (validator_.has_strong_tag()) return validator_.tag;
+  if (spool_) return fmt::format("{:08x}", spool_->crc());
+  const std::uint32_t crc = crc32c(std::as_bytes(std::span(prefix_)));
+  if (prefix_.size() == traits_.size) return fmt::format("{:08x}", crc);
+  return fmt::format("{:08x} {} {}", crc, validator_.modified, validator_.tag);
+}
+
+void HttpStore::check_first_reply(const Reply& reply) const {
+  const std::string range = reply.header("content-range");
+  if (reply.status == 416 && !range.empty() && !range.ends_with("/0")) {
+    throw protocol_failure(client_.name(), "read",
+                           "the server refuses a range that passes the object's end (status 416)");
+  }
+  if (!reply.is_success()) return;
+  if (WebUrl(reply.url).path.ends_with('/') &&
+      reply.header("content-type").starts_with("text/html")) {
+    throw Error(ErrorKind::not_found,
+                client_.name() + ": leads to the page of a folder, and to no file", ENOENT);
+  }
+  check_range(client_.name(), {0, first_read_size}, reply);
+  if (parse_number<std::uint64_t>(reply.header("content-length")) > max_prefix_size)
+    fail_no_ranges(client_.name());
+}
+
+bool HttpStore::is_other_version(const Reply& reply) const {
+  if (reply.status == 412 || reply.status == 416) return true;
+  if (!reply.is_success()) return false;
+  if (const auto range = content_range_of(reply); range && range->total != traits_.size)
+    return true;
+  // Each of a hub's delivery networks has tags of its own.
+  if (is_immutable()) {
+    return !validator_.tag.empty() && WebUrl(reply.url).origin() == first_origin_ &&
+           reply.header("etag") != validator_.tag;
+  }
+  return !validator_.matches(reply);
+}
+
+void HttpStore::check_reply(const Request& sent, const Reply& reply) const {
+  if (is_other_version(reply))
+    throw changed_error(client_.name(), fmt::format("status {}", reply.status));
+  if (!reply.is_success()) return;
+  if (is_whole(reply) && sent.range->size != traits_.size) fail_no_ranges(client_.name());
+  check_range(client_.name(), *sent.range, reply);
+}
+
+RequestSpec HttpStore::request_for(std::uint64_t offset, std::span<std::byte> out) const {
+  RequestSpec spec{.range = Extent{offset, out.size()},
+                   .sink = out,
+                   .check = std::bind_front(&HttpStore::check_reply, this)};
+  // If-Match with a weak tag would never match.
+  if (validator_.tag.starts_with('"') && !is_immutable())
+    spec.headers = {"If-Match: " + validator_.tag};
+  return spec;
+}
+
+// A file can be replaced by another with the same date, as by 'cp -p'.
+void HttpStore::compare_prefix(CancelToken cancel, DoneCallback done) const {
+  const auto now = std::make_shared<std::string>(std::min(first_read_size, traits_.size), '\0');
+  client_.start(request_for(0, std::as_writable_bytes(std::span(*now))), cancel,
+                [this, now, done = std::move(done)](std::exception_ptr error, const Reply&) {
+                  if (!error) {
+                    const std::lock_guard lock(mutex_);
+                    if (!now->starts_with(std::string_view(prefix_).substr(0, now->size())))
+                      error = std::make_exception_ptr(
+                          changed_error(client_.name(), "its first bytes differ"));
+                  }
+                  done(std::move(error));
+                });
+}
+
+std::uint64_t HttpStore::copy_known(std::uint64_t offset, std::span<std::byte> out) const {
+  if (spool_) {
+    spool_->read(offset, out);
+    return out.size();
+  }
+  const std::lock_guard lock(mutex_);
+  if (offset >= prefix_.size()) return 0;
+  return prefix_.copy(reinterpret_cast<char*>(out.data()), out.size(), offset);
+}
+
+void HttpStore::start(const Access& access, Completion done) {
+  const auto out = access.bytes.first(access.needed);
+  const std::uint64_t known = copy_known(access.offset, out);
+  if (known == out.size()) return done(nullptr, Route::remote);
+  DoneCallback end = [done = std::move(done)](std::exception_ptr error) {
+    done(std::move(error), Route::remote);
+  };
+  ++running_reads_;
+  client_.start(
+      request_for(access.offset + known, out.subspan(known)), access.cancel,
+      [this, cancel = access.cancel, end = std::move(end)](std::exception_ptr error, const Reply&) {
+        const bool is_last = --running_reads_ == 0;
+        const bool compares =
+            relies_on(Strength::date) || (relies_on(Strength::dated_tag) && is_last);
+        if (error || !compares) return end(std::move(error));
+        compare_prefix(cancel, end);
+      });
+}
+
+void HttpStore::read(std::uint64_t offset, std::span<std::byte> out) {
+  const std::uint64_t known = copy_known(offset, out);
+  if (known == out.size()) return;
+  const auto rest = out.subspan(known);
+  client_.perform(request_for(offset + known, rest));
+  if (relies_on(Strength::date)) await(std::bind_front(&HttpStore::compare_prefix, this));
+  const std::lock_guard lock(mutex_);
+  if (offset + known == prefix_.size() && offset + out.size() <= max_prefix_size) {
+    prefix_.append(reinterpret_cast<const char*>(rest.data()), rest.size());
+  }
+}
+
+std::string HttpStore::known_prefix() const {
+  const std::lock_guard lock(mutex_);
+  return prefix_;
+}
+
+std::optional<RemoteStore::CacheKey> HttpStore::cache_key() const {
+  if (!is_cacheable()) return std::nullopt;
+  return CacheKey{client_.target().identity(), relies_on(Strength::dated_tag)};
+}
+
+std::vector<Reason> HttpStore::fallbacks() {
+  const bool misses_cache = !is_cacheable() && !client_.network().settings().cache_dir.empty();
+  if (!misses_cache && !spool_) return {};
+  return {{"unversioned",
+           fmt::format("The server gives {} no ETag that shows whether its bytes have changed, so "
+                       "it is {}.",
+                       traits_.name,
+                       spool_ ? "downloaded whole in one request, and not cached" : "not cached"),
+           "Have the server send a strong ETag, and give the file its real date."}};
+}
+
+}  // namespace headrace::storage::http

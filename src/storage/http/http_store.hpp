@@ -1,0 +1,89 @@
+// The stores that talk to an HTTP server, and the schemes http:// and https://.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+
+#include "storage/http/retrying_client.hpp"
+#include "storage/http/spool.hpp"
+#include "storage/http/validator.hpp"
+#include "storage/scheme.hpp"
+#include "storage/store.hpp"
+
+namespace headrace::storage::http {
+
+extern const Scheme http_scheme;
+extern const Scheme https_scheme;
+
+/// The base of the stores that download or upload one object through a RetryingClient.
+// NOLINTNEXTLINE(misc-multiple-inheritance): a store implements its own capabilities
+class UrlStore : public Store, public RemoteStore {
+ public:
+  const StoreTraits& traits() const final { return traits_; }
+  RemoteStore* remote() final { return this; }
+  std::uint64_t server() const final { return client_.target().server(); }
+  unsigned depth() const override { return client_.depth(); }
+
+ protected:
+  explicit UrlStore(RetryingClient client)
+      : client_(std::move(client)),
+        traits_{.name = client_.name(), .alignment = 1, .origin = client_.target().origin()} {}
+
+  const RetryingClient client_;
+  StoreTraits traits_;
+};
+
+/// Reads one version of an object, with a range request for each access. A read gives bytes of that
+/// version, or fails. Reads must lie within the object.
+///
+/// Every reply must carry the validator of the first. If that is only a date, the object's first
+/// bytes (its *prefix*) are compared again after each read. If it is an ETag made of a date, they
+/// are compared after the last of the reads that overlap in time. An object with no usable
+/// validator cannot be read in ranges, so it is downloaded in one reply when it is opened.
+class HttpStore : public UrlStore {
+ public:
+  /// Waits for the object's prefix, whose reply tells the size and the version.
+  explicit HttpStore(RetryingClient client);
+  /// For an immutable object whose size is known. Sends no request.
+  HttpStore(RetryingClient client, std::uint64_t size);
+
+  /// Bytes that continue the prefix are kept with it.
+  void read(std::uint64_t offset, std::span<std::byte> out) override;
+  /// May call `done` before it returns.
+  void start(const Access& access, Completion done) override;
+  std::vector<Reason> fallbacks() override;
+
+  std::optional<CacheKey> cache_key() const override;
+  std::string known_prefix() const override;
+
+ private:
+  using Strength = Validator::Strength;
+
+  bool is_immutable() const { return client_.target().is_immutable(); }
+  bool relies_on(Strength strength) const {
+    return !is_immutable() && validator_.strength == strength;
+  }
+  bool is_cacheable() const { return is_immutable() || validator_.has_strong_tag(); }
+
+  void read_prefix();
+  void wait_for_date_to_pass();
+  void download_whole();
+  std::string make_version() const;
+
+  std::uint64_t copy_known(std::uint64_t offset, std::span<std::byte> out) const;
+  RequestSpec request_for(std::uint64_t offset, std::span<std::byte> out) const;
+  void compare_prefix(CancelToken cancel, DoneCallback done) const;
+  void check_first_reply(const Reply& reply) const;
+  void check_reply(const Request& sent, const Reply& reply) const;
+  bool is_other_version(const Reply& reply) const;
+
+  std::string first_origin_;  // of the first reply, after redirects
+  Validator validator_;
+  std::optional<Spool> spool_;
+  std::atomic<unsigned> running_reads_ = 0;
+  mutable std::mutex mutex_;  // guards prefix_
+  std::string prefix_;
+};
+
+}  // namespace headrace::storage::http
