@@ -18,10 +18,11 @@ using CredentialFields = std::tuple<std::string, std::string, std::string, std::
 
 // Calls a function of _credentials.py on a thread of the engine's. No Python object leaves this
 // call, not even in an exception.
-std::optional<Credentials> call_provider(const char* function, nb::handle argument) {
+std::optional<Credentials> call_provider(const char* function, auto... arguments) {
   const VisitingThread visit;
   try {
-    const nb::object found = nb::module_::import_("headrace._credentials").attr(function)(argument);
+    const nb::object found =
+        nb::module_::import_("headrace._credentials").attr(function)(arguments...);
     if (found.is_none()) return std::nullopt;
     const auto [key_id, secret, token, expiration] = nb::cast<CredentialFields>(found);
     Credentials credentials{key_id, secret, token};
@@ -37,13 +38,12 @@ std::optional<Credentials> call_provider(const char* function, nb::handle argume
 
 std::function<Credentials()> credentials_from(nb::object callback) {
   const std::shared_ptr<PyObject> held(callback.release().ptr(), release_later);
-  return [held] { return call_provider("from_callback", held.get()).value(); };
+  return [held] { return call_provider("from_callback", nb::handle(held.get())).value(); };
 }
 
 void lend_credential_libraries() {
-  storage::hub::set_hub_token_provider(
-      [] { return call_provider("from_huggingface_hub", Py_None); });
-  storage::s3::set_aws_credential_provider([] { return call_provider("from_botocore", Py_None); });
+  storage::hub::set_hub_token_provider([] { return call_provider("from_huggingface_hub"); });
+  storage::s3::set_aws_credential_provider([] { return call_provider("from_botocore"); });
 }
 
 }  // namespace headrace::python

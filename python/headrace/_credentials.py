@@ -47,7 +47,7 @@ def from_callback(callback: Callback) -> _Fields:
     )
 
 
-def from_botocore(_: None) -> _Fields | None:
+def from_botocore() -> _Fields | None:
     """Returns None if botocore is not installed, or finds no credentials."""
     if importlib.util.find_spec("botocore") is None:
         return None
@@ -68,7 +68,7 @@ def from_botocore(_: None) -> _Fields | None:
     return frozen.access_key, frozen.secret_key, frozen.token or "", None
 
 
-def from_huggingface_hub(_: None) -> _Fields | None:
+def from_huggingface_hub() -> _Fields | None:
     """The hub's token, refreshed and saved if it expires soon. None without huggingface_hub."""
     if importlib.util.find_spec("huggingface_hub") is None:
         return None

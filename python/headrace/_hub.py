@@ -1,7 +1,8 @@
 """Downloads a model by its name on the hub, as transformers and vLLM give it.
 
-huggingface_hub does the downloading, so that the files land in its cache. The extension decides
-which files make up a model.
+huggingface_hub does the downloading, so that the files land in its cache, and the caller's token
+and cache folder apply. The extension then picks the model's files from the hub snapshot, so this
+module must download at least those that model_files_in (src/model/folder.hpp) would pick.
 """
 
 import concurrent.futures

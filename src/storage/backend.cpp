@@ -13,14 +13,13 @@ namespace headrace::storage {
 namespace {
 
 // Passes each call to the backend of the location's scheme.
-class SchemeDispatcher final : public BackendAdaptor {
+class SchemeDispatcher final : public Backend {
  public:
   SchemeDispatcher(const node::Settings& settings, OpenFile open_file)
-      : local_(local::with_descriptor_limit(
-            local::make_local_backend(settings, std::move(open_file)))) {
-    const BackendContext context{std::make_shared<http::Network>(settings), local_};
-    for (const Scheme* scheme : schemes())
-      by_scheme_[scheme] = cache::with_node_cache(scheme->make_backend(context), context);
+      : context_{std::make_shared<http::Network>(settings),
+                 local::make_local_backend(settings, std::move(open_file))} {
+    for (const Scheme* scheme : schemes()) by_scheme_[scheme] = scheme->make_backend(context_);
+    if (!settings.cache_dir.empty()) cache_.emplace(settings);
   }
 
   std::unique_ptr<Store> open(const Location& file, Opening opening) override {
@@ -31,16 +30,40 @@ class SchemeDispatcher final : public BackendAdaptor {
            file.redacted());
     }
     if (opening == Opening::write_once) file.check_writable();
-    return inner(file).open(file, opening);
+    auto store = of(file).open(file, opening);
+    if (file.is_local() || !cache_) return store;
+    return cache::with_node_cache(std::move(store), *cache_, context_);
+  }
+
+  Location resolve(const Location& location) override { return of(location).resolve(location); }
+  std::optional<std::vector<ListEntry>> try_list(const Location& folder, ListDepth depth) override {
+    return of(folder).try_list(folder, depth);
+  }
+  bool exists(const Location& location) override { return of(location).exists(location); }
+  bool is_folder(const Location& location) override { return of(location).is_folder(location); }
+  void create_empty(const Location& file) override { of(file).create_empty(file); }
+  void remove(const Location& file) override { of(file).remove(file); }
+  bool make_folders(const Location& folder) override { return of(folder).make_folders(folder); }
+  void remove_empty_folder(const Location& folder) override {
+    of(folder).remove_empty_folder(folder);
+  }
+  void sync_folder(const Location& folder) override { of(folder).sync_folder(folder); }
+  std::unique_ptr<Transaction> begin_commit(const Location& folder,
+                                            TransactionOptions options) override {
+    return of(folder).begin_commit(folder, std::move(options));
+  }
+  bool has_unfinished_commit(const Location& folder, std::string_view subject) override {
+    return of(folder).has_unfinished_commit(folder, subject);
   }
 
  private:
-  Backend& inner(const Location& location) override {
-    return location.is_local() ? *local_ : *by_scheme_.at(location.url().scheme);
+  Backend& of(const Location& location) const {
+    return location.is_local() ? *context_.local : *by_scheme_.at(location.url().scheme);
   }
 
-  const std::shared_ptr<Backend> local_;
+  const BackendContext context_;
   std::map<const Scheme*, std::shared_ptr<Backend>> by_scheme_;
+  std::optional<cache::CacheFolder> cache_;
 };
 
 [[noreturn]] void fail_read_only(const Location& location) {
@@ -128,37 +151,6 @@ void Backend::check_not_shadowed(const Location& folder) {
               fmt::format("{}: is an object, and would hide a folder of that name; remove it",
                           folder.redacted()),
               ErrorCause::already_exists);
-}
-
-std::unique_ptr<Store> BackendAdaptor::open(const Location& file, Opening opening) {
-  return inner(file).open(file, opening);
-}
-Location BackendAdaptor::resolve(const Location& location) {
-  return inner(location).resolve(location);
-}
-std::optional<std::vector<ListEntry>> BackendAdaptor::try_list(const Location& folder,
-                                                               ListDepth depth) {
-  return inner(folder).try_list(folder, depth);
-}
-bool BackendAdaptor::exists(const Location& location) { return inner(location).exists(location); }
-bool BackendAdaptor::is_folder(const Location& location) {
-  return inner(location).is_folder(location);
-}
-void BackendAdaptor::create_empty(const Location& file) { inner(file).create_empty(file); }
-void BackendAdaptor::remove(const Location& file) { inner(file).remove(file); }
-bool BackendAdaptor::make_folders(const Location& folder) {
-  return inner(folder).make_folders(folder);
-}
-void BackendAdaptor::remove_empty_folder(const Location& folder) {
-  inner(folder).remove_empty_folder(folder);
-}
-void BackendAdaptor::sync_folder(const Location& folder) { inner(folder).sync_folder(folder); }
-std::unique_ptr<Transaction> BackendAdaptor::begin_commit(const Location& folder,
-                                                          TransactionOptions options) {
-  return inner(folder).begin_commit(folder, std::move(options));
-}
-bool BackendAdaptor::has_unfinished_commit(const Location& folder, std::string_view subject) {
-  return inner(folder).has_unfinished_commit(folder, subject);
 }
 
 void check_names_object(const Location& location) {

@@ -143,28 +143,6 @@ class Backend {
   void check_not_shadowed(const Location& folder);
 };
 
-/// The base of a Backend that passes calls on to another. A subclass overrides what it changes.
-class BackendAdaptor : public Backend {
- public:
-  std::unique_ptr<Store> open(const Location& file, Opening opening) override;
-  Location resolve(const Location& location) override;
-  std::optional<std::vector<ListEntry>> try_list(const Location& folder, ListDepth depth) override;
-  bool exists(const Location& location) override;
-  bool is_folder(const Location& location) override;
-  void create_empty(const Location& file) override;
-  void remove(const Location& file) override;
-  bool make_folders(const Location& folder) override;
-  void remove_empty_folder(const Location& folder) override;
-  void sync_folder(const Location& folder) override;
-  std::unique_ptr<Transaction> begin_commit(const Location& folder,
-                                            TransactionOptions options) override;
-  bool has_unfinished_commit(const Location& folder, std::string_view subject) override;
-
- private:
-  /// The backend that gets the calls for a location.
-  virtual Backend& inner(const Location& location) = 0;
-};
-
 /// Throws ErrorKind::argument if the URL ends in a slash, or names only a bucket.
 void check_names_object(const Location& location);
 

@@ -12,16 +12,9 @@
 namespace headrace::storage {
 
 class Backend;
-
-}  // namespace headrace::storage
-
-namespace headrace::storage::http {
-
+namespace http {
 class Network;
-
-}  // namespace headrace::storage::http
-
-namespace headrace::storage {
+}
 
 /// What a backend can do. Code outside storage/ asks these, and never for a scheme's name.
 struct BackendTraits {

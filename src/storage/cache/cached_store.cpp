@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 
-#include "storage/cache/cache_folder.hpp"
 #include "storage/cache/local_copy.hpp"
 #include "storage/http/network.hpp"
 #include "util/clock.hpp"
@@ -65,9 +64,8 @@ class CachedStore final : public Store, public RemoteStore {
             fmt::format("{}\n{}\n{}", key.identity, traits_.version, traits_.size))) {
     traits_.alignment = CacheEntry::block_size;
     traits_.drive = folder_.drive();
-    if (!remove_if_stale(key)) {
+    if (!remove_if_stale(key))
       disable({ErrorKind::storage, path_.string() + ": holds older bytes, and cannot be removed"});
-    }
   }
 
   const StoreTraits& traits() const override { return traits_; }
@@ -242,34 +240,13 @@ class CachedStore final : public Store, public RemoteStore {
   std::vector<Reason> reasons_;
 };
 
-class NodeCache final : public BackendAdaptor {
- public:
-  NodeCache(std::shared_ptr<Backend> remote, BackendContext context)
-      : remote_(std::move(remote)),
-        context_(std::move(context)),
-        folder_(context_.network->settings()) {}
-
-  std::unique_ptr<Store> open(const Location& file, Opening opening) override {
-    auto store = remote_->open(file, opening);
-    const auto key = store->remote() != nullptr ? store->remote()->cache_key() : std::nullopt;
-    if (!key) return store;
-    return std::make_unique<CachedStore>(std::move(store), *key, folder_, context_);
-  }
-
- private:
-  Backend& inner(const Location& /*location*/) override { return *remote_; }
-
-  const std::shared_ptr<Backend> remote_;
-  const BackendContext context_;
-  const CacheFolder folder_;
-};
-
 }  // namespace
 
-std::shared_ptr<Backend> with_node_cache(std::shared_ptr<Backend> remote,
-                                         const BackendContext& context) {
-  if (context.network->settings().cache_dir.empty()) return remote;
-  return std::make_shared<NodeCache>(std::move(remote), context);
+std::unique_ptr<Store> with_node_cache(std::unique_ptr<Store> object, const CacheFolder& folder,
+                                       const BackendContext& context) {
+  const auto key = object->remote() != nullptr ? object->remote()->cache_key() : std::nullopt;
+  if (!key) return object;
+  return std::make_unique<CachedStore>(std::move(object), *key, folder, context);
 }
 
 }  // namespace headrace::storage::cache

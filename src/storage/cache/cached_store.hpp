@@ -4,15 +4,16 @@
 #include <memory>
 
 #include "storage/backend.hpp"
+#include "storage/cache/cache_folder.hpp"
 
 namespace headrace::storage::cache {
 
-/// Adapts a remote backend so that its stores read from the node's cache what that has, and add
-/// the rest as it is downloaded. Returns `remote` itself if the settings name no cache.
+/// Wraps a remote store so that it reads from the node's cache what that has, and adds the rest as
+/// it is downloaded.
 ///
 /// Only objects with a RemoteStore::cache_key are cached. No failure of the cache fails a read. If
 /// several processes want a range at one time, one downloads it and the others wait.
-std::shared_ptr<Backend> with_node_cache(std::shared_ptr<Backend> remote,
-                                         const BackendContext& context);
+std::unique_ptr<Store> with_node_cache(std::unique_ptr<Store> object, const CacheFolder& folder,
+                                       const BackendContext& context);
 
 }  // namespace headrace::storage::cache

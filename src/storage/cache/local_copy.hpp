@@ -6,7 +6,6 @@
 
 #include "storage/backend.hpp"
 #include "storage/cache/cache_entry.hpp"
-#include "storage/store.hpp"
 
 namespace headrace::storage::cache {
 

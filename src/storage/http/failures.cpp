@@ -118,7 +118,7 @@ ServerError server_error_of(const Reply& reply) {
   if (const pugi::xml_node root = xml.child("Error")) {
     error = {root.child_value("Code"), root.child_value("Message"), root.child_value("Region")};
   }
-  if (error.region.empty() && (has_error_status(reply) && reply.status <= 400)) {
+  if (error.region.empty() && has_error_status(reply) && reply.status <= 400) {
     error.region = reply.header("x-amz-bucket-region");
   }
   return error;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "storage/location.hpp"
 #include "util/error.hpp"
 
 namespace headrace::storage::hub {

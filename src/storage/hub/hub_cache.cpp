@@ -1,10 +1,10 @@
 #include "storage/hub/hub_cache.hpp"
 
 #include "node/json_text.hpp"
-#include "node/system.hpp"
 #include "storage/http/http_store.hpp"
 #include "storage/hub/hub_settings.hpp"
 #include "util/error.hpp"
+#include "util/files.hpp"
 #include "util/text.hpp"
 
 namespace headrace::storage::hub {

@@ -7,7 +7,6 @@
 #include "storage/hub/hub.hpp"
 #include "storage/hub/hub_cache.hpp"
 #include "storage/hub/hub_settings.hpp"
-#include "storage/location.hpp"
 #include "util/error.hpp"
 #include "util/text.hpp"
 

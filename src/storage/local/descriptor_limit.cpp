@@ -1,4 +1,4 @@
-// The adaptor that closes files between uses when descriptors are scarce.
+// The store that closes its file between uses when descriptors are scarce.
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -42,8 +42,8 @@ class ReopeningStore final : public Store, public PageCache {
   using Lease = std::shared_ptr<Store>;  // keeps the file open
 
  public:
-  ReopeningStore(std::shared_ptr<Backend> backend, const Location& file, const Store& opened)
-      : backend_(std::move(backend)),
+  ReopeningStore(OpenFile open_file, const Location& file, const Store& opened)
+      : open_file_(std::move(open_file)),
         file_(file.absolute()),
         traits_(opened.traits()),
         status_(status_of_open_file(traits_)) {
@@ -102,7 +102,7 @@ class ReopeningStore final : public Store, public PageCache {
 
  private:
   std::unique_ptr<Store> reopen() const {
-    auto store = backend_->open(file_, Opening::immutable);
+    auto store = open_file_(file_.path(), Opening::immutable);
     check_file_unchanged(status_, status_of_open_file(store->traits()), traits_, StayedOpen::no);
     return store;
   }
@@ -132,37 +132,21 @@ class ReopeningStore final : public Store, public PageCache {
             }};
   }
 
-  const std::shared_ptr<Backend> backend_;
+  const OpenFile open_file_;
   const Location file_;
   StoreTraits traits_;
   const struct stat status_;       // when the file was first opened
   std::vector<Reason> fallbacks_;  // of all the times that it was open
 };
 
-class DescriptorLimit final : public BackendAdaptor {
- public:
-  explicit DescriptorLimit(std::shared_ptr<Backend> local) : local_(std::move(local)) {}
-
-  std::unique_ptr<Store> open(const Location& file, Opening opening) override {
-    auto store = local_->open(file, opening);
-    const int descriptor = store->traits().descriptor;
-    if (opening != Opening::immutable || descriptor < 0 ||
-        node::is_within(node::Quota::long_lived_files, descriptor)) {
-      return store;
-    }
-    return std::make_unique<ReopeningStore>(local_, file, *store);
-  }
-
- private:
-  Backend& inner(const Location& /*location*/) override { return *local_; }
-
-  const std::shared_ptr<Backend> local_;
-};
-
 }  // namespace
 
-std::shared_ptr<Backend> with_descriptor_limit(std::shared_ptr<Backend> local) {
-  return std::make_shared<DescriptorLimit>(std::move(local));
+std::unique_ptr<Store> open_within_descriptor_limit(const OpenFile& open_file,
+                                                    const Location& file) {
+  auto store = open_file(file.path(), Opening::immutable);
+  const int descriptor = store->traits().descriptor;
+  if (descriptor < 0 || node::is_within(node::Quota::long_lived_files, descriptor)) return store;
+  return std::make_unique<ReopeningStore>(open_file, file, *store);
 }
 
 }  // namespace headrace::storage::local

@@ -48,13 +48,13 @@ StoreTraits traits_of(const fs::path& path, const Descriptor& file, const struct
 // NOLINTNEXTLINE(misc-multiple-inheritance): a store implements its own capabilities
 class FileStore final : public Store, public PageCache {
  public:
-  FileStore(StoreTraits traits, const fs::path& path, Opening opening, Descriptor file,
-            const struct stat& status, std::shared_ptr<SharedIoQueue> queue,
+  FileStore(const fs::path& path, Opening opening, Descriptor file, const struct stat& status,
+            std::shared_ptr<SharedIoQueue> queue,
             const std::shared_ptr<cufile::CuFileEngine>& cufile)
       : opening_(opening),
         file_(std::move(file)),
         opened_(status),
-        traits_(std::move(traits)),
+        traits_(traits_of(path, file_, status)),
         residency_(file_.get(), traits_.size),
         copier_(file_.get(), traits_.size),
         uncached_(file_.get(), fs::absolute(path), opening, traits_, std::move(queue)),
@@ -97,7 +97,7 @@ class FileStore final : public Store, public PageCache {
   std::optional<Reason> bypass_refusal() override {
     auto refusal = uncached_.refusal();
     // Cold reads now go through the page cache, and want its read-ahead.
-    if (refusal && residency_.uses_mincore()) advise(POSIX_FADV_NORMAL);
+    if (refusal && residency_.uses_mincore()) posix_fadvise(file_.get(), 0, 0, POSIX_FADV_NORMAL);
     return refusal;
   }
 
@@ -166,8 +166,6 @@ class FileStore final : public Store, public PageCache {
   }
 
  private:
-  void advise(int advice) const { posix_fadvise(file_.get(), 0, 0, advice); }
-
   void through_cache(Access access) const {
     const auto attempt = [&] {
       return IoRequest{file_.get(), access.direction, access.offset, access.bytes}.perform();
@@ -220,9 +218,7 @@ std::unique_ptr<Store> open_file_store(const fs::path& path, Opening opening,
                                        const std::shared_ptr<SharedIoQueue>& queue,
                                        const std::shared_ptr<cufile::CuFileEngine>& cufile) {
   auto [file, status] = open_regular(path, opening);
-  StoreTraits traits = traits_of(path, file, status);
-  return std::make_unique<FileStore>(std::move(traits), path, opening, std::move(file), status,
-                                     queue, cufile);
+  return std::make_unique<FileStore>(path, opening, std::move(file), status, queue, cufile);
 }
 
 struct stat status_of_open_file(const StoreTraits& file) {

@@ -179,6 +179,7 @@ class LocalBackend final : public Backend {
   explicit LocalBackend(OpenFile open_file) : open_file_(std::move(open_file)) {}
 
   std::unique_ptr<Store> open(const Location& file, Opening opening) override {
+    if (opening == Opening::immutable) return open_within_descriptor_limit(open_file_, file);
     return open_file_(file.path(), opening);
   }
 
@@ -204,13 +205,9 @@ class LocalBackend final : public Backend {
   }
 
   void remove(const Location& file) override { remove_file(file.path()); }
-  bool make_folders(const Location& folder) override {
-    return headrace::storage::local::make_folders(folder.path());
-  }
+  bool make_folders(const Location& folder) override { return local::make_folders(folder.path()); }
   void remove_empty_folder(const Location& folder) override { ::rmdir(folder.path().c_str()); }
-  void sync_folder(const Location& folder) override {
-    headrace::storage::local::sync_folder(folder.path());
-  }
+  void sync_folder(const Location& folder) override { local::sync_folder(folder.path()); }
 
   std::unique_ptr<Transaction> begin_commit(const Location& folder,
                                             TransactionOptions options) override {

@@ -5,7 +5,6 @@
 
 #include "storage/http/failures.hpp"
 #include "storage/http/validator.hpp"
-#include "storage/location.hpp"
 #include "storage/s3/s3.hpp"
 #include "storage/s3/xml.hpp"
 #include "util/error.hpp"

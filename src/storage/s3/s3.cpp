@@ -6,7 +6,6 @@
 
 #include "storage/http/http_store.hpp"
 #include "storage/http/web_url.hpp"
-#include "storage/s3/upload_store.hpp"
 #include "util/error.hpp"
 #include "util/text.hpp"
 

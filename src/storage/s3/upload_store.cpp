@@ -1,5 +1,4 @@
-#include "storage/s3/upload_store.hpp"
-
+// The store that uploads an object to S3.
 #include <algorithm>
 #include <atomic>
 #include <cstring>
@@ -8,7 +7,7 @@
 #include "device/staging_memory.hpp"
 #include "storage/http/http_store.hpp"
 #include "storage/s3/multipart.hpp"
-#include "storage/store.hpp"
+#include "storage/s3/s3.hpp"
 #include "util/error.hpp"
 
 namespace headrace::storage::s3 {
