@@ -12,7 +12,10 @@
 namespace headrace::cli {
 namespace {
 
+using tools::bench::JobResult;
 using tools::bench::Measurement;
+using tools::bench::Survey;
+using tools::bench::Workload;
 
 using Row = std::vector<std::string>;
 
@@ -47,14 +50,14 @@ std::string routes_of(const std::map<Route, std::uint64_t>& routes) {
   return fmt::format("{}", fmt::join(names, "+"));
 }
 
-std::string access_of(const tools::bench::Measurement& each) {
-  const tools::bench::Workload& load = each.workload;
+std::string access_of(const Measurement& each) {
+  const Workload& load = each.workload;
   if (each.subject == "link" && each.routes.empty())
     return load.writes ? "from the GPU" : "to the GPU";
   return std::string(load.random ? "random " : "sequential ") + (load.writes ? "write" : "read");
 }
 
-std::string blocks_of(const tools::bench::Workload& load) {
+std::string blocks_of(const Workload& load) {
   const std::string smallest = format_block(load.block);
   return load.block_step == 0 ? smallest : smallest + " to " + format_block(load.max_block);
 }
@@ -65,7 +68,7 @@ Table job_table(const BenchResult& result) {
     table.headings.push_back("predicted for " + format_bytes(result.model->bytes));
     table.alignment += '>';
   }
-  for (const tools::bench::JobResult& each : result.survey.jobs) {
+  for (const JobResult& each : result.survey.jobs) {
     const auto ceiling = result.survey.ceilings.find(each.slowest_hop);
     const bool is_known = ceiling != result.survey.ceilings.end();
     Row& row = table.rows.emplace_back(
@@ -77,7 +80,7 @@ Table job_table(const BenchResult& result) {
   return table;
 }
 
-Table ceiling_table(const tools::bench::Survey& survey) {
+Table ceiling_table(const Survey& survey) {
   Table table{"Ceilings", {"hop", "GB/s", "block", "depth"}, "<>>>"};
   for (const auto& [key, each] : survey.ceilings) {
     table.rows.push_back({display_name(key), format_gb_per_second(each.rate()),
@@ -86,7 +89,7 @@ Table ceiling_table(const tools::bench::Survey& survey) {
   return table;
 }
 
-Table knee_table(const tools::bench::Survey& survey) {
+Table knee_table(const Survey& survey) {
   Table table{"Knees: from this depth on, more only adds latency",
               {"hop", "access", "block", "depth", "GB/s", "p99", "deepest", "GB/s", "p99"},
               "<<>>>>>>>"};
@@ -105,7 +108,7 @@ Table measurement_table(const BenchResult& result) {
               {result.is_job_file ? "job" : "hop or route", "access", "block", "depth", "GB/s",
                "p50", "p95", "p99", "CPU s/GB", "ran as"},
               "<<>>>>>>><"};
-  for (const tools::bench::Measurement& each : result.survey.measurements) {
+  for (const Measurement& each : result.survey.measurements) {
     table.rows.push_back(
         {result.is_job_file ? each.subject : subject_of(each), access_of(each),
          blocks_of(each.workload), std::to_string(each.workload.depth),
@@ -117,15 +120,16 @@ Table measurement_table(const BenchResult& result) {
   return table;
 }
 
-void summarize_jobs(const BenchResult& result, Row& lines) {
+Row summarize_jobs(const BenchResult& result) {
   double rate = 0;
-  for (const tools::bench::Measurement& each : result.survey.measurements) rate += each.rate();
-  lines.push_back(fmt::format("The jobs of {} ran at once on {}, at {} GB/s in all.", result.path,
-                              result.device, format_gb_per_second(rate)));
+  for (const Measurement& each : result.survey.measurements) rate += each.rate();
+  Row lines{fmt::format("The jobs of {} ran at once on {}, at {} GB/s in all.", result.path,
+                        result.device, format_gb_per_second(rate))};
   if (!result.ignored.empty()) {
     lines.push_back(
         fmt::format("These keys change nothing here: {}.", fmt::join(result.ignored, ", ")));
   }
+  return lines;
 }
 
 void print_table(const Table& table) {
@@ -150,8 +154,8 @@ void print_table(const Table& table) {
   fmt::print("\n");
 }
 
-Json describe(const tools::bench::Measurement& each) {
-  const tools::bench::Workload& load = each.workload;
+Json describe_measurement(const Measurement& each) {
+  const Workload& load = each.workload;
   return {{"subject", each.subject},
           {"direction", load.writes ? "write" : "read"},
           {"random", load.random},
@@ -170,11 +174,11 @@ Json describe(const tools::bench::Measurement& each) {
 }
 
 Json describe_survey(const BenchResult& result) {
-  const tools::bench::Survey& survey = result.survey;
+  const Survey& survey = result.survey;
   Json ceilings = Json::object();
-  for (const auto& [key, each] : survey.ceilings) ceilings[key] = describe(each);
+  for (const auto& [key, each] : survey.ceilings) ceilings[key] = describe_measurement(each);
   Json jobs = Json::object();
-  for (const tools::bench::JobResult& each : survey.jobs) {
+  for (const JobResult& each : survey.jobs) {
     jobs[each.job] = {
         {"rate", each.rate},
         {"routes", by_route(each.routes)},
@@ -184,7 +188,7 @@ Json describe_survey(const BenchResult& result) {
   }
   Json knees = Json::array();
   for (const tools::bench::Knee& knee : survey.knees) {
-    knees.emplace_back(describe(knee.at))["reached"] = knee.is_reached;
+    knees.emplace_back(describe_measurement(knee.at))["reached"] = knee.is_reached;
   }
   return {{"mount", survey.mount},
           {"file_system", survey.file_system},
@@ -204,24 +208,21 @@ std::string format_block(std::uint64_t bytes) {
   return bytes % 1024 == 0 ? fmt::format("{} KiB", bytes / 1024) : fmt::format("{} B", bytes);
 }
 
-std::string subject_of(const tools::bench::Measurement& measurement) {
+std::string subject_of(const Measurement& measurement) {
   if (measurement.routes.empty() || measurement.workload.writes)
     return display_name(measurement.subject);
   return measurement.subject + (measurement.warm ? ", warm" : ", cold");
 }
 
 std::vector<std::string> bench_summary(const BenchResult& result) {
+  if (result.is_job_file) return summarize_jobs(result);
   Row lines;
-  if (result.is_job_file) {
-    summarize_jobs(result, lines);
-    return lines;
-  }
-  const tools::bench::Survey& survey = result.survey;
+  const Survey& survey = result.survey;
   lines.push_back(fmt::format("{} is on {} ({}). It was measured with {}, and {} of scratch.",
                               result.path, survey.mount, survey.file_system,
                               result.device == "cpu" ? "host memory" : result.device,
                               format_bytes(survey.file_size)));
-  for (const tools::bench::JobResult& each : survey.jobs) {
+  for (const JobResult& each : survey.jobs) {
     lines.push_back(
         each.is_hop_bound
             ? fmt::format("The bottleneck of a {} is the {}: {} GB/s.", display_name(each.job),
@@ -262,9 +263,7 @@ void print_tables(const BenchResult& result) {
 Json bench_json(const BenchResult& result) {
   Json json{{"path", result.path}, {"device", result.device}};
   json.update(result.is_job_file ? Json{{"ignored", result.ignored}} : describe_survey(result));
-  Json& measurements = json["measurements"] = Json::array();
-  for (const tools::bench::Measurement& each : result.survey.measurements)
-    measurements.push_back(describe(each));
+  json["measurements"] = json_list(result.survey.measurements, describe_measurement);
   return json;
 }
 

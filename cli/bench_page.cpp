@@ -15,6 +15,11 @@
 namespace headrace::cli {
 namespace {
 
+using tools::bench::is_same_series;
+using tools::bench::Knee;
+using tools::bench::Measurement;
+using tools::bench::Survey;
+
 struct Point {
   double x = 0;  // Plotted on a logarithmic scale.
   std::string x_text;
@@ -148,8 +153,7 @@ std::string figure_of(const Plot& plot) {
       html_text(plot.x_title), (top + bottom) / 2, html_text(plot.y_title), lines, legend);
 }
 
-using tools::bench::Measurement;
-using Filter = std::function<bool(const tools::bench::Measurement&)>;
+using Filter = std::function<bool(const Measurement&)>;
 
 constexpr std::string_view head = R"(<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -203,16 +207,15 @@ void add_point(Plot& plot, const std::string& line_name, Point point) {
 }
 
 // Plots rate or latency against depth, with one line for each block size.
-Plot by_depth(const tools::bench::Survey& survey, const std::string& title, bool shows_latency,
+Plot by_depth(const Survey& survey, const std::string& title, bool shows_latency,
               const Filter& wanted) {
   Plot plot{title, "requests in flight; a ring marks the knee",
             shows_latency ? "ms, 99th percentile" : "GB/s", shows_latency};
-  for (const tools::bench::Measurement& each : survey.measurements) {
+  for (const Measurement& each : survey.measurements) {
     if (!wanted(each)) continue;
     const unsigned depth = each.workload.depth;
-    const bool is_knee = std::ranges::any_of(survey.knees, [&](const tools::bench::Knee& knee) {
-      return knee.is_reached && tools::bench::is_same_series(knee.at, each) &&
-             knee.at.workload.depth == depth;
+    const bool is_knee = std::ranges::any_of(survey.knees, [&](const Knee& knee) {
+      return knee.is_reached && is_same_series(knee.at, each) && knee.at.workload.depth == depth;
     });
     add_point(plot, format_block(each.workload.block),
               {static_cast<double>(depth), std::to_string(depth),
@@ -222,11 +225,11 @@ Plot by_depth(const tools::bench::Survey& survey, const std::string& title, bool
 }
 
 // Plots the best rate at any depth against block size, with one line for each subject.
-Plot by_block(const tools::bench::Survey& survey, const std::string& title, const Filter& wanted) {
+Plot by_block(const Survey& survey, const std::string& title, const Filter& wanted) {
   Plot plot{title, "block", "GB/s"};
-  for (const tools::bench::Measurement& each : survey.measurements) {
-    const auto is_better = [&](const tools::bench::Measurement& other) {
-      return tools::bench::is_same_series(each, other) && other.rate() > each.rate();
+  for (const Measurement& each : survey.measurements) {
+    const auto is_better = [&](const Measurement& other) {
+      return is_same_series(each, other) && other.rate() > each.rate();
     };
     if (!wanted(each) || std::ranges::any_of(survey.measurements, is_better)) continue;
     const char* direction = each.workload.writes ? "from the GPU" : "to the GPU";
@@ -238,20 +241,20 @@ Plot by_block(const tools::bench::Survey& survey, const std::string& title, cons
 }
 
 Filter hop(const char* subject, bool writes, bool random) {
-  return [=](const tools::bench::Measurement& each) {
+  return [=](const Measurement& each) {
     return each.subject == subject && each.workload.writes == writes &&
            each.workload.random == random;
   };
 }
 
 Filter routes(bool writes, bool warm) {
-  return [=](const tools::bench::Measurement& each) {
+  return [=](const Measurement& each) {
     return (!each.routes.empty() || each.subject == "disk") && !each.workload.random &&
            each.workload.writes == writes && each.warm == warm;
   };
 }
 
-std::vector<Plot> plots_of_survey(const tools::bench::Survey& survey) {
+std::vector<Plot> plots_of_survey(const Survey& survey) {
   return {by_depth(survey, "Drive, sequential reads", false, hop("disk", false, false)),
           by_depth(survey, "Their latency", true, hop("disk", false, false)),
           by_depth(survey, "Drive, random reads", false, hop("disk", false, true)),
@@ -266,9 +269,9 @@ std::vector<Plot> plots_of_survey(const tools::bench::Survey& survey) {
           by_block(survey, "Routes beside the drive, sequential writes", routes(true, false))};
 }
 
-std::vector<Plot> plots_of_jobs(const tools::bench::Survey& survey) {
+std::vector<Plot> plots_of_jobs(const Survey& survey) {
   Plot plot{"Latency", "percentile", "ms", true};
-  for (const tools::bench::Measurement& job : survey.measurements) {
+  for (const Measurement& job : survey.measurements) {
     plot.lines.push_back(
         {job.subject,
          {{1, "50", job.p50 * 1e3}, {2, "95", job.p95 * 1e3}, {4, "99", job.p99 * 1e3}}});

@@ -21,15 +21,13 @@ std::uint64_t disk_bytes(const Objects& objects) {
 }
 
 Json describe(const Objects& objects) {
-  Json list = Json::array();
-  for (const auto& object : objects | std::views::reverse) {
-    list.push_back({{"url", object.url},
-                    {"size", object.size},
-                    {"cached_bytes", object.cached_bytes},
-                    {"disk_bytes", object.disk_bytes},
-                    {"used_at", object.used_at}});
-  }
-  return list;
+  return json_list(objects | std::views::reverse, [](const auto& object) -> Json {
+    return {{"url", object.url},
+            {"size", object.size},
+            {"cached_bytes", object.cached_bytes},
+            {"disk_bytes", object.disk_bytes},
+            {"used_at", object.used_at}};
+  });
 }
 
 std::string summary_of(const Objects& objects) {

@@ -9,15 +9,10 @@
 #include "tools/copy/repack.hpp"
 
 namespace headrace::cli {
-
-void run_copy(const Arguments& arguments) {
-  run_copying(arguments, "Copying", "Copied", [&](const tools::copy::CopyProgress& progress) {
-    return tools::copy::copy_files(storage::Location::parse(arguments.path),
-                                   storage::Location::parse(arguments.destination), progress);
-  });
-}
-
 namespace {
+
+using storage::Location;
+using tools::copy::CopyProgress;
 
 void print_repacked(const Arguments& arguments, const char* done,
                     const tools::copy::RepackResult& result) {
@@ -35,9 +30,9 @@ void print_repacked(const Arguments& arguments, const char* done,
 
 void run_estimate(const Arguments& arguments, Codec codec) {
   const double storage_rate = rate_from(arguments.pack.storage_rate, "--storage-rate");
-  const auto estimate = with_progress("Sampling", [&](const tools::copy::CopyProgress& progress) {
-    return tools::copy::estimate_packing(storage::Location::parse(arguments.path), codec,
-                                         storage_rate, progress);
+  const auto estimate = with_progress("Sampling", [&](const CopyProgress& progress) {
+    return tools::copy::estimate_packing(Location::parse(arguments.path), codec, storage_rate,
+                                         progress);
   });
   if (arguments.json) {
     return print_json({{"pays", estimate.pays},
@@ -62,26 +57,31 @@ void run_estimate(const Arguments& arguments, Codec codec) {
 
 }  // namespace
 
+void run_copy(const Arguments& arguments) {
+  run_copying(arguments, "Copying", "Copied", [&](const CopyProgress& progress) {
+    return tools::copy::copy_files(Location::parse(arguments.path),
+                                   Location::parse(arguments.destination), progress);
+  });
+}
+
 void run_pack(const Arguments& arguments) {
   const Codec codec = parse_codec(arguments.pack.codec);
   if (arguments.pack.estimate) return run_estimate(arguments, codec);
   if (arguments.destination.empty())
     throw Error(ErrorKind::argument, "pack needs OUT, or else --estimate");
-  print_repacked(arguments, "Packed",
-                 with_progress("Packing", [&](const tools::copy::CopyProgress& progress) {
-                   return tools::copy::pack_files(storage::Location::parse(arguments.path),
-                                                  storage::Location::parse(arguments.destination),
-                                                  codec, progress);
-                 }));
+  const auto pack = [&](const CopyProgress& progress) {
+    return tools::copy::pack_files(Location::parse(arguments.path),
+                                   Location::parse(arguments.destination), codec, progress);
+  };
+  print_repacked(arguments, "Packed", with_progress("Packing", pack));
 }
 
 void run_unpack(const Arguments& arguments) {
-  print_repacked(arguments, "Unpacked",
-                 with_progress("Unpacking", [&](const tools::copy::CopyProgress& progress) {
-                   return tools::copy::unpack_files(storage::Location::parse(arguments.path),
-                                                    storage::Location::parse(arguments.destination),
-                                                    progress);
-                 }));
+  const auto unpack = [&](const CopyProgress& progress) {
+    return tools::copy::unpack_files(Location::parse(arguments.path),
+                                     Location::parse(arguments.destination), progress);
+  };
+  print_repacked(arguments, "Unpacked", with_progress("Unpacking", unpack));
 }
 
 }  // namespace headrace::cli

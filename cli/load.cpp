@@ -13,6 +13,7 @@
 #include "temporary_folder.hpp"
 #include "terminal.hpp"
 #include "tools/copy/cache.hpp"
+#include "util/error.hpp"
 #include "util/files.hpp"
 
 namespace headrace::cli {
@@ -39,11 +40,9 @@ LoadOptions options_from(const Arguments& arguments) {
     // As the frameworks spell them, such as "bfloat16".
     if (const auto at = name.find("FLOAT"); at != std::string::npos) name.replace(at, 5, "F");
     options.dtype = find_dtype(name);
-    if (!options.dtype) {
-      throw Error(
-          ErrorKind::argument,
-          fmt::format("unknown dtype '{}'; use one such as BF16, F16 or F32", arguments.dtype));
-    }
+    if (!options.dtype)
+      fail(ErrorKind::argument, "unknown dtype '{}'; use one such as BF16, F16 or F32",
+           arguments.dtype);
   }
   options.device = device_from(arguments);
   return options;
@@ -106,9 +105,8 @@ void write_model(const fs::path& path, std::uint64_t bytes) {
   constexpr std::uint64_t layer_bytes = side * side * 2;
   if (bytes + layer_bytes > fs::space(path.parent_path()).available ||
       bytes + layer_bytes < bytes) {
-    throw Error(ErrorKind::storage,
-                fmt::format("{}: has no room for {}; lower --size or set TMPDIR",
-                            path.parent_path().parent_path().string(), format_bytes(bytes)));
+    fail(ErrorKind::storage, "{}: has no room for {}; lower --size or set TMPDIR",
+         path.parent_path().parent_path().string(), format_bytes(bytes));
   }
   const std::uint64_t layers = std::max<std::uint64_t>(1, (bytes + layer_bytes - 1) / layer_bytes);
   nlohmann::json entries;

@@ -7,15 +7,6 @@
 #include "util/reason.hpp"
 
 namespace headrace::cli {
-namespace {
-
-std::string format_reasons(const std::vector<Reason>& reasons) {
-  std::string text;
-  for (const Reason& reason : reasons) text += " " + message_and_fix(reason);
-  return text;
-}
-
-}  // namespace
 
 std::string format_rate(double rate) { return fmt::format("{:.2f} GB/s", rate / 1e9); }
 
@@ -29,10 +20,11 @@ std::string describe_routes(const Report& report) {
     text += fmt::format("  Route {}: {} ({:.0f}%)\n", to_string(route), format_bytes(count),
                         100 * static_cast<double>(count) / static_cast<double>(report.bytes));
   }
-  if (!report.not_direct.empty())
-    text += fmt::format("  Not direct:{}\n", format_reasons(report.not_direct));
+  std::string not_direct;
+  for (const Reason& reason : report.not_direct) not_direct += " " + message_and_fix(reason);
+  if (!not_direct.empty()) text += fmt::format("  Not direct:{}\n", not_direct);
   for (const Reason& reason : report.fallbacks)
-    text += fmt::format("  Fallback:{}\n", format_reasons({reason}));
+    text += fmt::format("  Fallback: {}\n", message_and_fix(reason));
   return text;
 }
 

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
@@ -21,10 +20,13 @@
 #include "temporary_folder.hpp"
 #include "terminal.hpp"
 #include "tools/run_record.hpp"
+#include "util/clock.hpp"
 #include "util/reason.hpp"
 
 namespace headrace::cli {
 namespace {
+
+namespace fs = std::filesystem;
 
 struct ChildExit {
   int status = 0;  // The exit status, or 128 plus the signal, as in a shell.
@@ -34,10 +36,8 @@ struct ChildExit {
 };
 
 pid_t spawn(std::vector<std::string>& arguments, const sigset_t& mask) {
-  std::vector<char*> pointers;
-  pointers.reserve(arguments.size() + 1);
-  for (std::string& argument : arguments) pointers.push_back(argument.data());
-  pointers.push_back(nullptr);
+  std::vector<char*> pointers(arguments.size() + 1);
+  std::ranges::transform(arguments, pointers.begin(), [](auto& each) { return each.data(); });
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setsigmask(&attributes, &mask);
@@ -48,10 +48,6 @@ pid_t spawn(std::vector<std::string>& arguments, const sigset_t& mask) {
   posix_spawnattr_destroy(&attributes);
   if (code == 0) return child;
   throw Error(ErrorKind::not_found, arguments[0] + ": cannot start: " + std::strerror(code), code);
-}
-
-double seconds_of(const timeval& time) {
-  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
 }
 
 // Runs a program from the PATH with this process's environment and descriptors, and forwards
@@ -65,7 +61,7 @@ ChildExit run_child(std::vector<std::string> arguments) {
   }
   std::signal(SIGCHLD, SIG_DFL);
   sigprocmask(SIG_BLOCK, &awaited, &before);
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = Clock::now();
   const pid_t child = spawn(arguments, before);
 
   int status = 0;
@@ -78,11 +74,9 @@ ChildExit run_child(std::vector<std::string> arguments) {
   }
   const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
   return {signal != 0 ? 128 + signal : WEXITSTATUS(status), signal,
-          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
-          seconds_of(usage.ru_utime) + seconds_of(usage.ru_stime)};
+          in_seconds(Clock::now() - start),
+          in_seconds(usage.ru_utime) + in_seconds(usage.ru_stime)};
 }
-
-namespace fs = std::filesystem;
 
 fs::path find_drop_in() {
   const fs::path folder = fs::read_symlink("/proc/self/exe").parent_path();

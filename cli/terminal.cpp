@@ -15,9 +15,7 @@ volatile std::sig_atomic_t caught_signal = 0;
 
 }  // namespace
 
-void print_json(const Json& json) {
-  fmt::print("{}\n", json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace));
-}
+void print_json(const Json& json) { fmt::print("{}\n", ascii_text(json)); }
 
 std::string bold(std::string_view text) {
   const char* no_color = std::getenv("NO_COLOR");

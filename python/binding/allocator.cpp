@@ -64,55 +64,51 @@ class FrameworkAllocator final : public Allocator {
   FrameworkAllocator(nb::object framework, DeviceId device)
       : framework_(std::move(framework)), device_(device) {}
 
-  std::vector<Region> allocate(std::span<const TensorInfo> tensors) override;
-  void admit(std::span<const TensorInfo> tensors) override;
-  std::uint64_t reusable_bytes() override;
+  void admit(std::span<const TensorInfo> tensors) override {
+    const nb::gil_scoped_acquire held;
+    for (const TensorInfo& tensor : tensors) native_dtype(tensor);
+  }
+
+  std::vector<Region> allocate(std::span<const TensorInfo> tensors) override {
+    const nb::gil_scoped_acquire held;
+    std::vector<Region> regions;
+    if (!nb::cast<bool>(framework_.attr("allocates"))) return regions;
+    const nb::object make = framework_.attr("allocate");
+    regions.reserve(tensors.size());
+    std::size_t announced = device_.is_host() ? tensors.size() : 0;
+    for (const TensorInfo& tensor : tensors) {
+      if (regions.size() == announced)
+        announced += announce(framework_, tensors.subspan(announced));
+      const nb::object dtype = native_dtype(tensor);
+      const nb::object made =
+          naming_tensor_on_error(tensor, [&] { return make(dtype, shape_tuple(tensor.shape)); });
+      nb::object array = made[0];
+      regions.push_back({from_address<std::byte>(nb::cast<std::uintptr_t>(made[1])), tensor.bytes(),
+                         device_,
+                         std::shared_ptr<PyObject>(array.release().ptr(), DropReference())});
+      if (device_.is_host()) ask_for_huge_pages(regions.back());
+    }
+    return regions;
+  }
+
+  std::uint64_t reusable_bytes() override {
+    const nb::gil_scoped_acquire held;
+    return nb::cast<std::uint64_t>(framework_.attr("reusable_bytes")());
+  }
 
  private:
-  nb::object native_dtype(const TensorInfo& tensor);
+  nb::object native_dtype(const TensorInfo& tensor) {
+    if (const auto known = dtypes_.find(tensor.dtype); known != dtypes_.end()) return known->second;
+    nb::object dtype = naming_tensor_on_error(
+        tensor, [&] { return framework_.attr("native_dtype")(dtype_name(tensor.dtype)); });
+    dtypes_.emplace(tensor.dtype, dtype);
+    return dtype;
+  }
 
   nb::object framework_;
   DeviceId device_;
   std::map<DType, nb::object> dtypes_;  // guarded by the GIL
 };
-
-nb::object FrameworkAllocator::native_dtype(const TensorInfo& tensor) {
-  if (const auto known = dtypes_.find(tensor.dtype); known != dtypes_.end()) return known->second;
-  nb::object dtype = naming_tensor_on_error(
-      tensor, [&] { return framework_.attr("native_dtype")(dtype_name(tensor.dtype)); });
-  dtypes_.emplace(tensor.dtype, dtype);
-  return dtype;
-}
-
-void FrameworkAllocator::admit(std::span<const TensorInfo> tensors) {
-  const nb::gil_scoped_acquire held;
-  for (const TensorInfo& tensor : tensors) native_dtype(tensor);
-}
-
-std::vector<Region> FrameworkAllocator::allocate(std::span<const TensorInfo> tensors) {
-  const nb::gil_scoped_acquire held;
-  std::vector<Region> regions;
-  if (!nb::cast<bool>(framework_.attr("allocates"))) return regions;
-  const nb::object make = framework_.attr("allocate");
-  regions.reserve(tensors.size());
-  std::size_t announced = device_.is_host() ? tensors.size() : 0;
-  for (const TensorInfo& tensor : tensors) {
-    if (regions.size() == announced) announced += announce(framework_, tensors.subspan(announced));
-    const nb::object dtype = native_dtype(tensor);
-    const nb::object made =
-        naming_tensor_on_error(tensor, [&] { return make(dtype, shape_tuple(tensor.shape)); });
-    nb::object array = made[0];
-    regions.push_back({from_address<std::byte>(nb::cast<std::uintptr_t>(made[1])), tensor.bytes(),
-                       device_, std::shared_ptr<PyObject>(array.release().ptr(), DropReference())});
-    if (device_.is_host()) ask_for_huge_pages(regions.back());
-  }
-  return regions;
-}
-
-std::uint64_t FrameworkAllocator::reusable_bytes() {
-  const nb::gil_scoped_acquire held;
-  return nb::cast<std::uint64_t>(framework_.attr("reusable_bytes")());
-}
 
 }  // namespace
 

@@ -1,5 +1,3 @@
-#include "dataset.hpp"
-
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -9,6 +7,7 @@
 #include "allocator.hpp"
 #include "headrace/dataset.hpp"
 #include "interpreter.hpp"
+#include "module.hpp"
 #include "util/glob.hpp"
 #include "values.hpp"
 
@@ -16,10 +15,6 @@ namespace headrace::python {
 namespace {
 
 using Name = std::optional<std::string>;
-
-std::optional<DType> dtype_if_any(const Name& name) {
-  return name ? std::optional(dtype_from(*name)) : std::nullopt;
-}
 
 void bind_options(nb::module_& module) {
   nb::class_<DatasetOptions>(module, "DatasetOptions")
@@ -85,24 +80,14 @@ void bind_dataset(nb::module_& module) {
              }
              return batch;
            })
-      .def("stop", [](Dataset& self) { without_gil([&] { self.stop(); }); })
-      .def("set_epoch",
-           [](Dataset& self, std::uint64_t epoch) { without_gil([&] { self.set_epoch(epoch); }); })
-      .def("rewind", [](Dataset& self) { without_gil([&] { self.rewind(); }); })
-      .def("set_group",
-           [](Dataset& self, std::uint64_t rank, std::uint64_t world_size) {
-             without_gil([&] { self.set_group(rank, world_size); });
-           })
-      .def("set_worker",
-           [](Dataset& self, std::uint64_t worker, std::uint64_t workers) {
-             without_gil([&] { self.set_worker(worker, workers); });
-           })
-      .def("load_state_dict",
-           [](Dataset& self, const DatasetState& state) {
-             without_gil([&] { self.load_state_dict(state); });
-           })
+      .def("stop", &Dataset::stop, releases_gil)
+      .def("set_epoch", &Dataset::set_epoch, releases_gil)
+      .def("rewind", &Dataset::rewind, releases_gil)
+      .def("set_group", &Dataset::set_group, releases_gil)
+      .def("set_worker", &Dataset::set_worker, releases_gil)
+      .def("load_state_dict", &Dataset::load_state_dict, releases_gil)
       .def("state_dict", &Dataset::state_dict)
-      .def("report", [](const Dataset& self) { return self.report(); });
+      .def("report", &Dataset::report);
 }
 
 }  // namespace headrace::python

@@ -1,5 +1,3 @@
-#include "file.hpp"
-
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -8,6 +6,7 @@
 #include "buffers.hpp"
 #include "headrace/headrace.hpp"
 #include "interpreter.hpp"
+#include "module.hpp"
 #include "values.hpp"
 
 namespace headrace::python {
@@ -109,7 +108,7 @@ void bind_file(nb::module_& module) {
           },
           "path"_a, "mode"_a, "engine"_a.none())
       .def("size", &File::size)
-      .def("sync", [](const File& self) { without_gil([&] { self.sync(); }); })
+      .def("sync", &File::sync, releases_gil)
       .def("start", start, "writes"_a, "pairs"_a, "memory_of"_a, "stream"_a.none(),
            "require"_a.none())
       .def("register", [](const File& self, const nb::tuple& memory) {

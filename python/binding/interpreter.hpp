@@ -25,12 +25,19 @@ class RunningJob {
 /// Called without the GIL.
 void check_interrupts();
 
-/// Runs `job` with the GIL released, in a CancelScope that answers Ctrl-C.
+/// A scope in which the GIL is released, and waits answer Ctrl-C.
+struct ReleasedGil {
+  RunningJob running;
+  nb::gil_scoped_release released;
+  CancelScope scope{check_interrupts};
+};
+
+/// Makes a bound function run in a ReleasedGil. The function must touch no Python object.
+inline constexpr nb::call_guard<ReleasedGil> releases_gil;
+
 template <class Job>
 auto without_gil(Job job) {
-  const RunningJob running;
-  const nb::gil_scoped_release released;
-  const CancelScope scope(check_interrupts);
+  const ReleasedGil released;
   return job();
 }
 

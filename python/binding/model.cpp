@@ -1,7 +1,3 @@
-#include "model.hpp"
-
-#include <algorithm>
-
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -11,19 +7,31 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <cerrno>
+
 #include "allocator.hpp"
+#include "format/shard_index.hpp"
 #include "headrace/reader.hpp"
 #include "interpreter.hpp"
+#include "model/folder.hpp"
 #include "model/jobs.hpp"
 #include "model/matching.hpp"
 #include "model/pending_read.hpp"
 #include "model/prefetch.hpp"
 #include "model/pretrained.hpp"
+#include "module.hpp"
+#include "util/error.hpp"
+#include "util/files.hpp"
 #include "values.hpp"
 
 namespace headrace::python {
 namespace {
 
+using model::ModelReader;
+using model::PendingRead;
+using model::PretrainedFolder;
+using model::Selection;
 using SourcePaths = std::vector<nb::bytes>;
 /// (name, the dtype that it becomes, a slice for each dimension), as _slices.py has them.
 using TensorSliceTuples =
@@ -32,15 +40,15 @@ using TensorSliceTuples =
 using IndexTuples = std::vector<std::tuple<std::string, std::string, Shape, std::size_t,
                                            std::uint64_t, std::vector<std::uint64_t>>>;
 
-model::Selection selection_from(const model::ModelReader& model, const TensorSliceTuples& tuples) {
-  model::Selection selection;
+Selection selection_from(const ModelReader& model, const TensorSliceTuples& tuples) {
+  Selection selection;
   for (const auto& [name, dtype, box] : tuples)
     selection.add(model, model.index_of(name), slices_from(box), dtype_from(dtype));
   return selection;
 }
 
 // Every slice gets both its bounds.
-void append_slice_tuples(TensorSliceTuples& tuples, model::Selection selection) {
+void append_slice_tuples(TensorSliceTuples& tuples, Selection selection) {
   const auto bound = [](std::uint64_t index) { return static_cast<std::int64_t>(index); };
   for (std::size_t i = 0; i < selection.size(); ++i) {
     const TensorInfo& result = selection.results[i];
@@ -53,7 +61,7 @@ void append_slice_tuples(TensorSliceTuples& tuples, model::Selection selection) 
   }
 }
 
-TensorSliceTuples select_slices(const model::ModelReader& model, const LoadOptions& request) {
+TensorSliceTuples select_slices(const ModelReader& model, const LoadOptions& request) {
   model::check_cast_target(request.dtype);
   TensorSliceTuples tuples;
   append_slice_tuples(tuples, model::select_tensors(model, model::NameFilter(model, request),
@@ -63,7 +71,7 @@ TensorSliceTuples select_slices(const model::ModelReader& model, const LoadOptio
 
 // Returns the slices that `load_into` would read, in file order, and the missing and the unexpected
 // names.
-auto match_slices(const model::ModelReader& model, const Views& views, const LoadOptions& request,
+auto match_slices(const ModelReader& model, const Views& views, const LoadOptions& request,
                   bool strict) {
   model::Matching matching =
       model::match_targets(model, tensors_from(views), request,
@@ -85,7 +93,7 @@ nb::object unpack_loaded(const Loaded& loaded, const nb::dict& tensors) {
 // can use it, and one forked afterwards never waits for its parent's reads. The GIL guards it.
 class PrefetcherHandle {
  public:
-  PrefetcherHandle(const model::ModelReader& model, model::Selection items, std::uint64_t budget)
+  PrefetcherHandle(const ModelReader& model, Selection items, std::uint64_t budget)
       : model_(model), items_(std::move(items)), budget_(budget) {}
 
   nb::object take(std::size_t item, const LoadOptions& request, std::uintptr_t stream,
@@ -93,7 +101,7 @@ class PrefetcherHandle {
     model::TensorPrefetcher& prefetcher = get();
     model::ReadDestination destination = model::destination_of(request);
     destination.stream = from_address<void>(stream);
-    const auto wanted = dtype ? std::optional(dtype_from(*dtype)) : std::nullopt;
+    const auto wanted = dtype_if_any(dtype);
     return to_python(without_gil([&] { return prefetcher.take(item, destination, wanted); }));
   }
 
@@ -112,8 +120,8 @@ class PrefetcherHandle {
     return *prefetcher_.get();
   }
 
-  const model::ModelReader& model_;
-  model::Selection items_;
+  const ModelReader& model_;
+  Selection items_;
   const std::uint64_t budget_;
   std::optional<pid_t> process_;
   PerProcess<std::optional<model::TensorPrefetcher>> prefetcher_;
@@ -159,12 +167,12 @@ void bind_reader(nb::module_& module) {
       });
 }
 
-void bind_opening(nb::class_<model::ModelReader>& reader) {
+void bind_opening(nb::class_<ModelReader>& reader) {
   reader
       .def("__init__",
-           [](model::ModelReader* self, const SourcePaths& paths, const LoadOptions& request) {
+           [](ModelReader* self, const SourcePaths& paths, const LoadOptions& request) {
              const Source source = source_from(paths);
-             without_gil([&] { new (self) model::ModelReader(source, request); });
+             without_gil([&] { new (self) ModelReader(source, request); });
            })
       // Opens files of a format that only Python can parse.
       .def_static(
@@ -175,44 +183,31 @@ void bind_opening(nb::class_<model::ModelReader>& reader) {
             format::TensorIndex index{.metadata = std::move(metadata)};
             for (const auto& [name, dtype, shape, file, offset, strides] : entries)
               index.entries.push_back({{name, dtype_from(dtype), shape}, offset, strides, file});
-            return without_gil([&] {
-              return std::make_unique<model::ModelReader>(source, std::move(index), request);
-            });
+            return without_gil(
+                [&] { return std::make_unique<ModelReader>(source, std::move(index), request); });
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
-      .def("tensors", [](const model::ModelReader& self) { return info_tuples(self.tensors()); })
-      .def("metadata",
-           [](const model::ModelReader& self) { return self.metadata().value_or(Metadata()); })
-      .def("refuse_unstored", &model::ModelReader::refuse_unstored)
-      .def("fingerprint",
-           [](const model::ModelReader& self) {
-             return without_gil([&] { return self.fingerprint(); });
-           })
-      .def("report", &model::ModelReader::report);
+      .def("tensors", [](const ModelReader& self) { return info_tuples(self.tensors()); })
+      .def("metadata", [](const ModelReader& self) { return self.metadata().value_or(Metadata()); })
+      .def("refuse_unstored", &ModelReader::refuse_unstored)
+      .def("fingerprint", &ModelReader::fingerprint, releases_gil)
+      .def("report", &ModelReader::report);
 }
 
-void bind_blocking_reads(nb::class_<model::ModelReader>& reader) {
-  reader
-      .def("select",
-           [](const model::ModelReader& self, const LoadOptions& request) {
-             return without_gil([&] { return select_slices(self, request); });
-           })
-      .def("match",
-           [](const model::ModelReader& self, const Views& views, const LoadOptions& request,
-              bool strict) {
-             return without_gil([&] { return match_slices(self, views, request, strict); });
-           })
+void bind_blocking_reads(nb::class_<ModelReader>& reader) {
+  reader.def("select", select_slices, releases_gil)
+      .def("match", match_slices, releases_gil)
       .def("load",
-           [](const model::ModelReader& self, const LoadOptions& request, const nb::dict& tensors) {
+           [](const ModelReader& self, const LoadOptions& request, const nb::dict& tensors) {
              return unpack_loaded(without_gil([&] { return model::load_tensors(self, request); }),
                                   tensors);
            })
       .def("fill",
-           [](const model::ModelReader& self, const Views& views, const LoadOptions& request) {
+           [](const ModelReader& self, const Views& views, const LoadOptions& request) {
              return without_gil(
                  [&] { return model::fill_targets(self, tensors_from(views), request); });
            })
-      .def("check_ranges", [](const model::ModelReader& self,
+      .def("check_ranges", [](const ModelReader& self,
                               const std::vector<std::pair<std::string, std::string>>& named,
                               const LoadOptions& request) {
         std::vector<std::pair<std::string, DType>> dtypes;
@@ -222,32 +217,32 @@ void bind_blocking_reads(nb::class_<model::ModelReader>& reader) {
       });
 }
 
-void bind_background_reads(nb::module_& module, nb::class_<model::ModelReader>& reader) {
+void bind_background_reads(nb::module_& module, nb::class_<ModelReader>& reader) {
   nb::class_<engine::ReportBuilder>(module, "ReportBuilder")
       .def(nb::init<>())
       .def("report", &engine::ReportBuilder::report);
-  nb::class_<model::PendingRead>(module, "PendingRead")
+  nb::class_<PendingRead>(module, "PendingRead")
       .def("ends_within",
-           [](model::PendingRead& self, std::int64_t milliseconds) {
+           [](PendingRead& self, std::int64_t milliseconds) {
              return without_gil(
                  [&] { return self.ends_within(std::chrono::milliseconds(milliseconds)); });
            })
-      .def("wait", [](model::PendingRead& self) { without_gil([&] { self.wait(); }); })
-      .def("cancel", [](model::PendingRead& self) { without_gil([&] { self.cancel(); }); });
+      .def("wait", &PendingRead::wait, releases_gil)
+      .def("cancel", &PendingRead::cancel, releases_gil);
   nb::class_<PrefetcherHandle>(module, "TensorPrefetcher")
       .def("take", &PrefetcherHandle::take, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("close", &PrefetcherHandle::close);
 
   reader.def(
       "prefetch",
-      [](const model::ModelReader& self, const TensorSliceTuples& slices, std::uint64_t budget) {
+      [](const ModelReader& self, const TensorSliceTuples& slices, std::uint64_t budget) {
         return std::make_unique<PrefetcherHandle>(self, selection_from(self, slices), budget);
       },
       nb::keep_alive<0, 1>());
   // `owner` keeps the targets' memory. It, the reader and the builder outlast the PendingRead.
   reader.def(
       "start_into",
-      [](const model::ModelReader& self, const TensorSliceTuples& slices,
+      [](const ModelReader& self, const TensorSliceTuples& slices,
          const std::vector<ViewTuple>& views, const LoadOptions& request, nb::handle /*owner*/,
          engine::ReportBuilder* report_builder) {
         std::vector<Tensor> targets(views.size());
@@ -256,8 +251,8 @@ void bind_background_reads(nb::module_& module, nb::class_<model::ModelReader>& 
             self, self.options(),
             report_builder != nullptr ? *report_builder : self.report_builder()};
         return without_gil([&] {
-          return std::make_unique<model::PendingRead>(context, selection_from(self, slices),
-                                                      std::move(targets), request.stream);
+          return std::make_unique<PendingRead>(context, selection_from(self, slices),
+                                               std::move(targets), request.stream);
         });
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("report_builder").none() = nb::none(),
@@ -265,27 +260,41 @@ void bind_background_reads(nb::module_& module, nb::class_<model::ModelReader>& 
 }
 
 void bind_pretrained_folder(nb::module_& module) {
-  nb::class_<model::PretrainedFolder>(module, "PretrainedFolder")
+  nb::class_<PretrainedFolder>(module, "PretrainedFolder")
       .def("__init__",
-           [](model::PretrainedFolder* self, const nb::bytes& path, const LoadOptions& request) {
+           [](PretrainedFolder* self, const nb::bytes& path, const LoadOptions& request) {
              const storage::Location location = storage::Location::parse(path_from(path));
              without_gil([&] {
-               new (self)
-                   model::PretrainedFolder(location, engine::engine_or_shared(request.engine));
+               new (self) PretrainedFolder(location, engine::engine_or_shared(request.engine));
              });
            })
       .def("read",
-           [](const model::PretrainedFolder& self, const std::string& name) -> nb::object {
+           [](const PretrainedFolder& self, const std::string& name) -> nb::object {
              const auto text = without_gil([&] { return self.read(name); });
-             return text ? nb::object(nb::bytes(text->data(), text->size())) : nb::none();
+             return text ? nb::object(bytes_from(*text)) : nb::none();
            })
       .def(
           "weights",
-          [](const model::PretrainedFolder& self, const std::optional<std::string>& configured) {
-            const storage::Location file = without_gil([&] { return self.weights(configured); });
-            return nb::bytes(file.text().data(), file.text().size());
+          [](const PretrainedFolder& self, const std::optional<std::string>& configured) {
+            return bytes_from(without_gil([&] { return self.weights(configured); }).text());
           },
           nb::arg().none());
+}
+
+// Binds what _hub.py needs to download exactly the files that a load reads.
+void bind_hub(nb::module_& module) {
+  module.attr("ENTRY_NAMES") =
+      std::vector<std::string>(model::entry_names.begin(), model::entry_names.end());
+  module.attr("MANIFEST_NAME") = format::manifest_name;
+  module.attr("PACKED_EXTENSION") = format::packed_extension;
+  module.def("shards_in_index", [](const nb::bytes& index) {
+    const std::string path = path_from(index);
+    const auto text = read_small_file(path, format::max_index_size);
+    if (!text) throw system_failure(path, "read", errno);
+    std::vector<std::string> shards;
+    for (const auto& [shard, tensors] : format::parse_index(*text, path)) shards.push_back(shard);
+    return shards;
+  });
 }
 
 }  // namespace
@@ -295,7 +304,8 @@ void bind_model(nb::module_& module) {
   bind_load_jobs(module);
   bind_reader(module);
   bind_pretrained_folder(module);
-  nb::class_<model::ModelReader> reader(module, "ModelReader");
+  bind_hub(module);
+  nb::class_<ModelReader> reader(module, "ModelReader");
   bind_opening(reader);
   bind_blocking_reads(reader);
   bind_background_reads(module, reader);

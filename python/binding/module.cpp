@@ -10,15 +10,10 @@
 
 #include "allocator.hpp"
 #include "credentials.hpp"
-#include "dataset.hpp"
-#include "file.hpp"
 #include "headrace/headrace.hpp"
-#include "hub.hpp"
 #include "interpreter.hpp"
-#include "model.hpp"
+#include "module.hpp"
 #include "node/memory.hpp"
-#include "results.hpp"
-#include "save.hpp"
 #include "storage/location.hpp"
 #include "values.hpp"
 
@@ -85,20 +80,17 @@ void bind(nb::module_& module) {
     return without_gil([&] { return doctor(subject, options); }).to_json();
   });
   module.def("redacted", [](const nb::bytes& location) {
-    const std::string name = storage::Location::redact(path_from(location).native());
-    return nb::bytes(name.data(), name.size());
+    return bytes_from(storage::Location::redact(path_from(location).native()));
   });
   module.def("inside", [](const nb::bytes& folder, const nb::bytes& name) {
-    const std::string path =
-        (storage::Location::from_text(path_from(folder)) / path_from(name).native()).text();
-    return nb::bytes(path.data(), path.size());
+    return bytes_from(
+        (storage::Location::from_text(path_from(folder)) / path_from(name).native()).text());
   });
   module.def("host_memory_limit", node::host_memory_limit);
   module.def("parse_device", [](std::string_view name) { return DeviceId::parse(name).ordinal(); });
   bind_engine(module);
   bind_request(module);
   bind_model(module);
-  bind_hub(module);
   bind_dataset(module);
   bind_file(module);
   bind_save(module);

@@ -1,18 +1,14 @@
-#include "results.hpp"
-
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "headrace/dataset.hpp"
 #include "headrace/report.hpp"
+#include "module.hpp"
 #include "node/memory.hpp"
 #include "util/error.hpp"
 
 namespace headrace::python {
-
-namespace nb = nanobind;
-
 namespace {
 
 using CountsByName = std::map<std::string, std::uint64_t>;

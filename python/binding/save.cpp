@@ -1,5 +1,3 @@
-#include "save.hpp"
-
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -14,15 +12,15 @@
 #include "checkpoint/save_queue.hpp"
 #include "headrace/headrace.hpp"
 #include "interpreter.hpp"
+#include "module.hpp"
 #include "util/text.hpp"
 #include "values.hpp"
 
 namespace headrace::python {
 namespace {
 
-nb::bytes location_bytes(const storage::Location& location) {
-  return nb::bytes(location.text().data(), location.text().size());
-}
+using checkpoint::HeldSnapshot;
+using checkpoint::RestoreTargets;
 
 storage::Location parse_location_bytes(const nb::bytes& text) {
   return storage::Location::parse(path_from(text));
@@ -64,10 +62,8 @@ void bind_saves(nb::module_& module) {
              });
            })
       .def("result", [](const Save& self) { return without_gil([&] { return self.result(); }); })
-      .def("ends_with_unseen_error", [](const Save& self) {
-        return without_gil([&] { return checkpoint::ends_with_unseen_error(self); });
-      });
-  module.def("finish_saves", [] { return without_gil(checkpoint::finish_saves); });
+      .def("ends_with_unseen_error", checkpoint::ends_with_unseen_error, releases_gil);
+  module.def("finish_saves", checkpoint::finish_saves, releases_gil);
   module.def("record_failed_save", [](const nb::bytes& message) {
     return checkpoint::record_failed_save({message.c_str(), message.size()});
   });
@@ -83,20 +79,19 @@ struct BoundRun {
 
 // RestoreTargets that call the two Python functions, which must outlive the result. _native.pyi has
 // their signatures.
-checkpoint::RestoreTargets python_restore_targets(const nb::callable& plan,
-                                                  const nb::callable& supply) {
+RestoreTargets python_restore_targets(const nb::callable& plan, const nb::callable& supply) {
   const auto call_plan = [&plan](const checkpoint::OpenStep& step) {
     const nb::gil_scoped_acquire gil;
     const nb::object named =
-        plan(location_bytes(step.folder), step.reader->metadata().value_or(Metadata()),
+        plan(bytes_from(step.folder.text()), step.reader->metadata().value_or(Metadata()),
              info_tuples(step.reader->tensors()), Report(step.verification));
-    checkpoint::RestoreTargets::Conversions conversions;
+    RestoreTargets::Conversions conversions;
     for (const auto& [name, dtype] :
          nb::cast<std::vector<std::pair<std::string, std::string>>>(named))
       conversions.emplace_back(name, dtype_from(dtype));
     return conversions;
   };
-  const auto call_supply = [&supply](const checkpoint::RestoreTargets::Fill& fill) {
+  const auto call_supply = [&supply](const RestoreTargets::Fill& fill) {
     const nb::gil_scoped_acquire gil;
     supply(nb::cpp_function([&fill](const Views& views) {
       return without_gil([&] { return fill(tensors_from(views)); });
@@ -132,7 +127,7 @@ void bind_checkpoints(nb::module_& module) {
           "restore",
           [](const BoundRun& self, std::optional<std::uint64_t> step, const LoadOptions& request,
              const nb::callable& plan, const nb::callable& supply) {
-            const checkpoint::RestoreTargets targets = python_restore_targets(plan, supply);
+            const RestoreTargets targets = python_restore_targets(plan, supply);
             const auto restored = without_gil(
                 [&] { return checkpoint::restore_step(self.folder, step, targets, request); });
             return restored ? std::optional(std::pair(restored->step, restored->report))
@@ -142,19 +137,17 @@ void bind_checkpoints(nb::module_& module) {
 }
 
 void bind_ranks(nb::module_& module) {
-  nb::class_<checkpoint::HeldSnapshot>(module, "HeldSnapshot")
-      .def(
-          "__init__",
-          [](checkpoint::HeldSnapshot* self, const Views& views, const SaveOptions& request) {
-            without_gil([&] { new (self) checkpoint::HeldSnapshot(tensors_from(views), request); });
-          })
-      .def("is_whole", &checkpoint::HeldSnapshot::is_whole)
-      .def("save",
-           [](checkpoint::HeldSnapshot& self, const std::map<std::string, std::string>& keys,
-              const nb::bytes& text, const SaveOptions& request) {
-             const storage::Location file = parse_location_bytes(text);
-             return without_gil([&] { return self.save(keys, file, request); });
-           });
+  nb::class_<HeldSnapshot>(module, "HeldSnapshot")
+      .def("__init__",
+           [](HeldSnapshot* self, const Views& views, const SaveOptions& request) {
+             without_gil([&] { new (self) HeldSnapshot(tensors_from(views), request); });
+           })
+      .def("is_whole", &HeldSnapshot::is_whole)
+      .def("save", [](HeldSnapshot& self, const std::map<std::string, std::string>& keys,
+                      const nb::bytes& text, const SaveOptions& request) {
+        const storage::Location file = parse_location_bytes(text);
+        return without_gil([&] { return self.save(keys, file, request); });
+      });
   module.def("check_vacant", [](const nb::bytes& text, const SaveOptions& request) {
     const storage::Location folder = parse_location_bytes(text);
     without_gil([&] { checkpoint::check_vacant(folder, request.engine); });
@@ -163,11 +156,11 @@ void bind_ranks(nb::module_& module) {
     const storage::Location source = parse_location_bytes(text);
     const auto found =
         without_gil([&] { return checkpoint::find_manifest(source, request.engine); });
-    return found ? std::optional(location_bytes(*found)) : std::nullopt;
+    return found ? std::optional(bytes_from(found->text())) : std::nullopt;
   });
   module.def("new_rank_file", [](const nb::bytes& text) {
     const storage::Location folder = parse_location_bytes(text);
-    return location_bytes(without_gil([&] { return checkpoint::new_rank_file(folder); }));
+    return bytes_from(without_gil([&] { return checkpoint::new_rank_file(folder); }).text());
   });
   module.def("commit_ranks", [](const nb::bytes& text, const checkpoint::RankFiles& files,
                                 const std::vector<InfoTuple>& infos, const SaveOptions& request) {

@@ -72,6 +72,10 @@ DType dtype_from(const std::string& name) {
   throw Error(ErrorKind::argument, "unknown dtype '" + name + "'");
 }
 
+std::optional<DType> dtype_if_any(const std::optional<std::string>& name) {
+  return name ? std::optional(dtype_from(*name)) : std::nullopt;
+}
+
 std::vector<Slice> slices_from(const std::vector<SliceTuple>& slices) {
   std::vector<Slice> result;
   result.reserve(slices.size());
@@ -104,6 +108,8 @@ std::vector<InfoTuple> info_tuples(const std::vector<TensorInfo>& tensors) {
     infos.emplace_back(name, to_string(dtype), shape);
   return infos;
 }
+
+nb::bytes bytes_from(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
 nb::str dtype_name(DType dtype) {
   const std::string_view name = to_string(dtype);

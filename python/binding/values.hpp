@@ -29,6 +29,7 @@ T* from_address(std::uintptr_t address) {
 }
 
 DType dtype_from(const std::string& name);
+std::optional<DType> dtype_if_any(const std::optional<std::string>& name);
 std::vector<Slice> slices_from(const std::vector<SliceTuple>& slices);
 /// Paths come as bytes, since a file's name need not be UTF-8.
 std::filesystem::path path_from(const nb::bytes& path);
@@ -38,6 +39,7 @@ Tensor tensor_from(const ViewTuple& view);
 std::map<std::string, Tensor> tensors_from(const Views& views);
 
 std::vector<InfoTuple> info_tuples(const std::vector<TensorInfo>& tensors);
+nb::bytes bytes_from(const std::string& text);
 nb::str dtype_name(DType dtype);
 nb::object shape_tuple(const Shape& shape);
 /// An object with __dlpack__, which shares the tensor's memory.

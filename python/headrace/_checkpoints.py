@@ -117,14 +117,14 @@ class _StateTargets:
         self._restorer = StateRestorer(os.fsdecode(folder), stored, self._stream)
         #: Puts the restored values into the state, once the tensors are filled.
         self.finish = self._restorer.plan(self._state, metadata["state"])
-        return self._restorer.conversions
+        return sorted(self._restorer.targets.conversions)
 
     def supply(self, fill_views: Callable[[dict[str, View]], _native.Report]) -> None:
         for module in self._restorer.modules:
             from ._module.prepare import Preparation, refuse_lost_ties  # it imports PyTorch
 
-            if len(self._restorer.rounds) > 1:  # a stored tensor has several targets
+            if len(self._restorer.targets.rounds) > 1:  # a stored tensor has several targets
                 refuse_lost_ties(module)
             Preparation(module).check_buffers()
-        for targets in self._restorer.rounds:
+        for targets in self._restorer.targets.rounds:
             fill(targets, self._request, self._stream, fill_views)

@@ -40,34 +40,12 @@ class Options:
         credentials: Callback | None = None,
         **unknown: object,
     ) -> None:
-        known = {
-            "threads": threads,
-            "pinned_budget": pinned_budget,
-            "scratch_budget": scratch_budget,
-            "decode_gpu_budget": decode_gpu_budget,
-            "chunk_size": chunk_size,
-            "queue_depth": queue_depth,
-            "snapshot_gpu_budget": snapshot_gpu_budget,
-            "snapshot_host_budget": snapshot_host_budget,
-            "io_uring": io_uring,
-            "mapped": mapped,
-            "direct": direct,
-            "force_cufile": force_cufile,
-            "cufile_library": cufile_library,
-            "counters": counters,
-            "trace": trace,
-            "connections": connections,
-            "retry_seconds": retry_seconds,
-            "cache_dir": cache_dir,
-            "cache_size": cache_size,
-            "s3_endpoint": s3_endpoint,
-            "s3_region": s3_region,
-            "s3_path_style": s3_path_style,
-        }
+        named = locals().copy()
+        del named["self"], named["credentials"], named["unknown"]
         if credentials is not None and not callable(credentials):
             raise ArgumentError("the option credentials must be a function that returns them")
         self._credentials = credentials
-        self._given = {key: value for key, value in known.items() if value is not None} | unknown
+        self._given = {key: value for key, value in named.items() if value is not None} | unknown
         self._to_native()
 
     def _to_native(self) -> _native.Options:

@@ -7,9 +7,8 @@ from ._arguments import Names, Slices, Source, Verify, make_request, paths_of, t
 from ._engine import Engine
 from ._errors import ArgumentError, ChecksumError, MismatchError, NotFoundError
 from ._frameworks import is_dtensor
-from ._frameworks.base import Framework, View
+from ._frameworks.base import Framework, View, order_after_streams
 from ._report import Report, report_from, warn_about
-from ._streams import order_after_streams
 
 Groups = dict[tuple[type[Framework], int], list[Any]]
 

@@ -7,18 +7,20 @@
 
 namespace headrace {
 
+using dataset::Cursor;
+using dataset::Epoch;
+
 struct Dataset::State {
   // The running pass. It is per process, because a forked child has none of its threads.
   struct Running {
     std::mutex mutex;  // also guards State's mutable members; not held while a pass waits
-    std::shared_ptr<dataset::Epoch> pass;
+    std::shared_ptr<Epoch> pass;
   };
 
   State(const Source& shards, std::uint64_t batch, DatasetOptions options)
       : config(shards, batch, std::move(options)), cursor(config) {}
 
-  std::shared_ptr<dataset::Epoch> current_pass(Stream stream);
-  void stop();
+  std::shared_ptr<Epoch> current_pass(Stream stream);
 
   // Calls `use(cursor)`, after updating the cursor with the position of a running pass.
   auto with_cursor(auto use) {
@@ -31,44 +33,23 @@ struct Dataset::State {
   const dataset::DatasetConfig config;
   std::vector<TensorInfo> fields;
 
-  dataset::Cursor cursor;
+  Cursor cursor;
   bool fills_cache = false;
   DatasetReport latest;
   PerProcess<Running> running;  // last, so that a pass is destroyed first
 };
 
-std::shared_ptr<dataset::Epoch> Dataset::State::current_pass(Stream stream) {
+std::shared_ptr<Epoch> Dataset::State::current_pass(Stream stream) {
   Running& now = running.get();
   std::unique_lock lock(now.mutex);
   if (now.pass) return now.pass;
   const dataset::EpochPlan plan = cursor.plan_epoch();
   const bool caches = fills_cache;
   lock.unlock();
-  auto pass = std::make_shared<dataset::Epoch>(config, plan, caches, stream);
+  auto pass = std::make_shared<Epoch>(config, plan, caches, stream);
   lock.lock();
   cursor.reach(plan.first);
   return now.pass = pass;
-}
-
-void Dataset::State::stop() {
-  Running& now = running.get();
-  std::unique_lock lock(now.mutex);
-  auto pass = std::exchange(now.pass, nullptr);
-  if (!pass) return;
-  cursor.reach(pass->position());
-  lock.unlock();
-  pass->stop();
-  DatasetReport report = pass->report();
-  const bool took_all = pass->delivered_whole_share();
-  // Free the ring outside the lock: the allocator may take a lock (such as Python's) that another
-  // thread holds while it waits for this one.
-  pass.reset();
-  // Filling the page cache is slower than bypassing it. So later passes fill it only if a whole
-  // epoch was limited by storage, and the dataset fits easily.
-  const bool would_gain = report.limit == "storage" && took_all && config.fits_page_cache();
-  lock.lock();
-  fills_cache = fills_cache || would_gain;
-  latest = std::move(report);
 }
 
 Dataset::Dataset(const Source& shards, std::uint64_t batch_size, DatasetOptions options)
@@ -91,51 +72,69 @@ Dataset::~Dataset() = default;
 const std::vector<TensorInfo>& Dataset::fields() const { return state_->fields; }
 
 std::uint64_t Dataset::batches() const {
-  return state_->with_cursor(std::mem_fn(&dataset::Cursor::batches));
+  return state_->with_cursor(std::mem_fn(&Cursor::batches));
 }
 
 std::vector<Tensor> Dataset::next(Stream stream) {
   std::vector<Tensor> batch = state_->current_pass(stream)->next(stream);
   if (batch.empty()) {
     stop();
-    state_->with_cursor(std::mem_fn(&dataset::Cursor::finish_epoch));
+    state_->with_cursor(std::mem_fn(&Cursor::finish_epoch));
   }
   return batch;
 }
 
-void Dataset::stop() { state_->stop(); }
+void Dataset::stop() {
+  State::Running& now = state_->running.get();
+  std::unique_lock lock(now.mutex);
+  auto pass = std::exchange(now.pass, nullptr);
+  if (!pass) return;
+  state_->cursor.reach(pass->position());
+  lock.unlock();
+  pass->stop();
+  DatasetReport report = pass->report();
+  const bool took_all = pass->delivered_whole_share();
+  // Free the ring outside the lock: the allocator may take a lock (such as Python's) that another
+  // thread holds while it waits for this one.
+  pass.reset();
+  // Filling the page cache is slower than bypassing it. So later passes fill it only if a whole
+  // epoch was limited by storage, and the dataset fits easily.
+  const bool would_gain = report.limit == "storage" && took_all && state_->config.fits_page_cache();
+  lock.lock();
+  state_->fills_cache = state_->fills_cache || would_gain;
+  state_->latest = std::move(report);
+}
 
 void Dataset::rewind() {
   stop();
-  state_->with_cursor(std::mem_fn(&dataset::Cursor::rewind));
+  state_->with_cursor(std::mem_fn(&Cursor::rewind));
 }
 
 void Dataset::set_epoch(std::uint64_t epoch) {
   stop();
-  state_->with_cursor([&](dataset::Cursor& cursor) { cursor.set_epoch(epoch); });
+  state_->with_cursor([&](Cursor& cursor) { cursor.set_epoch(epoch); });
 }
 
 void Dataset::set_group(std::uint64_t rank, std::uint64_t world_size) {
   stop();
-  state_->with_cursor([&](dataset::Cursor& cursor) { cursor.set_group({rank, world_size}); });
+  state_->with_cursor([&](Cursor& cursor) { cursor.set_group({rank, world_size}); });
 }
 
 void Dataset::set_worker(std::uint64_t worker, std::uint64_t workers) {
   stop();
-  state_->with_cursor([&](dataset::Cursor& cursor) { cursor.set_worker({worker, workers}); });
+  state_->with_cursor([&](Cursor& cursor) { cursor.set_worker({worker, workers}); });
 }
 
 void Dataset::load_state_dict(const DatasetState& state) {
   // A state that is refused leaves the pass running.
-  dataset::Cursor loaded =
-      state_->with_cursor([](const dataset::Cursor& cursor) { return cursor; });
+  Cursor loaded = state_->with_cursor([](const Cursor& cursor) { return cursor; });
   loaded.load(state);
   stop();
-  state_->with_cursor([&](dataset::Cursor& cursor) { cursor = loaded; });
+  state_->with_cursor([&](Cursor& cursor) { cursor = loaded; });
 }
 
 DatasetState Dataset::state_dict() const {
-  return state_->with_cursor(std::mem_fn(&dataset::Cursor::state));
+  return state_->with_cursor(std::mem_fn(&Cursor::state));
 }
 
 DatasetReport Dataset::report() const {

@@ -11,10 +11,6 @@ namespace {
 // Waking a thread costs the consumer more than a batch does, so this many fences may accumulate.
 constexpr std::size_t max_fences = 256;
 
-Error stopped() {
-  return {ErrorKind::storage, "the pass over the dataset was stopped", ErrorCause::cancelled};
-}
-
 }  // namespace
 
 Prefetcher::Prefetcher(const Task& task, std::unique_ptr<device::Fence> start_fence)
@@ -149,7 +145,8 @@ void Prefetcher::wait_for(std::uint64_t position) {
     return stop_.is_cancelled() || (error_ && filled_ >= error_position_);
   };
   wait_cancellably(filled_more_, lock, [&] { return is_filled() || is_unreachable(); });
-  if (stop_.is_cancelled()) throw stopped();
+  if (stop_.is_cancelled())
+    throw Error(ErrorKind::storage, "the pass over the dataset was stopped", ErrorCause::cancelled);
   if (!is_filled()) std::rethrow_exception(error_);
 }
 

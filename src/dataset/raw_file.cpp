@@ -11,6 +11,9 @@
 namespace headrace::dataset {
 namespace {
 
+using format::FileProbe;
+using storage::Location;
+
 // Whether `name` is a Zarr chunk key such as "3", "3.0" or "c.3.0", or a segment of "c/3/0".
 bool is_chunk_key(std::string_view name) {
   if (name.starts_with("c.")) name.remove_prefix(2);
@@ -20,11 +23,11 @@ bool is_chunk_key(std::string_view name) {
 
 // Zarr chunks must not be read as raw records. An uncompressed chunk has no header, but the last
 // one is padded, and their names do not sort in order.
-bool belongs_to_zarr_array(storage::Location location, storage::Backend& storage) {
+bool belongs_to_zarr_array(Location location, storage::Backend& storage) {
   if (location.name() == "zarr.json") return true;
   // A relative path may not show the folders above the chunk.
   if (location.is_local())
-    location = storage::Location::local(location.absolute().path().lexically_normal());
+    location = Location::local(location.absolute().path().lexically_normal());
   while (is_chunk_key(location.name())) {
     location = location.parent();
     for (const char* metadata : {".zarray", "zarr.json"}) {
@@ -35,8 +38,8 @@ bool belongs_to_zarr_array(storage::Location location, storage::Backend& storage
   return false;
 }
 
-std::optional<DType> megatron_dtype(const format::FileProbe& file,
-                                    const storage::Location& location, storage::Backend& storage) {
+std::optional<DType> megatron_dtype(const FileProbe& file, const Location& location,
+                                    storage::Backend& storage) {
   std::filesystem::path name = location.name();
   if (name.extension() != ".bin") return std::nullopt;
   const auto index =
@@ -46,8 +49,7 @@ std::optional<DType> megatron_dtype(const format::FileProbe& file,
     std::error_code error;
     if (!location.is_local() || !std::filesystem::is_symlink(location.path(), error))
       return std::nullopt;
-    const storage::Location target =
-        storage::Location::local(std::filesystem::canonical(location.path(), error));
+    const Location target = Location::local(std::filesystem::canonical(location.path(), error));
     return error ? std::nullopt : megatron_dtype(file, target, storage);
   }
   const std::string start = model::read_start(*index);
@@ -56,7 +58,7 @@ std::optional<DType> megatron_dtype(const format::FileProbe& file,
 
 // Checks the user's dtype against `held`, which `source` states. I32 and U32 count as equal,
 // because no vocabulary reaches 2^31.
-DType agreed_dtype(DType held, std::string_view source, const format::FileProbe& file,
+DType agreed_dtype(DType held, std::string_view source, const FileProbe& file,
                    const DatasetOptions& options) {
   const auto is_32_bit = [](auto dtype) { return dtype == DType::i32 || dtype == DType::u32; };
   const auto given = options.cut->dtype;
@@ -69,7 +71,7 @@ DType agreed_dtype(DType held, std::string_view source, const format::FileProbe&
        source, to_string(held), to_string(*given));
 }
 
-DType given_dtype(const format::FileProbe& file, const DatasetOptions& options) {
+DType given_dtype(const FileProbe& file, const DatasetOptions& options) {
   if (options.cut->dtype) return *options.cut->dtype;
   if (normalizes(options.conversion)) {
     fail(ErrorKind::argument, "{}: is a raw file, so with mean or std give its stored_dtype",
@@ -79,13 +81,13 @@ DType given_dtype(const format::FileProbe& file, const DatasetOptions& options) 
   fail(ErrorKind::argument, "{}: is a raw file, so give its dtype", file.name);
 }
 
-void refuse_if(std::optional<std::string_view> content, const format::FileProbe& file) {
+void refuse_if(std::optional<std::string_view> content, const FileProbe& file) {
   if (content) fail(ErrorKind::format, "{}: holds no raw records, but is {}", file.name, *content);
 }
 
 }  // namespace
 
-format::RawLayout find_raw_layout(const format::FileProbe& file, const storage::Location& location,
+format::RawLayout find_raw_layout(const FileProbe& file, const Location& location,
                                   const DatasetOptions& options, storage::Backend& storage) {
   const std::uint64_t header = options.cut->header;
   if (const auto llmc = format::parse_llmc_header(file)) {

@@ -14,11 +14,14 @@
 namespace headrace::dataset {
 namespace {
 
+using storage::Backend;
+using storage::Location;
+
 namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 using Segments = std::span<const std::string_view>;
 
-[[noreturn]] void fail_no_shards(const storage::Location& location, std::string_view cause) {
+[[noreturn]] void fail_no_shards(const Location& location, std::string_view cause) {
   throw Error(ErrorKind::not_found, fmt::format("{}: {}", location.redacted(), cause), ENOENT);
 }
 
@@ -38,9 +41,9 @@ bool matches(Segments pattern, Segments name, MatchKind kind) {
          matches(pattern.subspan(1), name.subspan(1), kind);
 }
 
-void add_matches(Names& files, const storage::Location& folder, const std::string& prefix,
-                 Segments pattern, storage::Backend& storage, std::set<fs::path> above = {}) {
-  const storage::Location here = prefix.empty() ? folder : folder / prefix;
+void add_matches(Names& files, const Location& folder, const std::string& prefix, Segments pattern,
+                 Backend& storage, std::set<fs::path> above = {}) {
+  const Location here = prefix.empty() ? folder : folder / prefix;
   // Stop at a symbolic link that leads back to an ancestor.
   if (std::error_code ignored; !above.insert(fs::canonical(here.path(), ignored)).second) return;
   for (const std::string& last : storage.names_if_any(here)) {
@@ -54,13 +57,12 @@ void add_matches(Names& files, const storage::Location& folder, const std::strin
 }
 
 // The sorted files under `folder` that match `glob`, without hidden ones.
-Names matching(const storage::Location& folder, std::string_view glob, storage::Backend& storage) {
+Names matching(const Location& folder, std::string_view glob, Backend& storage) {
   const auto pattern = split(glob, '/');
   Names files;
   // A drive is walked folder by folder, to follow links and to skip folders that cannot match.
   if (folder.is_local()) {
-    add_matches(files, folder.empty() ? storage::Location::local(".") : folder, "", pattern,
-                storage);
+    add_matches(files, folder.empty() ? Location::local(".") : folder, "", pattern, storage);
     std::ranges::sort(files);
     return files;
   }
@@ -84,7 +86,7 @@ void prefer_literal_names(Names& files, Segments pattern) {
 }
 
 // For a URL only a folder counts: an object with a wildcard in its name is found in the listing.
-bool exists_literally(const storage::Location& location, storage::Backend& storage) {
+bool exists_literally(const Location& location, Backend& storage) {
   if (!location.is_local()) return storage.is_folder(location);
   std::error_code ignored;
   return fs::exists(fs::symlink_status(location.path(), ignored));
@@ -92,7 +94,7 @@ bool exists_literally(const storage::Location& location, storage::Backend& stora
 
 // The offset of the first segment of `location` that is a pattern, or npos. A segment that exists
 // literally is not a pattern.
-std::size_t start_of_pattern(const storage::Location& location, storage::Backend& storage) {
+std::size_t start_of_pattern(const Location& location, Backend& storage) {
   const std::string& text = location.text();
   if (!location.traits().lists_folders) return std::string::npos;
   const std::size_t path = location.is_local() ? 0 : text.size() - location.url().path.size();
@@ -103,14 +105,14 @@ std::size_t start_of_pattern(const storage::Location& location, storage::Backend
     return std::string::npos;
   while (wild != std::string::npos) {
     const std::size_t end = text.find('/', wild);
-    if (!exists_literally(storage::Location::from_text(text.substr(0, end)), storage))
+    if (!exists_literally(Location::from_text(text.substr(0, end)), storage))
       return text.rfind('/', wild) + 1;
     wild = text.find_first_of(glob_wildcards, end);
   }
   return wild;
 }
 
-Names shards_in(const storage::Location& folder, bool takes_raw, storage::Backend& storage) {
+Names shards_in(const Location& folder, bool takes_raw, Backend& storage) {
   Names files = matching(folder, "*", storage);
   Names shards = takes_raw ? model::ending_in(files, ".bin") : model::shards_among(files);
   std::ranges::copy_if(files, std::back_inserter(shards), [](const std::string& name) {
@@ -131,19 +133,18 @@ Names shards_in(const storage::Location& folder, bool takes_raw, storage::Backen
 }
 
 // On a server, a trailing slash always means a folder, and an object hides a folder of its name.
-bool names_folder(const storage::Location& location, storage::Backend& storage) {
+bool names_folder(const Location& location, Backend& storage) {
   if (!location.is_remote()) return storage.is_folder(location);
   return location.name().empty() || (!storage.exists(location) && storage.is_folder(location));
 }
 
-std::vector<storage::Location> expand(const storage::Location& given, bool takes_raw,
-                                      storage::Backend& storage) {
-  storage::Location folder = storage.resolve(given);
+std::vector<Location> expand(const Location& given, bool takes_raw, Backend& storage) {
+  Location folder = storage.resolve(given);
   Names names;
   std::string glob = "*";
   if (const std::size_t start = start_of_pattern(folder, storage); start != std::string::npos) {
     glob = folder.text().substr(start);
-    folder = storage::Location::from_text(folder.text().substr(0, start));
+    folder = Location::from_text(folder.text().substr(0, start));
     names = matching(folder, glob, storage);
     prefer_literal_names(names, split(glob, '/'));
     if (names.empty()) fail_no_shards(given, "the glob matches no file");
@@ -156,7 +157,7 @@ std::vector<storage::Location> expand(const storage::Location& given, bool takes
   check_no_gaps(given.redacted(), names, [pattern = split(glob, '/')](const std::string& name) {
     return matches(pattern, split(name, '/'), MatchKind::whole);
   });
-  std::vector<storage::Location> files;
+  std::vector<Location> files;
   files.reserve(names.size());
   for (const std::string& name : names) files.push_back(folder / name);
   return files;
@@ -164,16 +165,14 @@ std::vector<storage::Location> expand(const storage::Location& given, bool takes
 
 }  // namespace
 
-std::vector<storage::Location> list_shards(const Source& source, bool takes_raw,
-                                           storage::Backend& storage) {
+std::vector<Location> list_shards(const Source& source, bool takes_raw, Backend& storage) {
   const auto& paths = source.paths();
   if (paths.empty()) fail(ErrorKind::argument, "the shards are an empty list of files");
-  std::vector<std::vector<storage::Location>> found(paths.size());
-  storage::for_each_file(
-      storage::Location::parse(paths[0]).is_remote(), paths.size(), [&](std::size_t i) {
-        found[i] = expand(storage::Location::parse(paths[i]), takes_raw, storage);
-      });
-  std::vector<storage::Location> all;
+  std::vector<std::vector<Location>> found(paths.size());
+  storage::for_each_file(Location::parse(paths[0]).is_remote(), paths.size(), [&](std::size_t i) {
+    found[i] = expand(Location::parse(paths[i]), takes_raw, storage);
+  });
+  std::vector<Location> all;
   for (auto& files : found) std::ranges::move(files, std::back_inserter(all));
   if (all.size() > 1) model::refuse_unfinished_copies(all, storage);
   return all;

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from .. import _native
@@ -128,3 +128,24 @@ def stream_handle(stream: Any) -> int:
 def named_stream(stream: Any) -> int:
     """Like `stream_handle`, but gives cudaStreamLegacy for 0, which on the host means no stream."""
     return stream_handle(stream) or 1
+
+
+def order_after_streams(
+    request: _native.Request | _native.SaveRequest,
+    places: Iterable[tuple[type[Framework], int]],
+    stream: object,
+) -> bool:
+    """Makes a job follow the work on tensors of these frameworks and devices.
+
+    The engine follows one stream. If there are several, this waits for them and returns False.
+    """
+    on_gpus = [framework(ordinal) for framework, ordinal in places if ordinal != HOST]
+    if len(on_gpus) == 1:
+        with on_gpus[0].on_stream(stream) as handle:
+            request.order_after(handle)
+        return True
+    for adapter in on_gpus:
+        adapter.synchronize()
+    if not on_gpus and stream is not None:
+        request.order_after(named_stream(stream))
+    return not on_gpus

@@ -138,16 +138,11 @@ def _run(
             name: Target(rank_load.tensors[name].detach(), box) for name, _, box in rank_load.slices
         }
         relay = Relay(rank_load.source, targets, collectives, stream)
-        relay.run(_rounds(rank_load, wanted_by_rank))
+        names = [name for name, _, _ in rank_load.source.tensors()]
+        # One rank starts all at once, so that its devices fill in parallel.
+        round_bytes = plan.ROUND_BYTES if collectives.size > 1 else sys.maxsize
+        relay.run(plan.rounds(wanted_by_rank, names, round_bytes))
     return rank_load, _report(rank_load, relay)
-
-
-def _rounds(rank_load: _RankLoad, wanted_by_rank: Any) -> Iterator[list[plan.ReadTask]]:
-    names = [name for name, _, _ in rank_load.source.tensors()]
-    # One rank starts all at once, so that its devices fill in parallel.
-    return plan.rounds(
-        wanted_by_rank, names, plan.ROUND_BYTES if len(wanted_by_rank) > 1 else sys.maxsize
-    )
 
 
 def _report(rank_load: _RankLoad, relay: Relay) -> Report:

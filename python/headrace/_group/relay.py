@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from .. import _native
+from .._frameworks.base import order_after_streams
 from .._frameworks.torch import Torch
 from .._slices import Box, TensorSlice, to_native
-from .._streams import order_after_streams
 from .collectives import Collectives
 from .places import allocate
 from .plan import ReadTask, index_within

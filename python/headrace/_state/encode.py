@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _frameworks
 from .._errors import ArgumentError
-from .._sources import Sources, source_of
+from .._save import Sources, source_of
 from .kinds import COLLECTIONS, FACTORIES, MAPPINGS, encode_leaf, stateful
 
 

@@ -34,25 +34,15 @@ def check_restorable(state: Any) -> None:
 
 
 class StateRestorer:
-    """Matches a state to its saved JSON. Call `plan`, fill `rounds`, and call the plan's result."""
+    """Matches a state to its saved JSON. Call `plan`, fill `targets`, and call its result."""
 
     def __init__(
         self, source: str, stored: Iterable[tuple[str, str, list[int]]], stream: object = None
     ) -> None:
         self._source = source
-        self._targets = Targets(stored, stream)
+        self.targets = Targets(stored, stream)
         self._is_planned = False
         self.modules: list[Any] = []  #: The PyTorch modules in the state, once it is planned.
-
-    @property
-    def rounds(self) -> list[dict[str, Any]]:
-        """The targets to fill, by their stored names. A name occurs once in each round."""
-        return self._targets.rounds
-
-    @property
-    def conversions(self) -> list[tuple[str, str]]:
-        """The names of the stored tensors that will be converted, each with its new dtype."""
-        return sorted(self._targets.conversions)
 
     def plan(self, state: Any, text: str) -> Finish:
         node = self._decode(json.loads, text)
@@ -105,7 +95,7 @@ class StateRestorer:
             if not _frameworks.is_tensor(current):
                 self._check_dropped(current, where, owner)
             try:
-                return self._targets.plan(current, node, owner)
+                return self.targets.plan(current, node, owner)
             except (ArgumentError, MismatchError) as error:
                 raise self._mismatch(where, error) from None
         if kind in MAPPINGS:
@@ -131,7 +121,7 @@ class StateRestorer:
             raise self._mismatch(where, cause)
         if isinstance(current, loaded_type("torch.optim", "Optimizer")):
             for value, dtype in optimizer_casts(current, finish()):
-                self._targets.expect_cast(value, dtype)
+                self.targets.expect_cast(value, dtype)
 
         def finish_object() -> Any:
             if self._is_planned:  # before that, a value is built only to be checked

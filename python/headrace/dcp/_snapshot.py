@@ -13,8 +13,7 @@ from .. import _native
 from .._engine import Engine
 from .._errors import ArgumentError
 from .._report import Report, report_from
-from .._save import make_save_request
-from .._sources import Sources, source_of
+from .._save import Sources, make_save_request, source_of
 
 _SECONDS_TO_START = 30
 _SECONDS_TO_PLAN = 600

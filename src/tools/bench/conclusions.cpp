@@ -26,14 +26,12 @@ void tune_drive(const Survey& survey, std::map<std::string, std::uint64_t>& opti
   const Knee* chosen = nullptr;
   // Copies to a GPU need at least the default chunk size, and only a clear gain justifies more.
   for (const Knee& knee : survey.knees) {
-    const auto& [writes, random, block] =
-        std::tie(knee.at.workload.writes, knee.at.workload.random, knee.at.workload.block);
-    if (knee.at.subject != "disk" || writes || random || block < defaults.chunk_size) continue;
-    const auto steady_rate = [](const Knee& of) {
-      return std::min(of.at.rate(), of.deepest.rate());
-    };
+    const Workload& load = knee.at.workload;
+    if (knee.at.subject != "disk" || load.writes || load.random || load.block < defaults.chunk_size)
+      continue;
+    const double steady_rate = std::min(knee.at.rate(), knee.deepest.rate());
     if (chosen == nullptr ||
-        steady_rate(knee) > clear_gain * std::max(chosen->at.rate(), chosen->deepest.rate())) {
+        steady_rate > clear_gain * std::max(chosen->at.rate(), chosen->deepest.rate())) {
       chosen = &knee;
     }
   }

@@ -195,7 +195,7 @@ bool is_job_file(const fs::path& path, std::string_view text) {
   return std::ranges::any_of(lines, [](auto line) { return lower_case(trim(line)) == "[global]"; });
 }
 
-nlohmann::json read_config(const std::filesystem::path& path) {
+nlohmann::json read_config(const fs::path& path) {
   const auto text = read_small_file(path);
   if (!text && errno != ENOENT) throw system_failure(path.string(), "read", errno);
   if (!text || trim(*text).empty()) return nlohmann::json::object();
@@ -230,7 +230,7 @@ std::optional<JobFile> read_job_file(const fs::path& path) {
   return result;
 }
 
-void check_config(const std::filesystem::path& path) {
+void check_config(const fs::path& path) {
   check_replaceable(path);
   const nlohmann::json config = read_config(path);
   // Validate the options, so that an unrelated JSON file is not overwritten.
@@ -238,8 +238,7 @@ void check_config(const std::filesystem::path& path) {
   node::set_options(options, config, path.string());
 }
 
-void update_config(const std::filesystem::path& path,
-                   const std::map<std::string, std::uint64_t>& options) {
+void update_config(const fs::path& path, const std::map<std::string, std::uint64_t>& options) {
   nlohmann::json config = read_config(path);
   config.update(options);
   replace_file(path, config.dump(2) + '\n');

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "headrace/save.hpp"
-#include "tools/bench/conclusions.hpp"
 #include "util/arithmetic.hpp"
 #include "util/cancel.hpp"
 #include "util/clock.hpp"
@@ -76,8 +75,7 @@ Report ScratchModel::load_tensors(std::uint64_t count, const Engine& engine) con
 
 std::optional<double> ScratchModel::predict(const JobResult& job) const {
   if (!model_) return std::nullopt;
-  return predict_seconds(job, {timed_tensors_ * tensor_size_, warm_seconds_, fixed_seconds_},
-                         std::max(model_->bytes, model_->tensors * min_tensor_size));
+  return predict_seconds(job, times_, std::max(model_->bytes, model_->tensors * min_tensor_size));
 }
 
 double ScratchModel::pilot_rate(std::uint64_t bytes) const {
@@ -113,8 +111,10 @@ JobResult ScratchModel::load_warm() {
   const std::uint64_t some = timed_tensors_ / 4;
   const double rest = later.seconds - (some == 0 ? 0 : timed(some, started).seconds);
   const double share = 1 - static_cast<double>(some) / static_cast<double>(timed_tensors_);
-  warm_seconds_ = std::clamp(rest / share, 0.8 * later.seconds, later.seconds);
-  fixed_seconds_ = std::max(0.0, timed(timed_tensors_, std::nullopt).seconds - warm_seconds_);
+  times_.bytes = timed_tensors_ * tensor_size_;
+  times_.warm_seconds = std::clamp(rest / share, 0.8 * later.seconds, later.seconds);
+  times_.fixed_seconds =
+      std::max(0.0, timed(timed_tensors_, std::nullopt).seconds - times_.warm_seconds);
   return job_result("warm_load", later);
 }
 

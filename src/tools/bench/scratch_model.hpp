@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "tools/bench/bench.hpp"
+#include "tools/bench/conclusions.hpp"
 
 namespace headrace::tools::bench {
 
@@ -39,8 +39,7 @@ class ScratchModel {
   const std::uint64_t tensor_size_;
   const double seconds_;
   std::uint64_t timed_tensors_ = 0;  // at most as many as the model has
-  double fixed_seconds_ = 0;         // as in ScratchTimes
-  double warm_seconds_ = 0;
+  ScratchTimes times_;               // set by `load_warm`
 };
 
 }  // namespace headrace::tools::bench

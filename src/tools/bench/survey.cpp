@@ -112,11 +112,12 @@ class SurveyRunner {
     // Sample writes only after the warm reads, because an O_DIRECT write evicts cached pages.
     sample_drive(true, first_cold);
     sample_drive(false, 0);
-    for (const Step& step : steps_) weight_left_ += step.weight;
+    double weight_left = 0;
+    for (const Step& step : steps_) weight_left += step.weight;
     for (const Step& step : steps_) {
       const double left = options_.seconds - in_seconds(Clock::now() - start_);
-      step.run(std::max(left / weight_left_, options_.seconds / 2000));
-      weight_left_ -= step.weight;
+      step.run(std::max(left / weight_left, options_.seconds / 2000));
+      weight_left -= step.weight;
     }
     for (auto& [key, samples] : drive_samples_) {
       const Measurement defaults = median_of(std::move(samples));
@@ -342,7 +343,6 @@ class SurveyRunner {
   };
 
   std::vector<Step> steps_;
-  double weight_left_ = 0;
   std::uint64_t runs_ = 0;
   std::map<std::string, std::vector<Measurement>> drive_samples_;
   Survey result_;
@@ -350,17 +350,13 @@ class SurveyRunner {
 
 }  // namespace
 
-}  // namespace headrace::tools::bench
-
-namespace headrace::tools::bench {
-
 Survey survey(const SurveyOptions& options) {
-  const std::uint64_t size = options.file_size.value_or(bench::min_file_size);
-  if (size < bench::min_file_size) {
+  const std::uint64_t size = options.file_size.value_or(min_file_size);
+  if (size < min_file_size) {
     fail(ErrorKind::argument, "the size is {}, but must be at least 32MiB", format_bytes(size));
   }
   check_scratch_space(options.folder, size);
-  return bench::SurveyRunner(options).run();
+  return SurveyRunner(options).run();
 }
 
 }  // namespace headrace::tools::bench

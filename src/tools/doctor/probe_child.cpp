@@ -15,8 +15,6 @@
 namespace headrace::tools::doctor {
 namespace {
 
-namespace fs = std::filesystem;
-
 void send(const std::string& line) { dprintf(facts_descriptor, "%s\n", line.c_str()); }
 
 void begin(Facts& facts, const char* step) {

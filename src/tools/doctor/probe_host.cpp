@@ -7,7 +7,6 @@
 #include "node/system.hpp"
 #include "storage/local/io_queue.hpp"
 #include "tools/doctor/probes.hpp"
-#include "tools/doctor/sysfs.hpp"
 #include "util/text.hpp"
 
 namespace headrace::tools::doctor {

@@ -7,7 +7,6 @@
 #include <sstream>
 
 #include "tools/doctor/probes.hpp"
-#include "tools/doctor/sysfs.hpp"
 
 namespace headrace::tools::doctor {
 namespace {

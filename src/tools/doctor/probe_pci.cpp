@@ -4,7 +4,6 @@
 
 #include "node/system.hpp"
 #include "tools/doctor/probes.hpp"
-#include "tools/doctor/sysfs.hpp"
 
 namespace headrace::tools::doctor {
 namespace {

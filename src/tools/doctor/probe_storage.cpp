@@ -6,7 +6,6 @@
 
 #include "node/system.hpp"
 #include "tools/doctor/probes.hpp"
-#include "tools/doctor/sysfs.hpp"
 #include "util/error.hpp"
 
 namespace headrace::tools::doctor {

@@ -17,8 +17,6 @@
 namespace headrace::tools::doctor {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr std::uint64_t block = 4 * MiB;
 constexpr unsigned depth = 16;
 constexpr std::uint64_t min_measured_size = block * depth;

@@ -6,13 +6,12 @@
 // A `root` parameter is the folder that holds /proc, /sys, /dev, /run and /etc; tests fake it.
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "tools/doctor/doctor.hpp"
 #include "tools/doctor/facts.hpp"
+#include "tools/doctor/sysfs.hpp"
 
 namespace headrace::tools::doctor {
 
@@ -24,26 +23,25 @@ inline constexpr std::string_view error_mark = "error ";
 /// Starts the probe process and collects its facts. Throws if the path or the topology is invalid.
 Facts gather_facts(const DoctorRequest& request);
 
-HostFacts probe_host(const std::filesystem::path& root);
+HostFacts probe_host(const fs::path& root);
 
 /// Fill in `facts.nodes` and `facts.numa_nodes`, from this machine or from an hwloc XML export.
 void probe_topology(Facts& facts);
-void read_topology(const std::filesystem::path& xml, Facts& facts);
+void read_topology(const fs::path& xml, Facts& facts);
 /// Adds the link, ACS, IOMMU, temperature and interrupt facts from sysfs to `node`.
-void probe_pci(PciNode& node, const std::filesystem::path& root);
+void probe_pci(PciNode& node, const fs::path& root);
 
 /// Traces the storage stack under `path`, which must be canonical.
-StorageFacts probe_storage(const std::filesystem::path& path, const std::filesystem::path& root);
+StorageFacts probe_storage(const fs::path& path, const fs::path& root);
 
 /// The network interface that routes to an IP address. Empty if there is none.
-std::string interface_to(const std::string& address, const std::filesystem::path& root);
+std::string interface_to(const std::string& address, const fs::path& root);
 /// The PCI address of a network interface, looking through any bond or VLAN.
-std::string pci_address_of_interface(const std::string& name, const std::filesystem::path& root);
+std::string pci_address_of_interface(const std::string& name, const fs::path& root);
 
 /// The steps of the trial, in the order in which they run. Each may throw.
 void find_gpu(TrialFacts& trial, int ordinal);
-void find_trial_file(TrialFacts& trial, const std::filesystem::path& path,
-                     const std::filesystem::path& mount_point);
+void find_trial_file(TrialFacts& trial, const fs::path& path, const fs::path& mount_point);
 void measure_storage(TrialFacts& trial);
 void measure_copies(TrialFacts& trial, int ordinal);
 void load_cufile(TrialFacts& trial);

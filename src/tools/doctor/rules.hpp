@@ -43,9 +43,6 @@ class Analysis {
   void add(const char* severity, const Reason& reason);
 };
 
-/// Such as "drive 0000:54:00.0, drive 0000:65:00.0 and 6 more".
-std::string labels_of(const PciNodes& nodes);
-
 void evaluate_gpu(Analysis& analysis);
 void evaluate_mount(Analysis& analysis);
 void evaluate_drivers(Analysis& analysis);

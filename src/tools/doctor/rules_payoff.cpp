@@ -52,7 +52,8 @@ Rate shared_limit(const Analysis& analysis, const PciNodes& sources, Rate own_li
 }
 
 // Fills in the rates as totals over all sources, and over the GPUs that would read at once.
-void fill_rates(Payoff& payoff, const Analysis& analysis, const PciNodes& sources) {
+void fill_rates(Payoff& payoff, const Analysis& analysis) {
+  const PciNodes& sources = analysis.sources;
   const TrialFacts& trial = analysis.facts.trial;
   const bool is_real = analysis.tree.is_real();
   const Rate drive_links = sum_of_links(analysis, sources);
@@ -109,7 +110,7 @@ void conclude(Payoff& payoff) {
 
 Payoff evaluate_payoff(const Analysis& analysis, std::optional<double> consumer) {
   Payoff payoff{.consumer = consumer};
-  fill_rates(payoff, analysis, analysis.sources);
+  fill_rates(payoff, analysis);
 
   const node::Mount* mount = analysis.mount();
   const bool has_tree = analysis.facts.nodes.size() > 1;

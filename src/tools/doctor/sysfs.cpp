@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "node/system.hpp"
+#include "util/files.hpp"
 
 namespace headrace::tools::doctor {
 

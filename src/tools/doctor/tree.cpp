@@ -33,6 +33,17 @@ std::string label_of(const PciNode& node) {
   return name.empty() ? word : word + ' ' + name;
 }
 
+std::string labels_of(const PciNodes& nodes) {
+  constexpr std::size_t max_listed = 3;
+  std::string text;
+  for (std::size_t i = 0; i < std::min(max_listed, nodes.size()); ++i) {
+    const char* separator = i + 1 == nodes.size() ? " and " : ", ";
+    text += (i == 0 ? "" : separator) + label_of(*nodes[i]);
+  }
+  return nodes.size() > max_listed ? fmt::format("{} and {} more", text, nodes.size() - max_listed)
+                                   : text;
+}
+
 std::string format_link_rate(double bytes_per_second) {
   return fmt::format("{:.{}f} GB/s", bytes_per_second / 1e9, bytes_per_second < 1e9 ? 2 : 1);
 }

@@ -19,6 +19,8 @@ std::string_view relation_name(Relation relation);
 
 /// Such as "drive 0000:54:00.0".
 std::string label_of(const PciNode& node);
+/// Such as "drive 0000:54:00.0, drive 0000:65:00.0 and 6 more".
+std::string labels_of(const PciNodes& nodes);
 /// Such as "15.8 GB/s".
 std::string format_link_rate(double bytes_per_second);
 /// Whether the node is a bridge that a hypervisor emulates. Its link rate is then meaningless.

@@ -1,13 +1,25 @@
-// Runs the rules, and turns their findings into a Verdict with its summary and JSON.
+// Runs the rules on an Analysis, and turns their findings into a Verdict with its summary and JSON.
 #include <fmt/core.h>
 
 #include <algorithm>
 
+#include "headrace/error.hpp"
 #include "tools/doctor/rules.hpp"
 #include "util/json_output.hpp"
 
 namespace headrace::tools::doctor {
 namespace {
+
+PciNodes sources_of(const Facts& facts, const PciTree& tree) {
+  if (facts.is_topology_only) return tree.of_kind("drive");
+  PciNodes sources;
+  if (!facts.storage) return sources;
+  for (const StorageLayer& layer : facts.storage->layers) {
+    const PciNode* node = tree.find(layer.address);
+    if (node != nullptr && std::ranges::count(sources, node) == 0) sources.push_back(node);
+  }
+  return sources;
+}
 
 int rank_of(const Finding& finding) {
   if (finding.severity == "blocker") return 0;
@@ -97,6 +109,40 @@ std::string json_of(const Verdict& verdict, const Payoff& payoff, const Analysis
 }
 
 }  // namespace
+
+Analysis::Analysis(const Facts& node_facts)
+    : facts(node_facts), tree(facts.nodes), sources(sources_of(facts, tree)) {}
+
+void Analysis::add(const char* severity, const Reason& reason) {
+  const Finding finding{printable(reason.code), severity, printable(reason.message),
+                        printable(reason.fix)};
+  if (std::ranges::count(findings, finding.message, &Finding::message) == 0) {
+    findings.push_back(finding);
+  }
+}
+
+void Analysis::block(const Reason& reason) { add("blocker", reason); }
+void Analysis::warn(const Reason& reason) { add("warning", reason); }
+void Analysis::unknown(const Reason& reason) { add("unknown", reason); }
+
+void Analysis::presume_blocked(const Reason& reason) {
+  facts.trial.route == "direct" ? warn(reason) : block(reason);
+}
+
+void Analysis::pass(const std::string& code, const std::string& message) {
+  passed.push_back({code, printable(message)});
+}
+
+const node::Mount* Analysis::mount() const {
+  return facts.storage && facts.storage->mount ? &*facts.storage->mount : nullptr;
+}
+
+std::span<const StorageLayer> Analysis::layers() const {
+  if (!facts.storage || facts.storage->layers.empty()) return {};
+  const auto& all = facts.storage->layers;
+  return {all.begin() + 1,
+          std::ranges::find(all.begin() + 1, all.end(), "mount", &StorageLayer::kind)};
+}
 
 DoctorResult evaluate_facts(const Facts& facts, std::optional<double> consumer) {
   Analysis analysis(facts);
