@@ -12,10 +12,11 @@
 #include "checkpoint/step_sweep.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
+#include "model/folder.hpp"
 #include "util/error.hpp"
 #include "util/fork.hpp"
 
-namespace headrace {
+namespace headrace::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -46,13 +47,12 @@ LastSave exchange_last_save(const storage::Location& run, LastSave next) {
 
 // The order is higher than any in the run, so a wrong clock does no harm. The clock keeps the order
 // right between folders, as when a run that began in an empty folder is copied over an older one.
-std::uint64_t next_commit_order(const std::vector<checkpoint::StepFolder>& steps,
-                                std::uint64_t last) {
+std::uint64_t next_commit_order(const std::vector<StepFolder>& steps, std::uint64_t last) {
   const auto now = std::chrono::duration_cast<std::chrono::milliseconds>(
       std::chrono::system_clock::now().time_since_epoch());
   auto order =
       std::max(last + 1, static_cast<std::uint64_t>(std::max<std::int64_t>(now.count(), 0)));
-  for (const checkpoint::StepFolder& step : steps) {
+  for (const StepFolder& step : steps) {
     for (const auto& [name, generation] : step.generations)
       order = std::max(order, format::commit_order_of(name) + 1);
   }
@@ -60,27 +60,25 @@ std::uint64_t next_commit_order(const std::vector<checkpoint::StepFolder>& steps
 }
 
 // Assigns the tensors from the largest down, each to the shard that is smallest so far.
-std::vector<checkpoint::NewShard> split_evenly(const std::vector<checkpoint::SaveTensor>& tensors,
-                                               std::size_t count) {
-  std::vector<const checkpoint::SaveTensor*> by_size(tensors.size());
+std::vector<NewShard> split_evenly(const std::vector<SaveTensor>& tensors, std::size_t count) {
+  std::vector<const SaveTensor*> by_size(tensors.size());
   std::iota(by_size.begin(), by_size.end(), tensors.data());
   std::ranges::stable_sort(by_size, std::greater(), [](auto* each) { return each->info.bytes(); });
-  std::vector<checkpoint::NewShard> shards(count);
+  std::vector<NewShard> shards(count);
   std::vector<std::uint64_t> sizes(count);
-  for (const checkpoint::SaveTensor* tensor : by_size) {
+  for (const SaveTensor* tensor : by_size) {
     const auto smallest = std::ranges::min_element(sizes);
     *smallest += tensor->info.bytes();
     shards[static_cast<std::size_t>(smallest - sizes.begin())].tensors.push_back(tensor);
   }
-  for (checkpoint::NewShard& shard : shards) std::ranges::sort(shard.tensors);
+  for (NewShard& shard : shards) std::ranges::sort(shard.tensors);
   return shards;
 }
 
 void write_step(const storage::Location& folder, const std::string& generation,
-                const std::vector<fs::path>& drives, checkpoint::Commit& commit,
-                const Metadata& metadata, const std::vector<checkpoint::SaveTensor>& tensors,
-                const checkpoint::WriteContext& context) {
-  if (std::error_code ignored; folder.is_local() && fs::is_symlink(folder.path(), ignored)) {
+                const std::vector<fs::path>& drives, Commit& commit, const Metadata& metadata,
+                const std::vector<SaveTensor>& tensors, const WriteContext& context) {
+  if (model::is_link(folder)) {
     fail(ErrorKind::storage, "{}: is a link, which may lead to another run; remove it",
          folder.redacted());
   }
@@ -94,11 +92,11 @@ void write_step(const storage::Location& folder, const std::string& generation,
     shards[i].location =
         drives.empty() ? commit.add_file(target) : commit.add_file_on_drive(target, drives[i]);
   }
-  checkpoint::write_shards(shards, context);
+  write_shards(shards, context);
   for (std::size_t i = 0; i < shards.size(); ++i) {
     format::Manifest::File& file = manifest.files[i];
     file.digest = shards[i].digest;
-    for (const checkpoint::SaveTensor* tensor : shards[i].tensors) {
+    for (const SaveTensor* tensor : shards[i].tensors) {
       const Shape& shape = tensor->info.shape;
       file.tiles.push_back({manifest.tensors.size(), {Shape(shape.size()), shape}});
       manifest.tensors.push_back(tensor->info);
@@ -110,28 +108,27 @@ void write_step(const storage::Location& folder, const std::string& generation,
 
 // Writes a step and commits it, and then drops the steps that are not kept.
 void save_step(const storage::Location& run, const CheckpointOptions& options, std::uint64_t step,
-               const Metadata& metadata, const std::vector<checkpoint::SaveTensor>& tensors,
-               const checkpoint::WriteContext& context) {
+               const Metadata& metadata, const std::vector<SaveTensor>& tensors,
+               const WriteContext& context) {
   storage::Backend& storage = context.storage();
   storage.make_folders(run);
   const LastSave last = exchange_last_save(run, {});  // so the save after a failure lists the run
   const bool lists_run = options.keep || last.unlisted_saves_left == 0 ||
-                         storage.has_unfinished_commit(run, checkpoint::run_commit_subject);
-  checkpoint::Commit commit(run, checkpoint::run_commit_subject, context);
-  const std::vector<checkpoint::StepFolder> earlier =
-      lists_run ? checkpoint::list_steps(run, storage)
-                : std::vector{checkpoint::read_step(run, step, storage)};
+                         storage.has_unfinished_commit(run, run_commit_subject);
+  Commit commit(run, run_commit_subject, context);
+  const std::vector<StepFolder> earlier =
+      lists_run ? list_steps(run, storage) : std::vector{read_step(run, step, storage)};
   const storage::Location folder = run / format::step_name(step);
   const std::uint64_t order = next_commit_order(earlier, last.commit_order);
   const std::string generation = format::new_generation(order);
   bool is_begun = false;
   bool is_saved = false;
   const auto sweep = [&] {
-    if (!is_begun) return checkpoint::sweep_steps(earlier, commit);
+    if (!is_begun) return sweep_steps(earlier, commit);
     if (is_saved) storage.remove(folder / format::uncommitted_marker_name(generation));
-    checkpoint::sweep_steps({checkpoint::read_step(run, step, storage)}, commit);
+    sweep_steps({read_step(run, step, storage)}, commit);
     if (is_saved && options.keep)
-      checkpoint::drop_old_steps(earlier, step, *options.keep, commit, context.runtime);
+      drop_old_steps(earlier, step, *options.keep, commit, context.runtime);
   };
   commit.run_between_sweeps(sweep, [&] {
     is_begun = true;
@@ -145,13 +142,16 @@ void save_step(const storage::Location& run, const CheckpointOptions& options, s
 }
 
 }  // namespace
+}  // namespace headrace::checkpoint
 
-Checkpoints::Checkpoints(const fs::path& folder, CheckpointOptions options)
+namespace headrace {
+
+Checkpoints::Checkpoints(const std::filesystem::path& folder, CheckpointOptions options)
     : options_(std::move(options)) {
   const storage::Location run = storage::Location::parse(folder).absolute();
   folder_ = run.text();
   if (options_.keep == 0) fail(ErrorKind::argument, "keep must be at least 1");
-  for (fs::path& given : options_.drives) {
+  for (std::filesystem::path& given : options_.drives) {
     const storage::Location drive = storage::Location::parse(given).absolute();
     if (!drive.is_local() || !run.is_local())
       fail(ErrorKind::argument, "drives are local folders, and serve only a run in a local folder");
@@ -162,9 +162,9 @@ Checkpoints::Checkpoints(const fs::path& folder, CheckpointOptions options)
 Save Checkpoints::save(std::uint64_t step, const std::map<std::string, Tensor>& tensors,
                        const SaveOptions& options) const {
   const storage::Location run = storage::Location::from_text(folder_);
-  return checkpoint::start_save(
-      run, checkpoint::save_tensors_of(tensors, options.stream), options,
-      std::bind_front(save_step, run, options_, step, checkpoint::metadata_to_save(options)));
+  return checkpoint::start_save(run, checkpoint::save_tensors_of(tensors, options.stream), options,
+                                std::bind_front(checkpoint::save_step, run, options_, step,
+                                                checkpoint::metadata_to_save(options)));
 }
 
 std::vector<std::uint64_t> Checkpoints::steps(const std::optional<Engine>& engine) const {
@@ -172,7 +172,7 @@ std::vector<std::uint64_t> Checkpoints::steps(const std::optional<Engine>& engin
                                      Runtime::of(engine::engine_or_shared(engine)).storage());
 }
 
-fs::path Checkpoints::folder_of(std::uint64_t step) const {
+std::filesystem::path Checkpoints::folder_of(std::uint64_t step) const {
   return (storage::Location::from_text(folder_) / format::step_name(step)).text();
 }
 

@@ -198,12 +198,13 @@ void Commit::remove(const storage::Location& folder, const FileNames& shards,
 
 void Commit::remove_shard(const storage::Location& shard) const {
   std::error_code ignored;
-  const fs::path linked = shard.is_local() ? fs::read_symlink(shard.path(), ignored) : fs::path();
+  const fs::path linked =
+      model::is_link(shard) ? fs::read_symlink(shard.path(), ignored) : fs::path();
   if (!linked.empty() && linked.filename() == name_on_drive(shard) &&
       storage::local::path_exists(linked.parent_path())) {
+    // The removal must be durable, since nothing would find the file once the link has gone.
     storage::local::remove_file(linked);
-    storage::local::sync_folder(
-        linked.parent_path());  // once the link has gone, nothing would find the file
+    storage::local::sync_folder(linked.parent_path());
   }
   storage().remove(shard);
 }

@@ -41,8 +41,7 @@ bool replaces_model(const storage::Location& saved, const storage::Location& sha
 
 bool lists_shard(const storage::Location& index, const std::string& shard,
                  storage::Backend& storage) {
-  const std::string text = model::read_listing(*storage.open(index, storage::Opening::immutable));
-  return text.find('"' + shard + '"') != std::string::npos;
+  return model::read_listing(index, storage).find('"' + shard + '"') != std::string::npos;
 }
 
 std::vector<storage::Location> files_shadowing(const storage::Location& saved,

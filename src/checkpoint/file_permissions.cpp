@@ -26,7 +26,7 @@ mode_t admitted_by(mode_t mode) {
   return S_IRWXU | ((mode & S_IXGRP) != 0 ? S_IRWXG : 0U) | ((mode & S_IXOTH) != 0 ? S_IRWXO : 0U);
 }
 
-// The mode bits of the classes of users that can allowed a folder, from the top of the copy.
+// The mode bits of the classes of users that may enter a folder, from the top of the copy.
 struct FolderAccess {
   mode_t source = ACCESSPERMS;
   mode_t destination = ACCESSPERMS;

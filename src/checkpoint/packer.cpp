@@ -159,7 +159,9 @@ class Packer {
     PackBatch& batch = batches_.front();
     batch.write->wait();
     const Report written = batch.written.report();
-    // Compressed bytes have no one-to-one original, so the batch counts for its main route.
+    // A write that bypasses the page cache still sends its partial first and last pages through it.
+    // Those pages cut through frames, and a part of a frame has no uncompressed size, so the whole
+    // batch counts for the route that took most of it.
     const auto main_route =
         std::ranges::max_element(written.routes, {}, [](auto& e) { return e.second; });
     context_.report_builder.count(main_route->first, batch.plain.bytes.size(),

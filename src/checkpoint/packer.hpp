@@ -13,8 +13,8 @@ namespace headrace::checkpoint {
 
 /// The transfers that bring one batch's uncompressed bytes into host memory.
 struct PackReads {
-  std::unique_ptr<storage::Store>
-      store;  ///< Keeps a store alive that only these transfers use. May be null.
+  /// Keeps a store alive that only these transfers use. May be null.
+  std::unique_ptr<storage::Store> store;
   std::deque<engine::Transfer> transfers;
 };
 

@@ -98,7 +98,7 @@ format::Manifest rank_manifest(const RankLayout& layout, const RankFiles& files,
   }
   std::vector<std::vector<model::Shard::Entry>> entries(files.size());
   manifest.files.resize(files.size());
-  storage::for_each_file(layout.folder.is_remote(), files.size(), [&](std::size_t i) {
+  model::for_each_file_at(layout.folder, files.size(), [&](std::size_t i) {
     model::Shard shard = open_rank_file(layout.waiting / files[i].first, storage);
     manifest.files[i] = {layout.final_name(files, i), shard.digest};
     entries[i] = std::move(shard.entries);

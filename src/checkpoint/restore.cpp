@@ -75,7 +75,7 @@ Reason passed_over(const StepFolder& step, const Error& cause) {
           ""};
 }
 
-// The folder names of the stale steps with a number of at min_number `min_number`.
+// The folder names of the stale steps with a number of at least `min_number`.
 std::vector<std::string> stale_names(const std::vector<StepFolder>& steps,
                                      std::uint64_t min_number) {
   std::vector<std::string> names;

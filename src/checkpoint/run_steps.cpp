@@ -7,13 +7,13 @@
 
 #include "format/manifest.hpp"
 #include "format/names.hpp"
+#include "model/folder.hpp"
 #include "model/shard.hpp"
 #include "util/error.hpp"
 
 namespace headrace::checkpoint {
 namespace {
 
-namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 
 // The names in each step's folder. On a server, one recursive listing is faster than one for each.
@@ -63,8 +63,8 @@ std::optional<std::uint64_t> order_from_names(const StepFolder& step) {
 
 void find_live_generations(StepFolder& step, storage::Backend& storage) {
   const storage::Location path = step.folder / format::manifest_name;
-  const format::Manifest manifest = format::parse_manifest(
-      model::read_listing(*storage.open(path, storage::Opening::immutable)), path.redacted());
+  const format::Manifest manifest =
+      format::parse_manifest(model::read_listing(path, storage), path.redacted());
   step.commit_order = 0;
   for (const format::Manifest::File& file : manifest.files) {
     const auto generation = format::step_shard_of(file.name);
@@ -143,8 +143,7 @@ StepFolder read_step(const storage::Location& run, std::uint64_t number,
   StepFolder step{.folder = run / format::step_name(number)};
   try {
     step = describe_step(step.folder, storage.names_if_any(step.folder), storage);
-    std::error_code ignored;
-    step.is_link = run.is_local() && fs::is_symlink(step.folder.path(), ignored);
+    step.is_link = model::is_link(step.folder);
     // Only a drive has empty folders. A running or killed commit explains one: a save makes the
     // folder before its marker, and a removal removes the folder after its marker.
     if (step.names.empty() && !step.is_link &&

@@ -10,6 +10,7 @@
 #include "format/names.hpp"
 #include "format/safetensors/new_header.hpp"
 #include "format/shard_index.hpp"
+#include "model/folder.hpp"
 #include "model/shard.hpp"
 #include "util/error.hpp"
 #include "util/fork.hpp"
@@ -39,8 +40,7 @@ void save_one_file(const storage::Location& file, const Metadata& metadata,
                    const std::vector<SaveTensor>& tensors, const WriteContext& context) {
   if (context.storage().is_folder(file))
     throw Error(ErrorKind::storage, "it is a folder; name a file, or give max_shard_size", EISDIR);
-  if (std::error_code ignored; file.is_local() && fs::is_other(file.path(), ignored))
-    fail(ErrorKind::storage, "it is not a regular file");
+  if (fs::is_other(model::local_status(file))) fail(ErrorKind::storage, "it is not a regular file");
   Commit commit(file.parent(), file.name(), context);
   auto shards = split_by_size(tensors, UINT64_MAX, metadata);
   shards[0].location = commit.add_file(file);
@@ -147,31 +147,6 @@ std::vector<SaveTensor> model_tensors(const std::map<std::string, Tensor>& tenso
 
 }  // namespace
 
-}  // namespace headrace::checkpoint
-
-namespace headrace {
-
-Report save(const std::map<std::string, Tensor>& tensors, const fs::path& path,
-            const SaveOptions& options) {
-  const storage::Location given = storage::Location::parse(path);
-  const storage::Location destination = given.absolute();
-  return checkpoint::run_save(destination, checkpoint::model_tensors(tensors, given, options),
-                              options, options.stream,
-                              checkpoint::model_save_function(destination, options));
-}
-
-Save save_async(const std::map<std::string, Tensor>& tensors, const fs::path& path,
-                const SaveOptions& options) {
-  const storage::Location given = storage::Location::parse(path);
-  const storage::Location destination = given.absolute();
-  return checkpoint::start_save(destination, checkpoint::model_tensors(tensors, given, options),
-                                options, checkpoint::model_save_function(destination, options));
-}
-
-}  // namespace headrace
-
-namespace headrace::checkpoint {
-
 struct HeldSnapshot::State {
   State(std::vector<SaveTensor> tensors, const SaveOptions& options)
       : engine(engine::engine_or_shared(options.engine)),
@@ -221,3 +196,24 @@ Report HeldSnapshot::save(const std::map<std::string, std::string>& keys,
 }
 
 }  // namespace headrace::checkpoint
+
+namespace headrace {
+
+Report save(const std::map<std::string, Tensor>& tensors, const std::filesystem::path& path,
+            const SaveOptions& options) {
+  const storage::Location given = storage::Location::parse(path);
+  const storage::Location destination = given.absolute();
+  return checkpoint::run_save(destination, checkpoint::model_tensors(tensors, given, options),
+                              options, options.stream,
+                              checkpoint::model_save_function(destination, options));
+}
+
+Save save_async(const std::map<std::string, Tensor>& tensors, const std::filesystem::path& path,
+                const SaveOptions& options) {
+  const storage::Location given = storage::Location::parse(path);
+  const storage::Location destination = given.absolute();
+  return checkpoint::start_save(destination, checkpoint::model_tensors(tensors, given, options),
+                                options, checkpoint::model_save_function(destination, options));
+}
+
+}  // namespace headrace

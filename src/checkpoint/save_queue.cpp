@@ -112,6 +112,28 @@ bool SaveQueue::print_unseen_errors() {
   return !failed_.empty();
 }
 
+bool ends_with_unseen_error(const Save& save) {
+  const PendingSave& pending = PendingSave::of(save);
+  const auto scope = CancelScope::uninterruptible();
+  SaveQueue::get().wait(pending.is_done);
+  return pending.error && !pending.is_error_seen;
+}
+
+bool finish_saves() {
+  const auto scope = CancelScope::uninterruptible();
+  SaveQueue::get().wait_for_earlier();
+  return SaveQueue::get().print_unseen_errors();
+}
+
+Save record_failed_save(const std::string& message) {
+  const auto pending = std::make_shared<PendingSave>(storage::Location());
+  pending->error = Error(ErrorKind::storage, message);
+  pending->stops_next_save = false;
+  SaveQueue::get().add(pending, false);
+  SaveQueue::get().end(pending);
+  return PendingSave::handle_for(pending);
+}
+
 }  // namespace headrace::checkpoint
 
 namespace headrace {
@@ -138,29 +160,3 @@ Report Save::result(const std::function<void()>& poll) const {
 }
 
 }  // namespace headrace
-
-namespace headrace::checkpoint {
-
-bool ends_with_unseen_error(const Save& save) {
-  const PendingSave& pending = PendingSave::of(save);
-  const auto scope = CancelScope::uninterruptible();
-  SaveQueue::get().wait(pending.is_done);
-  return pending.error && !pending.is_error_seen;
-}
-
-bool finish_saves() {
-  const auto scope = CancelScope::uninterruptible();
-  SaveQueue::get().wait_for_earlier();
-  return SaveQueue::get().print_unseen_errors();
-}
-
-Save record_failed_save(const std::string& message) {
-  const auto pending = std::make_shared<PendingSave>(storage::Location());
-  pending->error = Error(ErrorKind::storage, message);
-  pending->stops_next_save = false;
-  SaveQueue::get().add(pending, false);
-  SaveQueue::get().end(pending);
-  return PendingSave::handle_for(pending);
-}
-
-}  // namespace headrace::checkpoint

@@ -1,6 +1,7 @@
 #include "format/manifest.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "format/digest.hpp"
 #include "node/json_text.hpp"
@@ -58,6 +59,22 @@ bool any_overlap(std::vector<const Box*>& boxes, const Shape& shape) {
     }
   }
   return false;
+}
+
+// Describes the fault, unless the boxes hold each element of the tensor exactly once.
+std::optional<std::string> tiling_fault(const TensorInfo& tensor, std::vector<const Box*> boxes) {
+  if (!checked_product(tensor.shape, bit_width(tensor.dtype))) return "has a size that overflows";
+  std::uint64_t elements = 0;
+  for (const Box* box : boxes) {
+    if (!lies_within(*box, tensor.shape)) return "has a piece that lies outside it";
+    if (splits_bytes(*box, tensor)) return "has a piece that splits a byte";
+    elements += checked_product(box->shape, 1).value_or(0);
+  }
+  if (any_overlap(boxes, tensor.shape)) return "has pieces that overlap";
+  if (boxes.empty() || elements != checked_product(tensor.shape, 1)) {
+    return "has elements that no piece holds";
+  }
+  return std::nullopt;
 }
 
 void check_coverage(const Manifest& manifest, std::string_view file) {
@@ -126,21 +143,6 @@ class ManifestParser {
 };
 
 }  // namespace
-
-std::optional<std::string> tiling_fault(const TensorInfo& tensor, std::vector<const Box*> boxes) {
-  if (!checked_product(tensor.shape, bit_width(tensor.dtype))) return "has a size that overflows";
-  std::uint64_t elements = 0;
-  for (const Box* box : boxes) {
-    if (!lies_within(*box, tensor.shape)) return "has a piece that lies outside it";
-    if (splits_bytes(*box, tensor)) return "has a piece that splits a byte";
-    elements += checked_product(box->shape, 1).value_or(0);
-  }
-  if (any_overlap(boxes, tensor.shape)) return "has pieces that overlap";
-  if (boxes.empty() || elements != checked_product(tensor.shape, 1)) {
-    return "has elements that no piece holds";
-  }
-  return std::nullopt;
-}
 
 bool looks_like_manifest(std::string_view start) { return start.starts_with(manifest_start); }
 

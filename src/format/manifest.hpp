@@ -6,7 +6,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -41,9 +40,6 @@ struct Manifest {
 
 /// Whether a file with these first bytes is a manifest.
 bool looks_like_manifest(std::string_view start);
-
-/// Describes the fault, unless the boxes hold each element of the tensor exactly once.
-std::optional<std::string> tiling_fault(const TensorInfo& tensor, std::vector<const Box*> boxes);
 
 /// Both throw unless the tiles cover every tensor.
 std::string manifest_text(const Manifest& manifest, std::string_view file);

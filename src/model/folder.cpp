@@ -45,10 +45,9 @@ void check_numbered_shards(const storage::Location& folder, Names shards) {
 }
 
 bool is_uncommitted(const storage::Location& folder, std::string_view name) {
-  std::error_code ignored;
   return has_generation(name) ||
-         (format::is_rank_shard_name(format::plain_name(name)) && folder.is_local() &&
-          std::filesystem::exists(folder.path() / format::ranks_folder_name, ignored));
+         (format::is_rank_shard_name(format::plain_name(name)) &&
+          std::filesystem::exists(local_status(folder / format::ranks_folder_name)));
 }
 
 [[noreturn]] void fail_no_model(const storage::Location& folder, const Names& names) {
@@ -194,6 +193,22 @@ std::vector<storage::Location> model_files_in(const storage::Location& folder,
   files.reserve(shards.size());
   for (const std::string& shard : shards) files.push_back(folder / shard);
   return files;
+}
+
+std::filesystem::file_status local_status(const storage::Location& location) {
+  std::error_code ignored;
+  return location.is_local() ? std::filesystem::status(location.path(), ignored)
+                             : std::filesystem::file_status(std::filesystem::file_type::not_found);
+}
+
+bool is_link(const storage::Location& location) {
+  std::error_code ignored;
+  return location.is_local() && std::filesystem::is_symlink(location.path(), ignored);
+}
+
+void for_each_file_at(const storage::Location& place, std::size_t count,
+                      const std::function<void(std::size_t)>& each) {
+  storage::for_each_file(place.is_remote(), count, each);
 }
 
 std::unique_ptr<storage::Store> open_unless_folder(const storage::Location& location,

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <filesystem>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -55,6 +57,17 @@ storage::Location cached_hub_snapshot(const storage::Location& repository,
 /// an entry file is found. Never empty.
 std::vector<storage::Location> model_files_in(const storage::Location& folder,
                                               storage::Backend& storage);
+
+/// The type of a file on a drive, with links followed. A URL is reported as absent, with no
+/// request.
+std::filesystem::file_status local_status(const storage::Location& location);
+/// Whether the location is a symbolic link, which only a drive has.
+bool is_link(const storage::Location& location);
+
+/// Calls `each` with every number below `count`, for files in the same storage as `place`. On a
+/// server, the calls run in parallel.
+void for_each_file_at(const storage::Location& place, std::size_t count,
+                      const std::function<void(std::size_t)>& each);
 
 /// Opens a file, and returns null if the location is a folder. A URL must have been resolved.
 std::unique_ptr<storage::Store> open_unless_folder(const storage::Location& location,

@@ -58,30 +58,6 @@ Loaded load_tensors(const ModelReader& model, const LoadOptions& options) {
   return loaded;
 }
 
-}  // namespace headrace::model
-
-namespace headrace {
-
-Loaded load(const Source& source, const LoadOptions& options) try {
-  model::check_cast_target(options.dtype);  // before any file is opened
-  return model::load_tensors(model::ModelReader(source, options), options);
-} catch (const std::bad_alloc&) {
-  throw model::out_of_memory_for(source);
-}
-
-Report load_into(const std::map<std::string, Tensor>& targets, const Source& source,
-                 const LoadOptions& options, bool strict) try {
-  const model::ModelReader model(source, options);
-  return model::match_and_fill({model, options, model.report_builder()}, targets,
-                               strict ? model::AllowedMismatch::none : model::AllowedMismatch::any);
-} catch (const std::bad_alloc&) {
-  throw model::out_of_memory_for(source);
-}
-
-}  // namespace headrace
-
-namespace headrace::model {
-
 Report fill_targets(const ModelReader& model, const std::map<std::string, Tensor>& targets,
                     const LoadOptions& options) {
   engine::ReportBuilder report_builder;
@@ -121,6 +97,22 @@ Report verify_model(const ModelReader& model, const LoadOptions& options) {
 }  // namespace headrace::model
 
 namespace headrace {
+
+Loaded load(const Source& source, const LoadOptions& options) try {
+  model::check_cast_target(options.dtype);  // before any file is opened
+  return model::load_tensors(model::ModelReader(source, options), options);
+} catch (const std::bad_alloc&) {
+  throw model::out_of_memory_for(source);
+}
+
+Report load_into(const std::map<std::string, Tensor>& targets, const Source& source,
+                 const LoadOptions& options, bool strict) try {
+  const model::ModelReader model(source, options);
+  return model::match_and_fill({model, options, model.report_builder()}, targets,
+                               strict ? model::AllowedMismatch::none : model::AllowedMismatch::any);
+} catch (const std::bad_alloc&) {
+  throw model::out_of_memory_for(source);
+}
 
 Report verify(const Source& source, const LoadOptions& options) try {
   LoadOptions always = options;

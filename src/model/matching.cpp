@@ -8,7 +8,6 @@
 
 #include "device/convert.hpp"
 #include "engine/strides.hpp"
-#include "model/shared_memory.hpp"
 #include "util/error.hpp"
 #include "util/text.hpp"
 

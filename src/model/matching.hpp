@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -38,5 +39,17 @@ Matching match_targets(const ModelReader& model, const std::map<std::string, Ten
 
 /// Throws unless a selected tensor has the target's shape, and a dtype that converts to its.
 void check_fit(const ModelReader& model, const TensorInfo& selected, const Tensor& target);
+
+/// Stored elements, and the target that they fit. The target is not empty.
+struct Assignment {
+  Subtensor subtensor;
+  const Tensor* target = nullptr;
+};
+
+/// Throws unless, wherever targets share memory, their tensors would write the same bytes there.
+/// It writes to no target. Unless checksums show them to be equal, such tensors are read to the
+/// host, a few MiB at a time. Returns the number of bytes that this read from storage.
+std::uint64_t check_shared_memory(const ModelReader& model,
+                                  std::span<const Assignment> assignments);
 
 }  // namespace headrace::model

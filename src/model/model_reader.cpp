@@ -152,8 +152,8 @@ ModelReader::~ModelReader() = default;
 void ModelReader::add_sources(std::span<const storage::Location> sources) {
   const auto scope = preparation_scope(options_);
   std::vector<std::vector<FoundFile>> found(sources.size());
-  storage::for_each_file(sources[0].is_remote(), sources.size(),
-                         [&](std::size_t i) { found[i] = find_files(sources[i]); });
+  for_each_file_at(sources[0], sources.size(),
+                   [&](std::size_t i) { found[i] = find_files(sources[i]); });
   if (sources.size() > 1) {
     std::vector<storage::Location> first_files;
     first_files.reserve(found.size());
@@ -176,8 +176,8 @@ std::vector<ModelReader::FoundFile> ModelReader::find_files(const storage::Locat
   }
   for (storage::Location& file : model_files_in(location, storage))
     files.push_back({std::move(file)});
-  storage::for_each_file(location.is_remote(), files.size(),
-                         [&](std::size_t i) { files[i].store = runtime_.open(files[i].location); });
+  for_each_file_at(location, files.size(),
+                   [&](std::size_t i) { files[i].store = runtime_.open(files[i].location); });
   return files;
 }
 
@@ -210,10 +210,9 @@ void ModelReader::add_tensor_index(std::vector<FoundFile> files, format::TensorI
   }
   std::erase_if(index.entries, [](const format::IndexEntry& entry) { return entry.file > 0; });
   by_file[0] = std::move(index);
-  storage::for_each_file(files.size() > 1 && files[0].location.is_remote(), files.size(),
-                         [&](std::size_t i) {
-                           if (!files[i].store) files[i].store = runtime_.open(files[i].location);
-                         });
+  for_each_file_at(files[0].location, files.size(), [&](std::size_t i) {
+    if (!files[i].store) files[i].store = runtime_.open(files[i].location);
+  });
   for (std::size_t i = 0; i < files.size(); ++i)
     add_shard(Shard(std::move(files[i].store), std::move(by_file[i]), options_.verify));
 }
@@ -224,7 +223,7 @@ void ModelReader::add_shard_index(const storage::Location& location, const std::
   std::vector<FoundFile> files;
   for (const auto& [shard, names] : index) files.push_back({folder / shard});
   try {
-    storage::for_each_file(location.is_remote(), files.size(), [&](std::size_t i) {
+    for_each_file_at(location, files.size(), [&](std::size_t i) {
       files[i].store = open_listed_file(files[i].location, runtime_.storage());
     });
   } catch (const Error& error) {
@@ -240,7 +239,7 @@ void ModelReader::add_shard_index(const storage::Location& location, const std::
   if (!std::ranges::all_of(std::views::keys(index), has_generation))
     refuse_unfinished_copies({&location, 1}, runtime_.storage());
   std::vector<std::optional<Shard>> shards(files.size());
-  storage::for_each_file(location.is_remote(), files.size(), [&](std::size_t i) {
+  for_each_file_at(location, files.size(), [&](std::size_t i) {
     if (i > 0) check_cancelled();
     shards[i].emplace(std::move(files[i].store), options_.verify);
   });

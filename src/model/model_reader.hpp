@@ -117,8 +117,8 @@ class ModelReader {
   void index_names();
   void open_files(std::span<File* const> files) const;
 
-  mutable PerProcess<engine::ReportBuilder>
-      report_builder_;         // first, so that its clock covers opening
+  // The report builder is first, so that its clock covers opening.
+  mutable PerProcess<engine::ReportBuilder> report_builder_;
   const LoadOptions options_;  // its `engine` keeps the runtime alive
   Runtime& runtime_;
   std::string name_;

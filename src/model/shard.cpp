@@ -86,6 +86,10 @@ std::string read_listing(storage::Store& store) {
   return read_text(store, 0, file.size);
 }
 
+std::string read_listing(const storage::Location& file, storage::Backend& storage) {
+  return read_listing(*storage.open(file, storage::Opening::immutable));
+}
+
 format::safetensors::FileHeader read_file_header(storage::Store& store) {
   return node::name_file_if_out_of_memory(store.traits().name, [&] {
     return format::packed::parse_file_header(probe_of(store, read_start(store)));

@@ -8,7 +8,7 @@
 
 #include "format/safetensors/safetensors.hpp"
 #include "headrace/load.hpp"
-#include "storage/store.hpp"
+#include "storage/backend.hpp"
 
 namespace headrace::model {
 
@@ -58,6 +58,7 @@ std::string read_text(storage::Store& store, std::uint64_t offset, std::uint64_t
 std::string read_start(storage::Store& store);
 /// All of a shard index, a manifest or a config. Throws if it is larger than those may be.
 std::string read_listing(storage::Store& store);
+std::string read_listing(const storage::Location& file, storage::Backend& storage);
 /// The header of a safetensors file, packed or not.
 format::safetensors::FileHeader read_file_header(storage::Store& store);
 

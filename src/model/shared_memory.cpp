@@ -1,5 +1,5 @@
-#include "model/shared_memory.hpp"
-
+// check_shared_memory: checking targets that share memory: tied weights, or a fused tensor and
+// views of it.
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "engine/strides.hpp"
+#include "model/matching.hpp"
 #include "model/tensor_read.hpp"
 #include "util/arithmetic.hpp"
 #include "util/error.hpp"

@@ -76,8 +76,7 @@ safetensors::FileHeader parse_packed_header(const FileProbe& file) {
   safetensors::FileHeader parsed{file.read({sizeof preamble, preamble.header_size})};
   const std::string_view json =
       std::string_view(parsed.text).substr(safetensors::length_prefix_size);
-  std::uint64_t length = 0;
-  std::memcpy(&length, parsed.text.data(), sizeof length);
+  const auto length = integer_at<std::uint64_t>(parsed.text, 0);
   check_section(crc_of(parsed.text) == preamble.header_crc && length == json.size(), "header",
                 file.name);
   parsed.header = safetensors::parse_header(json, preamble.data_size, file.name);

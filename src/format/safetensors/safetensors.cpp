@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstring>
 #include <tuple>
 #include <unordered_set>
 
@@ -74,8 +73,7 @@ constexpr std::array safetensors_extensions{safetensors_extension};
 const Format safetensors_format{safetensors_extensions, sniff_safetensors, parse_safetensors};
 
 std::uint64_t header_size(std::string_view start, std::uint64_t file_size, std::string_view file) {
-  std::uint64_t size = 0;
-  std::memcpy(&size, start.data(), std::min(start.size(), sizeof size));
+  const auto size = integer_at<std::uint64_t>(start, 0);
   const bool has_prefix = file_size >= length_prefix_size;
   const bool plausible = has_prefix && size > 0 && size <= max_header_size;
   if (plausible && size <= file_size - length_prefix_size) return size;

@@ -115,6 +115,7 @@ void Copier::run(const std::function<CopyPlan()>& plan_files) {
 }
 
 void Copier::commit(std::span<const FileCopy> copies, CopyPlan& plan) {
+  if (copies.empty()) return;
   storage::Backend& storage = runtime.storage();
   // A save into the source removes the shards that it supersedes, but an open file stays readable.
   std::vector<std::unique_ptr<storage::Store>> sources(copies.size());
@@ -122,11 +123,10 @@ void Copier::commit(std::span<const FileCopy> copies, CopyPlan& plan) {
     sources[i] =
         plan.opened ? std::move(plan.opened) : model::open_listed_file(copies[i].from, storage);
   };
-  storage::for_each_file(!copies.empty() && copies[0].from.is_remote(), copies.size(),
-                         [&](std::size_t i) {
-                           const std::string name = copies[i].from.name();
-                           if (model::is_listing_name(name) || model::has_generation(name)) open(i);
-                         });
+  model::for_each_file_at(copies[0].from, copies.size(), [&](std::size_t i) {
+    const std::string name = copies[i].from.name();
+    if (model::is_listing_name(name) || model::has_generation(name)) open(i);
+  });
   if (plan.is_listed && has_new_shards(copies, storage)) {
     throw Error(ErrorKind::storage,
                 fmt::format("{}: is being saved to; copy it when the save has ended",

@@ -127,7 +127,7 @@ class RepackPlanner {
   // Hidden folders are left out, such as ".git", which holds every file once more. A folder counts
   // as a Hugging Face cache only if it has "blobs" too, since a wrong guess would leave out files.
   void add_folder(storage::Location folder) {
-    if (folder.is_local() && storage_.is_folder(folder / "snapshots") &&
+    if (fs::is_directory(model::local_status(folder / "snapshots")) &&
         storage_.is_folder(folder / "blobs")) {
       folder = model::cached_hub_snapshot(folder, storage_);
     }
@@ -202,9 +202,8 @@ class RepackPlanner {
     for (const std::string& name : names) {
       if (!format::is_index_name(name) || is_hidden(name)) continue;
       const storage::Location index = folder / name;
-      for (const auto& [shard, tensors] : format::parse_index(
-               model::read_listing(*storage_.open(index, storage::Opening::immutable)),
-               index.redacted()))
+      for (const auto& [shard, tensors] :
+           format::parse_index(model::read_listing(index, storage_), index.redacted()))
         listed.insert((fs::path(name).parent_path() / shard).lexically_normal());
     }
     return listed;

@@ -87,8 +87,8 @@ bool is_safe_alone(const FileCopy& copy) {
 }  // namespace
 
 void FileSet::add(const FileCopy& copy, Write write) {
-  if (std::error_code ignored; copy.to.is_local() && (fs::is_other(copy.to.path(), ignored) ||
-                                                      fs::is_directory(copy.to.path(), ignored))) {
+  const fs::file_status existing = model::local_status(copy.to);
+  if (fs::is_other(existing) || fs::is_directory(existing)) {
     fail(ErrorKind::argument, "{}: is not a regular file, so it is not replaced",
          copy.to.redacted());
   }

@@ -71,10 +71,9 @@ void refuse_own_links(const std::vector<FileCopy>& copies,
                       const std::function<bool(const FileCopy&)>& is_rewritten) {
   for (const FileCopy& copy : copies) {
     const storage::Location packed = copy.from.parent() / format::packed_name(copy.from.name());
-    std::error_code ignored;
     const bool is_own_link =
         (is_same_local_file(copy.from, copy.to) || is_same_local_file(packed, copy.to)) &&
-        fs::is_symlink(copy.to.path(), ignored);
+        model::is_link(copy.to);
     if (!is_own_link || !is_rewritten(copy)) continue;
     fail(ErrorKind::argument,
          "{}: is a link to the file that is read, and is not replaced; write somewhere else",
