@@ -45,7 +45,7 @@ demo: build
 test: test-build package servers
 	scripts/fetch-program $(BIN) promtool promtool prometheus
 	$(WITH_NVCOMP) ctest --test-dir build/release --output-on-failure --verbose
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
 	$(MAKE) test-installs
 
 test-installs: .venv/wheel
@@ -84,7 +84,8 @@ comma := ,
 define sanitized
 $(CONFIGURE) -B build/$(1) $(STRICT) -DHEADRACE_SANITIZE=$(2) $(SANITIZED)
 cmake --build build/$(1) --target headrace_tests
-build/$(1)/tests/headrace_tests --gtest_brief=1
+seq 0 $$(($(JOBS) - 1)) | xargs -P $(JOBS) -I {} env GTEST_TOTAL_SHARDS=$(JOBS) \
+  GTEST_SHARD_INDEX={} build/$(1)/tests/headrace_tests --gtest_brief=1
 endef
 
 lint: .venv/test .venv/lint

@@ -11,6 +11,9 @@ target_link_libraries(headrace_tests PRIVATE headrace headrace_internal GTest::g
 # Checking a test's logic needs no speed, and optimising these takes minutes.
 target_compile_options(headrace_tests PRIVATE -Og)
 headrace_target(headrace_tests)
+# As one unit, the tests would keep one core busy long after the others had finished.
+list(FILTER test_sources INCLUDE REGEX "/[a-l][^/]*$")
+set_source_files_properties(${test_sources} PROPERTIES UNITY_GROUP cpp_first_half)
 if(HEADRACE_HAS_CUDA)
   target_link_libraries(headrace_tests PRIVATE CUDA::cudart_static)
   target_compile_definitions(headrace_tests PRIVATE HEADRACE_HAS_CUDA)

@@ -59,8 +59,10 @@ class Allocator {
 };
 
 enum class Verify : std::uint8_t {
-  automatic,  ///< Check checksums where there are any.
-  always,     ///< A source without checksums is an error.
+  /// Checks checksums where there are any. If another program rewrote a file and kept the old ones,
+  /// the load reports that and skips them. A checkpoint's files must have checksums.
+  automatic,
+  always,  ///< A source without checksums is an error.
   never,
 };
 

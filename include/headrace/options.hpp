@@ -35,7 +35,7 @@ struct Options {
   /// The most bytes on each GPU that save_async may keep for snapshots. The default is none.
   std::optional<std::uint64_t> snapshot_gpu_budget;
   /// The most bytes of host memory that save_async may keep for snapshots. The default is a quarter
-  /// of the available memory, divided among the node's ranks.
+  /// of the available memory, divided among the training processes on this machine.
   std::optional<std::uint64_t> snapshot_host_budget;
   /// False reads with a pool of threads instead of io_uring.
   std::optional<bool> io_uring;

@@ -11,12 +11,12 @@ namespace headrace {
 /// A way for bytes to travel. docs/routes.md says when each is chosen.
 enum class Route : std::uint8_t {
   direct,       ///< Storage to GPU by DMA, as cuFile's counters confirm.
-  staged,       ///< Storage to a pinned slot by O_DIRECT, then to the GPU.
-  cached,       ///< Page cache to a pinned slot by pread, then to the GPU.
+  staged,       ///< Storage to a pinned buffer by O_DIRECT, then to the GPU.
+  cached,       ///< Page cache to a pinned buffer by pread, then to the GPU.
   mapped,       ///< Page cache, pinned in place, to the GPU.
   compat,       ///< Through cuFile's own host buffer. Never by choice.
   unconfirmed,  ///< Through cuFile, with no evidence either way.
-  remote,       ///< An HTTP or S3 server to a slot, then to the GPU.
+  remote,       ///< An HTTP or S3 server to a host buffer, then to the GPU.
 };
 
 std::string_view to_string(Route route);
@@ -41,7 +41,7 @@ struct Report {
   std::map<Route, std::uint64_t> routes;  ///< Sums to `bytes`.
   bool verified = false;                  ///< Whether every byte was checked against checksums.
   std::vector<Reason> not_direct;
-  std::vector<Reason> fallbacks;  ///< What the node refused, and what was done about it.
+  std::vector<Reason> fallbacks;  ///< What this machine refused, and what was done instead.
 
   std::vector<std::string> missing;     ///< load_into: targets that the source lacks.
   std::vector<std::string> unexpected;  ///< load_into: tensors that have no target.
@@ -56,7 +56,7 @@ struct Report {
     /// `missing` are joined. The result is `verified`, and a tensor is `unexpected`, only if so in
     /// both. `threads` is the greater, and `snapshot` the later one that is not empty.
     next_step,
-    /// It moved the same bytes over another hop, such as the writes of a copy. Only its fallbacks
+    /// It moved the same bytes a second time, such as the writes of a copy. Only its fallbacks
     /// are added, so that no byte counts twice.
     same_bytes,
   };

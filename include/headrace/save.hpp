@@ -22,6 +22,8 @@ struct SaveOptions {
   Metadata metadata;
   /// If set, the path is a folder, which gets an index and shards with at most this many bytes of
   /// tensors each. A larger tensor gets a shard to itself.
+  /// The save creates the folder and replaces its model. It removes "model.safetensors", and those
+  /// shards of earlier saves that no JSON file there names. Shards get new names in each save.
   std::optional<std::uint64_t> max_shard_size;
   /// Sends every byte by this route, or fails. Partial blocks are exempt.
   std::optional<Route> require;
@@ -58,7 +60,7 @@ class Save {
   std::shared_ptr<PendingSave> pending_;
 };
 
-/// Writes tensors, which may be strided and on any devices, after the saves that are under way.
+/// Writes tensors, which may be strided and on any devices, after any background saves.
 Report save(const std::map<std::string, Tensor>& tensors, const std::filesystem::path& path,
             const SaveOptions& options = {});
 

@@ -1,9 +1,11 @@
 // Commit: replacing files in a folder, so that a reader or a crash sees all old files or all new.
 //
-// Every save and every copy takes the same steps, which docs/formats.md lists under "Commits":
+// A sharded save takes these steps, whose syncs docs/formats.md gives under "Commits":
 //   1. Add each file, and write it where the Commit says. No reader takes it yet.
 //   2. Publish the data files, and then the listing: the shard index or manifest that names them.
-//   3. Sweep: remove the shards that no listing names.
+//   3. Remove the files that a load would take instead of the new listing (entry_files.hpp).
+//   4. Sweep: remove the shards that no listing names. A sweep also runs before step 1.
+// A save of one file has no listing and no sweep.
 // The Backend's Transaction hides the difference between a drive, which has a lock and renames
 // files, and a bucket, where an object is written under its final name and appears only whole.
 #pragma once

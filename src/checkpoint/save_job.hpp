@@ -1,10 +1,11 @@
 // Running a save, either on the calling thread or in the background.
 //
 // A save turns its tensors into SaveTensors (save_tensor.hpp). A background save first copies them
-// into a Snapshot (snapshot.hpp). Saves take turns in the SaveQueue (save_queue.hpp). Each then
-// calls its SaveFunction, which adds files to a Commit (commit.hpp), writes them (writer.hpp) and
-// publishes them. save.cpp has the SaveFunctions for models, checkpoints.cpp that for the steps of
-// a run, and ranks.cpp that for a checkpoint of many ranks.
+// into a Snapshot (snapshot.hpp). Background saves take turns in the SaveQueue (save_queue.hpp). A
+// blocking save waits for those, but does not join the queue, so other saves may overlap it. Each
+// save calls its SaveFunction, which adds files to a Commit (commit.hpp), writes them (writer.hpp)
+// and publishes them. save.cpp has the SaveFunctions for models, checkpoints.cpp that for the steps
+// of a run, and ranks.cpp that for a checkpoint of many ranks.
 #pragma once
 
 #include <functional>
@@ -19,8 +20,9 @@ namespace headrace::checkpoint {
 /// Writes the tensors and commits them. It may run after the call that made it has returned.
 using SaveFunction = std::function<void(const std::vector<SaveTensor>&, const WriteContext&)>;
 
-/// Saves on this thread, after all saves that are under way. `destination` is the file or folder
-/// that the user named, and must be absolute. `stream` is used instead of the options' stream.
+/// Saves on this thread, after the background saves that are under way. `destination` is the file
+/// or folder that the user named, and must be absolute. `stream` is used instead of the options'
+/// stream.
 Report run_save(const storage::Location& destination, const std::vector<SaveTensor>& tensors,
                 const SaveOptions& options, std::optional<Stream> stream,
                 const SaveFunction& write);

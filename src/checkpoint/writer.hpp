@@ -41,7 +41,9 @@ struct NewShard {
   std::string digest;  ///< The header's digest, which `write_shards` sets.
 };
 
-/// Creates the files, writes them with their checksums, and syncs them.
+/// Creates the files, writes them with their checksums, and syncs them. Up to 32 files, or 8
+/// uploads, are open at once and share one Transfer for each device. The devices compute the
+/// checksums as the tensors move, so each header is written last.
 void write_shards(std::span<NewShard> shards, const WriteContext& context);
 
 }  // namespace headrace::checkpoint

@@ -109,7 +109,7 @@ void Pipeline::queue_after_stream(ChunkTasks tasks, TransferState& state) {
     const std::lock_guard keep_alive(handle->mutex);
     if (handle->pipeline == nullptr) return;
     const std::lock_guard scheduling(handle->pipeline->mutex_);
-    handle->pipeline->scheduler_.admit(hold);
+    handle->pipeline->scheduler_.resume(hold);
     handle->pipeline->runnable_.notify_one();
   });
 }

@@ -21,6 +21,11 @@ namespace headrace::engine {
 /// Worker threads take the steps, and one more thread waits for the fences, in order. A chunk that
 /// the GPU decodes has a second fence, after the release, and another thread waits for those.
 ///
+/// On the routes `staged`, `direct` and `remote`, a worker only starts the storage step. The
+/// store's completion queues the chunk again, and any worker continues it. The thread that ends a
+/// chunk passes its checksums to BlockSums. A chunk that meets RouteUnavailable is planned again on
+/// the next best route, unless its route was required. Any other error fails the transfer.
+///
 /// For a small transfer (TransferConfig::is_small) these hand-overs would cost more than the work.
 /// So a thread that blocks on a small transfer runs that transfer's chunks too, and whichever
 /// thread runs such a chunk waits for its copy itself.

@@ -17,6 +17,10 @@ class Router {
   /// Must precede the store's first `choose`. Throws RequiredRouteError if the store cannot serve
   /// the required route.
   void admit(storage::Store& store, const codec::Frames* frames);
+  /// Returns the required route, if there is one. Otherwise bytes that only a server has go by
+  /// `remote`. Bytes in the page cache, and small writes, go by `cached`, or by `mapped` for long
+  /// reads with Sizing::prefer_mapped. Other bytes go by `direct` if the range is large and DMA
+  /// works, else by `staged` if O_DIRECT works, else by `cached`.
   RouteChoice choose(storage::Store& store, Extent extent);
   const codec::Frames* frames_of(const storage::Store& store) const {
     return stores_.at(&store).frames;

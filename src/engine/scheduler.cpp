@@ -50,7 +50,7 @@ std::uint64_t Scheduler::hold(ChunkTasks tasks) {
   return holds_++;
 }
 
-void Scheduler::admit(std::uint64_t hold) {
+void Scheduler::resume(std::uint64_t hold) {
   auto held = held_.extract(hold);
   if (held.empty()) return;
   const auto now = Clock::now();

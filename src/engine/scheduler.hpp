@@ -29,9 +29,10 @@ class Scheduler {
 
   /// Queues a new task, or one that has taken its first step.
   void push(std::unique_ptr<ChunkTask> task);
-  /// Holds new tasks back until `admit` is called with the number that this returns.
+  /// Holds new tasks back until `resume` is called with the number that this returns.
   std::uint64_t hold(ChunkTasks tasks);
-  void admit(std::uint64_t hold);
+  /// Queues held tasks, once the work on their caller's stream has ended.
+  void resume(std::uint64_t hold);
 
   bool has_runnable() { return next_queue() != nullptr; }
   /// Takes the next task that can have the slot that it needs, and leases that slot. Null if none

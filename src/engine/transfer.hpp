@@ -29,8 +29,10 @@ class Transfer {
   Transfer& operator=(const Transfer&) = delete;
   ~Transfer();
 
-  /// Admits a store, or throws if it cannot serve the required route. All calls precede the first
-  /// `add`. With `frames`, which must outlive the transfer, the store is read as the unpacked file.
+  /// Admits a store, or throws if it cannot serve the required route. A store is admitted before
+  /// its pieces are added. A caller that waits for single items, or needs a route refused before
+  /// any byte moves, admits every store first. With `frames`, which must outlive the transfer, the
+  /// store is read as the unpacked file.
   void admit(storage::Store& store, const codec::Frames* frames = nullptr);
   /// Starts moving pieces of one store, which are in file order, after the work now queued on the
   /// stream. Throws if the transfer has failed. `will_wait` says that the caller blocks on the

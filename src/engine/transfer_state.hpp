@@ -25,7 +25,7 @@ struct TransferConfig {
   bool is_small = false;
   /// All pieces are checksum-only, and the bytes that they check count as delivered.
   bool only_checks = false;
-  /// False for a hop within the process, which the counters leave out.
+  /// False for a copy within the process, which the counters leave out.
   bool reaches_storage = true;
   /// Only a background thread waits for the transfer, so the counters leave that wait out.
   bool is_prefetch = false;

@@ -2,6 +2,9 @@
 //
 // To add a format, make a folder under src/format that defines a Format, and list it in the table
 // in format.cpp. Loading, selection, slices, conversion and the search of folders then work for it.
+// A load picks the format by `sniff` alone, and extensions serve only to find files. A file that
+// begins as JSON is taken for a shard index or a manifest before any format is asked. Saves write
+// only safetensors. sniff.cpp and model/folder.cpp name the formats that are refused.
 #pragma once
 
 #include <span>

@@ -33,7 +33,8 @@ namespace headrace::model {
 /// Tensors are numbered in file order. Every header is checked by the constructor, except those of
 /// a checkpoint, whose files are opened when first needed, since a rank needs few of them.
 ///
-/// Thread-safe. Its files stay open, and at one version, for as long as it lasts. It must outlive
+/// Thread-safe. The reader keeps to one version of each file, and a read fails if the file has
+/// changed. The reader must outlive
 /// every read that was started on it.
 class ModelReader {
   class File;

@@ -97,7 +97,8 @@ class Backend {
   /// result belong to one revision. Any other location is returned unchanged.
   virtual Location resolve(const Location& location) { return location; }
   /// Sorted by name, hidden names included. A missing folder is an error on a drive, and has no
-  /// entries in an object store. Unset if the server has no listings, as a hub's mirror may not.
+  /// entries in an object store. Unset if the server cannot list folders, like some mirrors of the
+  /// hub.
   virtual std::optional<std::vector<ListEntry>> try_list(const Location& /*folder*/,
                                                          ListDepth /*depth*/) {
     return std::nullopt;
@@ -130,7 +131,7 @@ class Backend {
     return false;
   }
 
-  /// Like `try_list`, but throws if there are no listings.
+  /// Like `try_list`, but throws if the server cannot list folders.
   std::vector<ListEntry> list(const Location& folder, ListDepth depth);
   /// Opens with Opening::immutable. Null if the file is absent, or if a server denies access.
   std::unique_ptr<Store> open_if_exists(const Location& file);

@@ -2,6 +2,9 @@
 //
 // To add an object store, make a folder in storage/ that implements Backend and defines a Scheme,
 // and add that Scheme to the table in scheme.cpp. No other code names a scheme.
+// A read-only backend overrides `open`, and `try_list` if it has folders. A writable backend also
+// needs `try_list` with ListEntry::age, `remove`, `begin_commit`, and a store for `write_once`.
+// Its stores implement RemoteStore. Over HTTP, subclass http::Target and use http::HttpStore.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +23,7 @@ class Network;
 struct BackendTraits {
   bool is_remote = false;      ///< Each call waits for a server, so calls gain from overlapping.
   bool is_writable = false;    ///< It can create, remove and commit files.
-  bool lists_folders = false;  ///< Its servers have listings, as a plain web server has not.
+  bool lists_folders = false;  ///< Its servers can list folders, unlike a plain web server.
 };
 
 enum class UrlSyntax : std::uint8_t {

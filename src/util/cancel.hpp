@@ -1,9 +1,10 @@
 // Cancellation: the one way in which a caller ends a job early.
 //
-// A public entry point opens a CancelScope with a *check*: a callback that throws to cancel, such
-// as a user's progress callback or a test for Ctrl-C. Every wait and every long loop on that thread
-// calls `check_cancelled`. Work on other threads does not see the scope. It gets a CancelToken from
-// whoever waits for it, and that waiter lets the work drain before the exception leaves.
+// A public entry point that takes a callback opens a CancelScope with a *check*: a callback that
+// throws to cancel, such as a user's progress callback or a test for Ctrl-C. Every wait and every
+// long loop on that thread calls `check_cancelled`. Work on other threads does not see the scope.
+// It gets a CancelToken from whoever waits for it, and that waiter lets the work drain before the
+// exception leaves.
 #pragma once
 
 #include <atomic>

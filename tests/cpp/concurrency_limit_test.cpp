@@ -1,60 +1,35 @@
-// The number of requests in flight that ConcurrencyLimit gives to a simulated server.
+// The number of requests in flight to a server that throttles.
 #include "storage/http/concurrency_limit.hpp"
 
 #include <gtest/gtest.h>
 
-#include "util/arithmetic.hpp"
-
 namespace headrace::test {
 namespace {
 
-struct SimulatedServer {
-  double latency = 0;
-  double each = 0;  // the rate of a connection
-  double all = 0;
-
-  unsigned depth_after(int replies, storage::http::ConcurrencyLimit& limit,
-                       Clock::time_point now = {}) const {
-    for (int i = 0; i < replies; ++i) {
-      const unsigned running = limit.depth();
-      const double seconds = std::max(latency + 4 * MiB / each, running * (4 * MiB / all));
-      limit.note({.status = 206, .bytes = 4 * MiB, .seconds = seconds, .latency = latency}, running,
-                 now);
-    }
-    return limit.depth();
-  }
-};
-
-TEST(ConcurrencyLimit, StartsAsDeepAsTheLatencyNeeds) {
-  for (const auto& [latency, depth] : {std::pair(0.0005, 8U), {0.02, 28U}, {1.0, 64U}}) {
-    storage::http::ConcurrencyLimit limit(64);
-    limit.note({.status = 206, .latency = latency}, 1, {});
-    EXPECT_EQ(limit.depth(), depth);
-  }
+unsigned depth_after(storage::http::ConcurrencyLimit& limit, int replies, long status,
+                     std::chrono::seconds time = {}) {
+  for (int i = 0; i < replies; ++i) limit.note(status, Clock::time_point(time));
+  return limit.depth();
 }
 
-TEST(ConcurrencyLimit, GrowsOnlyWhileConnectionsAreTheLimit) {
-  storage::http::ConcurrencyLimit far(64);
-  EXPECT_EQ((SimulatedServer{0.05, 50e6, 10e9}.depth_after(56, far)), 64U);
-  storage::http::ConcurrencyLimit near(64);
-  EXPECT_EQ((SimulatedServer{0.001, 2e9, 2e9}.depth_after(1000, near)), 16U);
-  storage::http::ConcurrencyLimit single(1);
-  EXPECT_EQ((SimulatedServer{0.05, 50e6, 10e9}.depth_after(100, single)), 1U);
-}
-
-TEST(ConcurrencyLimit, FallsWhenRequestsOnlyQueue) {
+TEST(ConcurrencyLimit, StaysAtTheOptionUnlessTheServerThrottles) {
   storage::http::ConcurrencyLimit limit(64);
-  SimulatedServer{0.05, 50e6, 10e9}.depth_after(100, limit);
-  EXPECT_LT((SimulatedServer{0.05, 50e6, 0.2e9}.depth_after(1000, limit)), 24U);
+  EXPECT_EQ(limit.depth(), 64U);
+  for (const long status : {0, 206, 404, 500}) EXPECT_EQ(depth_after(limit, 200, status), 64U);
 }
 
 TEST(ConcurrencyLimit, HalvesOnceForABurstOfThrottlingAndRecovers) {
-  const SimulatedServer server{0.05, 50e6, 10e9};
   storage::http::ConcurrencyLimit limit(64);
-  server.depth_after(100, limit);
-  for (int i = 0; i < 10; ++i) limit.note({.status = 503}, 64, {});
-  EXPECT_EQ(server.depth_after(32, limit), 33U);
-  EXPECT_EQ(server.depth_after(33, limit, Clock::time_point(std::chrono::minutes(1))), 64U);
+  EXPECT_EQ(depth_after(limit, 10, 503), 32U);
+  EXPECT_EQ(depth_after(limit, 100, 500), 32U);
+  EXPECT_EQ(depth_after(limit, 32, 206), 33U);
+  EXPECT_EQ(depth_after(limit, 33, 206, std::chrono::minutes(1)), 64U);
+}
+
+TEST(ConcurrencyLimit, NeverFallsBelowOne) {
+  storage::http::ConcurrencyLimit limit(2);
+  for (int second = 0; second < 3; ++second)
+    EXPECT_EQ(depth_after(limit, 1, 429, std::chrono::seconds(second)), 1U);
 }
 
 }  // namespace

@@ -1,43 +1,30 @@
 #pragma once
 
-#include <cstdint>
+#include <optional>
 
-#include "storage/http/message.hpp"
 #include "util/clock.hpp"
 
 namespace headrace::storage::http {
 
-/// Adapts the *depth*, which is the number of requests in flight to one server. Not thread-safe.
+/// The *depth*, which is the number of requests that may be in flight to one server. The depth is
+/// the option `connections` unless the server throttles. Not thread-safe.
 ///
-/// The depth starts high enough to cover the server's latency at a fast network's rate. After each
-/// round of replies it doubles if a connection is still about as fast as it ever was, since the
-/// number of connections is then the limit. It falls if they have slowed a lot, since further
-/// requests then only queue. It halves when the server throttles.
+/// Fitting the depth to the server's latency and rate gains under a tenth, even on a fast server.
 class ConcurrencyLimit {
  public:
-  explicit ConcurrencyLimit(unsigned max_depth);
+  explicit ConcurrencyLimit(unsigned max_depth) : max_depth_(max_depth), depth_(max_depth) {}
 
   unsigned depth() const { return depth_; }
   bool has_answered() const { return has_answered_; }
-  /// Records a reply. `running` is the number of requests in flight, including this one.
-  void note(const Reply& reply, unsigned running, Clock::time_point now);
+  /// Records a reply's status, which is 0 if no reply came. Throttling halves the depth. The depth
+  /// then grows after each round of `depth` successes: by one at first, and later by doubling.
+  void note(long status, Clock::time_point now);
 
  private:
-  struct Round {
-    unsigned replies = 0;
-    std::uint64_t bytes = 0;
-    double seconds = 0;
-  };
-
-  void back_off(Clock::time_point now);
-  void end_round();
-
   const unsigned max_depth_;
-  unsigned min_depth_;
   unsigned depth_;
+  unsigned successes_ = 0;  // in the current round
   bool has_answered_ = false;
-  Round round_;
-  double best_rate_ = 0;  // of one connection
   std::optional<Clock::time_point> throttled_;
 };
 

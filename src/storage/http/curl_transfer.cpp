@@ -137,7 +137,6 @@ void CurlTransfer::set_callbacks() {
   set(
       CURLOPT_WRITEFUNCTION, +[](char* bytes, Size, Size size, CurlTransfer* self) {
         self->last_active_ = Clock::now();
-        self->reply_.bytes += size;
         if (self->call_.on_body(self->reply_, std::as_bytes(std::span(bytes, size)))) return size;
         self->reply_.fault = Fault::declined;
         return Size{0};
@@ -199,10 +198,6 @@ void CurlTransfer::explain(CURLcode result) {
 Reply CurlTransfer::finish(CURLM* multi, CURLcode result) {
   if (reply_.fault == Fault::none && result != CURLE_OK) explain(result);
   if (const char* next = info<char*>(CURLINFO_REDIRECT_URL)) reply_.redirect = next;
-  const auto sending = info<double>(CURLINFO_PRETRANSFER_TIME);
-  reply_.seconds = info<double>(CURLINFO_TOTAL_TIME) - sending;
-  if (sent_ == 0) reply_.latency = info<double>(CURLINFO_STARTTRANSFER_TIME) - sending;
-  reply_.bytes += sent_;
   curl_multi_remove_handle(multi, handle());
   return std::move(reply_);
 }

@@ -67,7 +67,8 @@ void HttpClient::dispatch(Server& server) {
     worker.loop.start(*call, [this, &server, &worker, call](Reply reply) {
       {
         const std::lock_guard lock(mutex_);
-        server.limit.note(reply, server.running--, Clock::now());
+        server.limit.note(reply.status, Clock::now());
+        --server.running;
         --worker.running;
         dispatch(server);
       }

@@ -70,9 +70,6 @@ struct Reply {
   std::string url;                                          ///< The URL that was requested.
   std::string redirect;                                     ///< The absolute URL of a redirect.
   std::string text;                                         ///< The body, unless it had a sink.
-  std::uint64_t bytes = 0;                                  ///< Body bytes sent and received.
-  double seconds = 0;
-  double latency = 0;  ///< Seconds from sending to the first byte.
 
   bool is_success() const { return status >= 200 && status < 300; }
   /// The header's value, or empty if there is none.
