@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 
+import numpy
 import pytest
 from files import contents
 from servers import MiB, when
@@ -73,6 +74,16 @@ def test_ctrl_c_aborts_an_upload(bucket, gateway, model, command):
     os.close(terminal)
     os.close(its_end)
     assert bucket.uploads() == bucket.listed() == []
+
+
+@pytest.mark.parametrize("ending", ["/", "/."])
+@pytest.mark.parametrize(("verb", "suffix"), [("cp", ""), ("pack", ".hrpack")])
+def test_a_file_goes_into_a_new_folder(run, tmp_path, verb, suffix, ending):
+    source = tmp_path / "m.safetensors"
+    headrace.save({"a": numpy.arange(4)}, source)
+    assert run(verb, source, f"{tmp_path}/new{ending}").returncode == 0
+    loaded = headrace.load(tmp_path / f"new/m.safetensors{suffix}", framework="np")
+    assert loaded["a"].tolist() == [0, 1, 2, 3]
 
 
 def test_no_file_is_replaced_before_it_is_read(run, tmp_path):

@@ -238,6 +238,13 @@ void refuse_itself(const storage::Location& from, const storage::Location& to) {
     fail(ErrorKind::argument, "{}: cannot be copied onto itself", from.redacted());
 }
 
+// Whether one file goes into `destination`, which may not exist yet, instead of taking its name.
+bool takes_file_inside(const storage::Location& destination, storage::Backend& storage) {
+  const std::string name = destination.name();
+  return name.empty() || (destination.is_local() && name == ".") ||
+         storage.is_folder(destination.absolute());
+}
+
 }  // namespace
 
 CopyPlan plan_copy(const storage::Location& source, const storage::Location& destination,
@@ -246,7 +253,7 @@ CopyPlan plan_copy(const storage::Location& source, const storage::Location& des
   to.check_writable();
   const storage::Location from = storage.resolve(source);
   if (auto file = model::open_unless_folder(from, storage)) {
-    const bool goes_inside = destination.name().empty() || storage.is_folder(to);
+    const bool goes_inside = takes_file_inside(destination, storage);
     if (goes_inside) check_confined(from.name(), from);
     const storage::Location target = goes_inside ? to / from.name() : to;
     refuse_itself(from, target);
@@ -270,7 +277,7 @@ CopyPlan plan_repack(const storage::Location& source, const storage::Location& d
   auto file = model::open_unless_folder(from, storage);
   const std::string start = file ? model::read_start(*file) : "";
   const bool is_shard = file && !format::looks_like_json(start);
-  if (is_shard && !destination.name().empty() && !storage.is_folder(to))
+  if (is_shard && !takes_file_inside(destination, storage))
     return {.copies = {{from, to, true}}, .opened = std::move(file)};
   storage.check_not_shadowed(to);
   RepackPlanner planner(to, form, context);
