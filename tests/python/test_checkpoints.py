@@ -166,7 +166,7 @@ def test_a_state_that_does_not_fit_is_left_as_it_was(change, text, run):
 def test_what_would_need_pickle_is_refused_at_the_call(run):
     loop = []
     loop.append(loop)
-    for state, text in (({"a": [object()]}, "'a.0' is a object"), (loop, "holds itself")):
+    for state, text in (({"a": [object()]}, "'a.0' is of type object"), (loop, "holds itself")):
         with pytest.raises(headrace.ArgumentError, match=text):
             run.save(1, state)
     for step in (-1, 1.5, "1", True):

@@ -49,8 +49,8 @@ class _Encoder:
         if isinstance(value, Mapping):
             return self._mapping(value, where)
         raise ArgumentError(
-            f"{where or 'the state'!r} is a {type(value).__name__}, which cannot be saved without "
-            "pickle; convert it to plain values, or give it state_dict and load_state_dict"
+            f"{where or 'the state'!r} is of type {type(value).__name__}, which cannot be saved "
+            "without pickle; convert it to plain values, or give it state_dict and load_state_dict"
         )
 
     def _items(self, values: Any, where: str) -> list[Any]:
