@@ -103,8 +103,7 @@ format: .venv/lint
 
 bench: test-build package servers
 	$(PIP) --group bench
-	$(BIN)/python -m benchmarks --json build/loading.json
-	$(BIN)/python -m benchmarks.plot build/loading.json docs/loading.svg
+	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.remote
