@@ -15,6 +15,9 @@ Source: TypeAlias = Path | Iterable[Path]
 Names: TypeAlias = str | Iterable[str] | Callable[[str], object]
 Slices: TypeAlias = Mapping[str, slice | tuple[slice, ...] | list[slice]]
 Verify: TypeAlias = bool | Literal["auto"]
+#: A route that a job can require.
+Route: TypeAlias = Literal["direct", "staged", "cached", "mapped", "remote"]
+FrameworkName: TypeAlias = Literal["pt", "torch", "pytorch", "np", "numpy", "cupy", "jax", "flax"]
 Bounds: TypeAlias = tuple[int | None, int | None, int]
 
 _MAX_INT64 = 2**63 - 1
@@ -94,7 +97,7 @@ def native_engine(engine: Engine | None) -> _native.Engine | None:
 def make_request(
     *,
     verify: Verify,
-    require: str | None,
+    require: Route | None,
     engine: Engine | None,
     names: Names | None = None,
     slices: Slices | None = None,

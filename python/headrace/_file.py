@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from . import _native
-from ._arguments import Path, native_engine, path_of, text_of
+from ._arguments import Path, Route, native_engine, path_of, text_of
 from ._buffers import memory_of
 from ._engine import Engine
 from ._errors import ArgumentError, Error
@@ -88,13 +88,13 @@ class File:
         return self._native is None
 
     def read(
-        self, buffer: Any, offset: int = 0, *, stream: object = None, require: str | None = None
+        self, buffer: Any, offset: int = 0, *, stream: object = None, require: Route | None = None
     ) -> FileTransfer:
         """Starts filling the buffer from that offset. It stops short at the end of the file."""
         return self._start(False, [(buffer, offset)], stream, require)
 
     def write(
-        self, buffer: Any, offset: int = 0, *, stream: object = None, require: str | None = None
+        self, buffer: Any, offset: int = 0, *, stream: object = None, require: Route | None = None
     ) -> FileTransfer:
         return self._start(True, [(buffer, offset)], stream, require)
 
@@ -103,7 +103,7 @@ class File:
         ranges: Iterable[tuple[Any, int]],
         *,
         stream: object = None,
-        require: str | None = None,
+        require: Route | None = None,
     ) -> FileTransfer:
         """Reads pairs of a buffer and an offset, in any order. Nearby ones share a read."""
         return self._start(False, _listed(ranges), stream, require)
@@ -113,7 +113,7 @@ class File:
         ranges: Iterable[tuple[Any, int]],
         *,
         stream: object = None,
-        require: str | None = None,
+        require: Route | None = None,
     ) -> FileTransfer:
         """Writes pairs of a buffer and an offset, which must not overlap in the file."""
         return self._start(True, _listed(ranges), stream, require)

@@ -2,7 +2,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import _frameworks, _native
-from ._arguments import Names, Slices, Source, Verify, make_request, paths_of, size_of
+from ._arguments import (
+    FrameworkName,
+    Names,
+    Route,
+    Slices,
+    Source,
+    Verify,
+    make_request,
+    paths_of,
+    size_of,
+)
 from ._engine import Engine
 from ._report import Report, report_from, warn_about
 from ._slices import SliceReader, from_native
@@ -21,13 +31,13 @@ class iter_tensors:
         source: Source,
         device: object = None,
         *,
-        framework: str = "pt",
+        framework: FrameworkName = "pt",
         dtype: object = None,
         names: Names | None = None,
         slices: Slices | None = None,
         read_ahead: int | str = "256MiB",
         verify: Verify = "auto",
-        require: str | None = None,
+        require: Route | None = None,
         stream: object = None,
         engine: Engine | None = None,
     ) -> None:

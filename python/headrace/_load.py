@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _frameworks, _native
-from ._arguments import Names, Slices, Source, Verify, make_request, paths_of
+from ._arguments import FrameworkName, Names, Route, Slices, Source, Verify, make_request, paths_of
 from ._engine import Engine
 from ._report import Report, report_from, warn_about
 
@@ -31,12 +31,12 @@ def load(
     source: Source,
     device: object = None,
     *,
-    framework: str = "pt",
+    framework: FrameworkName = "pt",
     dtype: object = None,
     names: Names | None = None,
     slices: Slices | None = None,
     verify: Verify = "auto",
-    require: str | None = None,
+    require: Route | None = None,
     stream: object = None,
     engine: Engine | None = None,
     group: Any = None,

@@ -3,7 +3,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _frameworks, _native
-from ._arguments import Names, Slices, Source, Verify, make_request, paths_of, text_of
+from ._arguments import Names, Route, Slices, Source, Verify, make_request, paths_of, text_of
 from ._engine import Engine
 from ._errors import ArgumentError, ChecksumError, MismatchError, NotFoundError
 from ._frameworks import is_dtensor
@@ -22,7 +22,7 @@ def load_into(
     names: Names | None = None,
     slices: Slices | None = None,
     verify: Verify = "auto",
-    require: str | None = None,
+    require: Route | None = None,
     stream: object = None,
     engine: Engine | None = None,
     group: Any = None,

@@ -4,6 +4,8 @@ from typing import Any
 from . import _frameworks, _native
 from ._arguments import (
     Bounds,
+    FrameworkName,
+    Route,
     Source,
     Verify,
     bounds_of,
@@ -29,13 +31,13 @@ class safe_open:
     def __init__(
         self,
         filename: Source,
-        framework: str,
+        framework: FrameworkName,
         device: object = None,
         *,
         backend: str = "mmap",
         dtype: object = None,
         verify: Verify = "auto",
-        require: str | None = None,
+        require: Route | None = None,
         stream: object = None,
         engine: Engine | None = None,
     ) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _frameworks, _native
-from ._arguments import Path, native_engine, path_of, size_of, text_of
+from ._arguments import Path, Route, native_engine, path_of, size_of, text_of
 from ._engine import Engine
 from ._errors import ArgumentError
 from ._frameworks.base import Framework, View, order_after_streams
@@ -19,7 +19,7 @@ def save(
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
     codec: str | None = None,
-    require: str | None = None,
+    require: Route | None = None,
     stream: object = None,
     engine: Engine | None = None,
 ) -> Report:
@@ -50,7 +50,7 @@ def save_async(
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
     codec: str | None = None,
-    require: str | None = None,
+    require: Route | None = None,
     stream: object = None,
     engine: Engine | None = None,
 ) -> Save:
@@ -70,7 +70,7 @@ def make_save_request(
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
     codec: str | None = None,
-    require: str | None = None,
+    require: Route | None = None,
 ) -> _native.SaveRequest:
     request = _native.SaveRequest()
     if engine is not None:
