@@ -16,7 +16,7 @@ std::uint64_t PieceIterator::end_of_run(const device::Piece& piece) const {
   std::uint64_t span = piece.transform.source_width();
   for (int d = layout->rank - 1; d >= 0; --d) {
     const device::Axis& axis = layout->axes[d];
-    if (axis.source_stride - span > gap_) break;
+    if (axis.source_stride > span && axis.source_stride - span > gap_) break;
     elements *= axis.size;
     span += (axis.size - 1) * axis.source_stride;
   }
