@@ -87,10 +87,7 @@ std::string_view to_string(Codec codec) {
 }
 
 Codec parse_codec(std::string_view name) {
-  for (std::size_t i = 0; i < codec::codec_names.size(); ++i) {
-    if (codec::codec_names.at(i) == name) return static_cast<Codec>(i);
-  }
-  fail(ErrorKind::argument, "unknown codec {}; use zstd, lz4 or gdeflate", quote(name));
+  return static_cast<Codec>(parse_name(name, codec::codec_names, "codec", "zstd, lz4 or gdeflate"));
 }
 
 }  // namespace headrace

@@ -90,6 +90,14 @@ std::string_view nearest_word(std::string_view text, std::span<const std::string
   return std::ranges::min(words, {}, [&](auto word) { return edit_distance(text, word); });
 }
 
+std::size_t parse_name(std::string_view name, std::span<const std::string_view> names,
+                       std::string_view what, std::string_view advice) {
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end())
+    fail(ErrorKind::argument, "unknown {} {}; use {}", what, quote(name), advice);
+  return static_cast<std::size_t>(found - names.begin());
+}
+
 std::optional<bool> parse_flag(std::string_view text) {
   const std::string word = lower_case(trim(text));
   if (word == "true" || word == "1" || word == "on" || word == "yes") return true;

@@ -31,6 +31,12 @@ std::size_t edit_distance(std::string_view a, std::string_view b);
 /// The first of the words with the smallest edit distance to `text`. `words` must not be empty.
 std::string_view nearest_word(std::string_view text, std::span<const std::string_view> words);
 
+/// The position of `name` among `names`, which is its value if they name an enumeration in order.
+/// Otherwise throws an error such as "unknown codec 'zip'; use zstd or lz4", in which `what` is
+/// "codec" and `advice` is "zstd or lz4".
+std::size_t parse_name(std::string_view name, std::span<const std::string_view> names,
+                       std::string_view what, std::string_view advice);
+
 /// Reads true, 1, on or yes, and their opposites, in any case.
 std::optional<bool> parse_flag(std::string_view text);
 
