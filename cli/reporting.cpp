@@ -20,6 +20,8 @@ std::string describe_routes(const Report& report) {
     text += fmt::format("  Route {}: {} ({:.0f}%)\n", to_string(route), format_bytes(count),
                         100 * static_cast<double>(count) / static_cast<double>(report.bytes));
   }
+  for (const Reason& reason : report.page_cache)
+    text += fmt::format("  {}\n", message_and_fix(reason));
   std::string not_direct;
   for (const Reason& reason : report.not_direct) not_direct += " " + message_and_fix(reason);
   if (!not_direct.empty()) text += fmt::format("  Not direct:{}\n", not_direct);

@@ -6,7 +6,7 @@ groups:
       - record: instance_mount:headrace_fallback:ratio_rate10m
         expr: |
           sum by (instance, mount) (rate(headrace_not_direct_bytes_total{
-            reason!~"host_memory|in_page_cache|small_range|ragged_ends|other_route_required"}[10m]))
+            reason!~"host_memory|in_page_cache|fills_page_cache|small_range|ragged_ends|other_route_required"}[10m]))
           / sum by (instance, mount) (rate(headrace_bytes_total{device!="cpu"}[10m]))
       - alert: HeadraceFallsBack
         expr: instance_mount:headrace_fallback:ratio_rate10m > 0.05

@@ -17,6 +17,13 @@ struct Credentials {
   std::optional<std::chrono::system_clock::time_point> expiration;
 };
 
+/// Whether a read of bytes that are not in the page cache leaves them there.
+enum class PageCacheMode : std::uint8_t {
+  automatic,  ///< "auto": a model is left there if it fits easily, and that costs little time.
+  fill,
+  bypass,
+};
+
 /// An engine's options. One that is left unset comes from its HEADRACE_* variable, else from the
 /// JSON file that HEADRACE_CONFIG names, else from the default. See docs/options.md.
 struct Options {
@@ -37,6 +44,8 @@ struct Options {
   /// The most bytes of host memory that save_async may keep for snapshots. The default is a quarter
   /// of the available memory, divided among the training processes on this machine.
   std::optional<std::uint64_t> snapshot_host_budget;
+  /// What reads do with the page cache, unless they require a route.
+  std::optional<PageCacheMode> page_cache;
   /// False reads with a pool of threads instead of io_uring.
   std::optional<bool> io_uring;
   /// False never picks the `mapped` route unless it is required.

@@ -49,6 +49,9 @@ struct Report {
   std::map<std::string, std::uint64_t> snapshot;
   /// The bytes that came from packed files, by where they were decoded: "cpu" or "gpu".
   std::map<std::string, std::uint64_t> decoded;
+  /// Whether bytes that were not in the page cache filled it or bypassed it, and why. Each code
+  /// starts with "fill_" or "bypass_".
+  std::vector<Reason> page_cache;
 
   /// How the work of another report relates to this one's.
   enum class Merge : std::uint8_t {

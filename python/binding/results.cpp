@@ -81,6 +81,7 @@ nb::dict report_fields(const Report& report) {
   fields["unexpected"] = name_list(report.unexpected);
   fields["snapshot"] = report.snapshot;
   fields["decoded"] = report.decoded;
+  fields["page_cache"] = reason_list(report.page_cache);
   return fields;
 }
 
@@ -112,7 +113,8 @@ Report report_from_fields(const nb::dict& fields) {
                 .missing = nb::cast<std::vector<std::string>>(fields["missing"]),
                 .unexpected = nb::cast<std::vector<std::string>>(fields["unexpected"]),
                 .snapshot = nb::cast<CountsByName>(fields["snapshot"]),
-                .decoded = nb::cast<CountsByName>(fields["decoded"])};
+                .decoded = nb::cast<CountsByName>(fields["decoded"]),
+                .page_cache = reasons_from(fields["page_cache"])};
   for (const auto& [route, count] : nb::cast<CountsByName>(fields["routes"]))
     report.routes[parse_route(route)] = count;
   return report;

@@ -1,4 +1,5 @@
 import os
+from typing import Literal
 
 from . import _native
 from ._credentials import Callback
@@ -23,6 +24,7 @@ class Options:
         queue_depth: int | None = None,
         snapshot_gpu_budget: int | str | None = None,
         snapshot_host_budget: int | str | None = None,
+        page_cache: Literal["auto", "fill", "bypass"] | None = None,
         io_uring: bool | None = None,
         mapped: bool | None = None,
         direct: bool | None = None,

@@ -2,9 +2,14 @@
 
 import dataclasses
 import warnings
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from . import _native
+
+#: A route that a job can require.
+Route = Literal["direct", "staged", "cached", "mapped", "remote"]
+#: A route that a report can name.
+ReportedRoute = Route | Literal["compat", "unconfirmed", "relayed"]
 
 
 class Reason(TypedDict):
@@ -25,7 +30,7 @@ class Report:
     cpu_seconds: float
     device: str
     threads: int
-    routes: dict[str, int]
+    routes: dict[ReportedRoute, int]
     verified: bool
     not_direct: list[Reason]
     fallbacks: list[Reason]
@@ -33,6 +38,7 @@ class Report:
     unexpected: list[str]
     snapshot: dict[str, int]
     decoded: dict[str, int]
+    page_cache: list[Reason]
 
     def to_dict(self) -> dict[str, Any]:
         """The same object that the command prints with --json."""

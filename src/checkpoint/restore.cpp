@@ -8,29 +8,23 @@
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "model/jobs.hpp"
-#include "node/system.hpp"
 #include "util/error.hpp"
 #include "util/text.hpp"
 
 namespace headrace::checkpoint {
 namespace {
 
-// Opens a step, and throws unless all of it matches its checksums. The tensors are about to be read
-// again, so this reads through the page cache if they fit there.
-OpenStep open_verified(const StepFolder& step, LoadOptions options) {
+// Opens a step, and throws unless all of it matches its checksums.
+OpenStep open_verified(const StepFolder& step, const LoadOptions& options) {
   const std::filesystem::path manifest = (step.folder / format::manifest_name).text();
   auto reader = std::make_unique<const model::ModelReader>(Source(manifest), options);
-  std::uint64_t bytes = 0;
-  for (const TensorInfo& tensor : reader->tensors()) bytes += tensor.bytes();
-  const bool fits = bytes < node::available_host_memory() / 2 / node::ranks_on_node();
-  const bool fills_cache = fits && !options.require && !step.folder.is_remote();
-  options.require = fills_cache ? std::optional(Route::cached) : std::nullopt;
-  const Report read = model::verify_model(*reader, options);
+  const Report read = model::verify_model(*reader, options, true);
   // No byte was delivered, so only the cost counts.
   Report verification{.storage_bytes = read.storage_bytes,
                       .seconds = read.seconds,
                       .cpu_seconds = read.cpu_seconds,
-                      .verified = true};
+                      .verified = true,
+                      .page_cache = read.page_cache};
   return {step.number, step.folder, std::move(reader), std::move(verification)};
 }
 

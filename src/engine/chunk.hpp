@@ -21,6 +21,10 @@ struct Chunk {
   std::vector<Extent> extents;
   std::vector<device::Piece> pieces;
   bool in_place = false;  ///< The store uses the pieces' own memory, with no slot.
+  /// The read asks the page cache for the whole blocks of 2 MiB that it touches, as huge pages.
+  bool wants_huge_pages = false;
+  /// The route is `cached`, but the bytes are not cached yet, so a worker waits for the drive.
+  bool is_cold = false;
   /// The code of the reason why the route is not `direct`. It lives as long as the transfer.
   std::string_view not_direct;
   /// Set for a packed file. The chunk then has one extent, which covers these frames, and its

@@ -66,9 +66,12 @@ void ChunkTask::prepare_slot(device::Device& device, std::uint64_t size) const {
 void ChunkTask::use_page_cache(device::Device& device) {
   storage::Store& local = store->require_local();
   storage::PageCache* const cache = local.page_cache();
+  for (const Extent& extent : chunk.extents) {
+    const bool fills =
+        chunk.wants_huge_pages || (state->config().caches_all && extent.size >= min_filling_read);
+    if (cache != nullptr && fills) cache->fill(extent);
+  }
   const auto move = [&](std::uint64_t offset, std::span<std::byte> bytes) {
-    if (cache != nullptr && state->config().caches_all && bytes.size() >= min_filling_read)
-      cache->fill({offset, bytes.size()});
     direction() == Direction::read ? local.read(offset, bytes) : local.write(offset, bytes);
   };
   if (chunk.route == Route::mapped) {

@@ -21,7 +21,10 @@ constexpr std::uint64_t first_early_bytes = 16 * MiB;
 constexpr std::uint64_t max_early_bytes = 256 * MiB;
 
 Chunk chunk_for(const RouteChoice& choice) {
-  return {.route = choice.route, .not_direct = choice.not_direct};
+  return {.route = choice.route,
+          .wants_huge_pages = choice.wants_huge_pages,
+          .is_cold = choice.is_cold,
+          .not_direct = choice.not_direct};
 }
 
 void send_through_cache(Chunk& chunk) {

@@ -40,8 +40,9 @@ struct RouteChoice {
   RouteChoice(Route chosen, std::string_view why = {}) : route(chosen), not_direct(why) {}
 
   Route route;
-  std::string_view not_direct;  ///< See Chunk::not_direct.
-  bool is_cold = false;         ///< The route is `cached`, but the bytes are not cached yet.
+  std::string_view not_direct;    ///< See Chunk::not_direct.
+  bool wants_huge_pages = false;  ///< See Chunk::wants_huge_pages.
+  bool is_cold = false;           ///< See Chunk::is_cold.
 };
 
 /// Chooses the route for a range of the file that is at most one slot long.

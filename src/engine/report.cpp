@@ -7,7 +7,6 @@
 #include "engine/report_builder.hpp"
 #include "engine/report_json.hpp"
 #include "headrace/dataset.hpp"
-#include "util/error.hpp"
 #include "util/reason.hpp"
 #include "util/text.hpp"
 
@@ -37,11 +36,8 @@ std::string_view to_string(Route route) {
 }
 
 Route parse_route(std::string_view name) {
-  for (std::size_t i = 0; i < engine::route_names.size(); ++i) {
-    if (engine::route_names.at(i) == name) return static_cast<Route>(i);
-  }
-  fail(ErrorKind::argument, "unknown route {}; use direct, staged, cached, mapped or remote",
-       quote(name));
+  return static_cast<Route>(
+      parse_name(name, engine::route_names, "route", "direct, staged, cached, mapped or remote"));
 }
 
 void Report::merge(const Report& other, Merge relation) {
@@ -57,6 +53,7 @@ void Report::merge(const Report& other, Merge relation) {
   for (const auto& [place, count] : other.decoded) decoded[place] += count;
   verified = verified && other.verified;
   add_new(not_direct, other.not_direct);
+  add_new(page_cache, other.page_cache);
   if (!other.snapshot.empty()) snapshot = other.snapshot;
 
   std::set<std::string> known_missing(missing.begin(), missing.end());
@@ -85,7 +82,8 @@ Json report_json(const Report& report) {
           {"missing", report.missing},
           {"unexpected", report.unexpected},
           {"snapshot", report.snapshot},
-          {"decoded", report.decoded}};
+          {"decoded", report.decoded},
+          {"page_cache", report.page_cache}};
 }
 
 }  // namespace headrace::engine

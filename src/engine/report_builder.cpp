@@ -78,6 +78,11 @@ void ReportBuilder::fallback(const Reason& reason) {
   keep_first(fallbacks_, reason);
 }
 
+void ReportBuilder::page_cache(const Reason& reason) {
+  const std::lock_guard lock(mutex_);
+  keep_first(page_cache_, reason);
+}
+
 std::uint64_t ReportBuilder::bytes() const {
   const std::lock_guard lock(mutex_);
   return bytes_;
@@ -94,7 +99,8 @@ Report ReportBuilder::report() const {
                 .verified = is_verified_,
                 .not_direct = copies_of(not_direct_),
                 .fallbacks = copies_of(fallbacks_),
-                .decoded = decoded_};
+                .decoded = decoded_,
+                .page_cache = copies_of(page_cache_)};
   for (std::size_t route = 0; route < route_count; ++route) {
     if (routes_.at(route) > 0) report.routes.emplace(static_cast<Route>(route), routes_.at(route));
   }

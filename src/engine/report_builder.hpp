@@ -3,6 +3,7 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "headrace/report.hpp"
@@ -13,6 +14,13 @@
 namespace headrace::engine {
 
 inline constexpr std::size_t route_count = static_cast<std::size_t>(Route::remote) + 1;
+
+/// What CachePolicy has found out, which all the transfers of one job share.
+struct CacheFindings {
+  std::mutex mutex;
+  std::optional<bool> fits;
+  std::optional<double> drive_rate;  ///< In bytes a second.
+};
 
 /// Builds one job's report from all of its transfers. Thread-safe. The clocks start at
 /// construction.
@@ -38,6 +46,8 @@ class ReportBuilder {
   std::string_view not_direct(const Reason& reason);
   std::string_view not_direct(SharedReason reason);
   void fallback(const Reason& reason);
+  void page_cache(const Reason& reason);
+  CacheFindings& cache_findings() { return cache_findings_; }
 
   /// Records that a transfer has no open chunks for now. See Clocks.
   void mark_idle();
@@ -67,6 +77,8 @@ class ReportBuilder {
   std::vector<DeviceId> devices_;
   std::vector<SharedReason> not_direct_;
   std::vector<SharedReason> fallbacks_;
+  std::vector<SharedReason> page_cache_;
+  CacheFindings cache_findings_;
 };
 
 }  // namespace headrace::engine

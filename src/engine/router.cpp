@@ -27,11 +27,22 @@ bool is_in_page_cache(storage::Store& store, Extent extent) {
   return cache == nullptr || cache->is_cached(extent);
 }
 
+RouteChoice filling(CacheFill fill, std::string_view not_direct, bool is_cold) {
+  RouteChoice choice{Route::cached, not_direct};
+  choice.wants_huge_pages = fill == CacheFill::huge_pages;
+  choice.is_cold = is_cold;
+  return choice;
+}
+
 }  // namespace
 
 Router::Router(device::Device& device, const Sizing& sizing, const TransferConfig& config,
                ReportBuilder& report_builder)
-    : device_(device), sizing_(sizing), config_(config), report_builder_(report_builder) {
+    : device_(device),
+      sizing_(sizing),
+      config_(config),
+      report_builder_(report_builder),
+      cache_policy_(sizing, config, report_builder) {
   if (config.require == Route::compat || config.require == Route::unconfirmed) {
     fail(ErrorKind::argument, "the route '{}' is an outcome, and cannot be required",
          to_string(*config.require));
@@ -53,6 +64,7 @@ void Router::admit(storage::Store& store, const codec::Frames* frames) {
   const auto require = config_.require;
   StoreState& known = stores_[&store];
   known.frames = frames;
+  cache_policy_.admit(store);
   auto refusal = direct_refusal(store);
   if (require == Route::direct) {
     if (!refusal) refusal = share(store.direct()->prove(device_, config_.direction, true));
@@ -87,20 +99,29 @@ RouteChoice Router::choose(storage::Store& store, Extent extent) {
     }
     return {Route::remote, stores_[&store].refusal};
   }
+  if (config_.require == Route::cached)
+    return filling(cache_policy_.for_required(), stores_[&store].refusal, false);
   if (config_.require) return {*config_.require, stores_[&store].refusal};
   // The page cache takes a small write far sooner than a drive does.
   const bool is_cached =
       (config_.direction == Direction::write && extent.size < sizing_.min_large_range()) ||
-      config_.fills_cache || is_in_page_cache(store, extent);
+      is_in_page_cache(store, extent);
+  const CacheFill fill =
+      is_cached || sizing_.force_direct ? CacheFill::none : cache_policy_.for_cold(store, extent);
+  if (fill != CacheFill::none) {
+    std::string_view why = stores_[&store].refusal;
+    if (why.empty())
+      why =
+          report_builder_.not_direct({"fills_page_cache", "Some ranges fill the page cache.", ""});
+    return filling(fill, why, true);
+  }
   const std::string_view why = why_not_direct(store, extent, is_cached);
   if (why.empty()) return Route::direct;
   if (is_cached) return {through_cache(store, extent), why};
   const auto refusal = store.uncached_refusal();
   if (!refusal) return {Route::staged, why};
   report_builder_.fallback(*refusal);
-  RouteChoice cold{Route::cached, why};
-  cold.is_cold = true;
-  return cold;
+  return filling(CacheFill::exact, why, config_.direction == Direction::read);
 }
 
 std::string_view Router::why_not_direct(storage::Store& store, Extent extent, bool is_cached) {

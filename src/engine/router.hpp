@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "engine/cache_policy.hpp"
 #include "engine/sizing.hpp"
 #include "engine/transfer_state.hpp"
 #include "storage/store.hpp"
@@ -17,10 +18,13 @@ class Router {
   /// Must precede the store's first `choose`. Throws RequiredRouteError if the store cannot serve
   /// the required route.
   void admit(storage::Store& store, const codec::Frames* frames);
+  /// Names the pieces of one store whose ranges the next calls of `choose` are about.
+  void begin(std::span<const device::Piece> pieces) { cache_policy_.begin(pieces); }
   /// Returns the required route, if there is one. Otherwise bytes that only a server has go by
   /// `remote`. Bytes in the page cache, and small writes, go by `cached`, or by `mapped` for long
-  /// reads with Sizing::prefer_mapped. Other bytes go by `direct` if the range is large and DMA
-  /// works, else by `staged` if O_DIRECT works, else by `cached`.
+  /// reads with Sizing::prefer_mapped. Other bytes go by `cached` if CachePolicy wants them
+  /// cached, else by `direct` if the range is large and DMA works, else by `staged` if O_DIRECT
+  /// works, else by `cached`.
   RouteChoice choose(storage::Store& store, Extent extent);
   const codec::Frames* frames_of(const storage::Store& store) const {
     return stores_.at(&store).frames;
@@ -42,6 +46,7 @@ class Router {
   const Sizing& sizing_;
   const TransferConfig& config_;
   ReportBuilder& report_builder_;
+  CachePolicy cache_policy_;
   std::map<const storage::Store*, StoreState> stores_;
 };
 

@@ -24,7 +24,8 @@ Scheduler::Scheduler(const Sizing& sizing, const std::optional<node::NumaNode>& 
 
 Scheduler::Queue& Scheduler::queue_of(const ChunkTask& task) {
   if (task.chunk.route == Route::remote) return servers_[task.store->remote()->server()];
-  if (task.is_uncached()) return drives_[{task.store->traits().drive, task.direction()}];
+  if (task.is_uncached() || task.chunk.is_cold)
+    return drives_[{task.store->traits().drive, task.direction()}];
   if (task.direction() == Direction::write) return cached_writes_[task.store];
   return task.chunk.route == Route::mapped ? mapped_ : cached_;
 }
@@ -91,7 +92,7 @@ Scheduler::Queue* Scheduler::next_queue() {
 
   // A drive comes before the page cache, since it is slower and costs a thread almost nothing. But
   // its reads hold slots for long, so they leave half of the slots to the page cache if that has
-  // work.
+  // work. Reads that fill the page cache hold a thread each, and leave it half of those.
   Queue* least_busy = nullptr;
   unsigned reading = 0;
   for (auto& [drive, queue] : drives_) {
@@ -99,8 +100,11 @@ Scheduler::Queue* Scheduler::next_queue() {
     if (queue.running >= sizing_.queue_depth || !can_start(queue)) continue;
     if (least_busy == nullptr || queue.running < least_busy->running) least_busy = &queue;
   }
-  if (least_busy != nullptr && (cached_.waiting.empty() || reading < sizing_.slots / 2))
-    return least_busy;
+  if (least_busy != nullptr) {
+    const bool holds_threads = least_busy->waiting.front()->chunk.is_cold;
+    if (cached_.waiting.empty() || reading < (holds_threads ? sizing_.threads : sizing_.slots) / 2)
+      return least_busy;
+  }
 
   for (auto& [store, queue] : cached_writes_) {
     if (queue.running < max_cached_writes && can_start(queue)) return &queue;

@@ -77,6 +77,7 @@ Sizing size_pipeline(const node::Settings& settings, const node::CpuAllowance& c
       std::min(settings.queue_depth, settings.scratch_budget / 4 / sizing.slot_size));
   size_decode_lanes(sizing, settings.decode_gpu_budget);
   sizing.force_direct = settings.force_cufile;
+  sizing.page_cache = settings.page_cache;
   // Slots get half of the budget; or a quarter, where windows do most of the work.
   const bool few_threads = settings.mapped && sizing.threads <= max_threads_for_mapped;
   const std::uint64_t affordable = settings.pinned_budget / sizing.slot_size;

@@ -37,6 +37,7 @@ struct Sizing {
   std::uint64_t decode_lane_size = 0;
   bool prefer_mapped = false;
   bool force_direct = false;
+  PageCacheMode page_cache = PageCacheMode::automatic;
   std::vector<Reason> fallbacks;
 
   /// Ranges of at least this size are worth DMA, and worth writing past the page cache.

@@ -5,7 +5,7 @@
 namespace headrace::engine {
 namespace {
 
-bool is_cached(const Chunk& chunk) { return chunk.route == Route::cached; }
+bool is_cached(const Chunk& chunk) { return chunk.route == Route::cached && !chunk.is_cold; }
 
 // The kernel serializes writes that extend a file, so each run of uncached writes allocates its
 // blocks first.
@@ -64,6 +64,7 @@ void Transfer::add(storage::Store& store, std::span<const device::Piece> pieces,
     throw_if_failed();
     pipeline_.submit(std::move(early_plan), store, state_);
   };
+  router_.begin(pieces);
   Plan plan = make_plan(
       config.direction, pieces, limits_for(store, pieces),
       [&](Extent extent) { return router_.choose(store, extent); },

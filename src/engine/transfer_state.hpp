@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -29,11 +30,16 @@ struct TransferConfig {
   bool reaches_storage = true;
   /// Only a background thread waits for the transfer, so the counters leave that wait out.
   bool is_prefetch = false;
-  /// Read through the page cache, so that the bytes stay there.
+  /// The job will read these bytes again, so filling the page cache pays on a drive of any speed.
   bool fills_cache = false;
   /// The rest of the files is welcome in the page cache too, so the kernel may read more than is
   /// needed.
   bool caches_all = false;
+  /// Set for a read of a model, which a later process may well repeat. Returns the bytes that the
+  /// page cache would have to hold. It is called at most once for each job; see CachePolicy.
+  std::function<std::uint64_t()> cache_footprint;
+  /// With `cache_footprint`: about how many bytes the transfer will deliver.
+  std::uint64_t expected_bytes = 0;
 };
 
 /// One transfer's open chunks and its first error, shared with the pipeline's threads. Thread-safe.
@@ -41,8 +47,8 @@ struct TransferConfig {
 /// may be destroyed as soon as its last chunk is closed.
 class TransferState {
  public:
-  TransferState(ReportBuilder& report_builder, const TransferConfig& config)
-      : report_builder_(report_builder), config_(config) {}
+  TransferState(ReportBuilder& report_builder, TransferConfig config)
+      : report_builder_(report_builder), config_(std::move(config)) {}
   TransferState(const TransferState&) = delete;
   TransferState& operator=(const TransferState&) = delete;
   // The thread that closed the last chunk may still hold the lock.

@@ -65,7 +65,7 @@ Report fill_targets(const ModelReader& model, const std::map<std::string, Tensor
   return match_and_fill({model, options, report_builder}, targets, AllowedMismatch::unexpected);
 }
 
-Report verify_model(const ModelReader& model, const LoadOptions& options) {
+Report verify_model(const ModelReader& model, const LoadOptions& options, bool precedes_load) {
   engine::ReportBuilder report_builder;
   model.describe(report_builder);
   std::deque<ChecksumVerifier> verifiers;
@@ -83,10 +83,16 @@ Report verify_model(const ModelReader& model, const LoadOptions& options) {
     }
   }
   const auto scope = progress_scope({model, options, report_builder}, total);
-  engine::Transfer transfer(model.runtime().pipeline(DeviceId()), report_builder,
-                            {.require = options.require,
-                             .only_checks = true,
-                             .caches_all = options.require == Route::cached});
+  engine::TransferConfig config{.only_checks = true, .expected_bytes = total};
+  if (!precedes_load) {
+    config.require = options.require;
+    config.cache_footprint = [&] { return cache_footprint(model); };
+  } else if (options.require != Route::staged && options.require != Route::direct) {
+    config.fills_cache = true;
+    // Each rank on the node may be restoring files of its own.
+    config.cache_footprint = [&] { return total * node::ranks_on_node(); };
+  }
+  engine::Transfer transfer(model.runtime().pipeline(DeviceId()), report_builder, config);
   for (const Shard* shard : pieces.shards()) transfer.admit(*shard->store, shard->frames.get());
   pieces.start(transfer);
   transfer.wait();

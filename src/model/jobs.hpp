@@ -21,7 +21,12 @@ Report fill_targets(const ModelReader& model, const std::map<std::string, Tensor
 
 /// Reads all of a model to the host, verifies its checksums and keeps none of it. The reader must
 /// have been opened with Verify::always. The report covers only this call.
-Report verify_model(const ModelReader& model, const LoadOptions& options);
+///
+/// With `precedes_load`, the model is left in the page cache if it fits there. The options'
+/// `require` is then for that load, and this read takes any route, but stays out of the page cache
+/// if that route does.
+Report verify_model(const ModelReader& model, const LoadOptions& options,
+                    bool precedes_load = false);
 
 /// Throws if a named tensor holds a finite value that overflows the dtype given for it. Only the
 /// tensors whose stored dtype has a wider range are read, on the host and in bounded memory. The

@@ -19,14 +19,27 @@ constexpr std::size_t max_batch_tensors = 2048;
 
 }  // namespace
 
+std::uint64_t cache_footprint(const ModelReader& model) {
+  const std::vector<TensorInfo>& tensors = model.tensors();
+  std::uint64_t bytes = 0;
+  for (const TensorInfo& tensor : tensors) bytes += tensor.bytes();
+  const std::string name = std::filesystem::path(model.name()).filename().string();
+  const std::size_t of = name.rfind("-of-");
+  if (of == std::string::npos || tensors.empty()) return bytes;
+  const auto first = model.places(0);
+  const auto last = model.places(tensors.size() - 1);
+  if (first.empty() || last.empty() || first.front().file != last.back().file) return bytes;
+  const std::string_view count = split(std::string_view(name).substr(of + 4), '.').front();
+  return bytes * parse_number<std::uint16_t>(count).value_or(1);
+}
+
 TensorRead::TensorRead(const ReadContext& context, Selection selection, ReadDestination destination)
     : context_(context),
       pipeline_(context.model.runtime().pipeline(destination.device)),
       allocator_(std::move(destination.allocator)),
       selection_(std::move(selection)),
       verifiers_(selection_.size()),
-      transfer_(pipeline_, context.report_builder,
-                {Direction::read, context.options.require, destination.stream}) {
+      transfer_(pipeline_, context.report_builder, transfer_config(destination.stream)) {
   std::vector<const ModelReader::Place*> needed;
   for (const Subtensor& wanted : selection_.subtensors) {
     for (const ModelReader::Place& place : context_.model.places(wanted.tensor)) {
@@ -40,6 +53,18 @@ TensorRead::TensorRead(const ReadContext& context, Selection selection, ReadDest
     if (admitted.insert(&shard).second) transfer_.admit(*shard.store, shard.frames.get());
     if (shard.frames) decoder_bytes_ = pipeline_.decoder_bytes();
   }
+}
+
+engine::TransferConfig TensorRead::transfer_config(Stream stream) const {
+  // The page cache may have half of the memory that new tensors leave, so those count for half.
+  const auto footprint = [this] {
+    const std::uint64_t bytes = cache_footprint(context_.model);
+    return allocates_on_host_ ? bytes + bytes / 2 : bytes;
+  };
+  return {.require = context_.options.require,
+          .stream = stream,
+          .cache_footprint = footprint,
+          .expected_bytes = selection_.bytes()};
 }
 
 void TensorRead::wait(std::optional<std::size_t> item) {
@@ -91,6 +116,7 @@ void TensorRead::fail_no_room(std::uint64_t free) const {
 void TensorRead::start() {
   if (allocator_) allocator_->admit(selection_.results);
   targets_.reserve(selection_.size());
+  allocates_on_host_ = pipeline_.device().traits().id.is_host();
   if (allocates_first_) allocate_until(selection_.size());
   start_batches();
 }

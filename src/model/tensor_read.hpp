@@ -33,6 +33,10 @@ struct ReadContext {
   engine::ReportBuilder& report_builder;
 };
 
+/// The bytes that a model would take in the page cache. A file that is named as one of N shards
+/// stands for all N, since libraries open a model's shards one by one.
+std::uint64_t cache_footprint(const ModelReader& model);
+
 /// One thread starts it. After that, any thread may wait, cancel or take. The destructor stops the
 /// read and waits until nothing is being written.
 class TensorRead {
@@ -59,6 +63,7 @@ class TensorRead {
   const Selection& selection() const { return selection_; }
 
  private:
+  engine::TransferConfig transfer_config(Stream stream) const;
   void start_batches();
   std::size_t end_of_batch(std::size_t first) const;
   void allocate_until(std::size_t end);
@@ -77,6 +82,7 @@ class TensorRead {
   std::uint64_t started_bytes_ = 0;
   std::uint64_t decoder_bytes_ = 0;  // the most memory that decoding may take on the device
   bool allocates_first_ = false;
+  bool allocates_on_host_ = false;
   std::shared_ptr<device::OverflowFlag> overflow_;  // null unless overflow is possible and an error
   engine::Transfer transfer_;  // last, so that it drains before the targets are freed
 };

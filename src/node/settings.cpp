@@ -69,9 +69,13 @@ constexpr std::array texts{
     Text{"s3_region", &Options::s3_region, &Settings::s3_region},
 };
 
+constexpr std::string_view page_cache_key = "page_cache";
+// In the order of the enumeration.
+constexpr std::array<std::string_view, 3> page_cache_modes{"auto", "fill", "bypass"};
+
 std::string_view nearest_key(std::string_view key) {
-  std::vector<std::string_view> keys;
-  keys.reserve(texts.size() + numbers.size() + switches.size());
+  std::vector<std::string_view> keys{page_cache_key};
+  keys.reserve(1 + texts.size() + numbers.size() + switches.size());
   for (const Text& text : texts) keys.push_back(text.key);
   for (const Number& number : numbers) keys.push_back(number.key);
   for (const Switch& flag : switches) keys.push_back(flag.key);
@@ -146,6 +150,9 @@ void Options::set(std::string_view key, std::string_view value) {
   } else if (const auto* text = std::ranges::find(node::texts, key, &node::Text::key);
              text != node::texts.end()) {
     this->*text->option = value;
+  } else if (key == node::page_cache_key) {
+    page_cache = static_cast<PageCacheMode>(
+        parse_name(trim(value), node::page_cache_modes, "page_cache mode", "auto, fill or bypass"));
   } else {
     fail(ErrorKind::argument, "unknown option {}; did you mean '{}'?", quote(key),
          node::nearest_key(key));
@@ -180,6 +187,7 @@ Settings resolve_settings(const Options& arguments) {
     for (const Text& text : texts) {
       if (const auto& value = layer.*text.option) settings.*text.setting = *value;
     }
+    if (layer.page_cache) settings.page_cache = *layer.page_cache;
     if (layer.s3_path_style) settings.s3_path_style = layer.s3_path_style;
   }
   for (std::string* path : {&settings.cufile_library, &settings.trace, &settings.cache_dir})

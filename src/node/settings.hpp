@@ -28,6 +28,7 @@ struct Settings {
   std::uint64_t connections = 64;
   std::uint64_t retry_seconds = 30;
   std::uint64_t cache_size = share_of_drive;
+  PageCacheMode page_cache = PageCacheMode::automatic;
   bool io_uring = true;
   bool mapped = true;
   bool direct = true;

@@ -101,7 +101,7 @@ CpuAllowance cpu_allowance(const fs::path& root) {
   return allowance;
 }
 
-std::uint64_t available_host_memory(const fs::path& root) {
+std::uint64_t available_ram(const fs::path& root) {
   const auto available = field(root / "proc/meminfo", "MemAvailable:");
   if (!available) return std::numeric_limits<std::uint64_t>::max();
   std::uint64_t bytes = *available * KiB;
@@ -116,7 +116,13 @@ std::uint64_t available_host_memory(const fs::path& root) {
     const std::uint64_t taken = field(stat, "anon").value_or(field(stat, "total_rss").value_or(0));
     bytes = std::min(bytes, limit - std::min(limit, taken));
   }
-  return bytes + field(root / "proc/meminfo", "SwapFree:").value_or(0) * KiB;
+  return bytes;
+}
+
+std::uint64_t available_host_memory(const fs::path& root) {
+  const std::uint64_t ram = available_ram(root);
+  const std::uint64_t swap = field(root / "proc/meminfo", "SwapFree:").value_or(0) * KiB;
+  return std::max(ram, ram + swap);  // the sum wraps if the amount of RAM is unknown
 }
 
 std::uint64_t memlock_limit() {

@@ -29,7 +29,9 @@ struct CpuAllowance {
 /// Here and below, `root` is the folder that holds proc/ and sys/.
 CpuAllowance cpu_allowance(const std::filesystem::path& root = "/");
 
-/// The host memory that could still be filled, within the cgroup's limit, counting swap.
+/// The host memory that could still be filled, within the cgroup's limit, without swap.
+std::uint64_t available_ram(const std::filesystem::path& root = "/");
+/// The same, counting swap.
 std::uint64_t available_host_memory(const std::filesystem::path& root = "/");
 
 /// The limit on locked memory in bytes, or the largest number if there is none.

@@ -51,7 +51,8 @@ class RestrictedNode : public testing::Test {
   }
 
   Report checked_load() const {
-    const Loaded loaded = load(path, {.device = DeviceId(), .engine = Engine()});
+    const Engine engine({.page_cache = PageCacheMode::bypass});
+    const Loaded loaded = load(path, {.device = DeviceId(), .engine = engine});
     for (const Stored& tensor : model) {
       const Region& memory = loaded.tensors.at(tensor.info.name).memory;
       EXPECT_TRUE(

@@ -48,7 +48,7 @@ def on_fuse(path):
 def test_another_users_file_is_routed_by_what_is_cached(on_fuse):
     script = """
 os.setuid(65534)
-cold = load()
+cold = load(headrace.Options(page_cache="bypass"))
 open(path, "rb").read()
 print(json.dumps([cold, load()]))
 """

@@ -42,11 +42,12 @@ class Rig : public testing::TestWithParam<Hardware> {
 
   Folder folder;
   Random random{7};
-  /// Small slots, so that small models take many.
+  /// Small slots, so that small models take many. Cold files stay cold.
   node::Settings settings{.threads = 4,
                           .pinned_budget = 2 * MiB,
                           .chunk_size = 128 * KiB,
                           .queue_depth = 4,
+                          .page_cache = PageCacheMode::bypass,
                           .direct = false};
   fs::path root = "/";  ///< Where cuFile's cheap checks look.
   unsigned cores = 4;
