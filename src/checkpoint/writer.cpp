@@ -109,6 +109,34 @@ class ShardWriter {
     return pieces;
   }
 
+  /// Writes all the tensors from the context's feed, in place of `take_pieces`.
+  void write_from_feed(const WriteContext& context) {
+    for (std::size_t i = 0; i < shard_.tensors.size(); ++i) {
+      const auto [offset, first_sum] = header_.entries()[i];
+      recorders_.emplace_back(Extent{offset, shard_.tensors[i]->info.bytes()}, header_.checksums(),
+                              first_sum);
+    }
+    std::vector<FedBytes> batch;
+    std::optional<engine::Transfer> transfer;
+    context.feed(shard_.tensors, [&](std::vector<FedBytes> next) {
+      if (transfer) transfer->wait();
+      batch = std::move(next);
+      std::vector<device::Piece> pieces;
+      pieces.reserve(batch.size());
+      for (const auto& [tensor, offset, memory] : batch) {
+        pieces.push_back({.origin = header_.entries()[tensor].offset + offset,
+                          .target = memory.data,
+                          .count = memory.size,
+                          .sums = &recorders_[tensor]});
+      }
+      transfer.emplace(context.runtime.pipeline(DeviceId()), context.report_builder,
+                       engine::TransferConfig{Direction::write, context.require});
+      transfer->admit(*store_);
+      transfer->add(*store_, pieces);
+    });
+    if (transfer) transfer->wait();
+  }
+
   /// The header with its checksums and digest. All the tensors must have been read.
   std::string final_header() {
     for (const ChecksumRecorder& recorder : recorders_) recorder.check_complete();
@@ -141,6 +169,10 @@ void write_tensors(std::deque<ShardWriter>& files, bool of_sources, const WriteC
 
 void write_plain(std::deque<ShardWriter>& files, bool are_last, const WriteContext& context) {
   for (ShardWriter& file : files) file.reserve();
+  if (context.feed) {
+    for (ShardWriter& file : files) file.write_from_feed(context);
+    return;
+  }
   // The caller's own memory goes first, since the caller may be waiting to reuse it.
   write_tensors(files, true, context);
   if (are_last && context.on_sources_read) context.on_sources_read();

@@ -14,6 +14,18 @@
 
 namespace headrace::checkpoint {
 
+/// Consecutive bytes of a tensor, in host memory.
+struct FedBytes {
+  std::size_t tensor = 0;    ///< An index into the tensors that the feed was given.
+  std::uint64_t offset = 0;  ///< Within the tensor.
+  Region memory;             ///< Not empty.
+};
+
+/// Supplies the tensors of one file when they do not fit in memory together. It calls `write` with
+/// successive batches of their bytes, in order. A batch is written while the next one is made.
+using TensorFeed = std::function<void(std::span<const SaveTensor* const> tensors,
+                                      const std::function<void(std::vector<FedBytes>)>& write)>;
+
 /// What all the writes of one save or copy share.
 struct WriteContext {
   Runtime& runtime;
@@ -25,6 +37,8 @@ struct WriteContext {
   std::optional<Codec> codec;
   /// If set, it is called once the caller's own memory has all been read.
   std::function<void()> on_sources_read;
+  /// If set, it supplies the bytes, and the tensors' pieces are not read. `codec` must be unset.
+  TensorFeed feed;
 
   storage::Backend& storage() const { return runtime.storage(); }
   /// The file name of a shard that an index or a manifest lists as `listed`.
