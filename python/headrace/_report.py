@@ -5,9 +5,8 @@ import warnings
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from . import _native
+from ._arguments import Route
 
-#: A route that a job can require.
-Route = Literal["direct", "staged", "cached", "mapped", "remote"]
 #: A route that a report can name.
 ReportedRoute = Route | Literal["compat", "unconfirmed", "relayed"]
 
@@ -66,17 +65,21 @@ def report_from(native: _native.Report) -> Report:
     return Report(**native.fields())
 
 
+#: The fallbacks that a job's caller must not overlook.
+WARNED_CODES = {
+    "stale_checksums",
+    "damaged_step",
+    "stale_step",
+    "foreign_checkpoint",
+    "shadowed",
+    "sweep_failed",
+}
+
+
 def warn_about(report: Report, stacklevel: int = 3) -> Report:
     """Issues a warning for each fallback that the job's caller must not overlook."""
     for reason in report.fallbacks:
-        if reason["code"] in (
-            "stale_checksums",
-            "damaged_step",
-            "stale_step",
-            "foreign_checkpoint",
-            "shadowed",
-            "sweep_failed",
-        ):
+        if reason["code"] in WARNED_CODES:
             warnings.warn(f"{reason['message']} {reason['fix']}".strip(), stacklevel=stacklevel)
     return report
 

@@ -77,7 +77,9 @@ class ShardWriter {
   ShardWriter(NewShard& shard, const Runtime& runtime)
       : shard_(shard),
         header_(lay_out_shard(shard)),
-        store_(runtime.open(shard.location, storage::Opening::write_once)) {}
+        store_(shard.allocate ? std::make_unique<MemoryStore>(
+                                    device::BufferView{shard.allocate(header_.file_size())})
+                              : runtime.open(shard.location, storage::Opening::write_once)) {}
 
   storage::Store& store() const { return *store_; }
   void reserve() { store_->reserve({0, header_.file_size()}); }

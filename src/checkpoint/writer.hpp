@@ -53,6 +53,8 @@ struct NewShard {
   std::vector<const SaveTensor*> tensors;  ///< `write_shards` sorts them into file order.
   Metadata metadata;
   std::string digest;  ///< The header's digest, which `write_shards` sets.
+  /// If set, the file is written to the memory that this returns for its size, not to `location`.
+  std::function<std::span<std::byte>(std::uint64_t size)> allocate;
 };
 
 /// Creates the files, writes them with their checksums, and syncs them. Up to 32 files, or 8
