@@ -124,6 +124,8 @@ void save_sharded(const storage::Location& folder, std::uint64_t max_size, const
                             });
 }
 
+}  // namespace
+
 // `destination` must be absolute. Throws for bad options.
 SaveFunction model_save_function(const storage::Location& destination, const SaveOptions& options) {
   if (!options.max_shard_size)
@@ -132,6 +134,8 @@ SaveFunction model_save_function(const storage::Location& destination, const Sav
   return std::bind_front(save_sharded, destination, *options.max_shard_size,
                          metadata_to_save(options));
 }
+
+namespace {
 
 // `given` is the destination as the user wrote it, with any trailing slash.
 std::vector<SaveTensor> model_tensors(const std::map<std::string, Tensor>& tensors,
