@@ -1,13 +1,10 @@
 #include "checkpoint/packer.hpp"
 
 #include <algorithm>
-#include <future>
+#include <deque>
 
-#include "device/staging_memory.hpp"
 #include "format/packed/packed.hpp"
-#include "util/cancel.hpp"
 #include "util/reason.hpp"
-#include "util/threads.hpp"
 
 namespace headrace::checkpoint {
 namespace {
@@ -17,40 +14,34 @@ constexpr std::uint64_t cache_line = 64;
 // A write that makes a file longer runs alone, so blocks are reserved this far ahead.
 constexpr std::uint64_t reserve_step = 128 * MiB;
 
-// The frames [first, end). They are read into the end of the buffer, and compressed to its start.
+// The frames [first, end). They are read into the end of a buffer, and compressed to its start.
 struct PackBatch {
   std::size_t first = 0;
   std::size_t end = 0;
-  std::span<std::byte> buffer;
-  device::BufferView plain;
-  PackReads reads;
-  std::future<std::uint64_t> stored_size;
-  engine::ReportBuilder written{engine::ReportBuilder::Clocks::wall_until_idle};
-  std::optional<engine::Transfer> write;
+  std::uint64_t plain_size = 0;
+  std::uint64_t stored_size = 0;
 };
 
-// How many batches are in each stage at once.
-struct StageDepths {
-  std::size_t reading = 0;
-  std::size_t encoding = 0;
-  std::size_t writing = 0;
-
-  std::size_t batches() const { return reading + encoding + writing + 1; }
-};
-
-// Divides the buffers that the budget allows among the stages. A remote source or destination gets
-// all the spare ones, since a server needs many requests in flight.
-StageDepths depths_for(const engine::Sizing& sizing, std::size_t buffers, bool reads_remote,
-                       bool writes_remote) {
-  const std::size_t third = (buffers - 1) / 3;
-  const std::size_t local = std::min<std::size_t>(third, sizing.queue_depth);
-  StageDepths depths{local, std::min<std::size_t>(third, sizing.threads + 2), local};
-  const std::size_t share = (buffers - depths.batches()) / (reads_remote && writes_remote ? 2 : 1);
-  if (reads_remote) depths.reading += share;
-  if (writes_remote) depths.writing += share;
-  return depths;
+std::vector<PackBatch> plan_batches(const codec::Framing& framing, std::uint64_t buffer_size) {
+  std::vector<PackBatch> batches;
+  std::uint64_t room = 0;
+  for (std::size_t frame = 0; frame < framing.count(); ++frame) {
+    const std::uint64_t size = framing.layout(frame).plain.size;
+    if (batches.empty() || codec::max_stored_size(size) > room) {
+      batches.push_back({.first = frame});
+      room = buffer_size - cache_line;
+    }
+    room -= codec::max_stored_size(size);
+    batches.back().end = frame + 1;
+    batches.back().plain_size += size;
+  }
+  return batches;
 }
 
+// A part of a frame has no uncompressed size, so a report can count a file's bytes by route only if
+// they all take one route. A file that bypasses the page cache is therefore written in whole blocks
+// throughout. Each batch leaves its last, partial block to the next. The first and last blocks are
+// padded; the header overwrites the one padding, and the other is cut off.
 class Packer {
  public:
   Packer(const PackSource& source, Codec codec, storage::Store& store, const WriteContext& context)
@@ -58,30 +49,24 @@ class Packer {
         codec_(codec),
         store_(store),
         context_(context),
-        pipeline_(context.runtime.pipeline(DeviceId())),
-        buffer_size_(std::min(max_pack_buffer_size, pipeline_.sizing().slot_size)),
-        depths_(depths_for(pipeline_.sizing(),
-                           context.runtime.settings().pinned_budget / buffer_size_,
-                           source.is_remote, store.remote() != nullptr)),
-        ring_(depths_.batches() * buffer_size_, std::nullopt),
+        ring_(context.runtime, max_pack_buffer_size),
+        batches_(plan_batches(framing_, ring_.buffer_size())),
         index_(framing_.index_size(), '\0'),
         end_(format::packed::packed_header_size(framing_)),
         max_size_(end_ + framing_.data().size + framing_.count() * codec::frame_alignment),
-        encoders_("headrace-pack", pipeline_.sizing().threads) {
-    if (ring_.bytes().empty()) throw std::bad_alloc();
-  }
+        block_size_(block_size()),
+        partial_block_(end_ % block_size_) {}
 
   std::uint64_t run() {
     reserve_beyond(end_);
-    // In each turn, one batch enters each stage, once it has finished the stage before.
-    for (std::size_t turn = 0; next_frame_ < framing_.count() || !batches_.empty(); ++turn) {
-      if (next_frame_ < framing_.count()) start_reading(turn);
-      const std::size_t to_encode = turn - depths_.reading;
-      if (PackBatch* batch = find(to_encode)) start_encoding(*batch);
-      if (PackBatch* batch = find(to_encode - depths_.encoding)) start_writing(*batch);
-      if (find(to_encode - depths_.encoding - depths_.writing) != nullptr) finish_oldest();
-      check_cancelled();
-    }
+    ring_.run(
+        batches_.size(),
+        {.read = [this](engine::RingBatch& batch) { source_.start_read(plain(batch), batch); },
+         .transform = std::bind_front(&Packer::encode, this),
+         .write = std::bind_front(&Packer::start_writing, this),
+         .finish = std::bind_front(&Packer::count, this),
+         .reads_remote = source_.is_remote,
+         .writes_remote = store_.remote() != nullptr});
     store_.shorten(end_);
     const std::string header =
         format::packed::packed_header(codec_, framing_, source_.header(), std::move(index_));
@@ -90,59 +75,67 @@ class Packer {
   }
 
  private:
-  // The batch of this number, or null if it is not in flight, as when the number has wrapped.
-  PackBatch* find(std::size_t number) {
-    return number - batches_done_ < batches_.size() ? &batches_[number - batches_done_] : nullptr;
+  // What one batch's write needs until it has ended.
+  struct Write {
+    std::vector<std::byte> carried;  // the partial block that earlier batches left
+    engine::ReportBuilder report_builder{engine::ReportBuilder::Clocks::wall_until_idle};
+  };
+
+  // 1 for a file that goes to a server, or through the page cache as a small one does.
+  std::uint64_t block_size() const {
+    const bool is_small = max_size_ < ring_.pipeline().sizing().min_large_range();
+    const Route route = context_.require.value_or(is_small ? Route::cached : Route::staged);
+    const bool bypasses =
+        route == Route::staged && store_.remote() == nullptr && !store_.traits().in_memory;
+    return bypasses ? std::max(store_.traits().alignment, page_size()) : 1;
   }
 
-  void start_reading(std::size_t number) {
-    PackBatch& batch = batches_.emplace_back();
-    batch.buffer = ring_.bytes().subspan(number % depths_.batches() * buffer_size_, buffer_size_);
-    batch.first = next_frame_;
-    std::uint64_t size = 0;
-    for (std::uint64_t room = buffer_size_ - cache_line; next_frame_ < framing_.count();
-         ++next_frame_) {
-      const std::uint64_t next = framing_.layout(next_frame_).plain.size;
-      if (codec::max_stored_size(next) > room) break;
-      room -= codec::max_stored_size(next);
-      size += next;
-    }
-    batch.end = next_frame_;
-    batch.plain = {batch.buffer.subspan(align_down(buffer_size_ - size, cache_line), size),
-                   framing_.layout(batch.first).plain.offset};
-    source_.start_read(batch.plain, batch.reads);
+  device::BufferView plain(const engine::RingBatch& batch) const {
+    const PackBatch& frames = batches_[batch.number];
+    const std::uint64_t start = align_down(batch.buffer.size() - frames.plain_size, cache_line);
+    return {batch.buffer.subspan(start, frames.plain_size),
+            framing_.layout(frames.first).plain.offset};
   }
 
-  void start_encoding(PackBatch& batch) {
-    for (engine::Transfer& transfer : batch.reads.transfers) transfer.wait();
-    const auto task = std::make_shared<std::packaged_task<std::uint64_t()>>(
-        [this, &batch] { return encode(batch); });
-    batch.stored_size = task->get_future();
-    encoders_.submit([task] { (*task)(); });
-  }
-
-  std::uint64_t encode(const PackBatch& batch) {
-    std::uint64_t size = 0;
-    for (std::size_t frame = batch.first; frame < batch.end; ++frame) {
+  void encode(const engine::RingBatch& batch) {
+    const device::BufferView view = plain(batch);
+    PackBatch& frames = batches_[batch.number];
+    for (std::size_t frame = frames.first; frame < frames.end; ++frame) {
       const codec::Framing::FrameLayout layout = framing_.layout(frame);
       const codec::FrameEntry entry = codec::encode_frame(
-          codec_, layout.planes, batch.plain.between(layout.plain.offset, layout.plain.end()),
-          &batch.buffer[size]);
+          codec_, layout.planes, view.between(layout.plain.offset, layout.plain.end()),
+          &batch.buffer[frames.stored_size]);
       codec::Framing::write_entry(index_, layout, entry);
-      size += entry.stored_size(layout.plain.size);
+      frames.stored_size += entry.stored_size(layout.plain.size);
     }
-    return size;
   }
 
-  void start_writing(PackBatch& batch) {
-    const device::Piece piece{
-        .origin = end_, .target = batch.buffer.data(), .count = batch.stored_size.get()};
-    end_ += piece.count;
+  void start_writing(engine::RingBatch& batch) {
+    const std::span stored = batch.buffer.first(batches_[batch.number].stored_size);
+    const std::uint64_t begin = std::exchange(end_, end_ + stored.size());
     if (end_ > reserved_) reserve_beyond(end_);
-    batch.write.emplace(pipeline_, batch.written,
-                        engine::TransferConfig{Direction::write, context_.require});
-    batch.write->admit(store_);
-    batch.write->add(store_, {&piece, 1});
+    const std::uint64_t blocks_end = align_down(end_, block_size_);
+    const std::span now = stored.first(std::max(begin, blocks_end) - begin);
+    Write& write = writes_.emplace_back();
+    if (!now.empty()) write.carried = std::exchange(partial_block_, {});
+    std::ranges::copy(stored.subspan(now.size()), std::back_inserter(partial_block_));
+
+    std::vector<device::Piece> pieces;
+    const auto add = [&](std::uint64_t offset, std::span<std::byte> bytes) {
+      if (!bytes.empty())
+        pieces.push_back({.origin = offset, .target = bytes.data(), .count = bytes.size()});
+    };
+    add(begin - write.carried.size(), write.carried);
+    add(begin, now);
+    if (batch.number + 1 == batches_.size()) {
+      partial_block_.resize(align_up(partial_block_.size(), block_size_));
+      add(blocks_end, partial_block_);
+    }
+    batch.start(ring_.pipeline(), write.report_builder,
+                {.direction = Direction::write,
+                 .require = context_.require,
+                 .is_bulk_write = block_size_ > 1},
+                store_, pieces);
   }
 
   // An upload must know at once how large it could become. On tmpfs nothing is reserved, since
@@ -155,20 +148,15 @@ class Packer {
     reserved_ = end;
   }
 
-  void finish_oldest() {
-    PackBatch& batch = batches_.front();
-    batch.write->wait();
-    const Report written = batch.written.report();
-    // A write that bypasses the page cache still sends its partial first and last pages through it.
-    // Those pages cut through frames, and a part of a frame has no uncompressed size, so the whole
-    // batch counts for the route that took most of it.
-    const auto main_route =
-        std::ranges::max_element(written.routes, {}, [](auto& e) { return e.second; });
-    context_.report_builder.count(main_route->first, batch.plain.bytes.size(),
-                                  written.storage_bytes);
+  // A batch that wrote nothing, since it did not complete a block, counts with the next.
+  void count(const engine::RingBatch& batch) {
+    const Report written = writes_.front().report_builder.report();
+    writes_.pop_front();
     for (const Reason& reason : written.fallbacks) context_.report_builder.fallback(reason);
-    batches_.pop_front();
-    ++batches_done_;
+    for (; !written.routes.empty() && counted_ <= batch.number; ++counted_) {
+      context_.report_builder.count(written.routes.begin()->first, batches_[counted_].plain_size,
+                                    batches_[counted_].stored_size);
+    }
   }
 
   const PackSource& source_;
@@ -176,18 +164,16 @@ class Packer {
   const Codec codec_;
   storage::Store& store_;
   const WriteContext& context_;
-  engine::Pipeline& pipeline_;
-  const std::uint64_t buffer_size_;
-  const StageDepths depths_;
-  const device::StagingMemory ring_;
+  engine::HostRing ring_;
+  std::vector<PackBatch> batches_;
   std::string index_;  // each encoder writes its own frames' entries
   std::uint64_t end_;
   const std::uint64_t max_size_;
+  const std::uint64_t block_size_;
+  std::vector<std::byte> partial_block_;  // the bytes before `end_` that no write has taken
+  std::deque<Write> writes_;
   std::uint64_t reserved_ = 0;
-  std::size_t next_frame_ = 0;
-  std::size_t batches_done_ = 0;
-  std::deque<PackBatch> batches_;
-  BlockingPool encoders_;  // last, so that the threads end before the batches are freed
+  std::size_t counted_ = 0;  // batches
 };
 
 }  // namespace

@@ -195,15 +195,12 @@ void pack_tensors(ShardWriter& file, Codec codec, const WriteContext& context) {
                                       .require = Route::cached,
                                       .stream = context.stream,
                                       .reaches_storage = false};
-  const auto start_read = [&](const device::BufferView& buffer, PackReads& reads) {
-    reads.store = std::make_unique<MemoryStore>(buffer);
+  const auto start_read = [&](const device::BufferView& buffer, engine::RingBatch& batch) {
+    batch.own_store = std::make_unique<MemoryStore>(buffer);
     for (auto& [pipeline, iterator] : iterators) {
       std::vector<device::Piece> taken;
       iterator.take(taken, buffer.offset, buffer.offset + buffer.bytes.size());
-      if (taken.empty()) continue;
-      engine::Transfer& transfer = reads.transfers.emplace_back(*pipeline, gathered, config);
-      transfer.admit(*reads.store);
-      transfer.add(*reads.store, taken);
+      if (!taken.empty()) batch.start(*pipeline, gathered, config, *batch.own_store, taken);
     }
   };
   write_packed({file.framing(), start_read, [&] { return file.final_header(); }}, codec,

@@ -103,9 +103,9 @@ RouteChoice Router::choose(storage::Store& store, Extent extent) {
     return filling(cache_policy_.for_required(), stores_[&store].refusal, false);
   if (config_.require) return {*config_.require, stores_[&store].refusal};
   // The page cache takes a small write far sooner than a drive does.
-  const bool is_cached =
-      (config_.direction == Direction::write && extent.size < sizing_.min_large_range()) ||
-      is_in_page_cache(store, extent);
+  const bool is_cached = (config_.direction == Direction::write && !config_.is_bulk_write &&
+                          extent.size < sizing_.min_large_range()) ||
+                         is_in_page_cache(store, extent);
   const CacheFill fill =
       is_cached || sizing_.force_direct ? CacheFill::none : cache_policy_.for_cold(store, extent);
   if (fill != CacheFill::none) {

@@ -1,18 +1,13 @@
 #pragma once
 
-#include <deque>
-
-#include "device/staging_memory.hpp"
-#include "engine/runtime.hpp"
-#include "engine/transfer.hpp"
+#include "engine/host_ring.hpp"
 
 namespace headrace::engine {
 
-/// Copies whole files between stores through a ring of host buffers, as large as the engine's
-/// pinned budget. Each block of the ring is read and written by ordinary transfers, which overlap.
+/// Copies whole files between stores, through a HostRing.
 class StoreCopier {
  public:
-  explicit StoreCopier(Runtime& runtime);
+  explicit StoreCopier(Runtime& runtime) : ring_(runtime) {}
 
   /// With no destination the source is only read. The caller must sync a destination. With the
   /// source's `frames`, only the tensors' bytes are copied, unpacked. It can be cancelled.
@@ -24,12 +19,7 @@ class StoreCopier {
   Report report() const;
 
  private:
-  device::Piece piece_of(std::uint64_t block, Extent all) const;
-
-  Pipeline& pipeline_;
-  const std::uint64_t block_size_;
-  const std::uint64_t ring_blocks_;
-  const device::StagingMemory ring_;
+  HostRing ring_;
   ReportBuilder reads_;
   ReportBuilder writes_;
 };

@@ -28,6 +28,9 @@ struct TransferConfig {
   bool only_checks = false;
   /// False for a copy within the process, which the counters leave out.
   bool reaches_storage = true;
+  /// The transfer is one of many that write a large file, so even its small ranges bypass the page
+  /// cache.
+  bool is_bulk_write = false;
   /// Only a background thread waits for the transfer, so the counters leave that wait out.
   bool is_prefetch = false;
   /// The job will read these bytes again, so filling the page cache pays on a drive of any speed.

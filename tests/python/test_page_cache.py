@@ -1,6 +1,7 @@
 """The option page_cache: which cold reads leave their bytes in the page cache, and why."""
 
 import json
+import math
 import resource
 
 import numpy
@@ -165,3 +166,28 @@ def test_the_command_takes_the_option_and_says_what_it_did(cold, run, tmp_path, 
 def test_an_unknown_mode_is_refused():
     with pytest.raises(ValueError, match="unknown page_cache mode 'on'; use auto, fill or bypass"):
         headrace.Options(page_cache="on")
+
+
+@pytest.mark.parametrize("budget", ["1MiB", "256MiB"])
+@pytest.mark.parametrize("order", ["rz", "zr", "z", "rzr"])
+def test_a_packed_save_takes_one_route(tmp_path, path, order, budget):
+    """Zeros make batches that fill less than a block, and random bytes ones that fill a slot."""
+    headrace.save({"w": TENSORS["w0"]}, path)
+    make_cold(path).unlink()  # skips the test on tmpfs
+    tensors = {
+        f"w{i}": RANDOM.integers(0, 256 if kind == "r" else 1, 5 * MIB + 3, "u1")
+        for i, kind in enumerate(order)
+    }
+    packed = tmp_path / "model.hrpack"
+    options = headrace.Options(pinned_budget=budget)
+    report = headrace.save(tensors, packed, codec="zstd", engine=headrace.Engine(options))
+    assert report.routes == {"staged": len(order) * (5 * MIB + 3)}
+    header_size = packed.stat().st_size - report.storage_bytes
+    assert 0 < header_size < 8192
+    page = resource.getpagesize()
+    cached_pages = round(share(packed) * math.ceil(packed.stat().st_size / page))
+    assert (
+        cached_pages <= math.ceil(header_size / page) + 1
+    )  # the last page, which is cut, may be too
+    loaded = headrace.load(packed, framework="np")
+    assert all(numpy.array_equal(loaded[name], tensors[name]) for name in tensors)

@@ -28,7 +28,7 @@ std::uint64_t pack_shard(const model::Shard& shard, Codec codec, storage::Store&
   }
   engine::ReportBuilder read_report;
   std::size_t next = 0;
-  const auto start_read = [&](const device::BufferView& buffer, checkpoint::PackReads& reads) {
+  const auto start_read = [&](const device::BufferView& buffer, engine::RingBatch& batch) {
     const std::uint64_t buffer_end = buffer.offset + buffer.bytes.size();
     std::vector<device::Piece> pieces;
     for (std::uint64_t begin = buffer.offset; begin < buffer_end;) {
@@ -40,10 +40,8 @@ std::uint64_t pack_shard(const model::Shard& shard, Codec codec, storage::Store&
                         .sums = verifiers.empty() ? nullptr : &verifiers[next]});
       begin = end;
     }
-    engine::Transfer& transfer = reads.transfers.emplace_back(
-        context.runtime.pipeline(DeviceId()), read_report, engine::TransferConfig{});
-    transfer.admit(*shard.store, shard.frames.get());
-    transfer.add(*shard.store, pieces);
+    batch.start(context.runtime.pipeline(DeviceId()), read_report, {}, *shard.store, pieces,
+                shard.frames.get());
   };
   const auto header = [&] {
     for (const model::ChecksumVerifier& verifier : verifiers) verifier.check_complete();
