@@ -212,19 +212,23 @@ TEST_P(Saving, CheckpointsPassOverDamageAndTouchNoTargetForIt) {
   EXPECT_TRUE(same_values(download(target), model[1].bytes));
 }
 
-TEST_P(Saving, ARestoreAsksForItsStepToBeCachedAndALoadDoesNot) {
+TEST_P(Saving, ARestoreAsksForItsStepToBeCachedAsHugePages) {
   std::atomic<std::uint64_t> asked = 0;
   faults.before_fill = [&](Extent extent) { asked += extent.size; };
   settings.pinned_budget = 16 * MiB;
   settings.chunk_size = MiB;
   const Checkpoints run(folder.path());
-  const TestModel model = even_model(2, 2 * MiB);
+  const TestModel model = even_model(2, 4 * MiB);
   run.save(1, on_device(model), saving()).result();
-  expect_model(load(run.folder_of(1), options(Route::cached)), model);
+  for (const auto& file : fs::directory_iterator(run.folder_of(1))) {
+    if (!evict(file)) GTEST_SKIP() << "this file system cannot drop its cache";
+  }
+  const Tensors targets = on_device({random_tensor(random, model[1].info)});
+  settings.page_cache = PageCacheMode::bypass;
+  run.restore(targets, 1, options());
   EXPECT_EQ(asked, 0U);
 
-  for (const auto& file : fs::directory_iterator(run.folder_of(1))) evict(file);
-  const Tensors targets = on_device({random_tensor(random, model[1].info)});
+  settings.page_cache = PageCacheMode::automatic;
   run.restore(targets, 1, options());
   EXPECT_EQ(asked, model[0].bytes.size() + model[1].bytes.size());
   EXPECT_TRUE(same_values(download(targets.begin()->second.memory), model[1].bytes));
