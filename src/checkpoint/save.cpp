@@ -142,7 +142,7 @@ std::vector<SaveTensor> model_tensors(const std::map<std::string, Tensor>& tenso
                                       const storage::Location& given, const SaveOptions& options) {
   if (options.max_shard_size && tensors.empty())
     fail(ErrorKind::argument, "an index needs at least one tensor; leave max_shard_size out");
-  if (!options.max_shard_size && given.name().empty()) {
+  if (!options.max_shard_size && given.names_folder()) {
     fail(ErrorKind::argument, "{}: names a folder; name a file, or give max_shard_size",
          given.redacted());
   }

@@ -110,6 +110,7 @@ std::string redacted_url(std::string_view scheme, const Url& url) {
 }  // namespace
 
 Location Location::parse(const fs::path& text) {
+  if (text.empty()) fail(ErrorKind::argument, "the path is empty");
   Location location = from_text(text);
   return location.text().starts_with('~') ? local(expand_home(text)) : std::move(location);
 }
@@ -197,6 +198,11 @@ std::string Location::name() const {
   if (is_local()) return path_.filename();
   const std::string last = url().path.substr(url().path.rfind('/') + 1);
   return url().scheme->syntax == UrlSyntax::web ? percent_decoded(last) : last;
+}
+
+bool Location::names_folder() const {
+  const std::string last = name();
+  return last.empty() || (is_local() && (last == "." || last == ".."));
 }
 
 Location Location::absolute() const {

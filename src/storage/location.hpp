@@ -29,9 +29,9 @@ class Location {
   Location() = default;
 
   /// Parses text that a user gave, and expands a leading "~" in a path. Throws ErrorKind::argument
-  /// for a NUL, an unknown scheme or a malformed URL.
+  /// for empty text, a NUL, an unknown scheme or a malformed URL.
   static Location parse(const std::filesystem::path& text);
-  /// Like `parse`, but leaves "~" alone. It is the inverse of `text()`.
+  /// Like `parse`, but leaves "~" alone and accepts empty text. It is the inverse of `text()`.
   static Location from_text(const std::filesystem::path& text);
   /// The local file or folder with exactly this path. Nothing is checked.
   static Location local(std::filesystem::path path);
@@ -67,6 +67,9 @@ class Location {
   Location parent() const;
   /// The last component, decoded. Empty after a trailing slash, and for a bare host or bucket.
   std::string name() const;
+  /// Whether the text alone shows that this is a folder: it ends in a slash, is a bare host or
+  /// bucket, or is a path that ends in "." or "..". In an object's key, dots are ordinary.
+  bool names_folder() const;
   /// Without a trailing slash, and independent of the working directory. Throws if `empty()`.
   Location absolute() const;
   /// With links and dots resolved, as far as the path exists. A URL is returned unchanged.

@@ -46,3 +46,18 @@ def test_the_command_and_the_files_that_it_is_told_of(folder, run, monkeypatch):
     assert json.loads(run("load", folder / "ü", "--json").stdout)["threads"] == 1
     assert folder.name in json.dumps(json.loads(trace.read_text()), ensure_ascii=False)
     assert f"{folder}/absent" in run("load", folder / "absent").stderr
+
+
+@pytest.mark.parametrize(
+    "job", [lambda path: headrace.load(path, "cpu"), headrace.open, headrace.Checkpoints]
+)
+def test_an_empty_path_is_refused(job):
+    with pytest.raises(headrace.ArgumentError, match="the path is empty"):
+        job("")
+
+
+@pytest.mark.parametrize("ending", ["/", "/.", "/below/.."])
+def test_one_file_is_not_saved_as_a_folder(tmp_path, ending):
+    with pytest.raises(headrace.ArgumentError, match="names a folder"):
+        headrace.save({"a": torch.ones(2)}, f"{tmp_path}/new{ending}")
+    assert not list(tmp_path.iterdir())

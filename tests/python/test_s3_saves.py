@@ -81,6 +81,14 @@ def test_an_object_and_a_folder_cannot_share_a_name(bucket, run, path):
         assert_same(headrace.load(url, "cpu"), state(version, size=1))
 
 
+def test_a_folder_is_not_copied_onto_itself(bucket, run):
+    for name in ("model.safetensors.index.json", "a.safetensors", "b.safetensors"):
+        bucket.put(f"model/{name}", b"{}")
+    before = bucket.listed()
+    done = run("cp", f"{bucket.url}/model/", f"{bucket.url}/model")
+    assert (done.returncode, "onto itself" in done.stderr, bucket.listed()) == (2, True, before)
+
+
 def test_the_parts_of_many_shards_share_one_budget(bucket, gateway, python):
     def discard(request):
         time.sleep(0.05)

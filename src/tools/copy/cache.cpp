@@ -4,8 +4,6 @@
 #include <deque>
 
 #include "engine/store_copier.hpp"
-#include "format/manifest.hpp"
-#include "format/names.hpp"
 #include "model/folder.hpp"
 #include "model/model_reader.hpp"
 #include "storage/cache/cache_folder.hpp"
@@ -79,10 +77,7 @@ CopyResult fill_cache(const Source& source, const CopyProgress& progress) {
       for (const model::Shard* shard : models.emplace_back(url, runtime, options).shards())
         stores.push_back(shard->store.get());
     } catch (const Error& error) {
-      const std::string name = url.name();
-      if (error.kind() != ErrorKind::format || format::is_index_name(name) ||
-          name == format::manifest_name)
-        throw;
+      if (error.kind() != ErrorKind::format || model::is_listing_name(url.name())) throw;
       storage::Backend& storage = runtime.storage();
       if (!other_objects.emplace_back(model::open_unless_folder(storage.resolve(url), storage)))
         throw;

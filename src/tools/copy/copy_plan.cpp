@@ -233,16 +233,15 @@ void check_no_conflicts(const std::vector<FileCopy>& copies) {
 }
 
 // Copying a folder onto itself would replace links by files, such as a run's links to other drives.
+// In a bucket, it would remove the index before reading it.
 void refuse_itself(const storage::Location& from, const storage::Location& to) {
-  if (to.is_local() && from.absolute().canonical() == to.canonical())
+  if (from.absolute().canonical() == to.canonical())
     fail(ErrorKind::argument, "{}: cannot be copied onto itself", from.redacted());
 }
 
 // Whether one file goes into `destination`, which may not exist yet, instead of taking its name.
 bool takes_file_inside(const storage::Location& destination, storage::Backend& storage) {
-  const std::string name = destination.name();
-  return name.empty() || (destination.is_local() && name == ".") ||
-         storage.is_folder(destination.absolute());
+  return destination.names_folder() || storage.is_folder(destination.absolute());
 }
 
 }  // namespace
