@@ -5,24 +5,28 @@ import functools
 import glob
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from vllm import distributed
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor import model_loader
+from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.platforms import current_platform
 
-from . import _hub
 from ._engine import Engine, Options
 from ._errors import ArgumentError, NotFoundError
 from ._iterate import iter_tensors
 from ._safe_open import safe_open
 
 _KEYS = ("source", "device", "read_ahead", "verify", "require", "options")
+# vLLM's download of the weights may leave these out, and each decides which files a load reads.
+_ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "headrace.json")
 _log = logging.getLogger("vllm.headrace")
 # vLLM makes a new loader for each reload, and its configs take no new attributes. So these are kept
 # here, by the id of a config, together with the config so that the id is not reused.
@@ -94,23 +98,40 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         return bool(model_config.model == first and model_config.model_weights)
 
     def _files_of(self, source: Any) -> list[str]:
-        patterns, subfolder = source.allow_patterns_overrides, source.subfolder
-        folder = _hub.locate(
-            os.path.expanduser(source.model_or_path),
-            patterns,
-            subfolder=subfolder,
-            with_configs=False,
-            revision=source.revision,
-            cache_dir=self.load_config.download_dir,
-        )
+        patterns = source.allow_patterns_overrides
+        folder = os.path.expanduser(source.model_or_path)
+        if not os.path.exists(folder) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", folder):
+            folder = self._download(source)
+        if source.subfolder:
+            folder = os.path.join(folder, source.subfolder)
         if not patterns or not os.path.isdir(folder):
-            return [_hub.inside(folder, subfolder)]
+            return [folder]
         for pattern in patterns:
-            if files := glob.glob(
-                os.path.join(glob.escape(os.path.join(folder, subfolder or "")), pattern)
-            ):
+            if files := glob.glob(os.path.join(glob.escape(folder), pattern)):
                 return sorted(files)
         raise NotFoundError(f"{folder}: has no file that matches {patterns}")
+
+    def _download(self, source: Any) -> str:
+        """Has vLLM download a model that is named on the hub. Returns the snapshot's folder."""
+        name, patterns = source.model_or_path, source.allow_patterns_overrides
+        where = {
+            "cache_dir": self.load_config.download_dir,
+            "revision": source.revision,
+            "subfolder": source.subfolder,
+        }
+        download = functools.partial(
+            weight_utils.download_weights_from_hf,
+            name,
+            ignore_patterns=self.load_config.ignore_patterns,
+        )
+        snapshot = Path(download(allow_patterns=patterns or ["*.safetensors"], **where))
+        if not patterns:
+            where["revision"] = snapshot.name  # a commit, since a branch may move meanwhile
+            if not any(snapshot.joinpath(source.subfolder or "").rglob("*.safetensors")):
+                download(allow_patterns=["*.hrpack"], **where)
+            for file in _ENTRY_FILES:
+                weight_utils.download_safetensors_index_file_from_hf(name, file, **where)
+        return str(snapshot)
 
     def _weights_of(self, source: Any) -> Iterator[tuple[str, Any]]:
         files = self._files_of(source)

@@ -1,7 +1,9 @@
 """The plug-in's choice of weights, against a stand-in for vLLM. tests/vllm uses the real one."""
 
 import dataclasses
+import fnmatch
 import importlib
+import shutil
 import sys
 import types
 
@@ -50,6 +52,7 @@ def plugin(monkeypatch):
         "vllm": {"distributed": types.SimpleNamespace(model_parallel_is_initialized=bool)},
         "vllm.config": {"get_current_vllm_config_or_none": lambda: None},
         "vllm.model_executor": {"model_loader": None},
+        "vllm.model_executor.model_loader": {"weight_utils": None},
         "vllm.model_executor.model_loader.default_loader": {
             "DefaultModelLoader": DefaultModelLoader
         },
@@ -115,3 +118,36 @@ def test_a_head_that_the_source_stores_is_not_tied(plugin, policy, tmp_path, nam
     config.get_text_config = lambda: config
     loader = plugin.Loader(server.load_config)
     assert loader.load_model(vllm_config=None, model_config=server.config) == built
+
+
+class Downloads:
+    """vLLM's two download functions, for a repository that is a folder."""
+
+    def __init__(self, repository):
+        self.repository, self.revisions = repository, []
+
+    def download_weights_from_hf(
+        self, name, cache_dir, allow_patterns, revision, subfolder, ignore_patterns=None
+    ):
+        assert name == "org/repo"
+        self.revisions.append(revision)
+        (snapshot := cache_dir / "commit").mkdir(parents=True, exist_ok=True)
+        for file in self.repository.iterdir():
+            if fnmatch.fnmatch(file.name, *allow_patterns):
+                shutil.copy(file, snapshot)
+        return str(snapshot)
+
+    def download_safetensors_index_file_from_hf(self, name, file, cache_dir, subfolder, revision):
+        self.download_weights_from_hf(name, cache_dir, [file], revision, subfolder)
+
+
+@pytest.mark.parametrize("codec", [None, "zstd"])
+def test_vllm_downloads_a_name_into_its_own_folder_from_one_commit(plugin, tmp_path, codec):
+    tensors = {"w": torch.tensor(5), "v": torch.ones(9)}
+    headrace.save(tensors, tmp_path / "repo", max_shard_size=8, codec=codec)
+    plugin.weight_utils = downloads = Downloads(tmp_path / "repo")
+    server = Server(plugin, "org/repo")
+    server.config.revision = "v2"
+    server.load_config.download_dir, server.load_config.ignore_patterns = tmp_path / "cache", []
+    assert server.load() == 5
+    assert (downloads.revisions[0], set(downloads.revisions[1:])) == ("v2", {"commit"})
