@@ -3,7 +3,7 @@
 #include <map>
 
 #include "node/settings.hpp"
-#include "storage/cache/cached_store.hpp"
+#include "storage/cache/node_cache.hpp"
 #include "storage/http/network.hpp"
 #include "storage/local/local_backend.hpp"
 #include "util/cancel.hpp"
@@ -78,7 +78,7 @@ std::shared_ptr<Backend> make_storage(const node::Settings& settings, OpenFile o
 }
 
 bool Backend::exists(const Location& location) {
-  return !location.name().empty() && open_if_exists(location) != nullptr;
+  return !location.names_folder() && open_if_exists(location) != nullptr;
 }
 
 bool Backend::is_folder(const Location& location) {
@@ -154,7 +154,7 @@ void Backend::check_not_shadowed(const Location& folder) {
 }
 
 void check_names_object(const Location& location) {
-  if (location.name().empty())
+  if (location.names_folder())
     fail(ErrorKind::argument, "{}: names a folder, and no object", location.redacted());
 }
 

@@ -153,6 +153,15 @@ def model(web):
 FIRST, SECOND = "a" * 40, "b" * 40
 
 
+def hub_hash(path):
+    """The hub keeps JSON in git, and weights in LFS."""
+    data = path.read_bytes()
+    if path.suffix == ".json":
+        as_git = b"blob %d\0" % len(data) + data
+        return f'"{hashlib.sha1(as_git).hexdigest()}"'
+    return f'"{hashlib.sha256(data).hexdigest()}"'
+
+
 class HubScript:
     """The hub's API and its resolves, for the commits that are folders of the server `files`."""
 
@@ -213,7 +222,7 @@ class HubScript:
             302,
             Location=f"{self.files.url}/{place}?range={request.headers.get('Range', '')}",
             X_Repo_Commit=commit,
-            X_Linked_Etag=hashlib.sha256(path.read_bytes()).hexdigest(),
+            X_Linked_Etag=self.hub.hash_of(path),
             X_Linked_Size=str(path.stat().st_size),
         )
 
@@ -229,7 +238,7 @@ def hub(web, model, start_server, monkeypatch):
     hub = start_server()
     hub.revisions = {"main": FIRST, "refs/pr/1": SECOND, FIRST: FIRST, SECOND: SECOND}
     hub.has_api, hub.has_tree, hub.main_moves, hub.most_siblings = True, True, False, None
-    hub.tokens, hub.links_to = {"hush-hush"}, web.url
+    hub.tokens, hub.links_to, hub.hash_of = {"hush-hush"}, web.url, hub_hash
     hub.script = HubScript(hub, web)
     web.script = when(is_other_range, lambda request: request.answer(403))
     headrace.save(model.tensors, web.folder / FIRST, max_shard_size="1MB")

@@ -60,7 +60,9 @@ def test_a_second_load_takes_the_local_routes(web, model, cache, device, listed)
     assert sum(web.counts) > insisted.report.routes["remote"] == insisted.report.bytes
 
 
-def test_the_command_can_load_a_cached_object_cold(model, cache, run):
+def test_the_command_can_load_a_cached_object_cold(model, cache, run, monkeypatch):
+    monkeypatch.setenv("HEADRACE_PAGE_CACHE", "bypass")
+
     def routes(*flags):
         return list(json.loads(run("load", "--json", *flags, model.url).stdout)["routes"])
 

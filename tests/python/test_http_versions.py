@@ -1,9 +1,12 @@
 """One whole, current version or an error, whatever a server offers to tell versions apart."""
 
+import base64
 import contextlib
 import email.utils
 import functools
+import hashlib
 import http.server
+import json
 import os
 import threading
 
@@ -27,6 +30,23 @@ DATED = {
     "date": {"ETag": "", "Last_Modified": REAL_DATE},
     "weak tag and date": {"ETag": 'W/"same"', "Last_Modified": REAL_DATE},
 }
+STRAY_AT = 500_001
+DATE = 1_704_067_200  # REAL_DATE
+#: The headers for a file of a given size, from servers whose ETags follow only its date and size.
+DATED_TAGS = {
+    "nginx": lambda size: {"ETag": f'"{DATE:x}-{size:x}"'},
+    "nginx with no date": lambda size: {"ETag": f'"{DATE:x}-{size:x}"', "Last_Modified": ""},
+    "the date alone": lambda size: {"ETag": f'"{DATE}"'},
+    "Werkzeug": lambda size: {"ETag": f'"{DATE}.25-{size}-77"'},
+    "Starlette": lambda size: {"ETag": md5_tag(f"{DATE}.25-{size}"), "Server": "uvicorn"},
+    "Starlette behind a proxy": lambda size: {"ETag": md5_tag(f"{DATE}.0-{size}")},
+    "lighttpd": lambda size: {"ETag": '"2911803347"', "Server": "lighttpd/1.4.69"},
+    "a fixed date": lambda size: {"ETag": '"same"', "Last_Modified": FIXED_DATE},
+}
+
+
+def md5_tag(text):
+    return f'"{hashlib.md5(text.encode()).hexdigest()}"'
 
 
 def tensors(*values):
@@ -45,8 +65,11 @@ def load(url, **options):
 def publish(web):
     """Replaces the file, and keeps its size. Returns its URL."""
 
-    def publish(*values, date=None):
-        safetensors.numpy.save_file(tensors(*values), web.folder / "new")
+    def publish(*values, date=None, save=safetensors.numpy.save_file, stray=0):
+        """`stray` is added to one byte, far from the ends of the file and of any block."""
+        content = tensors(*values)
+        content["b"][STRAY_AT] += stray
+        save(content, web.folder / "new")
         (web.folder / "new").chmod(0o644)
         if date is not None:
             os.utime(web.folder / "new", (date, date))
@@ -60,7 +83,8 @@ def serving_with(headers, before=lambda request: None):
     def script(request):
         before(request)
         del request.headers["If-Match"]
-        request.serve(**headers)
+        request.version_string = lambda: headers.get("Server", "tests")
+        request.serve(**headers | {"Server": ""})
         return True
 
     return script
@@ -83,31 +107,109 @@ def test_a_fill_of_what_cannot_be_cached_says_why(web, publish, run, tmp_path, m
     assert (done.returncode, "strong ETag" in done.stderr) == (1, True)
 
 
-@pytest.mark.parametrize(
-    ("headers", "new"),
-    [
-        ({"ETag": '"same"'}, (2, 1, 1)),
-        ({"ETag": '"same"', "Last_Modified": FIXED_DATE}, (1, 2, 1)),
-    ],
-)
-def test_an_entry_is_replaced_when_its_tag_hides_a_change(web, publish, tmp_path, headers, new):
-    web.script = serving_with(headers)
+def test_an_entry_is_replaced_when_its_tag_hides_a_change(web, publish, tmp_path):
+    web.script = serving_with({"ETag": '"same"'})
     load(publish(1, 1, 1), cache_dir=tmp_path / "cache")
-    url = publish(*new)
+    url = publish(2, 1, 1)
     for is_cached in (False, True):
         loaded = load(url, cache_dir=tmp_path / "cache")
-        assert (values_of(loaded), "remote" not in loaded.report.routes) == (new, is_cached)
+        assert (values_of(loaded), "remote" not in loaded.report.routes) == ((2, 1, 1), is_cached)
 
 
+@pytest.mark.parametrize("server", DATED_TAGS)
+def test_a_tag_of_date_and_size_is_not_trusted(web, publish, tmp_path, server):
+    for stray in (0, 1):
+        url = publish(1, 1, 1, stray=stray)
+        size = (web.folder / "m.safetensors").stat().st_size
+        web.script = serving_with({"Last_Modified": REAL_DATE} | DATED_TAGS[server](size))
+        loaded = load(url, cache_dir=tmp_path / "cache")
+        assert loaded["b"][STRAY_AT] == 1 + stray
+    (reason,) = [each for each in loaded.report.fallbacks if each["code"] == "unversioned"]
+    assert ("date and size" in reason["message"], "packed" in reason["fix"]) == (True, True)
+
+
+@pytest.mark.parametrize("proof", ["content tag", "old object", "digest", "digest alone"])
+def test_a_server_that_vouches_for_the_content_is_cached(web, publish, tmp_path, proof):
+    for stray in (0, 1):
+        url, data = publish(1, 1, 1, stray=stray), (web.folder / "m.safetensors").read_bytes()
+        tag = {"ETag": f'"{hashlib.md5(data).hexdigest()}"', "Last_Modified": REAL_DATE}
+        digest = {
+            "Repr_Digest": f"sha-256=:{base64.b64encode(hashlib.sha256(data).digest()).decode()}:"
+        }
+        headers = {
+            "content tag": tag,
+            "old object": tag | {"Last_Modified": FIXED_DATE, "x_amz_request_id": "1"},
+            "digest": tag | DATED_TAGS["nginx"](len(data)) | digest,
+            "digest alone": {"ETag": ""} | digest,
+        }
+        web.script = serving_with(headers[proof])
+        for is_cached in (False, True):
+            loaded = load(url, cache_dir=tmp_path / "cache")
+            assert loaded["b"][STRAY_AT] == 1 + stray
+            assert ("remote" not in loaded.report.routes) == is_cached
+
+
+def save_with_carried_checksums(content, path):
+    headrace.save(tensors(1, 1, 1), path)
+    with safetensors.safe_open(path, "np") as file:
+        metadata = sorted(file.metadata().items())
+    data = safetensors.numpy.save(content)
+    length = int.from_bytes(data[:8], "little")
+    header = json.dumps({"__metadata__": dict(metadata)} | json.loads(data[8 : 8 + length]))
+    path.write_bytes(len(header).to_bytes(8, "little") + header.encode() + data[8 + length :])
+
+
+SAVERS = {
+    "safetensors": safetensors.numpy.save_file,
+    "carried checksums": save_with_carried_checksums,
+    "headrace": headrace.save,
+    "packed": functools.partial(headrace.save, codec="zstd"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The header of")
 @pytest.mark.parametrize("date", [1, 1_700_000_000])
-@pytest.mark.parametrize("new", [(2, 1, 1), (1, 2, 1), (1, 1, 2)])
-def test_nginx_gives_new_bytes_under_an_old_date(nginx, publish, tmp_path, date, new):
+@pytest.mark.parametrize("saver", SAVERS)
+def test_nginx_gives_new_bytes_under_an_old_date(nginx, web, tmp_path, date, saver):
+    url, path = f"{nginx.url}/m.safetensors", web.folder / "m.safetensors"
+    # Random bytes do not compress, so the packed file keeps its size too.
+    content = {name: numpy.random.default_rng(0).integers(0, 256, MiB, "u1") for name in "abc"}
+    is_cached = date > 1 and saver in ("headrace", "packed")
+    sizes = set()
+    for value in (1, 2):
+        content["b"][STRAY_AT] = value
+        SAVERS[saver](content, path)
+        os.utime(path, (date, date))
+        sizes.add(path.stat().st_size)
+        for is_local in (False, is_cached):
+            loaded = load(url, cache_dir=tmp_path / "cache")
+            assert (loaded["b"][STRAY_AT], "remote" not in loaded.report.routes) == (
+                value,
+                is_local,
+            )
+    assert len(sizes) == 1
+
+
+def test_an_entry_that_lost_its_header_is_not_trusted(nginx, publish, tmp_path):
     url, options = f"{nginx.url}/m.safetensors", {"cache_dir": tmp_path / "cache"}
-    publish(1, 1, 1, date=date)
+    publish(1, 1, 1, date=DATE, save=headrace.save)
     load(url, **options)
-    assert ("remote" in load(url, **options).report.routes) == (date == 1)
-    publish(*new, date=date)
-    assert values_of(load(url, **options)) == new
+    with next(tmp_path.glob("cache/*/" + "?" * 64)).open("r+b") as entry:
+        entry.seek(-8192, os.SEEK_END)  # the first block's record
+        entry.write(bytes(8))
+    publish(1, 2, 1, date=DATE, save=headrace.save)
+    assert values_of(load(url, **options)) == (1, 2, 1)
+
+
+def test_an_entry_keeps_no_bytes_of_a_version_that_came_in_mid_load(nginx, publish, tmp_path):
+    url, cached = f"{nginx.url}/m.safetensors", engine(cache_dir=tmp_path / "cache")
+    publish(1, 1, 1, date=DATE, save=headrace.save)
+    with headrace.open(url, engine=cached) as file:
+        file.read(bytearray(9), MiB).result()
+        publish(2, 2, 2, date=DATE, save=headrace.save)
+        with pytest.raises(headrace.StorageError, match="was changed"):
+            file.read(bytearray(9), 2 * MiB).result()
+    assert not list(tmp_path.glob("cache/*/" + "?" * 64))
 
 
 def test_nginx_shows_a_change_that_follows_the_first_at_once(nginx, publish):

@@ -106,6 +106,7 @@ def test_a_profile_comes_before_every_other_token(hub, home, monkeypatch):
     hub.tokens = {"working"}
     monkeypatch.setenv("HF_PROFILE", "work")
     assert load(BELOW)
+    shutil.rmtree(home / "hub")
     monkeypatch.setenv("HF_PROFILE", "play")
     with pytest.raises(PermissionError, match="HF_PROFILE is 'play', which is not in"):
         load(BELOW)
@@ -147,12 +148,14 @@ def test_python_has_an_expired_token_refreshed(hub, home, python, run, monkeypat
     hub.script = lambda request: refresh(request) or usual(request)
     script = "import sys, headrace; print(*headrace.load(sys.argv[1], framework='np'))"
     assert python(script, BELOW) == "x"
+    shutil.rmtree(home / "hub")
     assert run("inspect", BELOW).returncode == 0
 
 
-def test_python_has_an_oidc_token_exchanged(hub, run, monkeypatch):
+def test_python_has_an_oidc_token_exchanged(hub, home, run, monkeypatch):
     monkeypatch.setenv("HF_OIDC_RESOURCE", "org/repo")
     monkeypatch.setattr("huggingface_hub.get_token", lambda: "exchanged")
     hub.tokens = {"exchanged"}
     assert load(BELOW)
+    shutil.rmtree(home / "hub")
     assert "only Python with huggingface_hub" in run("inspect", BELOW).stderr

@@ -9,6 +9,7 @@
 
 #include "node/system.hpp"
 #include "storage/local/file_io.hpp"
+#include "storage/local/file_system.hpp"
 #include "util/crc32c.hpp"
 #include "util/error.hpp"
 #include "util/handles.hpp"
@@ -92,7 +93,25 @@ CacheEntry CacheEntry::create(const fs::path& path, const Description& descripti
   std::string text =
       ascii_text({{"url", description.url.substr(0, longest_url)}, {"size", description.size}});
   text.resize(description_size, ' ');
-  entry.write(size - description_size, std::as_bytes(std::span(text)));
+  entry.write(entry.file_, size - description_size, std::as_bytes(std::span(text)));
+  return entry;
+}
+
+std::optional<CacheEntry> CacheEntry::open_split(const fs::path& path, const fs::path& records,
+                                                 std::uint64_t object_size, bool creates) {
+  const auto open_sized = [&](const fs::path& name, std::uint64_t size) {
+    Descriptor file = open_in_use(name, creates ? O_CREAT : 0);
+    if (file && !node::is_within(node::Quota::cache_entries, file.get()))
+      throw system_failure(name.parent_path().string(), "keep another object open", EMFILE);
+    if (file && size_of(file) == size) return file;
+    if (!creates) return Descriptor();
+    if (!file || ::ftruncate(file.get(), static_cast<off_t>(size)) != 0)
+      throw system_failure(name.string(), "make", errno);
+    return file;
+  };
+  CacheEntry entry(path, open_sized(path, object_size), object_size);
+  entry.split_records_ = open_sized(records, blocks_in(object_size) * record_size);
+  if (!entry.file_ || !entry.split_records_) return std::nullopt;
   return entry;
 }
 
@@ -117,7 +136,7 @@ std::pair<CacheEntry::Description, std::uint64_t> CacheEntry::examine(const fs::
 }
 
 std::uint64_t CacheEntry::record_offset(std::uint64_t block) const {
-  return align_up(size_, block_size) + block * record_size;
+  return (split_records_ ? 0 : align_up(size_, block_size)) + block * record_size;
 }
 
 // A record's upper half ties it to this block of this entry, and tells it from a hole.
@@ -133,7 +152,8 @@ bool CacheEntry::is_record(std::uint64_t block, std::uint64_t record) const {
 std::vector<std::uint64_t> CacheEntry::read_records(std::uint64_t first,
                                                     std::uint64_t count) const {
   std::vector<std::uint64_t> records(count);
-  local::pread_all(file_, record_offset(first), std::as_writable_bytes(std::span(records)));
+  local::pread_all(records_file(), record_offset(first),
+                   std::as_writable_bytes(std::span(records)));
   return records;
 }
 
@@ -191,18 +211,31 @@ bool CacheEntry::check(std::uint64_t offset, std::span<const std::byte> bytes) c
 void CacheEntry::forget(Extent extent) const {
   const std::uint64_t first = extent.offset / block_size;
   const std::vector<std::uint64_t> none(blocks_in(std::min(extent.end(), size_)) - first);
-  std::ignore = ::pwrite(file_.get(), none.data(), none.size() * record_size,
+  std::ignore = ::pwrite(records_file().get(), none.data(), none.size() * record_size,
                          static_cast<off_t>(record_offset(first)));
 }
 
 void CacheEntry::put(std::uint64_t offset, std::span<const std::byte> bytes) const {
   const auto records = records_of(offset, bytes);
-  write(offset, bytes.first(std::min(bytes.size(), records.size() * block_size)));
-  write(record_offset(offset / block_size), std::as_bytes(std::span(records)));
+  write(file_, offset, bytes.first(std::min(bytes.size(), records.size() * block_size)));
+  write(records_file(), record_offset(offset / block_size), std::as_bytes(std::span(records)));
 }
 
-void CacheEntry::write(std::uint64_t offset, std::span<const std::byte> bytes) const {
-  if (const int code = local::pwrite_all(file_, offset, bytes); code != 0)
+bool CacheEntry::read(std::uint64_t offset, std::span<std::byte> out) const {
+  return local::pread_all(file_, offset, out) == 0 && check(offset, out);
+}
+
+bool CacheEntry::move_to(const fs::path& target) const {
+  if (::fdatasync(file_.get()) != 0) throw system_failure(path_.string(), "sync", errno);
+  // No download claims the byte after the object, so that claim selects the one user who renames.
+  if (!try_claim({size_, 1}) || !still_names(path_, file_.get())) return false;
+  local::move_file(path_, target);
+  return true;
+}
+
+void CacheEntry::write(const Descriptor& file, std::uint64_t offset,
+                       std::span<const std::byte> bytes) const {
+  if (const int code = local::pwrite_all(file, offset, bytes); code != 0)
     throw system_failure(path_.string(), "write", code);
 }
 

@@ -13,8 +13,8 @@
 
 namespace headrace::storage::cache {
 
-/// One version of one object in the node's cache; docs/formats.md has its layout. Any thread of any
-/// process may use it.
+/// One version of one object in a cache; docs/formats.md has its layout. Any thread of any process
+/// may use it.
 ///
 /// The object is stored in *blocks*, each with a *record* that holds its checksum. A block counts
 /// only while its record matches it. So nothing is ever synced, and a crash causes at worst a miss.
@@ -36,6 +36,11 @@ class CacheEntry {
                                         std::uint64_t object_size);
   /// Creates the entry, or repairs one that a crash left. The cache folder must be locked.
   static CacheEntry create(const std::filesystem::path& path, const Description& description);
+  /// Opens an entry whose records are in a second file, so that its first file, once complete, is
+  /// a plain copy of the object. Unless `creates`, it is unset if there is no such entry.
+  static std::optional<CacheEntry> open_split(const std::filesystem::path& path,
+                                              const std::filesystem::path& records,
+                                              std::uint64_t object_size, bool creates);
   /// For a listing: the entry's object, and how many of its bytes the entry holds.
   static std::pair<Description, std::uint64_t> examine(const std::filesystem::path& path);
 
@@ -52,6 +57,11 @@ class CacheEntry {
   bool check(std::uint64_t offset, std::span<const std::byte> bytes) const;
   void put(std::uint64_t offset, std::span<const std::byte> bytes) const;
   void forget(Extent extent) const;
+  /// Reads whole blocks. Returns false unless the entry holds them all, undamaged.
+  bool read(std::uint64_t offset, std::span<std::byte> out) const;
+  /// Makes the entry's bytes durable, and renames its file. Those who have it open keep it. Returns
+  /// false if another user of the entry does that, or the entry was removed.
+  bool move_to(const std::filesystem::path& target) const;
   /// Unlinks the entry, unless its name already leads to a newer one. Those who have it open keep
   /// it. The cache folder must be locked. Returns false on failure.
   bool unlink() const;
@@ -70,10 +80,12 @@ class CacheEntry {
                                         std::span<const std::byte> bytes) const;
   std::vector<std::uint64_t> read_records(std::uint64_t first, std::uint64_t count) const;
   std::uint64_t record_offset(std::uint64_t block) const;
-  void write(std::uint64_t offset, std::span<const std::byte> bytes) const;
+  const Descriptor& records_file() const { return split_records_ ? split_records_ : file_; }
+  void write(const Descriptor& file, std::uint64_t offset, std::span<const std::byte> bytes) const;
 
   std::filesystem::path path_;
   Descriptor file_;
+  Descriptor split_records_;  // unset if the records follow the blocks in file_
   std::uint64_t size_;
   std::uint32_t salt_;
 };

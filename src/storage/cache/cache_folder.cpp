@@ -2,16 +2,15 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <openssl/sha.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <array>
 #include <thread>
 
 #include "headrace/report.hpp"
 #include "node/system.hpp"
+#include "storage/hasher.hpp"
 #include "storage/location.hpp"
 #include "util/clock.hpp"
 #include "util/error.hpp"
@@ -23,9 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 using File = CacheFolder::File;
 
-constexpr std::size_t name_size = std::size_t{2} * SHA256_DIGEST_LENGTH;
-// The cache leaves up to this much of the file system free for others.
-constexpr std::uint64_t max_headroom = 1024 * MiB;
+constexpr std::size_t name_size = 64;  // the digits of a SHA-256
 
 fs::path folder_of(const std::string& given) {
   if (Location::is_url(given))
@@ -60,34 +57,36 @@ std::uint64_t on_disk(const std::vector<File>& files) {
   return total;
 }
 
-}  // namespace
-
-CacheFolder::CacheFolder(const node::Settings& settings)
-    : path_(folder_of(settings.cache_dir)), bound_(settings.cache_size) {}
-
-fs::path CacheFolder::path_for(std::string_view key) const {
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
-  SHA256(reinterpret_cast<const unsigned char*>(key.data()), key.size(), digest.data());
-  return path_ / fmt::format("{:02x}", fmt::join(digest, ""));
-}
-
-fs::path CacheFolder::nearest_existing() const {
-  fs::path path = path_;
+fs::path nearest_existing(fs::path path) {
   for (std::error_code ignored; !fs::exists(path, ignored) && path.has_relative_path();)
     path = path.parent_path();
   return path;
 }
 
-std::uint64_t CacheFolder::drive() const {
+}  // namespace
+
+std::uint64_t drive_for(const fs::path& path) {
   struct stat status{};
-  return ::stat(nearest_existing().c_str(), &status) == 0 ? status.st_dev : 0;
+  return ::stat(nearest_existing(path).c_str(), &status) == 0 ? status.st_dev : 0;
 }
+
+std::uint64_t space_to_fill(const fs::path& folder) {
+  constexpr std::uint64_t max_headroom = 1024 * MiB;
+  std::error_code ignored;
+  const fs::space_info space = fs::space(folder, ignored);
+  return space.available - std::min({max_headroom, space.capacity / 50, space.available});
+}
+
+CacheFolder::CacheFolder(const node::Settings& settings)
+    : path_(folder_of(settings.cache_dir)), bound_(settings.cache_size) {}
+
+fs::path CacheFolder::path_for(std::string_view key) const { return path_ / sha256_of(key); }
 
 std::uint64_t CacheFolder::bound() const {
   std::error_code ignored;
   return bound_ != node::Settings::share_of_drive
              ? bound_
-             : fs::space(nearest_existing(), ignored).capacity / 2;
+             : fs::space(nearest_existing(path_), ignored).capacity / 2;
 }
 
 std::vector<File> CacheFolder::files() const {
@@ -139,10 +138,7 @@ CacheEntry CacheFolder::admit(const fs::path& path,
   if (!node::is_within(node::Quota::cache_entries, locked.get()))
     throw system_failure(path_.string(), "keep another object open", EMFILE);
   std::vector<File> idle = files();
-  std::error_code ignored;
-  const fs::space_info space = fs::space(path_, ignored);
-  const std::uint64_t headroom = std::min({max_headroom, space.capacity / 50, space.available});
-  const std::uint64_t room = std::min(bound(), on_disk(idle) + (space.available - headroom));
+  const std::uint64_t room = std::min(bound(), on_disk(idle) + space_to_fill(path_));
 
   // An entry that is in use may yet be filled.
   std::uint64_t total = CacheEntry::file_size_for(description.size);

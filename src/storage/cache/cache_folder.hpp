@@ -10,6 +10,11 @@
 
 namespace headrace::storage::cache {
 
+/// The device that a file is on, or will be on.
+std::uint64_t drive_for(const std::filesystem::path& path);
+/// How many more bytes a cache may write in a folder. Some of the free space is left for others.
+std::uint64_t space_to_fill(const std::filesystem::path& folder);
+
 /// The folder of the node's cache, which keeps its entries within a bound on their total size.
 /// Any thread of any process may use it.
 class CacheFolder {
@@ -26,8 +31,6 @@ class CacheFolder {
 
   /// The path of the entry for a key. The name is a digest, so it reveals nothing of the key.
   std::filesystem::path path_for(std::string_view key) const;
-  /// The device that the folder is on, or will be on.
-  std::uint64_t drive() const;
   std::uint64_t bound() const;
   /// The entries' files, the least recently used first.
   std::vector<File> files() const;
@@ -41,7 +44,6 @@ class CacheFolder {
   std::vector<File> prune(std::uint64_t size) const;
 
  private:
-  std::filesystem::path nearest_existing() const;
   Descriptor lock() const;
 
   const std::filesystem::path path_;

@@ -1,4 +1,4 @@
-// LocalCopy: the Store::local of an object in the node's cache.
+// LocalCopy: the Store::local of an object in a CacheEntry.
 #pragma once
 
 #include <functional>
@@ -26,6 +26,7 @@ class LocalCopy final : public Store, public PageCache {
 
   PageCache* page_cache() override { return this; }
   bool is_cached(Extent extent) override { return file_->page_cache()->is_cached(extent); }
+  void fill(Extent extent) override { file_->page_cache()->fill(extent); }
   std::optional<Reason> bypass_refusal() override { return file_->uncached_refusal(); }
   void bypass(const Access& access) override;
 

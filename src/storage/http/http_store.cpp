@@ -2,6 +2,9 @@
 
 #include <cstring>
 
+#include "format/packed/packed.hpp"
+#include "format/safetensors/checksums.hpp"
+#include "format/sniff.hpp"
 #include "storage/backend.hpp"
 #include "storage/http/failures.hpp"
 #include "storage/http/web_url.hpp"
@@ -79,6 +82,16 @@ Error changed_error(const std::string& name, std::string_view evidence) {
       ErrorCause::changed};
 }
 
+// Whether a file begins with a checksum of a header that holds the checksums of all its data.
+// Another program may carry Headrace's checksums into a file with new data, but not their layout.
+bool begins_with_checksum(std::string_view start) {
+  namespace safetensors = format::safetensors;
+  const std::uint64_t data_start =
+      safetensors::length_prefix_size + format::integer_at<std::uint64_t>(start, 0);
+  return format::packed::looks_packed(start) ||
+         (safetensors::has_own_key_layout(start) && data_start % safetensors::data_alignment == 0);
+}
+
 class HttpBackend final : public Backend {
  public:
   explicit HttpBackend(std::shared_ptr<Network> network) : network_(std::move(network)) {}
@@ -113,6 +126,9 @@ HttpStore::HttpStore(RetryingClient client) : UrlStore(std::move(client)) {
   if (needs_validator() && validator_.is_recent) wait_for_date_to_pass();
   if (needs_validator() && validator_.strength == Strength::none) download_whole();
   traits_.version = make_version();
+  is_cacheable_ = is_immutable() || relies_on(Strength::tag) ||
+                  (relies_on(Strength::dated_tag) &&
+                   (prefix_.size() == traits_.size || begins_with_checksum(prefix_)));
 }
 
 HttpStore::HttpStore(RetryingClient client, std::uint64_t size) : UrlStore(std::move(client)) {
@@ -128,6 +144,7 @@ void HttpStore::read_prefix() {
                        .check = [this](auto&, const Reply& head) { check_first_reply(head); },
                        .accepted_status = empty});
   first_origin_ = WebUrl(reply.url).origin();
+  linked_tag_ = reply.header("x-linked-etag");
   prefix_ = reply.status == empty ? "" : std::move(reply.text);
   traits_.size = prefix_.size();
   if (reply.status != empty && !is_whole(reply)) {
@@ -176,7 +193,7 @@ void HttpStore::download_whole() {
 
 std::string HttpStore::make_version() const {
   if (is_immutable()) return "immutable";
-  if (validator_.has_strong_tag()) return validator_.tag;
+  if (validator_.has_strong_tag()) return validator_.tag + validator_.digest;
   if (spool_) return fmt::format("{:08x}", spool_->crc());
   const std::uint32_t crc = crc32c(std::as_bytes(std::span(prefix_)));
   if (prefix_.size() == traits_.size) return fmt::format("{:08x}", crc);
@@ -280,7 +297,8 @@ void HttpStore::read(std::uint64_t offset, std::span<std::byte> out) {
   if (known == out.size()) return;
   const auto rest = out.subspan(known);
   client_.perform(request_for(offset + known, rest));
-  if (relies_on(Strength::date)) await(std::bind_front(&HttpStore::compare_prefix, this));
+  if (relies_on(Strength::date) || relies_on(Strength::dated_tag))
+    await(std::bind_front(&HttpStore::compare_prefix, this));
   const std::lock_guard lock(mutex_);
   if (offset + known == prefix_.size() && offset + out.size() <= max_prefix_size) {
     prefix_.append(reinterpret_cast<const char*>(rest.data()), rest.size());
@@ -293,19 +311,28 @@ std::string HttpStore::known_prefix() const {
 }
 
 std::optional<RemoteStore::CacheKey> HttpStore::cache_key() const {
-  if (!is_cacheable()) return std::nullopt;
+  if (!is_cacheable_) return std::nullopt;
   return CacheKey{client_.target().identity(), relies_on(Strength::dated_tag)};
 }
 
 std::vector<Reason> HttpStore::fallbacks() {
-  const bool misses_cache = !is_cacheable() && !client_.network().settings().cache_dir.empty();
+  const bool misses_cache = !is_cacheable_ && !client_.network().settings().cache_dir.empty();
   if (!misses_cache && !spool_) return {};
+  if (relies_on(Strength::dated_tag)) {
+    return {{"unversioned",
+             fmt::format("The server's ETag for {} follows only the file's date and size, which a "
+                         "change can keep, so the file is not cached.",
+                         traits_.name),
+             "Serve a file that Headrace saved or packed, or have the server send a Repr-Digest "
+             "header or an ETag that is a hash of the content."}};
+  }
   return {{"unversioned",
            fmt::format("The server gives {} no ETag that shows whether its bytes have changed, so "
                        "it is {}.",
                        traits_.name,
                        spool_ ? "downloaded whole in one request, and not cached" : "not cached"),
-           "Have the server send a strong ETag, and give the file its real date."}};
+           "Have the server send a strong ETag that is a hash of the content, or a Repr-Digest "
+           "header."}};
 }
 
 }  // namespace headrace::storage::http

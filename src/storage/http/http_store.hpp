@@ -54,8 +54,11 @@ class HttpStore : public UrlStore {
   void start(const Access& access, Completion done) override;
   std::vector<Reason> fallbacks() override;
 
+  /// An object whose ETag is made of a date has a key only if its prefix fixes all its bytes.
   std::optional<CacheKey> cache_key() const override;
   std::string known_prefix() const override;
+  /// The header X-Linked-Etag, in which the hub gives the hash of a file. May be empty.
+  const std::string& linked_tag() const { return linked_tag_; }
 
  private:
   using Strength = Validator::Strength;
@@ -64,7 +67,6 @@ class HttpStore : public UrlStore {
   bool relies_on(Strength strength) const {
     return !is_immutable() && validator_.strength == strength;
   }
-  bool is_cacheable() const { return is_immutable() || validator_.has_strong_tag(); }
 
   void read_prefix();
   void wait_for_date_to_pass();
@@ -79,7 +81,9 @@ class HttpStore : public UrlStore {
   bool is_other_version(const Reply& reply) const;
 
   std::string first_origin_;  // of the first reply, after redirects
+  std::string linked_tag_;
   Validator validator_;
+  bool is_cacheable_ = is_immutable();
   std::optional<Spool> spool_;
   std::atomic<unsigned> running_reads_ = 0;
   mutable std::mutex mutex_;  // guards prefix_

@@ -251,8 +251,9 @@ class RetryingCall final : public HttpCall, public std::enable_shared_from_this<
       fail_protocol(fmt::format("the server redirects to {}, which is less safe",
                                 next.host.empty() ? scheme + "://" : next.origin()));
     }
-    if (const auto commit = reply.headers.find("x-repo-commit"); commit != reply.headers.end()) {
-      passed_headers_.insert(*commit);
+    for (const char* name : {"x-repo-commit", "x-linked-etag"}) {
+      if (const auto header = reply.headers.find(name); header != reply.headers.end())
+        passed_headers_.insert(*header);
     }
     visit(reply.redirect);
   }

@@ -1,4 +1,5 @@
-// A validator is what HTTP offers to tell the versions of an object apart: its ETag and its date.
+// A validator is what HTTP offers to tell the versions of an object apart: its ETag, its date
+// and its digest.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +20,7 @@ struct Validator {
     none,       ///< Nothing: there is none, or its date does not follow changes.
     date,       ///< The date is the same. There is no ETag, or only a weak one.
     dated_tag,  ///< A strong ETag is the same, but it may be made of date and size, as nginx's is.
-    tag,        ///< A strong ETag is the same, so the bytes are too.
+    tag,        ///< A digest or another strong ETag is the same, so the bytes are too.
   };
 
   Validator() = default;
@@ -32,6 +33,7 @@ struct Validator {
 
   std::string tag;
   std::string modified;
+  std::string digest;  ///< The header Repr-Digest. It is kept only if the ETag does not suffice.
   Strength strength = Strength::none;
   /// The validator rests on a date whose second has not ended, so the next change may keep it.
   bool is_recent = false;

@@ -17,6 +17,12 @@ struct HubAddress {
   /// The path on the hub's server of an API call for this revision, such as "tree".
   std::string api_path(std::string_view call) const;
 
+  /// `path` without trailing slashes.
+  std::string folder() const { return path.substr(0, path.find_last_not_of('/') + 1); }
+  /// Whether reading adds files to the hub's cache. A dataset is streamed, since it may be larger
+  /// than any drive and that cache has no bound.
+  bool fills_hub_cache() const { return kind != "datasets/"; }
+
   Location location;
   std::string name;  ///< The redacted location.
   std::string kind;  ///< "datasets/" or "spaces/". Empty for a model.

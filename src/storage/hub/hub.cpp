@@ -5,6 +5,7 @@
 #include "storage/http/failures.hpp"
 #include "storage/http/http_store.hpp"
 #include "storage/hub/hub_cache.hpp"
+#include "storage/hub/hub_download.hpp"
 #include "storage/hub/hub_settings.hpp"
 #include "util/error.hpp"
 
@@ -107,16 +108,25 @@ std::string HubBackend::find_commit(const HubAddress& address) const {
 
 Location HubBackend::resolve(const Location& location) {
   const HubAddress address(location);
+  const std::string commit = find_commit(address);
+  if (commit != address.revision && !is_hub_offline()) save_ref(address, commit);
   return Location::from_text(fmt::format("{}://{}{}@{}/{}", hub_scheme.name, address.kind,
-                                         address.repository, find_commit(address), address.path));
+                                         address.repository, commit, address.path));
 }
 
 std::unique_ptr<Store> HubBackend::open(const Location& file, Opening /*opening*/) {
   check_names_object(file);
   const HubAddress address(resolve(file));
-  const auto downloaded = cached_file(address);
+  auto downloaded = cached_file(address);
   http::RetryingClient client = client_for(address, address.resolve_path(address.path));
-  if (!downloaded) return std::make_unique<http::HttpStore>(std::move(client));
+  if (!downloaded) {
+    auto object = std::make_unique<http::HttpStore>(client);
+    downloaded = reuse_blob(address, *object);
+    // The node's cache, if there is one, keeps the object instead.
+    const bool fills = address.fills_hub_cache() && context_.network->settings().cache_dir.empty();
+    if (!downloaded && !fills) return object;
+    if (!downloaded) return with_hub_cache(std::move(object), address, context_);
+  }
   return open_hub_file(std::move(client),
                        context_.local->open(Location::local(*downloaded), Opening::immutable));
 }

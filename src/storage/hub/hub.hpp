@@ -12,8 +12,8 @@ namespace headrace::storage::hub {
 
 extern const Scheme hub_scheme;
 
-/// Read-only. It reads the hub's variables at each call, and prefers files that huggingface_hub has
-/// downloaded.
+/// Read-only. It reads the hub's variables at each call, prefers the files in the hub's cache, and
+/// adds to that cache what it downloads.
 class HubBackend final : public Backend {
  public:
   explicit HubBackend(BackendContext context) : context_(std::move(context)) {}

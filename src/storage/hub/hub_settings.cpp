@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cctype>
 #include <ctime>
 
 #include "node/system.hpp"
@@ -24,14 +25,30 @@ bool is_on(std::initializer_list<const char*> names) {
   return parse_flag(node::environment_variable(names)).value_or(false);
 }
 
+// Replaces $NAME and ${NAME}, as huggingface_hub does. A variable that is not set stays as it is.
+std::string with_variables_expanded(std::string text) {
+  for (std::size_t at = 0; (at = text.find('$', at)) != std::string::npos;) {
+    const bool has_braces = text[at + 1] == '{';
+    const std::size_t begin = at + (has_braces ? 2 : 1);
+    std::size_t end = begin;
+    while (std::isalnum(static_cast<unsigned char>(text[end])) != 0 || text[end] == '_') ++end;
+    const std::string value = node::environment_variable({text.substr(begin, end - begin).c_str()});
+    const bool is_replaced = !value.empty() && (!has_braces || text[end] == '}');
+    if (is_replaced) text.replace(at, end - at + (has_braces ? 1 : 0), value);
+    at += is_replaced ? value.size() : 1;
+  }
+  return text;
+}
+
 fs::path path_from(std::initializer_list<const char*> names, const fs::path& usual) {
   const std::string given = node::environment_variable(names);
-  return given.empty() ? usual : expand_home(fs::path(given));
+  std::error_code ignored;
+  return fs::absolute(with_variables_expanded(expand_home(given.empty() ? usual : fs::path(given))),
+                      ignored);
 }
 
 fs::path home_folder() {
-  const fs::path caches =
-      path_from({"XDG_CACHE_HOME"}, fs::path(node::environment_variable({"HOME"})) / ".cache");
+  const fs::path caches = path_from({"XDG_CACHE_HOME"}, "~/.cache");
   return path_from({"HF_HOME"}, caches / "huggingface");
 }
 

@@ -50,16 +50,11 @@ void add_page(std::vector<std::string>& paths, const http::Reply& reply, const H
   }
 }
 
-std::string without_trailing_slashes(std::string path) {
-  while (path.ends_with('/')) path.pop_back();
-  return path;
-}
-
 }  // namespace
 
 std::optional<HubBackend::Paths> HubBackend::list_tree(const HubAddress& address,
                                                        ListDepth depth) const {
-  const std::string folder = without_trailing_slashes(address.path);
+  const std::string folder = address.folder();
   const std::string tree =
       address.api_path("tree") + (folder.empty() ? "" : "/" + percent_encoded(folder));
   Paths paths;
@@ -107,21 +102,21 @@ std::optional<HubBackend::Paths> HubBackend::list_siblings(const HubAddress& add
 
 std::optional<HubBackend::Paths> HubBackend::paths_of(const HubAddress& address, ListDepth depth) {
   if (is_hub_offline()) {
-    auto paths = cached_listing(address);
+    auto paths = cached_listing(address, depth);
     if (paths || depth == ListDepth::children) return paths;
     fail(ErrorKind::argument,
          "{}: HF_HUB_OFFLINE is set, and the hub's cache has no listing to show that it holds "
          "every file; run 'hf download' on the repository, or give the folder in {}",
          address.name, hub_cache_folder().string());
   }
-  const std::string key =
-      fmt::format("{}{}/{} {}", hub_endpoint(), address.api_path("tree"),
-                  without_trailing_slashes(address.path), depth == ListDepth::recursive);
+  const std::string key = fmt::format("{}{}/{} {}", hub_endpoint(), address.api_path("tree"),
+                                      address.folder(), depth == ListDepth::recursive);
   LatestListing& latest = latest_.get();
   std::unique_lock lock(latest.mutex);
   if (latest.key == key) return latest.paths;
   lock.unlock();
   auto paths = list_tree(address, depth);
+  if (paths && address.fills_hub_cache()) save_listing(address, depth, *paths);
   lock.lock();
   latest.key = paths ? key : "";
   return latest.paths = std::move(paths);
