@@ -4,6 +4,7 @@
 
 #include "dataset/record_file.hpp"
 #include "format/raw_content.hpp"
+#include "format/raw_text.hpp"
 #include "model/shard.hpp"
 #include "util/error.hpp"
 #include "util/text.hpp"
@@ -90,13 +91,14 @@ void refuse_if(std::optional<std::string_view> content, const FileProbe& file) {
 format::RawLayout find_raw_layout(const FileProbe& file, const Location& location,
                                   const DatasetOptions& options, storage::Backend& storage) {
   const std::uint64_t header = options.cut->header;
-  if (const auto llmc = format::parse_llmc_header(file)) {
-    if (header > 0 && header < llmc->header) {
-      fail(ErrorKind::format, "{}: has llm.c's header of {} bytes, not one of {}; give no header",
-           file.name, llmc->header, header);
+  const auto llmc = format::parse_llmc_header(file);
+  if (const auto own = llmc ? llmc : format::parse_idx_header(file)) {
+    const std::string_view source = llmc ? "its llm.c header" : "its IDX header";
+    if (header > 0 && header < own->header) {
+      fail(ErrorKind::format, "{}: has {} of {} bytes, not one of {}; give no header", file.name,
+           source, own->header, header);
     }
-    return {agreed_dtype(llmc->dtype, "its llm.c header", file, options),
-            std::max(header, llmc->header)};
+    return {agreed_dtype(own->dtype, source, file, options), std::max(header, own->header)};
   }
   if (belongs_to_zarr_array(location, storage))
     refuse_if("a part of a Zarr array; save the array as .npy", file);
@@ -105,8 +107,7 @@ format::RawLayout find_raw_layout(const FileProbe& file, const Location& locatio
   const DType dtype = indexed ? agreed_dtype(*indexed, "its Megatron index", file, options)
                               : given_dtype(file, options);
   // Skip the check for text if the shard is only a header, which may be text.
-  if (file.size != header)
-    refuse_if(format::unwanted_text(file, std::max(1U, bit_width(dtype) / 8)), file);
+  if (file.size != header) refuse_if(format::unwanted_text(file, dtype), file);
   return {dtype, header};
 }
 

@@ -16,6 +16,8 @@ namespace headrace::dataset {
 namespace {
 
 constexpr std::string_view digits = "0123456789";
+constexpr std::string_view word_characters =
+    "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
 constexpr std::size_t npos = std::string_view::npos;
 
 // The longest runs of the given characters, as views into the text.
@@ -48,12 +50,48 @@ unsigned split_words_in(std::string_view name) {
   return words;
 }
 
-// Numbered names: they are equal up to one number, and have the same letters between it and the
-// extension.
-struct Series {
+// The text without its hexadecimal words of at least `length` characters, which may be hashes.
+std::string without_hashes(std::string_view text, std::size_t length) {
+  std::string rest;
+  const char* from = text.data();
+  for (const std::string_view word : runs_of(word_characters, text)) {
+    if (word.size() < length || word.find_first_not_of("0123456789abcdefABCDEF") != npos) continue;
+    rest.append(from, word.data());
+    from = word.data() + word.size();
+  }
+  return rest.append(from, text.data() + text.size());
+}
+
+// A name, split at one of its numbers.
+struct NumberedName {
   std::string_view before;
-  std::string_view after;  // taken from one of the names
-  std::size_t width = 0;   // 0 unless the numbers have leading zeros
+  std::string_view run;
+  std::string_view after;
+  std::uint64_t number = 0;
+
+  std::string_view suffix() const { return after.substr(0, after.find('.')); }
+
+  bool has_hash() const {
+    return std::ranges::any_of(runs_of(word_characters, suffix()), [](std::string_view word) {
+      return word.size() >= 4 && word.find_first_of(digits) != npos &&
+             word.find_first_not_of(digits) != npos;
+    });
+  }
+};
+
+// Names that one number tells apart.
+struct Series {
+  explicit Series(std::span<const NumberedName> names)
+      : before(names[0].before), after(names[0].after) {
+    for (const NumberedName& name : names) {
+      numbers.insert(name.number);
+      if (name.run.size() > 1 && name.run.starts_with('0')) width = name.run.size();
+    }
+  }
+
+  std::string_view before;  // this and `after` are taken from one of the names
+  std::string_view after;
+  std::size_t width = 0;  // 0 unless the numbers have leading zeros
   std::set<std::uint64_t> numbers;
 
   std::string name_of(std::uint64_t number) const {
@@ -81,26 +119,51 @@ struct Series {
   }
 };
 
-std::map<std::string, Series> find_series(std::span<const std::string> names) {
-  std::map<std::string, Series> all;
+using NameGroups = std::map<std::string, std::vector<NumberedName>>;
+
+// Groups the names that are equal, apart from a hash, up to one of their numbers.
+NameGroups group_by_start(std::span<const std::string> names) {
+  NameGroups groups;
   for (const std::string_view name : names) {
     for (const std::string_view run : runs_of(digits, name)) {
       const auto number = parse_number<std::uint32_t>(run);
-      if (!number) continue;
       const auto at = static_cast<std::size_t>(run.data() - name.data());
-      const Series first{name.substr(0, at), name.substr(at + run.size())};
-      std::string key = std::string(first.before) + '\0';
-      std::ranges::copy_if(first.after.substr(0, first.after.find('.')), std::back_inserter(key),
-                           [](char c) { return digits.find(c) == npos; });
-      Series& series = all.try_emplace(key, first).first->second;
-      series.numbers.insert(*number);
-      if (run.size() > 1 && run.starts_with('0')) series.width = run.size();
+      const std::string_view after = name.substr(at + run.size());
+      // Digits that run on into a hexadecimal word are part of a hash.
+      if (!number || matches_glob("[a-f][0-9a-f][0-9a-f]*", after)) continue;
+      groups[without_hashes(name.substr(0, at), 6)].push_back(
+          {name.substr(0, at), run, after, *number});
     }
   }
-  return all;
+  return groups;
 }
 
-std::optional<std::string> first_missing(
+// Splits a group into names that also have the same letters between the number and the extension.
+NameGroups group_by_letters(std::span<const NumberedName> names) {
+  NameGroups groups;
+  for (const NumberedName& name : names) {
+    std::string letters = without_hashes(name.suffix(), 4);
+    std::erase_if(letters, [](char c) { return digits.find(c) != npos; });
+    groups[std::string(name.before) + '\0' + letters].push_back(name);
+  }
+  return groups;
+}
+
+// Whether a group is one series, although its names may differ in a hash or a label. Each number
+// must occur once, and must look like a counter, which those of "gpt2_web" and "gpt4_books" do not.
+bool is_one_series(std::span<const NumberedName> names) {
+  const Series series(names);
+  const auto ends_word = [](const NumberedName& name) {
+    return name.after.find_first_of(word_characters) != 0;
+  };
+  if (series.numbers.size() < names.size() || !std::ranges::all_of(names, ends_word)) return false;
+  if (series.total()) return true;
+  if (std::ranges::any_of(names, [&](auto& name) { return name.before != series.before; }))
+    return series.width > 2 && *series.numbers.begin() <= 1;
+  return series.width > 0 || std::ranges::any_of(names, &NumberedName::has_hash);
+}
+
+std::optional<std::uint64_t> first_missing(
     const Series& series, const std::function<bool(const std::string&)>& is_selected) {
   constexpr std::uint64_t max_tried = 100;  // names tried in one gap, which a glob may make wide
   const auto total = series.total();
@@ -116,11 +179,40 @@ std::optional<std::string> first_missing(
   for (const std::uint64_t bound : bounds) {
     for (std::uint64_t number = expected; number < std::min(bound, expected + max_tried);
          ++number) {
-      if (is_selected(series.name_of(number))) return series.name_of(number);
+      if (is_selected(series.name_of(number))) return number;
     }
     expected = bound + 1;
   }
   return std::nullopt;
+}
+
+// `own` with an asterisk for each word, such as a hash, that another of the names lacks.
+std::string shared_words(std::string_view own, std::span<const NumberedName> names,
+                         std::string_view NumberedName::* part) {
+  std::string text(own);
+  const std::vector<std::string_view> words = runs_of(word_characters, own);
+  for (std::size_t i = words.size(); i-- > 0;) {
+    if (words[i].size() > 1 &&
+        std::ranges::any_of(names, [&](auto& name) { return (name.*part).find(words[i]) == npos; }))
+      text.replace(static_cast<std::size_t>(words[i].data() - own.data()), words[i].size(), "*");
+  }
+  return text;
+}
+
+void check_series(std::string_view location, std::span<const NumberedName> names,
+                  const std::function<bool(const std::string&)>& is_selected) {
+  Series series(names);
+  const auto missing = first_missing(series, is_selected);
+  if (!missing) return;
+  const std::string before = shared_words(series.before, names, &NumberedName::before);
+  const std::string after = shared_words(series.after, names, &NumberedName::after);
+  series.before = before;
+  series.after = after;
+  throw Error(ErrorKind::not_found,
+              fmt::format("{}: the numbered shard {} is missing; download it, or give a list of "
+                          "the files if the gap is meant",
+                          location, quote(series.name_of(*missing))),
+              ENOENT);
 }
 
 }  // namespace
@@ -149,14 +241,13 @@ void check_one_split(std::string_view location, std::span<const std::string> nam
 
 void check_no_gaps(std::string_view location, std::span<const std::string> names,
                    const std::function<bool(const std::string&)>& is_selected) {
-  for (const auto& [key, series] : find_series(names)) {
-    const auto missing = first_missing(series, is_selected);
-    if (!missing) continue;
-    throw Error(ErrorKind::not_found,
-                fmt::format("{}: the numbered shard {} is missing; download it, or give a list of "
-                            "the files if the gap is meant",
-                            location, quote(*missing)),
-                ENOENT);
+  for (const auto& [start, group] : group_by_start(names)) {
+    if (is_one_series(group)) {
+      check_series(location, group, is_selected);
+      continue;
+    }
+    for (const auto& [letters, alike] : group_by_letters(group))
+      check_series(location, alike, is_selected);
   }
 }
 

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <span>
 #include <string>
 
 #include "format/packed/packed.hpp"
+#include "format/raw_text.hpp"
 #include "format/sniff.hpp"
 #include "format/token_headers.hpp"
 #include "util/arithmetic.hpp"
@@ -21,19 +23,8 @@ bool has_at(std::string_view bytes, std::size_t offset, std::string_view wanted)
   return offset <= bytes.size() && bytes.substr(offset).starts_with(wanted);
 }
 
-std::string last_bytes(const FileProbe& file, std::uint64_t max_size) {
-  const std::uint64_t size = std::min(max_size, file.size);
-  if (file.size == file.start.size()) return std::string(file.start.substr(file.size - size));
-  return file.read({file.size - size, size});
-}
-
 bool begins_and_ends_with(const FileProbe& file, std::string_view magic) {
   return file.start.starts_with(magic) && last_bytes(file, magic.size()) == magic;
-}
-
-// MATLAB puts a user block before HDF5's own signature, so it is recognized by that.
-bool is_hdf5(const FileProbe& file) {
-  return file.start.starts_with("\x89HDF\r\n\x1a\n") || file.start.starts_with("MATLAB 7.3 MAT");
 }
 
 // An Arrow stream begins with a continuation mark, the length of the schema, and the offset of the
@@ -101,6 +92,9 @@ struct Signature {
 };
 
 constexpr std::string_view arrow = "an Arrow or Feather file; save its column as .npy";
+constexpr std::string_view hdf5 = "an HDF5 file; save its dataset as .npy";
+constexpr std::string_view netcdf = "a NetCDF file; save its variable as .npy";
+constexpr std::string_view tiff = "a TIFF image; decode it first";
 constexpr std::string_view damaged_npy = "a .npy file whose first bytes are damaged";
 
 constexpr std::array signatures{
@@ -122,110 +116,77 @@ constexpr std::array signatures{
     Signature{0, "\x89PNG\r\n\x1a\n", "a PNG image; decode it first"},
     Signature{6, "JFIF\0"sv, "a JPEG image; decode it first"},
     Signature{6, "Exif\0\0"sv, "a JPEG image; decode it first"},
+    Signature{0, "GIF87a", "a GIF image; decode it first"},
+    Signature{0, "GIF89a", "a GIF image; decode it first"},
+    Signature{8, "WEBPVP8", "a WebP image; decode it first"},
+    Signature{0, "OggS\0\x02"sv, "Ogg audio; decode it first"},
+    Signature{0, "%PDF-", "a PDF document; extract and tokenize its text"},
+    Signature{0, "Rar!\x1a\x07", "a RAR archive; extract it first"},
+    Signature{4, "sNaPpY", "compressed with Snappy; decompress it first"},
+    Signature{0, "Obj\x01", "an Avro file; save its records as .npy"},
+    Signature{0, "\x0a\x23\xd7\xce", "a RecordIO file; save its records as .npy"},
     Signature{0, "fLaC\0\0\0\x22"sv, "FLAC audio; decode it first"},
     Signature{10, "{'descr':", damaged_npy},
     Signature{12, "{'descr':", damaged_npy},
 };
 
-bool is_printable(unsigned char c) { return (c >= ' ' && c <= '~') || (c >= '\t' && c <= '\r'); }
+// Formats that can keep raw records after their header.
+constexpr std::array header_signatures{
+    Signature{0, "\x89HDF\r\n\x1a\n", hdf5},
+    Signature{0, "MATLAB 7.3 MAT", hdf5},  // this user block precedes HDF5's own signature
+    Signature{0, "MATLAB 5.0 MAT", "a MATLAB file; save its array as .npy"},
+    Signature{8, "WAVE", "WAV audio; give the size of its header, or save its samples as .npy"},
+    Signature{8, "AIFF", "AIFF audio; save its samples as .npy"},
+    Signature{0, "NIST_1A\n", "SPHERE audio; save its samples as .npy"},
+    Signature{0, "CDF\x01", netcdf},
+    Signature{0, "CDF\x02", netcdf},
+    Signature{0, "CDF\x05", netcdf},
+    Signature{0, "SIMPLE  =", "a FITS file; save its array as .npy"},
+    Signature{0, "NRRD000", "an NRRD file; save its array as .npy"},
+    Signature{128, "DICM", "a DICOM file; save its pixels as .npy"},
+    Signature{0, "II*\0"sv, tiff},
+    Signature{0, "MM\0*"sv, tiff},
+};
 
-// Whether the bytes are UTF-8, or nearly all ASCII as Latin-1 text is, with no control codes. They
-// may begin and end within a character.
-bool is_text(std::string_view bytes) {
-  std::size_t stray = 0;
-  unsigned continuations = 0;
-  for (std::size_t i = 0; i < bytes.size(); ++i) {
-    const auto c = static_cast<unsigned char>(bytes[i]);
-    if (c < 0x80 && !is_printable(c)) return false;
-    const auto ones = static_cast<unsigned>(std::countl_one(c));
-    if (ones == 1 && continuations > 0) {
-      --continuations;
-      continue;
-    }
-    const bool was_cut_off = i < 3 && bytes.size() == sniff_size;
-    if (continuations > 0 || ones > 4 || (ones == 1 && !was_cut_off)) ++stray;
-    continuations = ones >= 2 && ones <= 4 ? ones - 1 : 0;
+// The 348-byte header of NIfTI begins with its own size and ends with the magic number.
+bool is_nifti(const FileProbe& file) {
+  return integer_at<std::uint32_t>(file.start, 0) == 348 && has_at(file.start, 344, "n+1\0"sv);
+}
+
+// A .fbin or .u8bin file of vectors begins with its numbers of rows and columns.
+bool is_counted_matrix(const FileProbe& file) {
+  const std::uint64_t rows = integer_at<std::uint32_t>(file.start, 0);
+  const std::uint64_t columns = integer_at<std::uint32_t>(file.start, 4);
+  if (file.size < KiB || rows < 2 || columns < 2 || (file.size - 8) % (rows * columns) != 0)
+    return false;
+  const std::uint64_t width = (file.size - 8) / (rows * columns);
+  return width == 1 || width == 2 || width == 4;
+}
+
+std::optional<std::string_view> find_signature(std::span<const Signature> all,
+                                               const FileProbe& file) {
+  for (const Signature& each : all) {
+    if (has_at(file.start, each.offset, each.bytes)) return each.format;
   }
-  return stray * 20 <= bytes.size();
-}
-
-bool is_utf16_text(std::string_view start) {
-  if (!is_utf16(start) || start.size() < 12) return false;
-  const std::size_t low = start[0] == '\xff' ? 0 : 1;
-  for (std::size_t i = 2; i + 1 < start.size(); i += 2) {
-    if (!is_printable(static_cast<unsigned char>(start[i + low])) || start[i + 1 - low] != '\0')
-      return false;
-  }
-  return true;
-}
-
-// Numbers that are equal or close can all consist of printable bytes. Their most significant bytes
-// are then the same, which in text holds only for separators.
-bool are_close_numbers(std::string_view start, std::size_t width) {
-  std::string tops;
-  for (std::size_t i = width - 1; i < start.size(); i += width) tops += start[i];
-  if (tops.size() < 2 || tops.find_first_of(" ,\t\n") != std::string::npos) return false;
-  const auto [lowest, highest] = std::ranges::minmax(tops);
-  return highest - lowest <= 1;
-}
-
-bool is_named_as_text(std::string_view name) {
-  const std::string lower = lower_case(name);
-  return std::ranges::any_of(std::array{".html", ".htm", ".xml", ".txt", ".json", ".jsonl"},
-                             [&](const char* ending) { return lower.ends_with(ending); });
-}
-
-bool is_error_message(const FileProbe& file) {
-  if (!is_text(file.start)) return false;
-  if (file.size <= 64 * KiB && trim(file.start).starts_with("{\"")) return true;
-  const std::string text = lower_case(file.start);
-  return file.size <= KiB &&
-         std::ranges::any_of(
-             std::array{"error", "not found", "denied", "forbidden", "unauthorized", "invalid",
-                        "restricted", "expired", "unavailable", "too many requests", "rate limit",
-                        "bad request", "gateway", "timeout"},
-             [&](const char* word) { return text.find(word) != std::string::npos; });
+  return std::nullopt;
 }
 
 }  // namespace
 
 std::optional<std::string_view> container_format(const FileProbe& file, bool skips_header) {
-  for (const Signature& each : signatures) {
-    if (has_at(file.start, each.offset, each.bytes)) return each.format;
-  }
-  if (!skips_header && is_hdf5(file)) return "an HDF5 file; save its dataset as .npy";
-  if (!skips_header && file.start.starts_with("RIFF") && has_at(file.start, 8, "WAVE"))
-    return "WAV audio; give the size of its header, or save its samples as .npy";
+  if (const auto format = find_signature(signatures, file)) return format;
   if (begins_and_ends_with(file, "FEA1") || is_arrow_stream(file)) return arrow;
   if (begins_and_ends_with(file, "PAR1")) return "a Parquet file; save its column as .npy";
   if (is_gzip(file)) return "compressed with gzip; decompress it first";
   if (is_blosc(file)) return "compressed with Blosc, as a Zarr chunk is; save the array as .npy";
   if (is_tfrecord(file)) return "a TFRecord file; save its records as .npy";
   if (is_pickle(file)) return "a Python pickle, which is never opened; save its records as .npy";
-  if (!skips_header && is_sample_table(file))
-    return "an MDS shard or a LitData chunk; save its samples as .npy";
-  return std::nullopt;
-}
-
-std::optional<std::string_view> unwanted_text(const FileProbe& file, std::size_t width) {
-  constexpr std::uint64_t shortest_text = 6;  // fewer bytes are too often printable by chance
-  constexpr std::uint64_t largest_error_page = MiB;
-  const bool may_be_corpus = width == 1;
-  const bool is_corpus = may_be_corpus && is_named_as_text(file.name);
-  const bool is_page =
-      is_web_page(file.start) && !is_corpus && (!may_be_corpus || file.size <= largest_error_page);
-  if (is_page || is_lfs_pointer(file.start)) return foreign_format(file.start);
-  if (is_corpus || file.size < shortest_text) return std::nullopt;
-  // The end is looked at too, since raw records may follow a header of text.
-  const bool is_unwanted = may_be_corpus
-                               ? is_error_message(file)
-                               : is_utf16_text(file.start) ||
-                                     (is_text(file.start) && !are_close_numbers(file.start, width));
-  if (!is_unwanted || !(is_utf16(file.start) || is_text(last_bytes(file, sniff_size))))
-    return std::nullopt;
-  return may_be_corpus ? "text that looks like a server's error; download it again, or name it "
-                         ".txt if it is a corpus"
-                       : "text, such as a server's error; download it again, or tokenize it";
+  if (skips_header) return std::nullopt;
+  if (is_sample_table(file)) return "an MDS shard or a LitData chunk; save its samples as .npy";
+  if (is_nifti(file)) return "a NIfTI file; save its array as .npy";
+  if (is_counted_matrix(file))
+    return "a matrix after its two dimensions, as .fbin files are; give a header of 8 bytes";
+  return find_signature(header_signatures, file);
 }
 
 bool begins_as_tensors(std::string_view start) {

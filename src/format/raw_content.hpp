@@ -15,10 +15,6 @@ namespace headrace::format {
 /// `skips_header`, formats that can keep raw records after a header are not reported.
 std::optional<std::string_view> container_format(const FileProbe& file, bool skips_header);
 
-/// What the file is, if it is text that cannot be meant as elements of `width` bytes. Single bytes
-/// may be a corpus of text, so for those only the remains of a failed download are reported.
-std::optional<std::string_view> unwanted_text(const FileProbe& file, std::size_t width);
-
 /// Whether a file begins with a safetensors header, which may be cut short, or is a packed file.
 bool begins_as_tensors(std::string_view start);
 

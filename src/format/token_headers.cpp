@@ -1,10 +1,24 @@
 #include "format/token_headers.hpp"
 
+#include <algorithm>
 #include <array>
+#include <vector>
 
+#include "util/arithmetic.hpp"
 #include "util/error.hpp"
 
 namespace headrace::format {
+namespace {
+
+void check_counted_size(const FileProbe& file, std::uint64_t size, std::string_view header) {
+  if (file.size < size) fail_truncated(file.name, file.size, size - file.size, true);
+  if (file.size > size) {
+    fail(ErrorKind::format, "{}: has {} stray bytes after the elements that its {} header counts",
+         file.name, file.size - size, header);
+  }
+}
+
+}  // namespace
 
 std::optional<RawLayout> parse_llmc_header(const FileProbe& file) {
   constexpr std::uint64_t header = 1024;
@@ -18,14 +32,37 @@ std::optional<RawLayout> parse_llmc_header(const FileProbe& file) {
 
   const DType dtype = is_gpt2 ? DType::u16 : DType::u32;
   const std::uint64_t tokens = integer_at<std::uint32_t>(file.start, 8);
-  const std::uint64_t size = header + tokens * bit_width(dtype) / 8;
-  if (file.size < size) fail_truncated(file.name, file.size, size - file.size, true);
-  if (file.size > size) {
-    fail(ErrorKind::format,
-         "{}: has {} stray bytes after the {} tokens that its llm.c header counts", file.name,
-         file.size - size, tokens);
-  }
+  check_counted_size(file, header + tokens * bit_width(dtype) / 8, "llm.c");
   return RawLayout{dtype, header};
+}
+
+// An IDX header holds two zero bytes, a dtype code, the number of dimensions, and then each
+// dimension as a big-endian U32.
+std::optional<RawLayout> parse_idx_header(const FileProbe& file) {
+  constexpr unsigned first_code = 8;
+  constexpr std::array<std::uint64_t, 7> widths{1, 1, 0, 2, 4, 4, 8};
+  const unsigned code = integer_at<std::uint8_t>(file.start, 2) - first_code;
+  const unsigned rank = integer_at<std::uint8_t>(file.start, 3);
+  const std::uint64_t header = 4 + 4UL * rank;
+  if (integer_at<std::uint16_t>(file.start, 0) != 0 || code >= widths.size() || rank == 0 ||
+      header > file.start.size()) {
+    return std::nullopt;
+  }
+  std::vector<std::uint64_t> shape;
+  for (std::size_t at = 4; at < header; at += 4)
+    shape.push_back(__builtin_bswap32(integer_at<std::uint32_t>(file.start, at)));
+  const std::uint64_t bytes = checked_product(shape, widths.at(code)).value_or(0);
+  // Tokens can begin with such a magic number. So unless the size is right, the dimensions must be
+  // too small to be chance.
+  const bool is_small = std::ranges::max(shape) < (rank == 1 ? 1U << 17U : 1U << 24U);
+  if (bytes == 0 || (bytes != file.size - header && !(is_small && bytes < 1UL << 40U)))
+    return std::nullopt;
+  if (widths.at(code) > 1) {
+    fail(ErrorKind::format, "{}: is an IDX file of big-endian numbers; save its array as .npy",
+         file.name);
+  }
+  check_counted_size(file, header + bytes, "IDX");
+  return RawLayout{code == 0 ? DType::u8 : DType::i8, header};
 }
 
 // A Megatron index holds its magic number, a version, a dtype code, the counts of sequences and of

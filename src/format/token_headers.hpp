@@ -1,4 +1,4 @@
-// What llm.c's header and Megatron's index say about a file of tokens.
+// What llm.c's header, an IDX header and Megatron's index say about a file of raw records.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +21,10 @@ struct RawLayout {
 /// Unset unless the file begins with llm.c's header. Throws unless it holds the tokens that the
 /// header counts.
 std::optional<RawLayout> parse_llmc_header(const FileProbe& file);
+
+/// Unset unless the file begins with an IDX header, as MNIST's files do. Throws unless the file
+/// holds the elements that the header counts, and those are single bytes.
+std::optional<RawLayout> parse_idx_header(const FileProbe& file);
 
 /// The dtype of the .bin file `tokens`. Unset unless `index` is Megatron's. Throws if `tokens` is
 /// shorter than the index says.

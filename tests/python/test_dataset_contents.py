@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import pickle
+import re
 import struct
 import tarfile
 import wave
@@ -58,7 +59,25 @@ def megatron_index(code, tokens):
     return b"MMIDIDX\0\0" + struct.pack("<QBQQiqqq", 1, code, 1, 2, len(tokens), 0, 0, 1)
 
 
+def idx(array, code=8):
+    return struct.pack(f">HBB{array.ndim}I", 0, code, array.ndim, *array.shape) + array.tobytes()
+
+
+IMAGES = TOKENS.view("u1").reshape(8, 32, 32)
+
 OTHER_CONTENT = [
+    ("text", "Accès refusé".encode("latin-1")),
+    ("text", "Доступ запрещён всем".encode("cp1251")),
+    ("text", b"\x1b[31mERROR\x1b[0m the job has failed\n" * 30),
+    ("big-endian", idx(TOKENS.astype(">i4"), 12)),
+    ("IDX header says that it holds U8", idx(IMAGES)),
+    ("truncated", idx(IMAGES)[:-2]),
+    ("stray bytes", idx(IMAGES) * 2),
+    ("header of 8 bytes", struct.pack("<2I", 64, 32) + RAW),
+    ("NetCDF", b"CDF\x01" + RAW),
+    ("TIFF", b"II*\0" + RAW),
+    ("NIfTI", struct.pack("<I340x", 348) + b"n+1\0" + RAW),
+    ("DICOM", bytes(128) + b"DICM" + RAW),
     ("text", b'{"error": "not found"}'),
     ("text", b"Entry not found\n"),
     ("text", "Accès refusé à ce dépôt.".encode()),
@@ -117,6 +136,9 @@ def test_other_content_is_named(tmp_path, monkeypatch, cause, content):
         b"FEA1",
         b'{"a": 1}',
         b"\xff\xfe",
+        b"\xff\xfe\0\0",
+        b"\0\0\x08\x01",
+        b"\0\0\x08\x03",
         b"\xff\xff\xff\xff",
         bytes(600),
         b"a header of text\n" * 40,
@@ -136,6 +158,70 @@ def test_numbers_whose_bytes_are_all_printable_are_read(tmp_path, values):
     assert values.tobytes().decode().isprintable()
     values.tofile(tmp_path / "a.bin")
     assert (read(tmp_path, stored_dtype=values.dtype) == values).all()
+
+
+SENTENCES = {
+    "Où est passé l'été ? Déjà à côté, près du café.\n": "latin-1 cp850 mac-roman cp500",
+    "Съешь ещё этих мягких булок, да выпей чаю.\r\n": "cp1251 koi8-r cp866 utf-16-le",
+    "Καλημέρα σε όλο τον κόσμο. ": "iso8859-7 utf-16-le",
+    "これはトークンではなく、日本語の文章です。": "shift-jis euc-jp iso2022-jp utf-16-le",
+    "这不是词元，而是一段文本。": "gbk utf-16-le",  # noqa: RUF001
+    "이것은 토큰이 아니라 글입니다. ": "euc-kr utf-16-le",
+}
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+@pytest.mark.parametrize(("sentence", "encodings"), SENTENCES.items(), ids=SENTENCES.values())
+def test_text_is_refused_in_any_encoding(tmp_path, sentence, encodings, dtype):
+    for encoding in [*encodings.split(), "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-be"]:
+        for repeats in (7, 999):
+            (tmp_path / f"{encoding}.bin").write_bytes((sentence * repeats).encode(encoding))
+            with pytest.raises(headrace.FormatError, match="is text"):
+                read(tmp_path / f"{encoding}.bin", stored_dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", ["u2", "u4"])
+def test_real_tokens_are_not_taken_for_text(tmp_path, dtype):
+    random, arrays = numpy.random.default_rng(1), []
+    for vocabulary in (65, 512, 32_000, 50_257, 65_535 if dtype == "u2" else 200_000):
+        for size in (8, 30, 100, 3000) * 4:
+            zipf = vocabulary ** random.random(size) - 1
+            arrays += [zipf, vocabulary - 1 - zipf, random.integers(0, vocabulary, size)]
+    for sentence in SENTENCES:
+        arrays.append(list(sentence.encode() * 30))  # a byte-level tokenizer
+    arrays += [numpy.full(999, 50_256), random.integers(50_300, 50_304, 999)]
+    contents = [numpy.array(each).astype(dtype).tobytes() for each in arrays]
+    paths = [tmp_path / f"{number}.bin" for number in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(content)
+    assert read(paths, stored_dtype=numpy.dtype(dtype)).tobytes() == b"".join(contents)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_floats_of_a_few_values_are_not_taken_for_text(tmp_path, dtype):
+    values = numpy.random.default_rng(0).choice([0.1, 0.9, -0.3], 999).astype(dtype)
+    values.tofile(tmp_path / "a.bin")
+    assert (read(tmp_path, stored_dtype=values.dtype) == values).all()
+
+
+def test_utf16_without_a_mark_is_byte_level_tokens_unless_it_is_named_as_text(tmp_path):
+    for name in ("a.bin", "a.txt"):
+        (tmp_path / name).write_bytes("To be, or not to be".encode("utf-16-le"))
+    assert read(tmp_path / "a.bin").tolist() == list(b"To be, or not to be")
+    with pytest.raises(headrace.FormatError, match="is text"):
+        read(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize("array", [IMAGES, IMAGES[0, 0]], ids=["images", "labels"])
+def test_idx_files_are_read_without_their_header(tmp_path, array):
+    (tmp_path / "train-idx-ubyte").write_bytes(idx(array))
+    for given in [
+        {"stored_dtype": "uint8"},
+        {"stored_dtype": "uint8", "header": 4 + 4 * array.ndim},
+        {"stored_dtype": None, "dtype": "float32"},
+    ]:
+        got = read(tmp_path, record_shape=array.shape[1:], **given)
+        assert got.tolist() == array.ravel().tolist()
 
 
 def test_bytes_may_be_a_corpus_but_not_a_servers_error(tmp_path):
@@ -265,6 +351,12 @@ def test_a_folder_that_mixes_splits_is_refused(tmp_path, names, glob):
         ("s_000.bin s_001.bin s_050.bin", "s_*.bin", "s_002.bin"),
         ("s_02000_v2.bin s_02002_v2.bin", "", "s_02001_v2.bin"),
         ("p-0-0.bin p-0-1.bin p-1-0.bin p-3-0.bin", "", "p-2-0.bin"),
+        ("s_00000_9f8e.bin s_00001_1234.bin s_00003_face.bin", "", "s_00002_*.bin"),
+        ("s0-x7Kq9Z.bin s1-Pw3mmA.bin s3-qRsTuv.bin", "*.bin", "s2-*.bin"),
+        ("a1b2c3d4_000.bin 12345678_001.bin ffe0ab99_003.bin", "", "*_002.bin"),
+        ("s_0_ab12.bin s_0_9f8e.bin s_1_77c1.bin s_3_0c0d.bin", "", "s_2_*.bin"),
+        ("d-0-of-3-a1b2c3.bin d-2-of-3-0f9e8d.bin", "", "d-1-of-3-*.bin"),
+        ("d-0-of-3-a1b2c3.bin d-1-of-3-775533.bin", "", "d-2-of-3-*.bin"),
         ("p0/a.bin p2/a.bin", "*/a.bin", "p1/a.bin"),
         ("d-00000-of-00003.bin d-00001-of-00003.bin", "", "d-00002-of-00003.bin"),
         ("d-00001-of-00003.bin d-00002-of-00003.bin", "", "d-00003-of-00003.bin"),
@@ -273,7 +365,7 @@ def test_a_folder_that_mixes_splits_is_refused(tmp_path, names, glob):
 )
 def test_a_gap_in_numbered_shards_is_named(tmp_path, names, glob, missing):
     paths = write_shards(tmp_path, names)
-    with pytest.raises(FileNotFoundError, match=f"shard '{missing}' is missing"):
+    with pytest.raises(FileNotFoundError, match=re.escape(f"shard '{missing}' is missing")):
         read(tmp_path / glob)
     assert len(read(paths)) == len(paths)
 
@@ -286,6 +378,11 @@ def test_a_gap_in_numbered_shards_is_named(tmp_path, names, glob, missing):
         ("s_005.bin s_006.bin", ""),
         ("s0.bin s2.bin s4.bin", "s[024].bin"),
         ("2019.bin 2021.bin", ""),
+        ("gpt2_web.bin gpt4_books.bin", ""),
+        ("0a3f.bin 1a5f.bin 3a9f.bin", ""),
+        ("s_000001_105.bin s_000002_107.bin s_000003_108.bin", ""),
+        ("d-0-of-3-a1b2c3.bin d-1-of-3-775533.bin d-2-of-3-ffeedd.bin", ""),
+        ("a1b2c3d4_000.bin 12345678_001.bin ffe0ab99_002.bin", ""),
         ("2024-01-01.bin 2024-01-02.bin 2024-01-05.bin 2024-03-01.bin", ""),
         ("at_000000.bin at_004096.bin at_008192.bin", ""),
         ("p-0-0.bin p-0-1.bin p-1-0.bin p-2-0.bin p-2-1.bin", ""),
