@@ -1,17 +1,18 @@
 """Measures what a shuffle costs in accuracy and in speed, on records that are sorted by class.
 
-A small MLP is trained for one epoch under each order and seed. All the models train side by side,
-and those of one seed start from the same weights.
+A small MLP is trained for one epoch under each order, seed and number of classes. All the models
+train side by side, and those of one seed start from the same weights.
 """
 
 import argparse
+import itertools
 import json
-import os
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -21,93 +22,145 @@ import headrace
 
 from .. import page_cache
 from ..tables import table
+from .shards import RECORD, Shards, write_shards
 
 FEATURES, HIDDEN, SHARDS, TEST_RECORDS = 128, 256, 10, 100_000
 SEPARATION = 3.1  # the length of a class's mean, in standard deviations of the noise
 PERMUTATION, VERSION_1, DEFAULT = "a true permutation", "version 1 states", "the default"
+ORDERS = (PERMUTATION, VERSION_1, DEFAULT)
 
 
-class SortedData:
-    """Shards of float32 records: features, then the label, then random padding."""
+def shuffled(
+    order: str, files: list[str], record_bytes: int, batch: int, device: str, seed: int = 0
+) -> headrace.Dataset:
+    data = headrace.Dataset(files, batch, device=device, shuffle=True, seed=seed)
+    if order == VERSION_1:
+        state = data.state_dict()
+        block = max(1, min(4_000_000 // record_bytes, state["records"] // 1024))
+        window = min(128_000_000 // record_bytes, state["records"])
+        old = {"version": 1, "shuffle": 1, "block_records": block, "window_records": window}
+        data.load_state_dict(state | old)
+    return data
 
-    def __init__(self, folder: Path, gigabytes: float, arguments: argparse.Namespace) -> None:
-        self.device, self.classes = arguments.device, arguments.classes
-        self.record_bytes = arguments.record_bytes
-        self.records = int(gigabytes * 1e9) // self.record_bytes
-        torch.manual_seed(0)
-        means = torch.randn(self.classes, FEATURES, device=self.device)
-        self._means = SEPARATION * torch.nn.functional.normalize(means)
-        numbers = torch.arange(self.records, device=self.device)
-        self.rows = self._draw(numbers * self.classes // self.records)
-        self.test = self._draw(torch.arange(TEST_RECORDS, device=self.device) % self.classes)
-        self.files = [str(folder / f"{number}.npy") for number in range(SHARDS)]
-        for path, rows in zip(self.files, self.rows.chunk(SHARDS), strict=True):
-            padded = torch.rand(len(rows), self.record_bytes // 4, device=self.device)
-            padded[:, : FEATURES + 1] = rows
-            with open(path, "wb") as file:
-                numpy.save(file, padded.cpu().numpy())
-                os.fsync(file.fileno())
 
-    def _draw(self, labels: torch.Tensor) -> torch.Tensor:
-        features = self._means[labels] + torch.randn(len(labels), FEATURES, device=self.device)
-        return torch.cat([features, labels[:, None]], 1)
+def record_numbers(
+    folder: Path, records: int, arguments: argparse.Namespace
+) -> dict[tuple[str, int], torch.Tensor]:
+    """The numbers of the records in each order and for each seed.
 
-    def batches(self, order: str, size: int, seed: int = 0) -> Iterator[torch.Tensor]:
+    A dataset of full-size records, in a sparse file, decides the order. A dataset of the records'
+    numbers then takes over that order through the first dataset's state.
+    """
+    sparse, numbered = [str(folder / "sparse.npy")], [str(folder / "numbers.npy")]
+    numpy.lib.format.open_memmap(sparse[0], "w+", "u1", (records, arguments.record_bytes))
+    numpy.save(numbered[0], numpy.arange(records))
+
+    def numbers(run: tuple[str, int]) -> torch.Tensor:
+        order, seed = run
         if order == PERMUTATION:
-            numbers = torch.as_tensor(numpy.random.default_rng(seed).permutation(self.records))
-            return (self.rows[each] for each in torch.split(numbers.to(self.device), size))
-        data = headrace.Dataset(self.files, size, device=self.device, shuffle=True, seed=seed)
-        if order == VERSION_1:
-            block = max(1, min(4_000_000 // self.record_bytes, self.records // 1024))
-            old = {"version": 1, "shuffle": 1, "block_records": block}
-            data.load_state_dict(data.state_dict() | old)
-        return iter(data)
+            return torch.as_tensor(numpy.random.default_rng(seed).permutation(records))
+        state = shuffled(order, sparse, arguments.record_bytes, 1, "cpu", seed).state_dict()
+        data = headrace.Dataset(numbered, 1 << 16, device="cpu", shuffle=True, seed=seed)
+        data.load_state_dict(state | {"contents_checksum": data.state_dict()["contents_checksum"]})
+        return torch.cat(list(data))
+
+    runs = list(itertools.product(ORDERS, range(arguments.seeds)))
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(runs, threads.map(numbers, runs), strict=True))
 
 
-def train(data: SortedData, runs: list[tuple[str, int]], size: int) -> list[tuple[float, float]]:
-    """For each order and seed, the mean number of classes in a batch and the accuracy in %."""
+def sorted_samples(classes: int, count: int, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Features and labels. The means of the classes are the same in every call."""
+    means = torch.randn(classes, FEATURES, generator=torch.Generator().manual_seed(0)).to(device)
+    labels = torch.arange(count, device=device) * classes // count
+    features = SEPARATION * torch.nn.functional.normalize(means)[labels]
+    return features + torch.randn_like(features), labels
 
-    def layer(inputs: int, outputs: int) -> list[torch.Tensor]:
-        generators = [torch.Generator().manual_seed(seed) for _, seed in runs]
-        weights = torch.stack([torch.randn(inputs, outputs, generator=each) for each in generators])
-        biases = torch.zeros(len(runs), 1, outputs)
-        return [each.to(data.device).requires_grad_() for each in (weights / inputs**0.5, biases)]
 
-    def logits(rows: torch.Tensor) -> torch.Tensor:
-        hidden = torch.baddbmm(first[1], rows[..., :FEATURES], first[0]).relu()
-        return torch.baddbmm(second[1], hidden, second[0])
+class Models:
+    """One MLP for each number of classes and seed. Outputs beyond a model's classes are masked."""
 
-    first, second = layer(FEATURES, HIDDEN), layer(HIDDEN, data.classes)
-    optimizer = torch.optim.Adam(first + second, lr=1e-3, fused=True)
-    classes, steps = torch.zeros(len(runs), device=data.device), data.records // size
-    loaders = [data.batches(order, size, seed) for order, seed in runs]
-    for _ in range(steps):
-        rows = torch.stack([next(loader)[:, : FEATURES + 1] for loader in loaders])
-        labels = rows[..., FEATURES].long()
-        classes += 1 + labels.sort().values.diff().count_nonzero(1)
-        loss = torch.nn.functional.cross_entropy(logits(rows).flatten(0, 1), labels.flatten())
-        optimizer.zero_grad()
-        torch.autograd.backward(loss * len(runs))
-        optimizer.step()
+    def __init__(self, runs: list[tuple[int, int]], device: str) -> None:
+        def layer(inputs: int, outputs: int) -> list[torch.Tensor]:
+            weights = [torch.randn(inputs, outputs, generator=each) for each in generators]
+            return [torch.stack(weights) / inputs**0.5, torch.zeros(len(runs), 1, outputs)]
+
+        generators = [torch.Generator().manual_seed(1 + seed) for _, seed in runs]
+        parameters = layer(FEATURES, HIDDEN) + layer(HIDDEN, max(runs)[0])
+        for biases, (classes, _) in zip(parameters[3], runs, strict=True):
+            biases[:, classes:] = -1e9
+        self.parameters = [each.to(device).requires_grad_() for each in parameters]
+        self._optimizer = torch.optim.Adam(self.parameters, lr=1e-3, fused=True)
+
+    def logits(self, features: torch.Tensor) -> torch.Tensor:
+        first, first_biases, second, second_biases = self.parameters
+        hidden = torch.baddbmm(first_biases, features, first).relu()
+        return torch.baddbmm(second_biases, hidden, second)
+
+    def step(self, features: torch.Tensor, labels: torch.Tensor) -> None:
+        logits = self.logits(features).flatten(0, 1)
+        loss = torch.nn.functional.cross_entropy(logits, labels.flatten())
+        self._optimizer.zero_grad()
+        torch.autograd.backward(loss * len(labels))
+        self._optimizer.step()
+
+
+def quality_rows(
+    folder: Path, records: int, arguments: argparse.Namespace
+) -> Iterator[tuple[int, str, str, str]]:
+    def samples(count: int) -> Iterator[torch.Tensor]:
+        drawn = [sorted_samples(classes, count, device) for classes in arguments.classes]
+        return map(torch.stack, zip(*drawn, strict=True))
+
+    device, steps = arguments.device, records // arguments.batch
+    orders = record_numbers(folder, records, arguments)
+    runs = list(itertools.product(arguments.classes, orders))
+    models = Models([(classes, seed) for classes, (_, seed) in runs], device)
+    kinds = torch.tensor([[arguments.classes.index(each)] for each, _ in runs], device=device)
+    numbers = torch.stack([each.to(device) for each in orders.values()])
+    numbers = numbers[:, : steps * arguments.batch].repeat(len(arguments.classes), 1)
+
+    features, labels = samples(records)
+    labels = labels[kinds, numbers].unflatten(1, (steps, -1))
+    for step, batch in enumerate(numbers.unflatten(1, (steps, -1)).unbind(1)):
+        models.step(features[kinds, batch], labels[:, step])
+    in_batch = (1 + labels.sort().values.diff().count_nonzero(2)).float().mean(1)
+
+    features, labels = samples(TEST_RECORDS)
     with torch.no_grad():
         hits = [
-            logits(rows.expand(len(runs), -1, -1)).argmax(2) == rows[:, FEATURES]
-            for rows in torch.split(data.test, 10_000)
+            models.logits(features[kinds, batch]).argmax(2) == labels[kinds, batch]
+            for batch in torch.arange(TEST_RECORDS, device=device).chunk(20)
         ]
     accuracy = torch.cat(hits, 1).float().mean(1) * 100
-    return list(zip((classes / steps).tolist(), accuracy.tolist(), strict=True))
+    for (classes, order), counts, figures in zip(
+        itertools.product(arguments.classes, ORDERS),
+        in_batch.view(-1, arguments.seeds),
+        accuracy.view(-1, arguments.seeds),
+        strict=True,
+    ):
+        yield classes, order, f"{counts.mean():.1f}", spread(figures.tolist())
 
 
-def rate(data: SortedData, order: str, is_cached: bool) -> float:
+def rate(shards: Shards, order: str, is_cached: bool, device: str) -> float:
     """GB/s of one epoch in batches of 16 MiB, from making the dataset until the device is idle."""
-    (page_cache.fill if is_cached else page_cache.drop)(data.files)
+    (page_cache.fill if is_cached else page_cache.drop)(shards.files)
     start = time.perf_counter()
-    batches = data.batches(order, (16 << 20) // data.record_bytes)
-    labels = int(sum(batch[:, FEATURES].long().sum() for batch in batches))
+    batches = shuffled(order, shards.files, RECORD, (16 << 20) // RECORD, device)
+    total = torch.stack([batch.view(torch.int64).sum() for batch in batches]).sum().cpu()
     seconds = time.perf_counter() - start
-    if labels != int(data.rows[:, FEATURES].long().sum()):
-        raise ValueError("the dataset delivered wrong records")
-    return float(data.records * data.record_bytes / seconds / 1e9)
+    shards.check(total)
+    return shards.bytes / seconds / 1e9
+
+
+def rate_rows(shards: Shards, arguments: argparse.Namespace) -> Iterator[tuple[str, str, str]]:
+    rate(shards.first(1), DEFAULT, True, arguments.device)  # starts the engine
+    for is_cached in (True, False):
+        rates: dict[str, list[float]] = {VERSION_1: [], DEFAULT: []}
+        for order in [*rates] * arguments.repeats:
+            rates[order].append(rate(shards, order, is_cached, arguments.device))
+        for order, figures in rates.items():
+            yield order, "cached" if is_cached else "cold", spread(figures)
 
 
 def logged(*row: object) -> tuple[object, ...]:
@@ -119,44 +172,34 @@ def spread(figures: list[float]) -> str:
     return f"{statistics.mean(figures):.2f} ({min(figures):.2f} to {max(figures):.2f})"
 
 
-def quality_rows(data: SortedData, seeds: int, batch: int) -> Iterator[tuple[str, str, str]]:
-    orders = (PERMUTATION, VERSION_1, DEFAULT)
-    page_cache.fill(data.files)
-    results = train(data, [(order, seed) for order in orders for seed in range(seeds)], batch)
-    for number, order in enumerate(orders):
-        classes, accuracy = zip(*results[number * seeds : (number + 1) * seeds], strict=True)
-        yield order, f"{statistics.mean(classes):.1f}", spread(list(accuracy))
-
-
-def rate_rows(data: SortedData, repeats: int) -> Iterator[tuple[str, str, str]]:
-    for is_cached in (True, False):
-        rates: dict[str, list[float]] = {VERSION_1: [], DEFAULT: []}
-        for order in [*rates] * repeats:
-            rates[order].append(rate(data, order, is_cached))
-        for order, figures in rates.items():
-            yield order, "cached" if is_cached else "cold", spread(figures)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.feeding.quality", description=__doc__)
     parser.add_argument("--folder", default="/var/tmp", help="on the drive to measure")
     parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--gigabytes", nargs="+", type=float, default=[1.5, 15])
-    parser.add_argument("--record-bytes", type=int, default=4096, help="at least 516")
-    parser.add_argument("--classes", type=int, default=100)
+    parser.add_argument("--gigabytes", nargs="*", type=float, default=[1.5, 15], help="to train on")
+    parser.add_argument(
+        "--record-bytes", type=int, default=RECORD, help="of the records to train on"
+    )
+    parser.add_argument("--classes", nargs="+", type=int, default=[100, 1000])
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--repeats", type=int, default=3, help="of each rate, at the last size")
+    parser.add_argument("--rate-gigabytes", type=float, default=4, help="to read for each rate")
+    parser.add_argument("--repeats", type=int, default=2, help="of each rate")
     arguments = parser.parse_args()
+    torch.manual_seed(0)
+    torch.set_float32_matmul_precision("high")
     qualities, rates = [], []
-    for gigabytes in arguments.gigabytes:
-        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            data = SortedData(Path(folder), gigabytes, arguments)
-            for row in quality_rows(data, arguments.seeds, arguments.batch):
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
+        for gigabytes in arguments.gigabytes:
+            records = int(gigabytes * 1e9) // arguments.record_bytes
+            for row in quality_rows(Path(name), records, arguments):
                 qualities.append(logged(gigabytes, *row))
-            if gigabytes == arguments.gigabytes[-1] and arguments.repeats:
-                rates = [logged(gigabytes, *row) for row in rate_rows(data, arguments.repeats)]
-    print(table(["GB", "order", "classes in a batch", "accuracy, %: mean (range)"], qualities))
+        if arguments.repeats:
+            gigabytes = arguments.rate_gigabytes
+            shards = write_shards(Path(name), SHARDS, int(gigabytes * 1e9) // RECORD // SHARDS)
+            rates = [logged(gigabytes, *each) for each in rate_rows(shards, arguments)]
+    columns = ["GB", "classes", "order", "classes in a batch", "accuracy, %: mean (range)"]
+    print(table(columns, qualities))
     print("", table(["GB", "order", "shards", "GB/s: mean (range)"], rates), sep="\n")
 
 

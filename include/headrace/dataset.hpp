@@ -61,13 +61,14 @@ struct DatasetOptions {
   /// Conversions by field name, which override `conversion`.
   std::map<std::string, Conversion> conversions;
 
-  /// The most bytes of neighbouring records that stay together when they are shuffled. Unset means
-  /// 320 KB, or what a loaded state used.
+  /// The size of a block, whose neighbouring records are read together when they are shuffled.
+  /// Unset means a 1,200th of a window, up to 320 KB, or what a loaded state used.
   std::optional<std::uint64_t> shuffle_block_bytes;
-  /// The size of a shuffle window, whose blocks' records are permuted together.
-  std::uint64_t shuffle_window_bytes = 128'000'000;
-  /// The most bytes on the device for records that are read ahead. Unset means 512 MiB, or more
-  /// where batches or windows are large.
+  /// The size of a shuffle window, whose blocks' records are permuted together. Unset means 256
+  /// MiB, or what a loaded state used.
+  std::optional<std::uint64_t> shuffle_window_bytes;
+  /// The most bytes on the device for records that are read ahead. Unset means 512 MiB or three
+  /// windows, or more where batches are large.
   std::optional<std::uint64_t> memory_budget;
 
   /// `verify`, `require`, `engine` and `allocator` are as in LoadOptions.
@@ -120,7 +121,7 @@ class Dataset {
   /// Ends the pass, and frees its memory, threads and files. `state_dict` keeps its position.
   void stop();
 
-  // The next five methods stop a running pass.
+  // The next six methods stop a running pass.
 
   /// Moves to where the next pass begins, as `next` does after `stop`: a state that was just
   /// loaded, the next epoch if the last batch was taken, or else the start of this epoch.
@@ -132,6 +133,11 @@ class Dataset {
   /// Makes this dataset one of several copies that divide the rank's batches. Each pass then starts
   /// a new epoch, whether or not the last one finished.
   void set_worker(std::uint64_t worker, std::uint64_t workers);
+  /// Moves to the position that the workers have reached together. `start` is their state before
+  /// they divided the batches. `workers` has each one's state, which is empty if that worker took
+  /// no batch. Worker `next` would give the next batch.
+  void follow_workers(const DatasetState& start, const std::vector<DatasetState>& workers,
+                      std::uint64_t next);
   void load_state_dict(const DatasetState& state);
 
   DatasetState state_dict() const;

@@ -85,6 +85,7 @@ void bind_dataset(nb::module_& module) {
       .def("rewind", &Dataset::rewind, releases_gil)
       .def("set_group", &Dataset::set_group, releases_gil)
       .def("set_worker", &Dataset::set_worker, releases_gil)
+      .def("follow_workers", &Dataset::follow_workers, releases_gil)
       .def("load_state_dict", &Dataset::load_state_dict, releases_gil)
       .def("state_dict", &Dataset::state_dict)
       .def("report", &Dataset::report);

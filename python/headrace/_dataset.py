@@ -3,7 +3,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from . import _frameworks, _native
-from ._arguments import Source, Verify, count_of, make_request, size_of
+from ._arguments import FrameworkName, Route, Source, Verify, count_of, make_request, size_of
 from ._dataset_arguments import (
     batch_range,
     flag_of,
@@ -59,7 +59,7 @@ class Dataset:
         device: As for `load`. The same holds for `framework`, `verify`, `require` and `engine`.
         shuffle: Fills each window with blocks from all over the shards, and mixes its records.
         seed: Determines the shuffle, together with the epoch. It must be equal on every rank.
-        rank: This and `world_size` default to those of torch.distributed's group when a loop
+        rank: This and `world_size` default to those of PyTorch's or JAX's group when a loop
             starts, or else to RANK and WORLD_SIZE in the environment.
         drop_last: Leaves out a last batch that would be short.
         dtype: The batches' dtype. This and the next three may be dicts, keyed by field name.
@@ -67,14 +67,15 @@ class Dataset:
         std: The divisor that is applied after `mean`.
         channel_axis: An axis of a record. None means the only one with that many channels.
         record_shape: Cuts raw files, and .npy files of one dimension, into records.
-        stored_dtype: What raw files hold. None means what an llm.c header or a Megatron index
-            says, or else `dtype`.
+        stored_dtype: What raw files hold. None means what an llm.c or IDX header or a Megatron
+            index says, or else `dtype`.
         header: The bytes to skip in each raw file.
         overlap: How much of its first dimension a record shares with the next.
         drop_partial: Leaves out what follows a file's last whole record.
-        shuffle_block_bytes: The most bytes of neighbouring records that a shuffle keeps together.
-            None means 320 KB, or what a loaded state used.
+        shuffle_block_bytes: The size of a block, whose neighbouring records are read together.
+            None means a 1,200th of a window, up to 320 KB, or what a loaded state used.
         shuffle_window_bytes: The size of a window, whose blocks' records are permuted together.
+            None means 256 MiB, or what a loaded state used.
         memory_budget: The most bytes on the device for records that are read ahead.
         stream: The consumer's stream. None means the one that is current as each batch is taken.
     """
@@ -87,7 +88,7 @@ class Dataset:
         batch_size: int | tuple[int, int],
         *,
         device: object = None,
-        framework: str = "pt",
+        framework: FrameworkName = "pt",
         shuffle: bool = False,
         seed: int = 0,
         rank: int | None = None,
@@ -103,10 +104,10 @@ class Dataset:
         overlap: int = 0,
         drop_partial: bool = False,
         shuffle_block_bytes: int | str | None = None,
-        shuffle_window_bytes: int | str = "128MB",
+        shuffle_window_bytes: int | str | None = None,
         memory_budget: int | str | None = None,
         verify: Verify = "auto",
-        require: str | None = None,
+        require: Route | None = None,
         stream: object = None,
         engine: Engine | None = None,
     ) -> None:
@@ -121,7 +122,8 @@ class Dataset:
             options.world_size = count_of(world_size, "world_size")
         if shuffle_block_bytes is not None:
             options.shuffle_block_bytes = size_of(shuffle_block_bytes, "shuffle_block_bytes")
-        options.shuffle_window_bytes = size_of(shuffle_window_bytes, "shuffle_window_bytes")
+        if shuffle_window_bytes is not None:
+            options.shuffle_window_bytes = size_of(shuffle_window_bytes, "shuffle_window_bytes")
         if memory_budget is not None:
             options.memory_budget = size_of(memory_budget, "memory_budget")
         set_cut(options, record_shape, stored_dtype, header, overlap, drop_partial)
@@ -136,58 +138,46 @@ class Dataset:
         self._names = self._native.names()
         self._stream = stream
         self._has_length = options.largest_batch == min_batch
-        self._pass: object = None
         self._processes.check_caller()
-        self._update()
+        self._processes.update()
         warn_about(self.report)
 
     def __len__(self) -> int:
         """The number of batches in an epoch, which is equal on every rank."""
         if not self._has_length:
             raise TypeError("with a range of batch sizes, the number of batches is not known")
-        self._update()
+        self._processes.update()
         return self._native.batches()
 
     def __bool__(self) -> bool:
-        self._update()
+        self._processes.update()
         return self._native.batches() > 0
 
     def __iter__(self) -> Iterator[Any]:
         """Ends any other pass. The new one starts when its first batch is asked for: where a state
         was just loaded, or else at the start of the epoch."""
         self._processes.check_caller()
-        self._rewind()
+        self._processes.rewind()
         return self._batches()
 
     def _batches(self) -> Iterator[Any]:
-        self._rewind()
-        own = self._pass = object()
+        processes = self._processes
+        own = processes.start_pass()
         adapter, is_array = self._adapter, self._names == [""]
         try:
-            while self._pass is own:
+            while processes.running is own:
                 with adapter.on_stream(self._stream) as handle:
-                    batch = self._native.next(handle)
-                self._processes.publish_progress()
+                    batch = processes.next(handle)
                 if not batch:
                     return
                 if not adapter.allocates:
                     batch = list(map(adapter.adopt, batch))
                 yield batch[0] if is_array else dict(zip(self._names, batch, strict=True))
         finally:
-            if self._pass is own:
+            if processes.running is own:
                 self._native.stop()
-                self._pass = None
+                processes.running = None
         raise ArgumentError("this pass was ended by another, by set_epoch or by load_state_dict")
-
-    def _rewind(self) -> None:
-        self._pass = None
-        self._update()
-        self._native.rewind()
-
-    def _update(self) -> None:
-        """Refreshes the rank and worker, unless a pass is running: it keeps those it began with."""
-        if self._pass is None:
-            self._processes.update()
 
     @property
     def epoch(self) -> int:
@@ -200,22 +190,19 @@ class Dataset:
 
     def set_epoch(self, epoch: int) -> None:
         """Setting the epoch of a state that was just loaded keeps the place in it."""
-        self._update()
+        self._processes.update()
         self._native.set_epoch(count_of(epoch, "epoch"))
-        self._processes.forget_progress()
-        self._pass = None
+        self._processes.note_choice(keeps_epoch=True)
 
     def state_dict(self) -> dict[str, int]:
         """The position after the last batch that was taken. It is equal on every rank."""
-        self._update()
-        return self._native.state_dict()
+        return self._processes.state()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Makes the next pass resume from `state`. Raises if the order or the records differ."""
-        self._update()
+        self._processes.update()
         self._native.load_state_dict(state_of(state))
-        self._processes.forget_progress()
-        self._pass = None
+        self._processes.note_choice(keeps_epoch=False)
 
     @property
     def report(self) -> DatasetReport:

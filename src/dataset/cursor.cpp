@@ -44,6 +44,11 @@ std::uint64_t entry_of(const DatasetState& state, const std::string& key) {
   return found->second;
 }
 
+// The key of an entry that each span of a state has: "end", "end_1", "end_2" and so on.
+std::string span_key(std::string_view name, std::size_t number) {
+  return number == 0 ? std::string(name) : fmt::format("{}_{}", name, number);
+}
+
 [[noreturn]] void fail_other_order(std::string_view differences) {
   fail(ErrorKind::mismatch,
        "the state is of another order of records: {}give the same shards and arguments, or begin "
@@ -57,7 +62,8 @@ Cursor::Cursor(const DatasetConfig& config)
     : config_(&config),
       group_(needs_group(config.options) ? launcher_group() : GroupMember()),
       shuffle_(config.options.shuffle ? Shuffle::stratified : Shuffle::none),
-      default_block_(records_in(default_block_bytes, config.catalog)) {
+      default_block_(records_in(default_block_bytes, config.catalog)),
+      default_window_(records_in(default_window_bytes, config.catalog)) {
   check_world();
 }
 
@@ -86,7 +92,8 @@ OrderConfig Cursor::order_config(std::uint64_t rank) const {
   OrderConfig config{catalog.records(), rank, world_size(), shuffle_};
   if (shuffle_ == Shuffle::none) return config;
   config.seed = options.seed;
-  config.window = records_in(options.shuffle_window_bytes, catalog);
+  config.window = options.shuffle_window_bytes ? records_in(*options.shuffle_window_bytes, catalog)
+                                               : default_window_;
   config.block = options.shuffle_block_bytes ? records_in(*options.shuffle_block_bytes, catalog)
                                              : default_block_;
   config.block = shortened_block(config, options.shuffle_block_bytes.has_value());
@@ -104,27 +111,77 @@ std::uint64_t Cursor::batches() const {
   return align_up(end_of_share(0), config_->batch) / config_->batch;
 }
 
+// What remains to be delivered from `state` on. Throws if a span is not within the rank's share.
+Spans Cursor::spans_in(const DatasetState& state) const {
+  const std::uint64_t size = config_->catalog.records() / world_size();
+  Spans spans;
+  for (std::size_t i = 0; i == 0 || state.contains(span_key("end", i)); ++i) {
+    const std::uint64_t first = entry_of(state, span_key("position", i));
+    const std::uint64_t end = state.contains(span_key("end", i))
+                                  ? state.at(span_key("end", i))
+                                  : end_of_share(std::min(first, size));
+    if (first > end || end > size)
+      fail(ErrorKind::argument, "the state's position {} is past the end of an epoch", first);
+    spans.push_back({entry_of(state, span_key("epoch", i)), first, end});
+  }
+  return spans;
+}
+
+// Narrows the spans to one worker's consecutive batches. The first workers get the leftover
+// batches, because a DataLoader asks them first.
+Spans Cursor::share_of(Spans spans, GroupMember worker) const {
+  const std::uint64_t batch = config_->batch;
+  const auto batches_in = [&](Span span) { return align_up(span.end - span.first, batch) / batch; };
+  std::uint64_t batches = 0;
+  for (const Span& span : spans) batches += batches_in(span);
+  std::uint64_t earlier = 0;
+  for (Span& span : spans) {
+    const Span whole = span;
+    const auto bound = [&](std::uint64_t number) {
+      const std::uint64_t before =
+          batches / worker.count * number + std::min(number, batches % worker.count);
+      return std::min(whole.end, whole.first + (std::max(before, earlier) - earlier) * batch);
+    };
+    span = {whole.epoch, bound(worker.number), bound(worker.number + 1)};
+    earlier += batches_in(whole);
+  }
+  return spans;
+}
+
+// Moves to the first span that holds a batch. The last epoch keeps a span even if that is empty,
+// because the next pass must follow that epoch.
+void Cursor::set_spans(Spans spans) {
+  std::ranges::stable_sort(spans, {}, &Span::epoch);
+  const Span last = spans.back();
+  const std::uint64_t least = config_->options.drop_last ? config_->batch : 1;
+  std::erase_if(spans, [&](const Span& span) { return span.end - span.first < least; });
+  if (spans.empty() || spans.back().epoch != last.epoch)
+    spans.push_back({last.epoch, last.end, last.end});
+  epoch_ = spans[0].epoch;
+  position_ = spans[0].first;
+  end_ = spans[0].end;
+  later_.assign(spans.begin() + 1, spans.end());
+}
+
 EpochPlan Cursor::plan_epoch() {
   const OrderConfig config = order_config(rank());
   rewind();
-  EpochPlan plan{{config, epoch_}, config.world_size, position_, end_of_share(position_)};
-  if (end_) {
-    plan.end = *end_;
-  } else if (worker_) {
-    const std::uint64_t batch = config_->batch;
-    const std::uint64_t batches = align_up(plan.end - plan.first, batch) / batch;
-    // The first workers get the leftover batches, because a DataLoader asks them first.
-    const auto bound = [&, end = plan.end](std::uint64_t worker) {
-      const std::uint64_t before =
-          batches / worker_->count * worker + std::min(worker, batches % worker_->count);
-      return std::min(end, position_ + before * batch);
-    };
-    plan.first = bound(worker_->number);
-    plan.end = bound(worker_->number + 1);
+  if (rest_ == Rest::epoch) end_ = end_of_share(position_);
+  if (worker_ && rest_ != Rest::worker_spans) {
+    set_spans(share_of(spans_in(state()), *worker_));
+    rest_ = Rest::worker_spans;
   }
-  position_ = plan.first;
-  end_ = plan.end;
-  return plan;
+  return {{config, epoch_}, config.world_size, position_, end_};
+}
+
+bool Cursor::start_next_span() {
+  if (later_.empty()) {
+    set_epoch(epoch_ + 1);
+    return false;
+  }
+  set_spans(later_);
+  origin_ = Origin::state;
+  return true;
 }
 
 void Cursor::reach(std::uint64_t position) {
@@ -137,8 +194,10 @@ void Cursor::rewind() {
   // Advance after the last batch, because Lightning takes it and asks for no more. A worker always
   // advances: if a loop is left early only some workers finish, and all must agree on the next
   // epoch.
-  const bool advances = origin_ == Origin::pass && (position_ == end_ || worker_);
-  set_epoch(epoch_ + (advances ? 1 : 0));
+  const bool advances =
+      origin_ == Origin::pass && ((position_ == end_ && later_.empty()) || worker_);
+  const std::uint64_t last_epoch = later_.empty() ? epoch_ : later_.back().epoch;
+  set_epoch(advances ? last_epoch + 1 : epoch_);
 }
 
 void Cursor::set_epoch(std::uint64_t epoch) {
@@ -146,7 +205,8 @@ void Cursor::set_epoch(std::uint64_t epoch) {
   epoch_ = epoch;
   position_ = 0;
   origin_ = Origin::start;
-  end_.reset();
+  rest_ = Rest::epoch;
+  later_.clear();
 }
 
 void Cursor::set_group(GroupMember group) {
@@ -156,10 +216,9 @@ void Cursor::set_group(GroupMember group) {
   next.rank();
   if (next.world_size() != world_size()) {
     next.check_world();
-    if (origin_ == Origin::state && position_ > 0)
+    if (origin_ == Origin::state && (position_ > 0 || rest_ != Rest::epoch))
       fail_other_order(fmt::format("world_size was {} and is {}; ", world_size(), group.count));
     next.rewind();
-    next.end_.reset();
   }
   *this = next;
 }
@@ -172,6 +231,33 @@ void Cursor::set_worker(GroupMember worker) {
   // A pass that ran before the fork belongs to the parent.
   if (!worker_) rewind();
   worker_ = worker;
+}
+
+// The spans are listed from worker `next` on. As many workers then divide them into the same shares
+// again, and give their batches in the same order.
+void Cursor::follow_workers(const DatasetState& start, const std::vector<DatasetState>& workers,
+                            std::uint64_t next) {
+  constexpr std::uint64_t max_lag = 64;  // in epochs; it bounds the size of a state
+  if (workers.empty()) fail(ErrorKind::argument, "there are no workers to follow");
+  std::vector<Spans> shares;
+  std::uint64_t last_epoch = 0;
+  for (const DatasetState& own : workers) {
+    shares.push_back(own.empty() ? share_of(spans_in(start), {shares.size(), workers.size()})
+                                 : spans_in(own));
+    last_epoch = std::max(last_epoch, shares.back().back().epoch);
+  }
+  Spans spans;
+  for (std::size_t i = 0; i < shares.size(); ++i) {
+    const GroupMember worker{(next + i) % shares.size(), shares.size()};
+    std::ranges::copy(shares[worker.number], std::back_inserter(spans));
+    // Workers that repeat the dataset without end start their epochs at different times.
+    for (std::uint64_t lag = std::min(max_lag, last_epoch - spans.back().epoch); lag-- > 0;)
+      spans.push_back(share_of({{last_epoch - lag, 0, end_of_share(0)}}, worker)[0]);
+  }
+  set_spans(std::move(spans));
+  origin_ = Origin::pass;
+  rest_ = Rest::spans;
+  if (position_ == end_) start_next_span();
 }
 
 // The state entries that determine the order, apart from the epoch and the rank.
@@ -190,8 +276,14 @@ DatasetState Cursor::order_entries() const {
 DatasetState Cursor::state() const {
   DatasetState state = order_entries();
   state.insert({{"version", state_version}, {"epoch", epoch_}, {"position", position_}});
-  if (worker_ && end_)
-    state.insert({{"worker", worker_->number}, {"workers", worker_->count}, {"end", *end_}});
+  if (rest_ != Rest::epoch) state["end"] = end_;
+  for (std::size_t i = 0; i < later_.size(); ++i) {
+    state.insert({{span_key("epoch", i + 1), later_[i].epoch},
+                  {span_key("position", i + 1), later_[i].first},
+                  {span_key("end", i + 1), later_[i].end}});
+  }
+  if (worker_ && rest_ == Rest::worker_spans)
+    state.insert({{"worker", worker_->number}, {"workers", worker_->count}});
   return state;
 }
 
@@ -203,14 +295,13 @@ void Cursor::load(const DatasetState& state) {
   }
   Cursor next = *this;
   next.origin_ = Origin::state;
-  next.epoch_ = entry_of(state, "epoch");
-  next.position_ = entry_of(state, "position");
-  next.end_.reset();
+  next.rest_ = state.contains("end") ? Rest::spans : Rest::epoch;
   for (const Shuffle kind : {Shuffle::random_blocks, Shuffle::stratified}) {
     if (shuffle_ == Shuffle::none || entry_of(state, "shuffle") != static_cast<unsigned>(kind))
       continue;
     next.shuffle_ = kind;
     next.default_block_ = std::max<std::uint64_t>(1, entry_of(state, "block_records"));
+    next.default_window_ = std::max<std::uint64_t>(1, entry_of(state, "window_records"));
   }
 
   DatasetState entries = next.order_entries();
@@ -218,7 +309,7 @@ void Cursor::load(const DatasetState& state) {
   if (state.contains("workers")) {
     entries.insert({{"worker", worker_ ? worker_->number : 0},  //
                     {"workers", worker_ ? worker_->count : 1}});
-    next.end_ = entry_of(state, "end");
+    if (next.rest_ == Rest::spans) next.rest_ = Rest::worker_spans;
   }
   std::string differences;
   for (const auto& [key, own] : entries) {
@@ -229,11 +320,11 @@ void Cursor::load(const DatasetState& state) {
                        : fmt::format("{} was {} and is {}; ", key, saved, own);
   }
   if (!differences.empty()) fail_other_order(differences);
-  const std::uint64_t size = config_->catalog.records() / world_size();
-  if (next.position_ > next.end_.value_or(size) || next.end_ > size) {
-    fail(ErrorKind::argument, "the state's position {} is past the end of an epoch",
-         next.position_);
-  }
+  const Spans spans = spans_in(state);
+  next.epoch_ = spans[0].epoch;
+  next.position_ = spans[0].first;
+  next.end_ = spans[0].end;
+  next.later_.assign(spans.begin() + 1, spans.end());
   *this = next;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "dataset/dataset_config.hpp"
 
@@ -13,6 +14,15 @@ struct GroupMember {
   std::uint64_t number = 0;
   std::uint64_t count = 1;
 };
+
+/// The positions from `first` up to `end` of one epoch. Workers that stop in mid-epoch each leave a
+/// span, so a resumed pass may have several to deliver.
+struct Span {
+  std::uint64_t epoch = 0;
+  std::uint64_t first = 0;
+  std::uint64_t end = 0;
+};
+using Spans = std::vector<Span>;
 
 /// What one pass delivers: the positions from `first` up to `end` of `order`.
 struct EpochPlan {
@@ -35,19 +45,28 @@ class Cursor {
   EpochPlan plan_epoch();
   /// Records that the current pass has delivered everything before `position`.
   void reach(std::uint64_t position);
-  /// Records that a pass has found the end of its epoch.
-  void finish_epoch() { set_epoch(epoch_ + 1); }
+  /// Records that a pass has found the end of its span. If that span was the last, this moves to
+  /// the next epoch and returns false.
+  bool start_next_span();
 
   void rewind();
   void set_epoch(std::uint64_t epoch);
   void set_group(GroupMember group);
   void set_worker(GroupMember worker);
+  void follow_workers(const DatasetState& start, const std::vector<DatasetState>& workers,
+                      std::uint64_t next);
   void load(const DatasetState& state);
   DatasetState state() const;
 
  private:
   // Where `position_` comes from.
   enum class Origin : std::uint8_t { start, state, pass };
+  // What remains to be delivered.
+  enum class Rest : std::uint8_t {
+    epoch,         // every position from `position_` on
+    spans,         // the positions up to `end_`, and then `later_`
+    worker_spans,  // the same, but already this worker's share
+  };
 
   std::uint64_t world_size() const { return config_->options.world_size.value_or(group_.count); }
   std::uint64_t rank() const;
@@ -55,18 +74,24 @@ class Cursor {
   void check_world() const;
   DatasetState order_entries() const;
   std::uint64_t end_of_share(std::uint64_t first) const;
+  Spans spans_in(const DatasetState& state) const;
+  Spans share_of(Spans spans, GroupMember worker) const;
+  void set_spans(Spans spans);
 
   const DatasetConfig* config_;
   GroupMember group_;
   std::optional<GroupMember> worker_;
-  // A loaded state overrides these two, so that a resumed run keeps its order.
+  // A loaded state overrides these three, so that a resumed run keeps its order.
   Shuffle shuffle_;
   std::uint64_t default_block_;
+  std::uint64_t default_window_;
 
   std::uint64_t epoch_ = 0;
   std::uint64_t position_ = 0;
   Origin origin_ = Origin::start;
-  std::optional<std::uint64_t> end_;  // of the latest plan, or of a worker's loaded state
+  Rest rest_ = Rest::epoch;
+  std::uint64_t end_ = 0;  // of the latest plan, or of the first span
+  Spans later_;
 };
 
 }  // namespace headrace::dataset

@@ -76,12 +76,12 @@ std::uint64_t Dataset::batches() const {
 }
 
 std::vector<Tensor> Dataset::next(Stream stream) {
-  std::vector<Tensor> batch = state_->current_pass(stream)->next(stream);
-  if (batch.empty()) {
+  for (;;) {
+    std::vector<Tensor> batch = state_->current_pass(stream)->next(stream);
+    if (!batch.empty()) return batch;
     stop();
-    state_->with_cursor(std::mem_fn(&Cursor::finish_epoch));
+    if (!state_->with_cursor(std::mem_fn(&Cursor::start_next_span))) return {};
   }
-  return batch;
 }
 
 void Dataset::stop() {
@@ -123,6 +123,12 @@ void Dataset::set_group(std::uint64_t rank, std::uint64_t world_size) {
 void Dataset::set_worker(std::uint64_t worker, std::uint64_t workers) {
   stop();
   state_->with_cursor([&](Cursor& cursor) { cursor.set_worker({worker, workers}); });
+}
+
+void Dataset::follow_workers(const DatasetState& start, const std::vector<DatasetState>& workers,
+                             std::uint64_t next) {
+  stop();
+  state_->with_cursor([&](Cursor& cursor) { cursor.follow_workers(start, workers, next); });
 }
 
 void Dataset::load_state_dict(const DatasetState& state) {

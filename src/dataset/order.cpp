@@ -1,6 +1,7 @@
 #include "dataset/order.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "util/arithmetic.hpp"
 
@@ -10,21 +11,29 @@ namespace {
 // The product of two counts of records may pass 64 bits.
 __extension__ using Wide = unsigned __int128;
 
-// The start of slice `number`, when `total` is cut into `slices` whose sizes differ by at most 1.
-std::uint64_t slice_begin(std::uint64_t total, std::uint64_t slices, std::uint64_t number) {
-  return static_cast<std::uint64_t>(Wide{total} * number / slices);
+// The index at which block `number` begins, in a window of `records` that has `blocks` blocks.
+// Blocks grow by a tenth from the first to the last, and so do their strata. Equal strata could
+// line up with shards that are each sorted by class, and give a window only one class.
+std::uint64_t block_begin(std::uint64_t records, std::uint64_t blocks, std::uint64_t number) {
+  return static_cast<std::uint64_t>(Wide{records} * number * (19 * blocks + number) /
+                                    (Wide{20} * blocks * blocks));
 }
 
-// The number of the slice that holds `index`.
-std::uint64_t slice_holding(std::uint64_t total, std::uint64_t slices, std::uint64_t index) {
-  return static_cast<std::uint64_t>((Wide{index + 1} * slices - 1) / total);
+// The number of the block that holds `index`.
+std::uint64_t block_holding(std::uint64_t records, std::uint64_t blocks, std::uint64_t index) {
+  std::uint64_t low = 0;
+  for (std::uint64_t high = blocks; high - low > 1;) {
+    const std::uint64_t middle = std::midpoint(low, high);
+    (block_begin(records, blocks, middle) <= index ? low : high) = middle;
+  }
+  return low;
 }
 
 }  // namespace
 
 std::uint64_t shortened_block(const OrderConfig& config, bool is_chosen) {
   constexpr std::uint64_t min_blocks = 1024;
-  constexpr std::uint64_t min_strata = 400;
+  constexpr std::uint64_t min_strata = 1200;  // enough for 1,000 classes of unequal size
   std::uint64_t block = std::min(config.block, config.records / min_blocks);
   if (!is_chosen && config.shuffle == Shuffle::stratified) {
     const std::uint64_t window = std::min(config.window, config.records / config.world_size);
@@ -50,8 +59,9 @@ Order::Run Order::read_at(std::uint64_t position) const {
     const std::uint64_t first = config_.rank * size() + position;
     return {first, config_.records - first};
   }
-  const Run block = config_.shuffle == Shuffle::stratified ? stratified_block_at(position)
-                                                           : random_block_at(position);
+  // Random blocks of one record are a true permutation, on which strata cannot improve.
+  const bool has_strata = config_.shuffle == Shuffle::stratified && config_.block > 1;
+  const Run block = has_strata ? stratified_block_at(position) : random_block_at(position);
   const std::uint64_t first = (block.first + rotation_) % config_.records;
   return {first, std::min(block.count, config_.records - first)};
 }
@@ -66,38 +76,36 @@ Order::Run Order::random_block_at(std::uint64_t position) const {
           block - at % block};
 }
 
-// A stratum holds one block for each window of each rank. A short last window has shorter blocks
-// rather than fewer, so the last batches of an epoch are mixed as well as the others.
+// Training suffers when a class is absent from a whole window. So a window takes its block from the
+// same place in every stratum, which spaces the blocks evenly: no class that is as long as a
+// stratum can fall between two of them. Each rank has its own part of a stratum, which spaces the
+// blocks of all ranks evenly too. A short last window has shorter blocks rather than fewer.
 Order::Run Order::stratified_block_at(std::uint64_t position) const {
-  const std::uint64_t ranks = config_.world_size;
   const std::uint64_t window = windows_.window;
   const std::uint64_t full_windows = size() / window;
   const std::uint64_t last_window = size() % window;
   const bool is_full = position / window < full_windows;
   const std::uint64_t stratum =
-      slice_holding(is_full ? window : last_window, strata_, position % window);
+      block_holding(is_full ? window : last_window, strata_, position % window);
   const auto block_in = [&](std::uint64_t records) {
-    const std::uint64_t begin = slice_begin(records, strata_, stratum);
-    return Run{begin, slice_begin(records, strata_, stratum + 1) - begin};
+    const std::uint64_t begin = block_begin(records, strata_, stratum);
+    return Run{begin, block_begin(records, strata_, stratum + 1) - begin};
   };
   const Run full = block_in(window);
   const Run last = block_in(last_window);
-  const std::uint64_t stratum_begin = ranks * (full_windows * full.first + last.first);
-  const std::uint64_t stratum_size = ranks * (full_windows * full.count + last.count);
+  const std::uint64_t part_begin = config_.world_size * (full_windows * full.first + last.first) +
+                                   config_.rank * (full_windows * full.count + last.count);
 
-  const std::uint64_t key = device::draw(blocks_key_, 2 * stratum);
-  const std::uint64_t block_begin =
-      is_full ? full.count * device::permuted(position / window * ranks + config_.rank,
-                                              full_windows * ranks, key)
-              : full.count * full_windows * ranks +
-                    last.count * device::permuted(config_.rank, ranks, key);
+  // A place counts the full blocks that come earlier in the rank's part.
+  const std::uint64_t last_place = device::draw(blocks_key_, 1) % (full_windows + 1);
+  const std::uint64_t place =
+      is_full ? device::permuted(position / window, full_windows, device::draw(blocks_key_, 0))
+              : last_place;
+  const std::uint64_t begin =
+      part_begin + place * full.count + (is_full && place >= last_place ? last.count : 0);
   const Run block = is_full ? full : last;
   const std::uint64_t within = position % window - block.first;
-  // Without this rotation the short blocks would be evenly spaced, and could line up with the
-  // classes of shards that are each sorted by class.
-  const std::uint64_t rotation = device::draw(blocks_key_, 2 * stratum + 1) % stratum_size;
-  const std::uint64_t offset = (block_begin + within + rotation) % stratum_size;
-  return {stratum_begin + offset, std::min(block.count - within, stratum_size - offset)};
+  return {begin + within, block.count - within};
 }
 
 std::uint64_t Order::window_begin(std::uint64_t position) const {

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "device/permutation.hpp"
+#include "util/arithmetic.hpp"
 
 namespace headrace::dataset {
 
@@ -16,12 +17,12 @@ namespace headrace::dataset {
 enum class Shuffle : std::uint8_t {
   none = 0,
   random_blocks = 1,  ///< From anywhere in the data. Only a saved state selects it.
-  stratified = 2,     ///< One from each of many equal stretches of the data, called strata.
+  stratified = 2,     ///< One from each of many stretches of the data, called strata.
 };
 
-/// The default limit on a block's size. Rounded down to whole records, a block then still reaches
-/// 256 KiB, below which a drive slows down.
+/// The default limit on a block's size. Larger blocks would hardly make a drive faster.
 inline constexpr std::uint64_t default_block_bytes = 320'000;
+inline constexpr std::uint64_t default_window_bytes = 256 * MiB;
 
 /// Everything that determines the order, apart from the epoch.
 struct OrderConfig {
@@ -30,12 +31,12 @@ struct OrderConfig {
   std::uint64_t world_size = 1;
   Shuffle shuffle = Shuffle::none;
   std::uint64_t seed = 0;
-  std::uint64_t block = 1;   ///< The most records in a block. At least 1.
+  std::uint64_t block = 1;   ///< The records in an average block, rounded up. At least 1.
   std::uint64_t window = 1;  ///< The most records in a window. At least 1.
 };
 
 /// `config.block`, shortened if the dataset is too small to have many blocks. Unless the user chose
-/// the block size (`is_chosen`), it is also shortened until a window has 400 strata.
+/// the block size (`is_chosen`), it is also shortened until a window has 1,200 strata.
 std::uint64_t shortened_block(const OrderConfig& config, bool is_chosen);
 
 /// The two orders of one rank in one epoch. The read order keeps blocks together. The delivery

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "dataset/order.hpp"
-#include "headrace/dataset.hpp"
 
 namespace headrace::test {
 namespace {
@@ -25,7 +24,7 @@ dataset::OrderConfig default_order(std::uint64_t bytes, std::uint64_t record_byt
       .world_size = world_size,
       .shuffle = dataset::Shuffle::stratified,
       .block = std::max<std::uint64_t>(1, dataset::default_block_bytes / record_bytes),
-      .window = DatasetOptions().shuffle_window_bytes / record_bytes};
+      .window = dataset::default_window_bytes / record_bytes};
   config.block = dataset::shortened_block(config, false);
   return config;
 }
@@ -69,6 +68,25 @@ TEST(DefaultShuffle, MixesSortedClassesAsATruePermutationDoes) {
   }
 }
 
+// A class that is absent from a whole window is forgotten, which is what costs accuracy.
+TEST(DefaultShuffle, GivesEachWindowAllOfAThousandClasses) {
+  for (const std::uint64_t bytes : {test_bytes / 5, test_bytes, 10 * test_bytes}) {
+    for (const std::uint64_t world_size : {1UL, 8UL}) {
+      const dataset::OrderConfig config = default_order(bytes, 4096, world_size);
+      const dataset::Order order(config, 3);
+      for (std::uint64_t position = 0; order.size() - position > 3000;) {
+        std::set<std::uint64_t> seen;
+        for (const std::uint64_t end = order.window_end(position + 1); position < end;) {
+          const auto [first, count] = order.read_at(position);
+          seen.insert({first * 1000 / config.records, (first + count - 1) * 1000 / config.records});
+          position += count;
+        }
+        ASSERT_EQ(seen.size(), 1000U) << bytes << " bytes, " << world_size << " ranks";
+      }
+    }
+  }
+}
+
 TEST(DefaultShuffle, MixesLargeRecords) {
   for (const std::uint64_t record_bytes : {150'528UL, 3'000'000UL, 100'000'000UL})
     EXPECT_GT(classes_in_batch(default_order(900 * test_bytes, record_bytes), 256, 256), 88);
@@ -78,7 +96,7 @@ TEST(DefaultShuffle, MixesAShortLastWindowAndShardsThatAreEachSorted) {
   dataset::OrderConfig config = default_order(test_bytes, 4096);
   config.records = 12 * config.window + 300;
   EXPECT_GT(classes_in_batch(config, 256, config.records), 88);
-  // With a shard for each stratum, evenly spaced blocks would all be of one class.
+  // With a shard for each stratum, the blocks of equal strata would all be of one class.
   const std::uint64_t strata = (config.window - 1) / config.block + 1;
   for (const std::uint64_t end : {256UL, config.records})
     EXPECT_GT(classes_in_batch(config, 256, end, strata), 85);
@@ -89,6 +107,7 @@ TEST(DefaultShuffle, MixesBetterThanTheOrderOfVersion1States) {
   EXPECT_GT(classes_in_batch(config, 256, 256), 89);
   config.shuffle = dataset::Shuffle::random_blocks;
   config.block = config.records / 1024;
+  config.window = 128'000'000 / 4096;
   EXPECT_LT(classes_in_batch(config, 256, 256), 65);
 }
 
@@ -106,7 +125,7 @@ TEST(DefaultShuffle, ReadsWholeBlocksAndGivesEachRecordToOneRank) {
   }
   EXPECT_EQ(std::ranges::max(deliveries), 1U);
   EXPECT_EQ(std::reduce(deliveries.begin(), deliveries.end()), config.records / 3 * 3);
-  EXPECT_GT(test_bytes / reads, 256 * 1024U);
+  EXPECT_GT(test_bytes / reads, 190'000U);
 }
 
 }  // namespace

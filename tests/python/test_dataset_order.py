@@ -148,24 +148,25 @@ def stratified_blocks(state, rank, key):
     world, window = state["world_size"], state["window_records"]
     full, last = divmod(state["records"] // world, window)
     strata = 1 if window == state["records"] else -(-window // state["block_records"])
+    short_place = draw(key, 1) % (full + 1)
+
+    def begin(records, k):
+        return records * k * (19 * strata + k) // (20 * strata**2)
+
     for number in range(full + 1):
-        begin = 0
+        place = permuted(number, full, draw(key, 0)) if number < full else short_place
         for k in range(strata):
-            b, t = (each * (k + 1) // strata - each * k // strata for each in (window, last))
-            size = world * (full * b + t)
-            if number < full:
-                first = b * permuted(number * world + rank, full * world, draw(key, 2 * k))
-            else:
-                first = b * full * world + t * permuted(rank, world, draw(key, 2 * k))
-            for within in range(b if number < full else t):
-                yield begin + (first + within + draw(key, 2 * k + 1)) % size
-            begin += size
+            b, t = (begin(each, k + 1) - begin(each, k) for each in (window, last))
+            first = world * (full * begin(window, k) + begin(last, k)) + rank * (full * b + t)
+            first += place * b + (t if number < full and place >= short_place else 0)
+            yield from range(first, first + (b if number < full else t))
 
 
 def specified_order(state, rank):
     """From docs/formats.md, which saved states rely on."""
     key, window = draw(draw(state["seed"], 0), state["epoch"]), state["window_records"]
-    blocks = {1: random_blocks, 2: stratified_blocks}[state["shuffle"]]
+    has_strata = state["shuffle"] == 2 and state["block_records"] > 1
+    blocks = stratified_blocks if has_strata else random_blocks
     read = list(blocks(state, rank, draw(key, 0)))
     for position in range(state["position"], len(read)):
         number, within = divmod(position, window)
@@ -195,14 +196,45 @@ def test_one_window_of_all_records_has_the_specified_order(tmp_path):
     assert list(specified_order(data.state_dict(), 0)) == flat(data)
 
 
+def sparse(path, records, record_bytes):
+    numpy.lib.format.open_memmap(path, "w+", "u1", (records, record_bytes))
+    return path
+
+
 def test_the_default_mixes_the_classes_of_1_5_gb(tmp_path):
     """The order follows from the state, so the file can be sparse."""
-    records, path = 1_500_000_000 // 4096, tmp_path / "sorted.npy"
-    rows = numpy.lib.format.open_memmap(path, "w+", "u1", (records, 4096))
-    del rows
+    records = 1_500_000_000 // 4096
+    path = sparse(tmp_path / "sorted.npy", records, 4096)
     state = headrace.Dataset(path, 256, framework="np", shuffle=True).state_dict()
-    classes = [100 * each // records for each in itertools.islice(specified_order(state, 0), 2560)]
-    assert numpy.mean([len(set(batch)) for batch in numpy.reshape(classes, (-1, 256))]) > 89
+    batches = numpy.reshape(list(itertools.islice(specified_order(state, 0), 2560)), (-1, 256))
+    for classes, least in [(100, 89), (1000, 218)]:  # a permutation gives 92 and 226
+        assert numpy.mean([len(set(batch * classes // records)) for batch in batches]) > least
+
+
+def test_a_version_1_state_keeps_its_default_window(tmp_path):
+    data = headrace.Dataset(
+        sparse(tmp_path / "a.npy", 100_000, 4096), 8, framework="np", shuffle=True
+    )
+    old = {"shuffle": 1, "block_records": 97, "window_records": 31_250}
+    data.load_state_dict(data.state_dict() | old | {"version": 1})
+    data.set_epoch(3)
+    assert old.items() <= data.state_dict().items()
+
+
+def test_inputs_and_labels_stay_aligned_or_are_refused(tmp_path):
+    def pairs(seed=0, **given):
+        inputs = headrace.Dataset(tmp_path / "x", 50, framework="np", shuffle=True, **given)
+        labels = headrace.Dataset(
+            tmp_path / "y", 50, framework="np", shuffle=True, seed=seed, **given
+        )
+        return [(x[:, 0] == y[:, 0]).all() for x, y in zip(inputs, labels, strict=True)]
+
+    write(tmp_path / "x", [5000], 16)
+    write(tmp_path / "y", [5000], 1)
+    assert all(pairs())
+    assert not any(pairs(seed=1, shuffle_window_bytes=30_000))
+    with pytest.raises(headrace.ArgumentError, match="inputs and labels"):
+        pairs(shuffle_window_bytes=30_000)
 
 
 def test_a_shuffle_mixes_shards_and_favours_no_order(tmp_path):

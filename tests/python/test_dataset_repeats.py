@@ -62,6 +62,14 @@ def test_the_rank_comes_from_the_group_when_the_loop_starts(make):
         flat(make(world_size=2))
 
 
+def test_the_rank_comes_from_the_processes_of_jax(make, monkeypatch):
+    jax = pytest.importorskip("jax")
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(jax, "process_index", lambda: 2)
+    monkeypatch.setattr(jax, "process_count", lambda: 4)
+    assert flat(make()) == list(range(50, 75))
+
+
 def test_a_running_loop_keeps_its_rank(make):
     data = make()
     batches = iter(data)
@@ -129,8 +137,9 @@ class Wrapper(IterableDataset):
 
 
 def loader(batches, workers, **arguments):
+    context = "fork" if workers else None
     return DataLoader(
-        Wrapper(batches), None, num_workers=workers, multiprocessing_context="fork", **arguments
+        Wrapper(batches), None, num_workers=workers, multiprocessing_context=context, **arguments
     )
 
 
@@ -149,10 +158,79 @@ def test_workers_divide_the_batches_of_each_epoch(make, workers, persistent):
     assert batch_set(itertools.islice(batches, len(data))) == batch_set(alone)
     assert batch_set(batches) == batch_set(alone)
     assert data.epoch == 7
-    if not persistent:
-        for each in (data, alone):
-            each.set_epoch(2)
-        assert batch_set(batches) == batch_set(alone)
+    for each in (data, alone):
+        each.set_epoch(2)
+    assert batch_set(batches) == batch_set(alone)
+    for each in (data, alone):
+        each.load_state_dict(each.state_dict() | {"epoch": 1, "position": 30})
+    assert batch_set(batches) == batch_set(alone)
+
+
+def state_after(data, batches, count):
+    return flat(itertools.islice(batches, count)), data.state_dict()
+
+
+def resumed_from(make, state):
+    data = make(shuffle=True)
+    data.load_state_dict(state)
+    return data
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_state_saved_behind_workers_resumes_with_the_next_batch(make, persistent):
+    data = make(shuffle=True)
+    batches = loader(lambda: data, 3, persistent_workers=persistent)
+    flat(batches)
+    seen, states = [], [data.state_dict()]
+    for batch in batches:
+        seen.append(batch.tolist())
+        states.append(data.state_dict())
+    for taken, state in enumerate(states[:-1]):
+        assert batch_set(again := resumed_from(make, state)) == sorted(seen[taken:])
+        assert flat(again) == order_of(make(shuffle=True), 2)
+    assert (states[-1]["epoch"], states[-1]["position"]) == (2, 0)
+    again = resumed_from(make, states[4])
+    assert [batch.tolist() for batch in loader(lambda: again, 3)] == seen[4:]
+
+    again = resumed_from(make, states[2])
+    some, state = state_after(again, loader(lambda: again, 2), 3)  # the loop has been left
+    assert sorted(seen[0] + seen[1] + some + flat(resumed_from(make, state))) == [*range(RECORDS)]
+
+
+def test_a_state_counts_the_batches_that_a_wrapper_joins(make):
+    data = make(shuffle=True)
+    batches = DataLoader(
+        Wrapper(lambda: data),
+        2,
+        num_workers=2,
+        collate_fn=torch.cat,
+        multiprocessing_context="fork",
+    )
+    some, state = state_after(data, batches, 3)
+    assert sorted(some + flat(resumed_from(make, state))) == list(range(RECORDS))
+
+
+def test_a_state_holds_workers_that_are_in_different_epochs(make):
+    data = make(shuffle=True)
+    endless = loader(lambda: itertools.chain.from_iterable(itertools.repeat(data)), 2)
+    some, state = state_after(data, endless, 22)  # the workers have 6 and 5 batches in an epoch
+    rest = flat(again := resumed_from(make, state))
+    assert (sorted(some + rest), again.epoch) == (sorted(3 * list(range(RECORDS))), 3)
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (1, True)])
+def test_a_loader_that_is_cut_short_advances_the_epoch_unless_it_peeked(make, workers, persistent):
+    data = make(shuffle=True)
+    batches = loader(lambda: data, workers, persistent_workers=persistent)
+    next(iter(batches))
+    for epoch in range(3):
+        assert flat(itertools.islice(batches, 2)) == order_of(make(shuffle=True), epoch)[:20]
+
+
+def test_workers_go_on_after_a_state_at_the_end_of_an_epoch(make):
+    data = resumed_from(make, make(shuffle=True).state_dict() | {"position": RECORDS})
+    batches = loader(lambda: data, 1)
+    assert (flat(batches), flat(batches)) == ([], order_of(make(shuffle=True), 1))
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -257,6 +335,33 @@ def test_lightning_resumes_with_the_next_batch(make, fit, every, step):
     whole = fit(make(shuffle=True), every=every)
     resumed = fit(make(shuffle=True), resume=step, every=every)
     assert resumed == {1: whole[1][10 * (step - 11) :], 2: whole[2]}
+
+
+@pytest.mark.parametrize("workers", [None, 0, 1])
+@pytest.mark.parametrize("limit", [1, 3])
+def test_a_wrapped_dataset_follows_the_epoch_of_lightning(make, fit, workers, limit):
+    def wrapped():
+        data = make(shuffle=True)
+        return Wrapper(lambda: data) if workers is None else loader(lambda: data, workers)
+
+    wanted = {epoch: order_of(make(shuffle=True), epoch)[: 10 * limit] for epoch in range(3)}
+    assert fit(wrapped(), limit_train_batches=limit) == wanted
+    del wanted[0]
+    assert fit(wrapped(), resume=limit, limit_train_batches=limit) == wanted
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_lightning_resumes_a_loader_that_has_no_length(make, fit, workers):
+    """Lightning takes each batch of such a loader one step early."""
+
+    def stateful():
+        data = make(shuffle=True)
+        batches = loader(lambda: data, workers)
+        batches.state_dict, batches.load_state_dict = data.state_dict, data.load_state_dict
+        return batches
+
+    whole = fit(stateful(), every=7)
+    assert fit(stateful(), resume=14, every=7) == {1: whole[1][30:], 2: whole[2]}
 
 
 def test_lightning_validates_on_a_dataset(make, fit):
