@@ -3,7 +3,7 @@
 
 #include "dataset/catalog.hpp"
 #include "dataset/order.hpp"
-#include "node/system.hpp"
+#include "engine/cache_policy.hpp"
 
 namespace headrace::dataset {
 
@@ -19,7 +19,7 @@ struct DatasetConfig {
   /// share. Throws if the memory budget is too small.
   std::uint64_t ring_capacity(const Order& order) const;
 
-  bool fits_page_cache() const { return catalog.file_bytes() <= node::available_host_memory() / 2; }
+  bool fits_page_cache() const { return engine::fits_page_cache(catalog.file_bytes()); }
 
   const DatasetOptions options;
   const std::uint64_t batch;

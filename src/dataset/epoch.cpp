@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "model/tensor_read.hpp"
+#include "node/system.hpp"
 #include "telemetry/counters.hpp"
 #include "util/error.hpp"
 

@@ -208,6 +208,7 @@ TEST_P(Datasets, ShardsAreCachedAheadOnlyWhereThisNodeWantsAllOfThem) {
   faults.before_fill = [&](Extent extent) { asked += extent.size; };
   settings.pinned_budget = 16 * MiB;
   settings.chunk_size = MiB;
+  settings.page_cache = PageCacheMode::automatic;
   const auto asked_for = [&](std::optional<Route> require, std::uint64_t world_size) {
     evict(paths[0]);
     DatasetOptions options = raw_options(4096);
