@@ -54,6 +54,11 @@ std::string HubAddress::api_path(std::string_view call) const {
                      percent_encoded(revision));
 }
 
+Location HubAddress::at(std::string_view commit) const {
+  return Location::from_text(
+      fmt::format("{}://{}{}@{}/{}", location.url().scheme->name, kind, repository, commit, path));
+}
+
 bool is_commit(std::string_view revision) {
   return revision.size() == 40 &&
          revision.find_first_not_of("0123456789abcdef") == std::string_view::npos;

@@ -17,6 +17,8 @@ struct HubAddress {
   /// The path on the hub's server of an API call for this revision, such as "tree".
   std::string api_path(std::string_view call) const;
 
+  /// The same file or folder in another revision.
+  Location at(std::string_view commit) const;
   /// `path` without trailing slashes.
   std::string folder() const { return path.substr(0, path.find_last_not_of('/') + 1); }
   /// Whether reading adds files to the hub's cache. A dataset is streamed, since it may be larger

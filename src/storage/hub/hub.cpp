@@ -110,8 +110,7 @@ Location HubBackend::resolve(const Location& location) {
   const HubAddress address(location);
   const std::string commit = find_commit(address);
   if (commit != address.revision && !is_hub_offline()) save_ref(address, commit);
-  return Location::from_text(fmt::format("{}://{}{}@{}/{}", hub_scheme.name, address.kind,
-                                         address.repository, commit, address.path));
+  return address.at(commit);
 }
 
 std::unique_ptr<Store> HubBackend::open(const Location& file, Opening /*opening*/) {
