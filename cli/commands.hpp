@@ -49,6 +49,8 @@ struct Arguments {
   std::string path;
   std::string destination;
   std::string cache_size;
+  std::string max_shard_size;
+  std::string strip_prefix;
   DoctorArguments doctor;
   BenchArguments bench;
   PackArguments pack;
@@ -71,6 +73,7 @@ std::uint64_t total_bytes(const Reader& reader);
 void run_load(const Arguments& arguments);
 void run_inspect(const Arguments& arguments);
 void run_verify(const Arguments& arguments);
+void run_convert(const Arguments& arguments);
 void run_copy(const Arguments& arguments);
 void run_pack(const Arguments& arguments);
 void run_unpack(const Arguments& arguments);

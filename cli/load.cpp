@@ -1,4 +1,4 @@
-// The commands that read a model: `load`, `demo` and `inspect`.
+// The commands that read a model: `load`, `demo`, `inspect` and `convert`.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -7,11 +7,14 @@
 
 #include "commands.hpp"
 #include "engine/report_json.hpp"
+#include "format/gguf/gguf.hpp"
+#include "format/torch/unpickler.hpp"
 #include "headrace/headrace.hpp"
 #include "reporting.hpp"
 #include "storage/location.hpp"
 #include "temporary_folder.hpp"
 #include "terminal.hpp"
+#include "tools/convert.hpp"
 #include "tools/copy/cache.hpp"
 #include "util/error.hpp"
 #include "util/files.hpp"
@@ -44,7 +47,6 @@ LoadOptions options_from(const Arguments& arguments) {
       fail(ErrorKind::argument, "unknown dtype '{}'; use one such as BF16, F16 or F32",
            arguments.dtype);
   }
-  options.device = device_from(arguments);
   return options;
 }
 
@@ -67,7 +69,9 @@ void drop_model_from_page_cache(const Source& source) {
 // Loads the model with a progress line, and frees it again.
 LoadResult timed_load(const Arguments& arguments) {
   LoadOptions options = options_from(arguments);
+  options.device = device_from(arguments);
   const Source source(arguments.paths());
+  const auto unpickler = format::torch::keep_unpickler();  // the source may be opened three times
   // An empty load starts CUDA, which takes longer than most loads and would hide their rate.
   if (!options.device->is_host())
     load(source, {.device = options.device, .names = std::vector<std::string>()});
@@ -193,6 +197,16 @@ void run_demo(const Arguments& arguments) {
   print_result(cold);
 }
 
+void run_convert(const Arguments& arguments) {
+  tools::ConvertOptions options{options_from(arguments), arguments.strip_prefix};
+  if (!arguments.max_shard_size.empty())
+    options.max_shard_size = size_from(arguments.max_shard_size, "--max-shard-size");
+  run_copying(arguments, "Converting", "Wrote", [&](const tools::copy::CopyProgress& progress) {
+    options.load.progress = progress;
+    return tools::convert(arguments.path, storage::Location::parse(arguments.destination), options);
+  });
+}
+
 void run_inspect(const Arguments& arguments) {
   const Reader reader(arguments.paths(), {.device = DeviceId()});
   if (arguments.json) return print_json(describe(reader));
@@ -200,13 +214,17 @@ void run_inspect(const Arguments& arguments) {
   std::size_t width = 0;
   for (const TensorInfo& tensor : reader.tensors())
     width = std::clamp(tensor.name.size(), width, max_name_width);
+  Metadata metadata = reader.metadata().value_or(Metadata());
   for (const TensorInfo& tensor : reader.tensors()) {
-    fmt::print("{:<{}}  {:<7}  {:>9}  [{}]\n", printable(tensor.name), width,
-               to_string(tensor.dtype), format_bytes(tensor.bytes()),
-               fmt::join(tensor.shape, ", "));
+    const auto type = metadata.extract(std::string(format::gguf::tensor_type_prefix) + tensor.name);
+    fmt::print("{:<{}}  {:<7}  {:>9}  [{}]{}\n", printable(tensor.name), width,
+               to_string(tensor.dtype), format_bytes(tensor.bytes()), fmt::join(tensor.shape, ", "),
+               type ? "  blocks of " + printable(type.mapped()) : "");
   }
-  for (const auto& [key, value] : reader.metadata().value_or(Metadata())) {
-    fmt::print("Metadata {}: {}\n", printable(key), printable(value));
+  constexpr std::size_t max_value_size = 1000;  // a GGUF file's tokenizer takes megabytes
+  for (const auto& [key, value] : metadata) {
+    fmt::print("Metadata {}: {}{}\n", printable(key), printable(value.substr(0, max_value_size)),
+               value.size() > max_value_size ? "... (--json shows all)" : "");
   }
   const std::size_t files = reader.files().size();
   fmt::print("{}\n",

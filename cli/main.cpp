@@ -148,6 +148,15 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   CLI::App* copy = command("cp", "Copy a file or a folder, between drives and servers", run_copy);
   copy->add_option("SOURCE", arguments.path, "A path or a URL")->required();
   copy->add_option("DESTINATION", arguments.destination, "A path or an s3:// URL")->required();
+  CLI::App* convert =
+      command("convert", "Write a model of any format as safetensors with checksums", run_convert);
+  convert->add_option("SOURCE", arguments.path, "A model's file, index or folder")->required();
+  convert->add_option("OUT", arguments.destination, "A file or a folder, as a path or an s3:// URL")
+      ->required();
+  convert->add_option("--max-shard-size", arguments.max_shard_size,
+                      "Write shards of this size, such as 5GB, and an index into the folder OUT");
+  convert->add_option("--strip-prefix", arguments.strip_prefix,
+                      "Remove this from the start of names, such as 'state_dict.'");
   add_pack_commands(app, arguments);
   add_cache_commands(app, arguments);
   CLI::App* demo = command("demo", "Generate a model in a temporary folder, and load it", run_demo);
@@ -164,7 +173,7 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   for (CLI::App* reader : {load, inspect, verify}) {
     reader
         ->add_option("SOURCE", arguments.source,
-                     "Safetensors or packed files, an index or a folder, as paths or URLs")
+                     "A model's files, index or folder, as paths or URLs")
         ->required();
   }
   for (CLI::App* loader : {load, demo, bench}) {
@@ -173,9 +182,12 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   load->add_option("--require", arguments.require,
                    "Use only this route: direct, staged, cached, mapped or remote");
   load->add_flag("--cold", arguments.cold, "Drop the files from the page cache first");
-  load->add_option("--dtype", arguments.dtype, "Convert floating-point tensors, as to BF16 or F32");
-  load->add_option("--name", arguments.names, "Load only this name or glob; may be repeated")
-      ->allow_extra_args(false);
+  for (CLI::App* selector : {load, convert}) {
+    selector->add_option("--dtype", arguments.dtype,
+                         "Convert floating-point tensors, as to BF16 or F32");
+    selector->add_option("--name", arguments.names, "Take only this name or glob; may be repeated")
+        ->allow_extra_args(false);
+  }
   demo->add_option("--size", arguments.demo_size, "The model's size, such as 2GB (default: 512MB)");
 }
 

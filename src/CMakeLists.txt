@@ -38,6 +38,13 @@ list(FILTER backends EXCLUDE REGEX "[.]|/(local|cufile)$")
 headrace_objects(headrace_control_path ${backends} tools tools/*)
 target_compile_options(headrace_control_path PRIVATE $<$<CONFIG:Release>:-O1>)
 
+# A program that reads a pickle runs this script in a child process, so the library holds its text.
+set(unpickler_path ${PROJECT_SOURCE_DIR}/python/headrace/_formats/pickles.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${unpickler_path})
+file(READ ${unpickler_path} UNPICKLER_SCRIPT)
+configure_file(format/torch/script.cpp.in unpickler_script.cpp @ONLY)
+target_sources(headrace PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/unpickler_script.cpp)
+
 # These stay objects of their own. Only the command may need hwloc, and the fuzzer replaces the
 # other two.
 set_source_files_properties(tools/doctor/probe_child.cpp tools/doctor/probe_topology.cpp

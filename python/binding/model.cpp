@@ -12,6 +12,9 @@
 
 #include "allocator.hpp"
 #include "format/shard_index.hpp"
+#include "format/torch/dcp.hpp"
+#include "format/torch/unpickler.hpp"
+#include "format/torch/zip.hpp"
 #include "headrace/reader.hpp"
 #include "interpreter.hpp"
 #include "model/folder.hpp"
@@ -281,6 +284,50 @@ void bind_pretrained_folder(nb::module_& module) {
           nb::arg().none());
 }
 
+std::string unpickle_in_process(std::string_view request) {
+  const VisitingThread visiting;
+  const nb::object answer = nb::module_::import_("headrace._formats.pickles")
+                                .attr("answer")(nb::bytes(request.data(), request.size()));
+  const auto text = nb::cast<nb::bytes>(answer);
+  return {text.c_str(), text.size()};
+}
+
+// The offset and the size of each uncompressed member of a zip file of torch.save.
+auto zip_members(const storage::Location& location, const LoadOptions& request) {
+  const Engine engine = engine::engine_or_shared(request.engine);
+  Runtime& runtime = Runtime::of(engine);
+  const auto store = runtime.open(runtime.storage().resolve(location));
+  const format::FileProbe file = model::probe_of(*store, {});
+  const format::torch::ZipArchive archive(file, {0, file.size});
+  std::vector<std::string> names;
+  for (const auto& [name, member] : archive.members()) {
+    if (member.is_plain) names.push_back(name);
+  }
+  const std::vector<Extent> extents = archive.locate(names);
+  std::map<std::string, std::pair<std::uint64_t, std::uint64_t>> members;
+  for (std::size_t i = 0; i < names.size(); ++i)
+    members[names[i]] = {extents[i].offset, extents[i].size};
+  return members;
+}
+
+void bind_torch_formats(nb::module_& module, nb::class_<ModelReader>& reader) {
+  format::torch::set_unpickler(unpickle_in_process);
+  module.def("zip_members", [](const nb::bytes& path, const LoadOptions& request) {
+    const storage::Location location = storage::Location::parse(path_from(path));
+    return without_gil([&] { return zip_members(location, request); });
+  });
+  // The names of a stock DCP checkpoint's values, and its planner's data as JSON.
+  reader.def("dcp_values", [](const ModelReader& self) -> nb::object {
+    if (self.dcp() == nullptr) return nb::none();
+    nb::list names;
+    for (const auto& [name, value] : self.dcp()->values) names.append(name);
+    return nb::make_tuple(names, self.dcp()->planner_data);
+  });
+  reader.def("read_dcp_value", [](const ModelReader& self, const std::string& name) {
+    return bytes_from(without_gil([&] { return self.read_dcp_value(name); }));
+  });
+}
+
 // Binds what _hub.py needs to download exactly the files that a load reads.
 void bind_hub(nb::module_& module) {
   module.attr("ENTRY_NAMES") =
@@ -309,6 +356,7 @@ void bind_model(nb::module_& module) {
   bind_opening(reader);
   bind_blocking_reads(reader);
   bind_background_reads(module, reader);
+  bind_torch_formats(module, reader);
 }
 
 }  // namespace headrace::python

@@ -19,4 +19,8 @@ def main() -> None:
     # Python ignores these, and the program that `headrace run` starts would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execve(PROGRAM, [str(PROGRAM), *sys.argv[1:]], _first_environment())
+    environment = _first_environment()
+    # The command reads pickles with this interpreter. `run` passes its environment on unchanged.
+    if sys.argv[1:2] != ["run"] and not environment.get(b"HEADRACE_PYTHON"):
+        environment[b"HEADRACE_PYTHON"] = os.fsencode(sys.executable)
+    os.execve(PROGRAM, [str(PROGRAM), *sys.argv[1:]], environment)

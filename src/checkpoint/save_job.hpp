@@ -20,6 +20,9 @@ namespace headrace::checkpoint {
 /// Writes the tensors and commits them. It may run after the call that made it has returned.
 using SaveFunction = std::function<void(const std::vector<SaveTensor>&, const WriteContext&)>;
 
+/// Writes a model, as one file or as shards with an index. save.cpp defines it.
+SaveFunction model_save_function(const storage::Location& destination, const SaveOptions& options);
+
 /// Saves on this thread, after the background saves that are under way. `destination` is the file
 /// or folder that the user named, and must be absolute. `stream` is used instead of the options'
 /// stream.

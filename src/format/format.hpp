@@ -4,7 +4,8 @@
 // in format.cpp. Loading, selection, slices, conversion and the search of folders then work for it.
 // A load picks the format by `sniff` alone, and extensions serve only to find files. A file that
 // begins as JSON is taken for a shard index or a manifest before any format is asked. Saves write
-// only safetensors. sniff.cpp and model/folder.cpp name the formats that are refused.
+// only safetensors. PyTorch's files and GGUF are in a second table, which datasets do not see: only
+// `is_model_file_name` and `parse_model_file` use it.
 #pragma once
 
 #include <span>

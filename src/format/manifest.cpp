@@ -77,18 +77,6 @@ std::optional<std::string> tiling_fault(const TensorInfo& tensor, std::vector<co
   return std::nullopt;
 }
 
-void check_coverage(const Manifest& manifest, std::string_view file) {
-  std::vector<std::vector<const Box*>> boxes(manifest.tensors.size());
-  for (const Manifest::File& each : manifest.files) {
-    for (const Manifest::Tile& tile : each.tiles) boxes[tile.tensor].push_back(&tile.box);
-  }
-  for (std::size_t i = 0; i < boxes.size(); ++i) {
-    if (const auto fault = tiling_fault(manifest.tensors[i], std::move(boxes[i]))) {
-      fail(ErrorKind::format, "{}: tensor {} {}", file, quote(manifest.tensors[i].name), *fault);
-    }
-  }
-}
-
 class ManifestParser {
  public:
   explicit ManifestParser(std::string_view file) : file_(file) {}
@@ -143,6 +131,18 @@ class ManifestParser {
 };
 
 }  // namespace
+
+void check_coverage(const Manifest& manifest, std::string_view file) {
+  std::vector<std::vector<const Box*>> boxes(manifest.tensors.size());
+  for (const Manifest::File& each : manifest.files) {
+    for (const Manifest::Tile& tile : each.tiles) boxes[tile.tensor].push_back(&tile.box);
+  }
+  for (std::size_t i = 0; i < boxes.size(); ++i) {
+    if (const auto fault = tiling_fault(manifest.tensors[i], std::move(boxes[i]))) {
+      fail(ErrorKind::format, "{}: tensor {} {}", file, quote(manifest.tensors[i].name), *fault);
+    }
+  }
+}
 
 bool looks_like_manifest(std::string_view start) { return start.starts_with(manifest_start); }
 

@@ -41,6 +41,9 @@ struct Manifest {
 /// Whether a file with these first bytes is a manifest.
 bool looks_like_manifest(std::string_view start);
 
+/// Throws unless the tiles hold each element of every tensor exactly once.
+void check_coverage(const Manifest& manifest, std::string_view file);
+
 /// Both throw unless the tiles cover every tensor.
 std::string manifest_text(const Manifest& manifest, std::string_view file);
 Manifest parse_manifest(std::string_view text, std::string_view file);

@@ -60,6 +60,19 @@ std::optional<std::string_view> ShardNames::generation_of(std::string_view text)
   return matches ? std::optional(generation) : std::nullopt;
 }
 
+std::optional<NumberedName> NumberedName::parse(std::string_view name) {
+  constexpr std::size_t digits = 5;
+  const std::size_t of = name.rfind("-of-");
+  if (of == std::string_view::npos || of <= digits || name[of - digits - 1] != '-')
+    return std::nullopt;
+  return NumberedName{std::string(name.substr(0, of - digits)), std::string(name.substr(of)),
+                      number_after("-of-", name.substr(of))};
+}
+
+std::string NumberedName::name(std::uint64_t number) const {
+  return fmt::format("{}{:05}{}", stem, number, tail);
+}
+
 std::string unique_token() {
   std::random_device random;
   return fmt::format("{:08x}{:08x}", random(), random()).substr(0, token_size);

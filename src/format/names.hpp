@@ -16,6 +16,8 @@ namespace headrace::format {
 inline constexpr std::string_view safetensors_extension = ".safetensors";
 inline constexpr std::string_view usual_model_name = "model.safetensors";
 inline constexpr std::string_view usual_index_name = "model.safetensors.index.json";
+/// The listing of a checkpoint that PyTorch's FileSystemWriter wrote.
+inline constexpr std::string_view dcp_metadata_name = ".metadata";
 /// The folder in which the files of ranks wait until they are committed.
 inline constexpr std::string_view ranks_folder_name = ".headrace-ranks";
 
@@ -43,6 +45,17 @@ struct ShardNames {
 };
 inline constexpr ShardNames model_shards{"model"};
 inline constexpr ShardNames state_shards{"state"};
+
+/// A name such as "model-00002-of-00003.gguf", around its first number.
+struct NumberedName {
+  std::string stem;  ///< Such as "model-".
+  std::string tail;  ///< Such as "-of-00003.gguf".
+  std::uint64_t count = 0;
+
+  /// Unset for a name of any other form.
+  static std::optional<NumberedName> parse(std::string_view name);
+  std::string name(std::uint64_t number) const;
+};
 
 /// Twelve random hexadecimal digits.
 std::string unique_token();

@@ -47,15 +47,13 @@ std::optional<std::string_view> foreign_format(std::string_view start) {
     return "an HTML or XML page, probably a server's error; check the download's address and "
            "access token";
   }
-  if (start.starts_with("GGUF")) return "a GGUF file, which is not supported";
+  if (start.starts_with("GGUF")) return "a GGUF file";
+  if (start.starts_with("PK\x03\x04")) return "a zip archive, such as torch.save writes";
   if (start.starts_with("\x93NUMPY")) return "a NumPy .npy file";
   if (start.starts_with("\x1f\x8b\x08")) return "a gzip file; decompress it first";
-  if (start.starts_with("PK\x03\x04")) {
-    return "a zip archive, such as the pickle that torch.save writes; convert it to safetensors";
-  }
   const bool pickle = start.size() > 2 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5;
   if (pickle && start.find("\0\0\0\0{\""sv) != 4) {
-    return "a Python pickle, which is never opened; convert it to safetensors";
+    return "a Python pickle, which is read only as torch.save writes it with its default protocol";
   }
   const auto is_text = [](unsigned char c) { return std::iscntrl(c) == 0 || std::isspace(c) != 0; };
   if (start.size() > 8 && std::ranges::all_of(start, is_text)) {

@@ -38,11 +38,20 @@ struct Checksums {
   }
 };
 
+/// The place of a file among the shards of a model that has no shard index, as in GGUF.
+struct Split {
+  std::uint64_t number = 0;  ///< From 0.
+  std::uint64_t count = 0;
+
+  bool operator==(const Split&) const = default;
+};
+
 struct TensorIndex {
   std::vector<IndexEntry> entries;  ///< In any order.
   /// For a model that spans several files: their names, relative to the folder of file 0.
   std::vector<std::string> other_files;
   std::optional<std::map<std::string, std::string>> metadata;
+  std::optional<Split> split;
 
   // The remaining members describe file 0, and only a safetensors file, packed or not, has them.
   // Its tensors are dense and lie end to end.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <charconv>
 #include <set>
 
 #include "format/format.hpp"
@@ -17,28 +16,19 @@ using Names = std::vector<std::string>;
 
 // With no index, names such as "model-00001-of-00003.safetensors" still show what is missing.
 void check_numbered_shards(const storage::Location& folder, Names shards) {
-  constexpr std::size_t digits = 5;
   for (std::string& shard : shards) shard.resize(format::plain_name(shard).size());
   std::ranges::sort(shards);
   std::set<std::string> checked;
   for (const std::string& shard : shards) {
-    const std::size_t of = shard.rfind("-of-");
-    if (of == std::string::npos || of <= digits || shard[of - digits - 1] != '-') continue;
-    const std::string stem = shard.substr(0, of - digits);
-    const std::string tail = shard.substr(of);
-    unsigned total = 0;
-    std::from_chars(tail.data() + 4, tail.data() + tail.size(), total);
-    if (!checked.insert(stem + tail).second) continue;
-    const auto numbered = [&](unsigned number) {
-      return fmt::format("{}{:05}{}", stem, number, tail);
-    };
+    const auto numbered = format::NumberedName::parse(shard);
+    if (!numbered || !checked.insert(numbered->name(0)).second) continue;
     // Some models count from zero.
-    const unsigned first = std::ranges::binary_search(shards, numbered(0)) ? 0 : 1;
-    for (unsigned i = 0; i < total; ++i) {
-      if (std::ranges::binary_search(shards, numbered(first + i))) continue;
+    const unsigned first = std::ranges::binary_search(shards, numbered->name(0)) ? 0 : 1;
+    for (std::uint64_t i = 0; i < numbered->count; ++i) {
+      if (std::ranges::binary_search(shards, numbered->name(first + i))) continue;
       throw Error(ErrorKind::not_found,
                   fmt::format("{}: the shard {} is missing; download it", folder.redacted(),
-                              quote(numbered(first + i))),
+                              quote(numbered->name(first + i))),
                   ENOENT);
     }
   }
@@ -50,22 +40,70 @@ bool is_uncommitted(const storage::Location& folder, std::string_view name) {
           std::filesystem::exists(local_status(folder / format::ranks_folder_name)));
 }
 
-[[noreturn]] void fail_no_model(const storage::Location& folder, const Names& names) {
-  std::string hint;
-  for (const auto* ending : {".bin", ".pt", ".pth", ".ckpt", ".gguf"}) {
-    if (const Names others = ending_in(names, ending); !others.empty()) {
-      hint = fmt::format(", only {}; convert pickle or GGUF files to safetensors first",
-                         format_names(others));
-    }
+// The entry files of a folder that has no safetensors. The first two are transformers', in its
+// order.
+constexpr std::array<std::string_view, 5> torch_entry_names{
+    "pytorch_model.bin", "pytorch_model.bin.index.json", "diffusion_pytorch_model.bin",
+    "adapter_model.bin", format::dcp_metadata_name};
+
+// Trainers and llama.cpp keep files with these words in their names beside a model's weights.
+constexpr std::array<std::string_view, 12> not_weights{
+    "training_args", "optimizer", "optim_states", "scheduler",         "rng_state", "random_states",
+    "scaler",        "sampler",   "tokenizer",    "custom_checkpoint", "mmproj",    "imatrix"};
+
+bool may_be_weights(const std::string& name) {
+  const std::string lower = lower_case(name);
+  const auto has_word = [&](std::string_view word) {
+    const std::size_t at = lower.find(word);
+    return at == 0 || (at != std::string::npos &&
+                       std::isalpha(static_cast<unsigned char>(lower[at - 1])) == 0);
+  };
+  return (format::is_model_file_name(lower) || lower.ends_with(".bin")) &&
+         format::format_for_name(lower) == nullptr && std::ranges::none_of(not_weights, has_word);
+}
+
+// The files of the one model in PyTorch's formats or GGUF. Empty if there is none.
+Names other_model_files(const storage::Location& folder, const Names& names,
+                        storage::Backend& storage) {
+  for (const std::string_view entry : torch_entry_names) {
+    if (std::ranges::binary_search(names, entry)) return {std::string(entry)};
   }
-  std::string cause = "holds no safetensors file" + hint;
+  if (!ending_in(names, ".distcp").empty()) {
+    if (!folder.is_local() || storage.exists(folder / format::dcp_metadata_name))
+      return {std::string(format::dcp_metadata_name)};
+    throw Error(
+        ErrorKind::not_found,
+        fmt::format("{}: holds .distcp files but no .metadata: a save did not finish, a copy "
+                    "left the hidden file out, or each rank wrote its own, such as "
+                    "__0.metadata, which you can give",
+                    folder.redacted()),
+        ENOENT);
+  }
+  Names files = ending_in(names, ".bin.index.json");
+  if (files.empty()) std::ranges::copy_if(names, std::back_inserter(files), may_be_weights);
+  std::set<std::string> models;
+  for (const std::string& file : files) {
+    const auto numbered = format::NumberedName::parse(file);
+    models.insert(numbered ? numbered->name(1) : file);
+  }
+  if (models.size() > 1) {
+    fail(ErrorKind::argument, "{}: holds several models, {}; give the one to load",
+         folder.redacted(), format_names(Names(models.begin(), models.end())));
+  }
+  return files;
+}
+
+// The files of the model in a folder that has no committed safetensors shard.
+Names files_without_safetensors(const storage::Location& folder, const Names& names,
+                                storage::Backend& storage) {
+  std::string_view cause = "holds no safetensors file, and no weights of PyTorch or in GGUF";
   if (!shards_among(names).empty()) {
     cause = "holds shards with no index or manifest: a save did not finish, or a copy left it out";
-  } else if (!ending_in(names, ".distcp").empty()) {
-    cause = "holds PyTorch's own distributed format, which needs PyTorch's own reader";
   } else if (std::ranges::any_of(names,
                                  [](auto& name) { return format::step_of(name).has_value(); })) {
     cause = "holds the steps of a run; give the folder of one";
+  } else if (Names files = other_model_files(folder, names, storage); !files.empty()) {
+    return files;
   }
   throw Error(ErrorKind::not_found, fmt::format("{}: {}", folder.redacted(), cause), ENOENT);
 }
@@ -86,10 +124,12 @@ Names discover_names(const storage::Location& folder, storage::Backend& storage)
     if (error.cause() != ErrorCause::denied) throw;
     failure = std::current_exception();
   }
-  for (const std::string_view name : entry_names) {
+  Names tried(entry_names.begin(), entry_names.end());
+  tried.insert(tried.end(), torch_entry_names.begin(), torch_entry_names.end());
+  for (const std::string& name : tried) {
     try {
       storage.open(folder / name, storage::Opening::immutable);
-      return {std::string(name)};
+      return {name};
     } catch (const Error& error) {
       if (!storage::may_be_absent(error)) throw;
       if (!failure) failure = std::current_exception();
@@ -186,7 +226,7 @@ std::vector<storage::Location> model_files_in(const storage::Location& folder,
   if (shards.empty()) {
     if (std::ranges::binary_search(names, "snapshots") && folder.is_local())
       return model_files_in(cached_hub_snapshot(folder, storage), storage);
-    fail_no_model(folder, names);
+    shards = files_without_safetensors(folder, names, storage);
   }
   check_numbered_shards(folder, shards);
   std::vector<storage::Location> files;

@@ -30,9 +30,10 @@ inline constexpr std::string_view copy_marker_name = "headrace-copy-unfinished.t
 /// since no copy writes to them.
 void refuse_unfinished_copies(std::span<const storage::Location> files, storage::Backend& storage);
 
-/// Whether a file of this name lists shards: a shard index or a manifest.
+/// Whether a file of this name lists shards: a shard index, a manifest or DCP's .metadata.
 inline bool is_listing_name(std::string_view name) {
-  return name.ends_with(".index.json") || name == format::manifest_name;
+  return name.ends_with(".index.json") || name == format::manifest_name ||
+         name == format::dcp_metadata_name;
 }
 /// Whether the name is that of a shard which counts only while a shard index or a manifest lists
 /// it.
@@ -52,7 +53,8 @@ storage::Location cached_hub_snapshot(const storage::Location& repository,
                                       storage::Backend& storage);
 
 /// The files that stand for the model in a folder: its entry file, its only shard index, or else
-/// all its shards, except those of a save that was never committed. A repository's folder in the
+/// all its shards, except those of a save that was never committed. Only a folder without
+/// safetensors stands for its one model in PyTorch's formats or GGUF. A repository's folder in the
 /// Hugging Face cache stands for its hub snapshot. Where a server does not list the folder, only
 /// an entry file is found. Never empty.
 std::vector<storage::Location> model_files_in(const storage::Location& folder,

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <mutex>
 #include <ranges>
+#include <set>
 #include <unordered_set>
 
 #include "engine/runtime.hpp"
 #include "format/shard_index.hpp"
+#include "format/torch/dcp.hpp"
+#include "format/torch/unpickler.hpp"
 #include "model/folder.hpp"
 #include "node/memory.hpp"
 #include "util/crc32c.hpp"
@@ -18,48 +21,26 @@ namespace headrace::model {
 class ModelReader::File {
  public:
   explicit File(Shard shard) : shard_(std::move(shard)) {}
-  File(const ModelReader& model, storage::Location location, const format::Manifest& manifest,
-       const format::Manifest::File& listed)
-      : model_(&model), location_(std::move(location)), manifest_(&manifest), listed_(&listed) {}
+  File(bool is_remote, std::function<Shard()> open_listed)
+      : is_remote_(is_remote), open_listed_(std::move(open_listed)) {}
 
-  bool is_listed() const { return listed_ != nullptr; }
+  bool is_listed() const { return open_listed_ != nullptr; }
 
   const Shard& open() {
     if (!is_listed()) return *shard_;
     const std::lock_guard lock(mutex_);
-    if (!shard_) shard_ = open_listed();
+    if (!shard_) shard_ = open_listed_();
     return *shard_;
   }
 
   bool would_wait_for_server() {
     const std::lock_guard lock(mutex_);
-    return !shard_ && location_.is_remote();
+    return !shard_ && is_remote_;
   }
 
  private:
-  // The shard's entries are the listed tiles, in their order.
-  Shard open_listed() const {
-    const bool verifies = model_->options_.verify != Verify::never;
-    Shard shard(open_listed_file(location_, model_->runtime_.storage()),
-                verifies ? Verify::always : Verify::never);
-    const auto is_tile = [&](const Shard::Entry& entry, const format::Manifest::Tile& tile) {
-      const TensorInfo& whole = manifest_->tensors[tile.tensor];
-      return entry.info.name == whole.name && entry.info.dtype == whole.dtype &&
-             entry.info.shape == tile.box.shape;
-    };
-    if ((verifies && shard.digest != listed_->digest) ||
-        !std::ranges::equal(shard.entries, listed_->tiles, is_tile)) {
-      fail(ErrorKind::checksum,
-           "{}: is not the file that the manifest lists; it may be from another checkpoint",
-           shard.name());
-    }
-    return shard;
-  }
-
-  const ModelReader* const model_ = nullptr;
-  const storage::Location location_;
-  const format::Manifest* const manifest_ = nullptr;
-  const format::Manifest::File* const listed_ = nullptr;
+  const bool is_remote_ = false;
+  const std::function<Shard()> open_listed_;
   std::mutex mutex_;
   std::optional<Shard> shard_;
 };
@@ -88,6 +69,24 @@ ShardNumbers suppliers_of(const format::ShardIndex& index,
   return suppliers;
 }
 
+// Opens a file of a manifest. The shard's entries are the listed tiles, in their order.
+Shard open_manifest_file(std::unique_ptr<storage::Store> store, const format::Manifest& manifest,
+                         const format::Manifest::File& listed, bool verifies) {
+  Shard shard(std::move(store), verifies ? Verify::always : Verify::never);
+  const auto is_tile = [&](const Shard::Entry& entry, const format::Manifest::Tile& tile) {
+    const TensorInfo& whole = manifest.tensors[tile.tensor];
+    return entry.info.name == whole.name && entry.info.dtype == whole.dtype &&
+           entry.info.shape == tile.box.shape;
+  };
+  if ((verifies && shard.digest != listed.digest) ||
+      !std::ranges::equal(shard.entries, listed.tiles, is_tile)) {
+    fail(ErrorKind::checksum,
+         "{}: is not the file that the manifest lists; it may be from another checkpoint",
+         shard.name());
+  }
+  return shard;
+}
+
 std::vector<storage::Location> locations_of(const Source& source) {
   if (source.paths().empty()) fail(ErrorKind::argument, "the source is an empty list of files");
   std::vector<storage::Location> locations;
@@ -102,6 +101,13 @@ std::string source_name(const Source& source) {
 }
 
 }  // namespace
+
+struct ModelReader::Dcp {
+  storage::Location folder;
+  format::torch::DcpMetadata metadata;
+  std::shared_ptr<void> unpickler =
+      format::torch::keep_unpickler();  // for the files, which open later
+};
 
 const Shard& ModelReader::Place::shard() const { return file->open(); }
 
@@ -147,10 +153,20 @@ ModelReader::ModelReader(const Source& source, format::TensorIndex index,
   throw out_of_memory_for(source);
 }
 
+ModelReader::ModelReader(std::unique_ptr<storage::Store> file, const LoadOptions& options)
+    : ModelReader(options, nullptr) {
+  name_ = file->traits().name;
+  auto index = format::safetensors::index_from_header(read_file_header(*file), name_,
+                                                      options_.verify != Verify::never);
+  add_shard(Shard(std::move(file), std::move(index), options_.verify));
+  index_names();
+}
+
 ModelReader::~ModelReader() = default;
 
 void ModelReader::add_sources(std::span<const storage::Location> sources) {
   const auto scope = preparation_scope(options_);
+  const auto unpickler = format::torch::keep_unpickler();
   std::vector<std::vector<FoundFile>> found(sources.size());
   for_each_file_at(sources[0], sources.size(),
                    [&](std::size_t i) { found[i] = find_files(sources[i]); });
@@ -163,6 +179,7 @@ void ModelReader::add_sources(std::span<const storage::Location> sources) {
   for (auto& files : found) {
     for (FoundFile& file : files) add_file(std::move(file));
   }
+  complete_splits();
   index_names();
 }
 
@@ -189,13 +206,44 @@ void ModelReader::add_file(FoundFile file) {
   if (format::looks_like_manifest(start) || location.name() == format::manifest_name)
     return add_manifest(location, format::parse_manifest(read_listing(store), store.traits().name));
   if (format::looks_like_json(start)) return add_shard_index(location, read_listing(store));
+  if (format::torch::looks_like_dcp_metadata(start))
+    return add_dcp(location, probe_of(store, start));
 
   format::TensorIndex index = read_tensor_index(store, start, options_.verify);
+  if (index.split) splits_.emplace_back(location, *index.split);
   std::vector<FoundFile> files;
   files.push_back(std::move(file));
   for (const std::string& name : index.other_files)
     files.push_back({location.parent() / format::confined_name(name, store.traits().name)});
   add_tensor_index(std::move(files), std::move(index));
+}
+
+// One shard of a split model stands for all. Shards that the source left out are found by name.
+void ModelReader::complete_splits() {
+  std::set<std::string> given;
+  std::map<std::uint64_t, std::set<std::uint64_t>> numbers_by_count;
+  for (const auto& [location, split] : splits_) {
+    given.insert(location.redacted());
+    numbers_by_count[split.count].insert(split.number);
+  }
+  for (const auto& [location, split] : std::exchange(splits_, {})) {
+    const auto numbered = format::NumberedName::parse(location.name());
+    if (!numbered || numbered->count != split.count) {
+      if (numbers_by_count[split.count].size() == split.count) continue;
+      fail(ErrorKind::format,
+           "{}: is shard {} of {}, but its name does not lead to the others; give a list of all",
+           location.redacted(), split.number + 1, split.count);
+    }
+    for (std::uint64_t number = 0; number < split.count; ++number) {
+      const storage::Location other = location.parent() / numbered->name(number + 1);
+      if (number == split.number || !given.insert(other.redacted()).second) continue;
+      add_file({other, runtime_.open(other)});
+      if (splits_.empty() || splits_.back().second != format::Split{number, split.count}) {
+        fail(ErrorKind::format, "{}: is not shard {} of {}, as its name says", other.redacted(),
+             number + 1, split.count);
+      }
+    }
+  }
 }
 
 // Gives each file the entries that name it, and opens those that are not open yet.
@@ -273,12 +321,32 @@ const Shard& ModelReader::add_shard(Shard opened,
 
 void ModelReader::add_manifest(const storage::Location& location, format::Manifest parsed) {
   format::Manifest& manifest = manifests_.emplace_back(std::move(parsed));
-  const storage::Location folder = location.parent();
+  add_tiles(location.parent(), manifest, [this, &manifest](auto store, std::size_t number) {
+    return open_manifest_file(std::move(store), manifest, manifest.files[number],
+                              options_.verify != Verify::never);
+  });
+  if (!manifest.metadata.empty()) add_metadata(std::move(manifest.metadata));
+}
+
+void ModelReader::add_dcp(const storage::Location& location, const format::FileProbe& file) {
+  const Dcp& dcp = *dcps_.emplace_back(
+      std::make_unique<Dcp>(Dcp{location.parent(), format::torch::parse_dcp_metadata(file)}));
+  add_tiles(dcp.folder, dcp.metadata.manifest, [this, &dcp](auto store, std::size_t number) {
+    auto index = format::torch::parse_dcp_file(probe_of(*store, {}), dcp.metadata, number);
+    return Shard(std::move(store), std::move(index), options_.verify);
+  });
+}
+
+void ModelReader::add_tiles(const storage::Location& folder, const format::Manifest& manifest,
+                            const ParseListed& parse) {
   std::vector<std::vector<Place>> places(manifest.tensors.size());
   std::vector<std::size_t> order;
-  for (const format::Manifest::File& listed : manifest.files) {
-    File& file =
-        *files_.emplace_back(std::make_unique<File>(*this, folder / listed.name, manifest, listed));
+  for (std::size_t number = 0; number < manifest.files.size(); ++number) {
+    const format::Manifest::File& listed = manifest.files[number];
+    const auto open = [this, parse, number, location = folder / listed.name] {
+      return parse(open_listed_file(location, runtime_.storage()), number);
+    };
+    File& file = *files_.emplace_back(std::make_unique<File>(folder.is_remote(), open));
     for (std::size_t i = 0; i < listed.tiles.size(); ++i) {
       const auto& [tensor, box] = listed.tiles[i];
       if (places[tensor].empty()) order.push_back(tensor);
@@ -291,7 +359,6 @@ void ModelReader::add_manifest(const storage::Location& location, format::Manife
     places_.insert(places_.end(), places[tensor].begin(), places[tensor].end());
     place_bounds_.push_back(places_.size());
   }
-  if (!manifest.metadata.empty()) add_metadata(std::move(manifest.metadata));
 }
 
 void ModelReader::add_metadata(Metadata metadata) {
@@ -338,6 +405,19 @@ void ModelReader::refuse_unstored(std::string_view name) const {
   fail(ErrorKind::format,
        "{}: lacks tensor {}, which the index places there; the two may be from different revisions",
        listed->second->name(), quote(name));
+}
+
+const format::torch::DcpMetadata* ModelReader::dcp() const {
+  return dcps_.empty() ? nullptr : &dcps_[0]->metadata;
+}
+
+std::string ModelReader::read_dcp_value(const std::string& name) const {
+  const auto& [file, archive] = dcps_.at(0)->metadata.values.at(name);
+  const auto store = runtime_.open(dcps_[0]->folder / file);
+  const std::uint64_t size = store->traits().size;
+  if (archive.end() > size)
+    format::fail_truncated(store->traits().name, size, archive.end() - size, false);
+  return read_text(*store, archive.offset, archive.size);
 }
 
 void ModelReader::open_all() const {
@@ -392,12 +472,15 @@ std::uint32_t ModelReader::fingerprint() const {
   for (const format::Manifest& manifest : manifests_) {
     for (const format::Manifest::File& file : manifest.files) all += file.digest;
   }
+  for (const auto& dcp : dcps_) {
+    for (const format::Manifest::File& file : dcp->metadata.manifest.files) all += file.digest;
+  }
   return crc32c(std::as_bytes(std::span(all)));
 }
 
 // A file that a manifest lists does not open without valid checksums, so it need not be asked.
 void ModelReader::describe(engine::ReportBuilder& report_builder) const {
-  report_builder.verified(options_.verify != Verify::never &&
+  report_builder.verified(options_.verify != Verify::never && dcps_.empty() &&
                           std::ranges::all_of(unlisted_shards_, &Shard::is_checked));
   const auto stale = std::ranges::find(unlisted_shards_, true, &Shard::is_stale);
   if (stale != unlisted_shards_.end()) report_builder.fallback((*stale)->stale_reason());

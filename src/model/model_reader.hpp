@@ -26,6 +26,12 @@ namespace headrace {
 
 class Runtime;
 
+namespace format::torch {
+
+struct DcpMetadata;
+
+}  // namespace format::torch
+
 }  // namespace headrace
 
 namespace headrace::model {
@@ -58,6 +64,9 @@ class ModelReader {
   ModelReader(const Source& source, format::TensorIndex index, const LoadOptions& options);
   /// Opens a file or a folder on a runtime, which must outlive it. The option `engine` is ignored.
   ModelReader(const storage::Location& location, Runtime& runtime, const LoadOptions& options);
+  /// Opens one safetensors file, packed or not, such as bytes in memory. It opens no other file and
+  /// reads no pickle.
+  ModelReader(std::unique_ptr<storage::Store> file, const LoadOptions& options);
   ModelReader(const ModelReader&) = delete;
   ModelReader& operator=(const ModelReader&) = delete;
   ~ModelReader();
@@ -78,6 +87,11 @@ class ModelReader {
   /// Throws if a shard index lists the name and no shard holds it. Call it for a name that the user
   /// asked for.
   void refuse_unstored(std::string_view name) const;
+
+  /// Null unless the source is a checkpoint that PyTorch's FileSystemWriter wrote.
+  const format::torch::DcpMetadata* dcp() const;
+  /// The bytes of one of that checkpoint's values, which are not unpickled.
+  std::string read_dcp_value(const std::string& name) const;
 
   /// Opens and checks the files that have not been needed yet, in parallel if they are remote.
   void open_all() const;
@@ -103,6 +117,10 @@ class ModelReader {
     std::unique_ptr<storage::Store> store;
   };
 
+  struct Dcp;
+  /// Makes the shard of a manifest's file, given the file's number there.
+  using ParseListed = std::function<Shard(std::unique_ptr<storage::Store>, std::size_t)>;
+
   ModelReader(const LoadOptions& options, Runtime* runtime);
 
   void add_sources(std::span<const storage::Location> sources);
@@ -110,6 +128,11 @@ class ModelReader {
   void add_file(FoundFile file);
   void add_shard_index(const storage::Location& location, const std::string& text);
   void add_manifest(const storage::Location& location, format::Manifest parsed);
+  void add_dcp(const storage::Location& location, const format::FileProbe& file);
+  /// The manifest must live as long as the reader.
+  void add_tiles(const storage::Location& folder, const format::Manifest& manifest,
+                 const ParseListed& parse);
+  void complete_splits();
   void add_tensor_index(std::vector<FoundFile> files, format::TensorIndex index);
   /// Adds the tensors for which `is_used` holds, or all of them.
   const Shard& add_shard(Shard opened,
@@ -126,6 +149,8 @@ class ModelReader {
   std::vector<std::unique_ptr<File>> files_;
   std::vector<const Shard*> unlisted_shards_;  // those that no manifest lists
   std::deque<format::Manifest> manifests_;
+  std::vector<std::unique_ptr<Dcp>> dcps_;
+  std::vector<std::pair<storage::Location, format::Split>> splits_;  // used only while opening
   std::vector<TensorInfo> tensors_;
   std::vector<Place> places_;
   std::vector<std::size_t> place_bounds_{0};  // a tensor's places lie between two of these

@@ -38,18 +38,23 @@ void append_repeated(std::vector<device::Piece>& pieces, device::Piece box,
 
 // The elements of a Piece must advance through the file. Sorting the axes by their stored strides
 // achieves that for a transposed or sliced tensor. An axis that comes back to bytes which the finer
-// ones span, as in an expanded tensor or in sliding windows, gets a piece for each of its indices.
+// ones span, as in sliding windows, gets a piece for each of its indices. So does an axis of stride
+// 0 that repeats many bytes. One that repeats few becomes an innermost axis, so they are read once.
 void append_strided_box(std::vector<device::Piece>& pieces, device::Piece box,
                         std::vector<device::Axis> axes) {
   std::ranges::sort(axes, [](const device::Axis& a, const device::Axis& b) {
     return a.source_stride != b.source_stride ? a.source_stride < b.source_stride : a.size > b.size;
   });
+  constexpr std::uint64_t min_bytes_to_read_again = 256 * KiB;
+  std::uint64_t distinct_bytes = box.transform.source_width();
+  for (const device::Axis& axis : axes) distinct_bytes *= axis.source_stride > 0 ? axis.size : 1;
   std::vector<device::Axis> advancing;
   std::vector<device::Axis> repeating;
   std::uint64_t span = box.transform.source_width();
   for (const device::Axis& axis : axes) {
     if (axis.size == 1) continue;
-    if (axis.source_stride < span) {
+    const bool stays = axis.source_stride == 0 && distinct_bytes < min_bytes_to_read_again;
+    if (axis.source_stride < span && !stays) {
       repeating.push_back(axis);
       continue;
     }

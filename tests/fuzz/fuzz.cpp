@@ -9,9 +9,10 @@ namespace headrace::fuzz {
 
 bool accepts(std::string_view target, std::string_view input) {
   static const std::map<std::string_view, void (*)(std::string_view)> targets{
-      {"safetensors", safetensors}, {"packed", packed}, {"index", index},
-      {"manifest", manifest},       {"npy", npy},       {"config", config},
-      {"job_file", job_file},       {"http", http},     {"s3", s3}};
+      {"safetensors", safetensors}, {"packed", packed},    {"index", index},
+      {"manifest", manifest},       {"npy", npy},          {"config", config},
+      {"job_file", job_file},       {"http", http},        {"s3", s3},
+      {"gguf", model_file},         {"torch", model_file}, {"dcp", dcp}};
   try {
     targets.at(target)(input);
     return true;
@@ -35,6 +36,10 @@ format::ReadExtent reader_of(std::string_view input) {
            "reads stay within the file");
     return std::string(input.substr(extent.offset, extent.size));
   };
+}
+
+format::FileProbe input_probe(std::string_view input) {
+  return {"input", input.size(), input.substr(0, format::sniff_size), reader_of(input)};
 }
 
 MemoryFile::MemoryFile(std::string_view input) : file_(::memfd_create("input", MFD_CLOEXEC)) {

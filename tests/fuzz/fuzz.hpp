@@ -15,6 +15,9 @@ void packed(std::string_view input);
 void index(std::string_view input);
 void manifest(std::string_view input);
 void npy(std::string_view input);
+/// One file in any format of models.
+void model_file(std::string_view input);
+void dcp(std::string_view input);
 void config(std::string_view input);
 void job_file(std::string_view input);
 void http(std::string_view input);
@@ -27,6 +30,7 @@ bool accepts(std::string_view target, std::string_view input);
 void insist(bool holds, std::string_view claim);
 /// Reads from the input, and aborts for an extent that lies outside it.
 format::ReadExtent reader_of(std::string_view input);
+format::FileProbe input_probe(std::string_view input);
 
 /// The input, for a parser that takes a path.
 class MemoryFile {

@@ -28,10 +28,6 @@ std::string with_new_digest(std::string_view input, std::uint64_t end) {
   return text.append(input.substr(text.size()));
 }
 
-format::FileProbe input_probe(std::string_view input) {
-  return {"input", input.size(), input.substr(0, format::sniff_size), reader_of(input)};
-}
-
 void check_load(std::string_view file, const format::safetensors::Header& header,
                 std::string_view data) {
   const Loaded loaded = load(MemoryFile(file).path(), {.device = DeviceId()});

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from native import ROOT
+from test_gguf import write_gguf
 
 import headrace
 from headrace._frameworks.base import HOST
@@ -39,6 +40,7 @@ def model(tmp_path, monkeypatch, device):
     model.save_pretrained(MODEL)
     os.symlink(MODEL, "Llama-3-70B")
     headrace.save(model.state_dict(), "model.safetensors")
+    write_gguf(folder / "model.gguf")
     for name in ("tokens", "corpus", "images"):
         os.mkdir(name)
     tokens = numpy.arange(50_000, dtype="uint16")

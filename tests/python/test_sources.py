@@ -125,7 +125,6 @@ def test_a_tensor_in_two_files_is_an_error(tmp_path):
     [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "Git LFS"),
         (b"\n<!DOCTYPE html><html>403</html>", "HTML"),
-        (b"GGUF\3\0\0\0" + bytes(40), "GGUF"),
         (pickle.dumps({"w": 1}), "pickle"),
         (b"", "empty"),
         (b"// An index\n{}", "text"),
@@ -142,14 +141,6 @@ def test_an_accident_is_named_with_its_file(path, content, cause):
     path.write_bytes(content)
     with pytest.raises(headrace.FormatError, match=f"model.safetensors: .*{cause}"):
         headrace.load(path, "cpu")
-
-
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_torch_checkpoint_is_named(tmp_path, zipped):
-    torch.save({"w": torch.ones(2)}, tmp_path / "model.bin", _use_new_zipfile_serialization=zipped)
-    for source in (tmp_path, tmp_path / "model.bin"):
-        with pytest.raises(headrace.Error, match="pickle"):
-            headrace.load(source, "cpu")
 
 
 def test_a_pipe_is_refused_and_not_waited_for(path):

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import io
+import json
 import os
 from typing import Any
 
@@ -32,10 +33,10 @@ from . import _manifest
 
 
 class Reader(StorageReader):
-    """Reads what `Writer` wrote, or any other source of `headrace.load`, at any world size.
+    """Reads what `Writer` or PyTorch's writer wrote, or any other source, at any world size.
 
-    Values that are not tensors come only from a checkpoint's manifest, and are unpickled under
-    PyTorch's weights-only rules. `weights_only=False` lifts those, so the checkpoint can run code.
+    Values that are not tensors come only from those two kinds of checkpoint, and are unpickled
+    under PyTorch's weights-only rules. `weights_only=False` lifts those, so a value can run code.
     The other arguments are those of `headrace.load`.
     """
 
@@ -104,7 +105,12 @@ class Reader(StorageReader):
         self._opened = source
         tensors, metadata = source.tensors(), source.metadata() if has_manifest else {}
         self._values = _manifest.values_in(metadata)
-        entries: dict[str, Any] = {name: BytesStorageMetadata() for name in self._values}
+        if stock := source.dcp_values():
+            names, nested = stock[0], json.loads(stock[1])
+            paths = nested and {name: tuple(path) for name, path in nested.items()}
+        else:
+            names, paths = list(self._values), _manifest.planner_data_in(metadata, self._name())
+        entries: dict[str, Any] = {name: BytesStorageMetadata() for name in names}
         host = Torch("cpu")
         for name, stored, shape in tensors:
             dtype = host.native_dtype(stored)
@@ -112,7 +118,6 @@ class Reader(StorageReader):
             # As one chunk: the engine finds the tiles that a box needs, faster than the planner.
             whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
             entries[name] = TensorStorageMetadata(TensorProperties(dtype), size, [whole])
-        paths = _manifest.planner_data_in(metadata, self._name())
         return Metadata(entries, planner_data=paths)
 
     def set_up_storage_reader(
@@ -131,7 +136,7 @@ class Reader(StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         source, self._opened = self._opened or self._open()[0], None
         values = [
-            (item, self._value_for(item, planner))
+            (item, self._value_for(source, item, planner))
             for item in plan.items
             if item.type == LoadItemType.BYTE_IO
         ]
@@ -153,13 +158,15 @@ class Reader(StorageReader):
         done.set_result(None)
         return done
 
-    def _value_for(self, item: ReadItem, planner: LoadPlanner) -> bytes:
+    def _value_for(
+        self, source: _native.ModelReader, item: ReadItem, planner: LoadPlanner
+    ) -> bytes:
         name = item.storage_index.fqn
         if isinstance(getattr(planner, "state_dict", {}).get(item.dest_index.fqn), torch.Tensor):
             raise MismatchError(
                 f"{self._name()}: {name!r} is a tensor in the state, but was not saved as one"
             )
-        data = self._values[name]
+        data = self._values[name] if name in self._values else source.read_dcp_value(name)
         return _manifest.without_code(data, name, self._name()) if self._weights_only else data
 
     def _read_in_rounds(

@@ -166,22 +166,50 @@ void move_run(const Run& run, const Transform& transform) {
   }
 }
 
+// How many whole rows from `element` on to move together, a column at a time. That is faster if
+// the rows lie closer in the target than a row's elements do, as for a transposed tensor: moving
+// one row would touch a cache line for each element.
+std::uint64_t rows_in_band(const Layout* layout, std::uint64_t element, std::uint64_t end) {
+  constexpr std::uint64_t max_rows = 32;
+  constexpr std::uint64_t min_rows = 4;
+  if (layout == nullptr || layout->rank < 2) return 0;
+  const Axis& row = layout->axes[layout->rank - 1];
+  const Axis& column = layout->axes[layout->rank - 2];
+  if (element % row.size != 0 || std::abs(column.target_stride) >= std::abs(row.target_stride))
+    return 0;
+  const std::uint64_t rows = std::min(
+      {max_rows, (end - element) / row.size, column.size - element / row.size % column.size});
+  return rows >= min_rows ? rows : 0;
+}
+
 void move_piece(Direction direction, const BufferView& view, const Piece& piece) {
   const Transform& transform = piece.transform;
+  const Layout* layout = transform.layout.get();
   const std::uint64_t end = piece.first + piece.count;
-  const Axis row = transform.layout ? transform.layout->axes[transform.layout->rank - 1]
-                                    : Axis{end, transform.source_width(),
-                                           static_cast<std::int64_t>(transform.target_width())};
-  for (std::uint64_t element = piece.first; element < end;) {
-    const std::uint64_t count = std::min(end - element, row.size - element % row.size);
-    const Position at = transform.locate(element);
+  const Axis row = layout != nullptr ? layout->axes[layout->rank - 1]
+                                     : Axis{end, transform.source_width(),
+                                            static_cast<std::int64_t>(transform.target_width())};
+  const auto move_along = [&](const Axis& axis, Position at, std::uint64_t count) {
     std::byte* stored = &view.bytes[piece.origin + at.source - view.offset];
-    const auto stride = static_cast<std::int64_t>(row.source_stride);
+    const auto stride = static_cast<std::int64_t>(axis.source_stride);
     const auto length = static_cast<std::int64_t>(count);
     move_run(direction == Direction::read
-                 ? Run{stored, piece.target + at.target, stride, row.target_stride, length}
-                 : Run{piece.target + at.target, stored, row.target_stride, stride, length},
+                 ? Run{stored, piece.target + at.target, stride, axis.target_stride, length}
+                 : Run{piece.target + at.target, stored, axis.target_stride, stride, length},
              transform);
+  };
+  for (std::uint64_t element = piece.first; element < end;) {
+    Position at = transform.locate(element);
+    if (const std::uint64_t rows = rows_in_band(layout, element, end); rows > 0) {
+      for (std::uint64_t i = 0; i < row.size; ++i) {
+        move_along(layout->axes[layout->rank - 2], at, rows);
+        at = {at.source + row.source_stride, at.target + row.target_stride};
+      }
+      element += rows * row.size;
+      continue;
+    }
+    const std::uint64_t count = std::min(end - element, row.size - element % row.size);
+    move_along(row, at, count);
     element += count;
   }
 }

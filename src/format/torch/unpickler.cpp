@@ -1,0 +1,218 @@
+#include "format/torch/unpickler.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <mutex>
+
+#include "node/json_text.hpp"
+#include "util/arithmetic.hpp"
+#include "util/cancel.hpp"
+#include "util/handles.hpp"
+
+namespace headrace::format::torch {
+
+const char* unpickler_script();  // in script.cpp.in
+
+namespace {
+
+using namespace std::string_view_literals;
+
+std::string python_program() {
+  const char* named = std::getenv("HEADRACE_PYTHON");
+  return named != nullptr && *named != '\0' ? named : "python3";
+}
+
+Error python_failure(std::string_view cause) {
+  return {ErrorKind::format,
+          fmt::format("reading its pickle needs a Python with PyTorch, but {} {}; set "
+                      "HEADRACE_PYTHON to such an interpreter",
+                      python_program(), cause),
+          ErrorCause::unsupported};
+}
+
+// A child process that runs the script. Its standard input is a socket, on which each request and
+// each answer follows its length.
+class PythonProcess {
+ public:
+  PythonProcess() {
+    std::array<int, 2> ends{};
+    if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+      throw system_failure("a socket", "open", errno);
+    socket_ = Descriptor(ends[0]);
+    socket_.keep_from_children();
+    const Descriptor other_end(ends[1]);
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, other_end.get(), STDIN_FILENO);
+    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+    posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+    std::string program = python_program();
+    std::string option = "-c";
+    // With -c, Python imports from the working directory, which may be a downloaded model's folder.
+    std::string script =
+        std::string("import sys; sys.path[:] = filter(None, sys.path)\n") + unpickler_script();
+    std::array<char*, 4> words{program.data(), option.data(), script.data(), nullptr};
+    const int code = posix_spawnp(&child_, words[0], &actions, nullptr, words.data(), environ);
+    posix_spawn_file_actions_destroy(&actions);
+    if (code != 0) throw python_failure(fmt::format("cannot be started ({})", errno_text(code)));
+  }
+  PythonProcess(const PythonProcess&) = delete;
+  PythonProcess& operator=(const PythonProcess&) = delete;
+
+  ~PythonProcess() {
+    if (parent_ != process_id() || ::waitpid(child_, nullptr, WNOHANG) != 0) return;
+    ::kill(child_, SIGKILL);
+    TEMP_FAILURE_RETRY(::waitpid(child_, nullptr, 0));
+  }
+
+  std::string ask(std::string_view request) {
+    const std::uint64_t size = request.size();
+    send({reinterpret_cast<const char*>(&size), sizeof size});
+    send(request);
+    return receive(integer_at<std::uint64_t>(receive(sizeof size), 0));
+  }
+
+ private:
+  // Waits until the socket is ready, and returns the bytes that `move` then sends or receives.
+  std::size_t when_ready(short event, auto move) const {
+    pollfd ready{socket_.get(), event};
+    while (::poll(&ready, 1, static_cast<int>(cancel_check_interval.count())) <= 0)
+      check_cancelled();
+    if (const ssize_t count = move(); count > 0) return static_cast<std::size_t>(count);
+    check_cancelled();  // Ctrl-C ends the child too
+    throw python_failure("ended without an answer");
+  }
+
+  void send(std::string_view bytes) const {
+    while (!bytes.empty()) {
+      bytes.remove_prefix(when_ready(POLLOUT, [&] {
+        return ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+      }));
+    }
+  }
+
+  std::string receive(std::uint64_t size) const {
+    std::string bytes;
+    while (bytes.size() < size) {
+      std::string block(std::min(size - bytes.size(), 64 * KiB), '\0');
+      bytes.append(block, 0, when_ready(POLLIN, [&] {
+                     return ::recv(socket_.get(), block.data(), block.size(), 0);
+                   }));
+    }
+    return bytes;
+  }
+
+  const pid_t parent_ = process_id();
+  pid_t child_ = 0;
+  Descriptor socket_;
+};
+
+struct PythonSession {
+  std::mutex mutex;
+  std::optional<PythonProcess> process;
+};
+
+std::shared_ptr<PythonSession> shared_session() {
+  struct Registry {
+    std::mutex mutex;
+    std::weak_ptr<PythonSession> session;
+  };
+  // Never destroyed, since a background thread may still be reading at exit.
+  static auto& registries = *new PerProcess<Registry>;
+  Registry& registry = registries.get();
+  const std::lock_guard lock(registry.mutex);
+  auto session = registry.session.lock();
+  if (!session) registry.session = session = std::make_shared<PythonSession>();
+  return session;
+}
+
+std::string ask_child_process(std::string_view request) {
+  const auto session = shared_session();
+  const std::lock_guard lock(session->mutex);
+  try {
+    if (!session->process) session->process.emplace();
+    return session->process->ask(request);
+  } catch (...) {
+    session->process.reset();  // it may still owe an answer
+    throw;
+  }
+}
+
+Unpickler current_unpickler = ask_child_process;
+
+// Skips an opcode's argument. Returns false for an opcode that is not allowed.
+bool skip_argument(ByteCursor& in, char opcode) {
+  const auto is_one_of = [&](std::string_view opcodes) {
+    return opcodes.find(opcode) != std::string_view::npos;
+  };
+  if (is_one_of("\x94()01NQR]abestu}\x81\x85\x86\x87\x88\x89\x8f\x90\x91\x92\x93"sv)) return true;
+  if (opcode == 'r') return in.number<std::uint32_t>() < in.position();  // LONG_BINPUT
+  if (opcode == 'c') {                                                   // GLOBAL, with two lines
+    for (int lines = 0; lines < 2;) lines += in.number<char>() == '\n' ? 1 : 0;
+    return true;
+  }
+  std::uint64_t size = 0;
+  if (is_one_of("Khq\x80"))
+    size = 1;
+  else if (is_one_of("M"))
+    size = 2;
+  else if (is_one_of("Jj"))
+    size = 4;
+  else if (is_one_of("G\x95"))
+    size = 8;
+  else if (is_one_of("CU\x8a\x8c"))
+    size = in.number<std::uint8_t>();
+  else if (is_one_of("BTX\x8b"))
+    size = in.number<std::uint32_t>();
+  else if (is_one_of("\x8d\x8e\x96"))
+    size = in.number<std::uint64_t>();
+  else
+    return false;
+  in.take(size);
+  return true;
+}
+
+}  // namespace
+
+void set_unpickler(Unpickler unpickler) { current_unpickler = unpickler; }
+
+std::shared_ptr<void> keep_unpickler() { return shared_session(); }
+
+nlohmann::json unpickle(PickleKind kind, std::string_view pickle, std::string_view file) {
+  std::string text;
+  try {
+    text = current_unpickler(std::string(1, static_cast<char>(kind)).append(pickle));
+  } catch (const Error& error) {
+    throw with_message(error, fmt::format("{}: {}", file, error.what()));
+  }
+  nlohmann::json answer = node::parse_json_object(text, file, ErrorKind::format);
+  if (const auto error = answer.find("error"); error != answer.end())
+    fail(ErrorKind::format, "{}: {}", file, error->get<std::string>());
+  return answer;
+}
+
+void skip_pickle(ByteCursor& in) {
+  for (char opcode = in.number<char>(); opcode != '.'; opcode = in.number<char>()) {
+    if (!skip_argument(in, opcode))
+      fail(ErrorKind::format, "{}: its pickle is damaged before offset {}", in.file(),
+           in.position());
+  }
+}
+
+std::uint64_t count_from(const nlohmann::json& json) {
+  return json.get_ref<const nlohmann::json::number_unsigned_t&>();
+}
+
+Shape shape_from(const nlohmann::json& json) {
+  Shape shape;
+  for (const nlohmann::json& size : json) shape.push_back(count_from(size));
+  return shape;
+}
+
+}  // namespace headrace::format::torch
