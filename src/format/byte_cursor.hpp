@@ -19,6 +19,8 @@ class ByteCursor {
 
   std::string_view file() const { return file_.name; }
   std::uint64_t position() const { return position_; }
+  /// Reads again the bytes from an earlier position to the present one.
+  std::string since(std::uint64_t begin) const { return file_.read({begin, position_ - begin}); }
 
   /// The next bytes. The view is valid until the next call.
   std::string_view take(std::uint64_t size) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -46,11 +47,16 @@ struct Split {
   bool operator==(const Split&) const = default;
 };
 
+/// Metadata values that take long to turn into text, such as a tokenizer, by their keys. The
+/// functions read no file.
+using LateMetadata = std::map<std::string, std::function<std::string()>>;
+
 struct TensorIndex {
   std::vector<IndexEntry> entries;  ///< In any order.
   /// For a model that spans several files: their names, relative to the folder of file 0.
   std::vector<std::string> other_files;
   std::optional<std::map<std::string, std::string>> metadata;
+  LateMetadata late_metadata;  ///< Its keys are in `metadata` too, with empty values.
   std::optional<Split> split;
 
   // The remaining members describe file 0, and only a safetensors file, packed or not, has them.

@@ -306,6 +306,9 @@ void ModelReader::add_shard_index(const storage::Location& location, const std::
 
 const Shard& ModelReader::add_shard(Shard opened,
                                     const std::function<bool(const std::string&)>& is_used) {
+  for (auto& [key, make_text] : std::exchange(opened.late_metadata, {})) {
+    if (!metadata_ || !metadata_->contains(key)) late_metadata_[key] = std::move(make_text);
+  }
   if (opened.metadata) add_metadata(std::move(*opened.metadata));
   File& file = *files_.emplace_back(std::make_unique<File>(std::move(opened)));
   const Shard& shard = file.open();
@@ -363,6 +366,14 @@ void ModelReader::add_tiles(const storage::Location& folder, const format::Manif
 
 void ModelReader::add_metadata(Metadata metadata) {
   (metadata_ ? *metadata_ : metadata_.emplace()).merge(metadata);
+}
+
+const std::optional<Metadata>& ModelReader::metadata() const {
+  std::call_once(has_late_metadata_, [&] {
+    for (const auto& [key, make_text] : late_metadata_) metadata_->at(key) = make_text();
+    late_metadata_.clear();
+  });
+  return metadata_;
 }
 
 // The last step of opening.

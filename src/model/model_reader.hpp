@@ -10,6 +10,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -78,8 +79,9 @@ class ModelReader {
 
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
   std::span<const Place> places(std::size_t tensor) const;
-  /// Unset if no file has any. Where files disagree on a key, the first wins.
-  const std::optional<Metadata>& metadata() const { return metadata_; }
+  /// Unset if no file has any. Where files disagree on a key, the first wins. For a GGUF file with
+  /// a tokenizer, the first call takes some tens of milliseconds.
+  const std::optional<Metadata>& metadata() const;
 
   std::optional<std::size_t> find(std::string_view name) const;
   /// Throws if no tensor has that name.
@@ -154,7 +156,9 @@ class ModelReader {
   std::vector<TensorInfo> tensors_;
   std::vector<Place> places_;
   std::vector<std::size_t> place_bounds_{0};  // a tensor's places lie between two of these
-  std::optional<Metadata> metadata_;
+  mutable std::optional<Metadata> metadata_;
+  mutable format::LateMetadata late_metadata_;
+  mutable std::once_flag has_late_metadata_;
   /// Names that a shard index lists and its shards lack, each with the file that should hold it.
   std::map<std::string, const Shard*, std::less<>> unstored_;
   std::unordered_map<std::string_view, std::size_t> by_name_;  // views into tensors_

@@ -25,6 +25,7 @@ void Shard::adopt(format::TensorIndex index, Verify verify) {
   frames = std::move(index.frames);
   data_start = index.data_start;
   metadata = std::move(index.metadata);
+  late_metadata = std::move(index.late_metadata);
   checksums = std::move(index.checksums);
   digest = std::move(index.digest);
   is_stale = index.has_stale_checksums;

@@ -44,6 +44,7 @@ struct Shard {
   std::optional<std::uint64_t> data_start;      ///< Unset unless it is safetensors or packed.
   std::vector<Entry> entries;                   ///< In file order.
   std::optional<Metadata> metadata;             ///< The user's entries only.
+  format::LateMetadata late_metadata;
   std::optional<format::Checksums> checksums;
   std::string digest;     ///< The header's. It is set together with `checksums`.
   bool is_stale = false;  ///< Another program rewrote the file, and kept the old checksums.

@@ -131,14 +131,14 @@ TensorIndex parse_gguf(const FileProbe& file, bool /*wants_checksums*/) {
   const auto keys = in.number<std::uint64_t>();
   TensorIndex index;
   GgufMetadata& metadata = index.metadata.emplace();
-  for (std::uint64_t i = 0; i < keys; ++i) {
-    const auto [entry, is_new] = metadata.try_emplace(read_name(in));
-    if (!is_new)
-      fail(ErrorKind::format, "{}: has the key {} twice", file.name, quote(entry->first));
-    entry->second = read_value(in);
-  }
+  for (std::uint64_t i = 0; i < keys; ++i) read_metadata_entry(in, index);
   for (std::uint64_t i = 0; i < tensors; ++i) index.entries.push_back(read_tensor(in, metadata));
   index.split = take_split(metadata, file.name);
+  // A key that was removed, or that a tensor's type has replaced, may have held an array.
+  std::erase_if(index.late_metadata, [&](const auto& late) {
+    const auto entry = metadata.find(late.first);
+    return entry == metadata.end() || !entry->second.empty();
+  });
 
   const auto alignment = number_in(metadata, "general.alignment", default_alignment, file.name);
   if (!std::has_single_bit(alignment))

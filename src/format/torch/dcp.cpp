@@ -69,7 +69,7 @@ bool looks_like_dcp_metadata(std::string_view start) {
 DcpMetadata parse_dcp_metadata(const FileProbe& file) {
   ByteCursor in(file);
   skip_pickle(in);
-  const std::string pickle = file.read({0, in.position()});
+  const std::string pickle = in.since(0);
   const std::string digest = fmt::format("{:08x}", crc32c(std::as_bytes(std::span(pickle))));
   DcpMetadata metadata = reading_answer(file.name, [&] {
     return metadata_from(unpickle(PickleKind::dcp, pickle, file.name), digest, file.name);

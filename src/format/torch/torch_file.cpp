@@ -80,7 +80,7 @@ std::vector<IndexEntry> parse_legacy(const FileProbe& file) {
   const std::uint64_t begin = in.position();
   for (int i = 0; i < 2; ++i) skip_pickle(in);
   std::uint64_t end = in.position();
-  const auto answer = unpickle(PickleKind::legacy, file.read({begin, end - begin}), file.name);
+  const auto answer = unpickle(PickleKind::legacy, in.since(begin), file.name);
 
   std::map<std::string, Extent> storages;
   for (const nlohmann::json& row : answer.at("storages")) {
