@@ -28,11 +28,24 @@ std::map<std::uint64_t, Names> remote_steps(const storage::Location& run,
   return steps;
 }
 
+// The names in a run's folder, or none if the first save has yet to make that folder. Throws if no
+// save could, because the path leads through a file or a broken link.
+Names local_run_names(const storage::Location& run, storage::Backend& storage) {
+  if (storage.exists(run)) return storage.visible_names(run);
+  storage::Location above = run.absolute().parent();
+  while (!storage.exists(above)) above = above.parent();
+  if (storage.is_folder(above)) return {};
+  throw with_message(system_failure(run.redacted(), "open", ENOTDIR),
+                     fmt::format("{}: cannot be the folder of a run, because {} is {}",
+                                 run.redacted(), above.redacted(),
+                                 model::is_link(above) ? "a link to no folder" : "not a folder"));
+}
+
 // The numbers in the names of the steps' folders, ascending.
 std::vector<std::uint64_t> local_step_numbers(const storage::Location& run,
                                               storage::Backend& storage) {
   std::vector<std::uint64_t> numbers;
-  for (const std::string& name : storage.exists(run) ? storage.visible_names(run) : Names()) {
+  for (const std::string& name : local_run_names(run, storage)) {
     if (const auto number = format::step_of(name)) numbers.push_back(*number);
   }
   std::ranges::sort(numbers);

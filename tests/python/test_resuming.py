@@ -289,6 +289,19 @@ def test_one_step_or_one_file_is_not_a_run(place):
         place.restore()
 
 
+@pytest.mark.parametrize("below", ["run", "a/b/run/"])
+@pytest.mark.parametrize("cause", ["not a folder", "a link to no folder"])
+def test_a_run_that_no_save_could_make_does_not_start_afresh(tmp_path, below, cause):
+    blocker = tmp_path / "blocker"
+    blocker.touch() if cause == "not a folder" else blocker.symlink_to(tmp_path / "unmounted")
+    run = headrace.Checkpoints(f"{blocker}/{below}")
+    for call in (lambda: run.restore({}), run.steps):
+        with pytest.raises(headrace.StorageError, match=f"blocker is {cause}"):
+            call()
+    (tmp_path / "linked").symlink_to(tmp_path)
+    assert headrace.Checkpoints(f"{tmp_path}/linked/{below}").restore({}) is None
+
+
 def test_a_later_checkpoint_of_another_tool_is_named(place):
     place.save(10)
     place.put("checkpoint-5/model.pt", b"x")
