@@ -14,6 +14,7 @@ namespace {
 std::atomic<int> running_jobs = 0;
 std::atomic<int> threads_delaying_exit = 0;
 std::atomic<std::thread::id> exiting_thread;
+PyObject* progress_callback = nullptr;  // the GIL guards it
 
 // A thread that gets SystemExit frees its tensors. PyTorch releases the GIL for that, and aborts
 // the process if Python has ended meanwhile. So the exit waits until the thread is gone.
@@ -56,6 +57,15 @@ void check_interrupts() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
   raise_if_exiting();
 }
+
+void report_progress(std::uint64_t bytes_done, std::uint64_t bytes_total) {
+  const nb::gil_scoped_acquire held;
+  check_interrupts();
+  const nb::handle callback = progress_callback;
+  if (callback.is_valid()) callback(bytes_done, bytes_total);
+}
+
+void set_progress_callback(nb::callable callback) { progress_callback = callback.release().ptr(); }
 
 VisitingThread::VisitingThread() {
   ++threads_delaying_exit;

@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cstdint>
+
 #include "util/cancel.hpp"
 
 namespace headrace::python {
@@ -24,6 +26,11 @@ class RunningJob {
 /// The cancellation check of a Python thread: throws what a signal handler raises, or SystemExit.
 /// Called without the GIL.
 void check_interrupts();
+
+/// `check_interrupts` as a job's option `progress`. It passes the counts to the progress callback.
+void report_progress(std::uint64_t bytes_done, std::uint64_t bytes_total);
+/// Sets the Python function that `report_progress` calls, for the life of the process.
+void set_progress_callback(nb::callable callback);
 
 /// A scope in which the GIL is released, and waits answer Ctrl-C.
 struct ReleasedGil {

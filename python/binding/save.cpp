@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "bytes.hpp"
 #include "checkpoint/ranks.hpp"
 #include "checkpoint/restore.hpp"
 #include "checkpoint/save.hpp"
@@ -28,7 +29,8 @@ storage::Location parse_location_bytes(const nb::bytes& text) {
 
 void bind_save_request(nb::module_& module) {
   nb::class_<SaveOptions>(module, "SaveRequest")
-      .def(nb::init<>())
+      .def("__init__",
+           [](SaveOptions* self) { new (self) SaveOptions{.progress = report_progress}; })
       .def_rw("metadata", &SaveOptions::metadata)
       .def_rw("max_shard_size", &SaveOptions::max_shard_size)
       .def_rw("engine", &SaveOptions::engine)
@@ -39,6 +41,7 @@ void bind_save_request(nb::module_& module) {
         self.stream = from_address<void>(stream);
       });
   module.def("parse_bytes", parse_bytes);
+  module.def("set_progress_callback", set_progress_callback);
 }
 
 template <class Start>
@@ -61,7 +64,12 @@ void bind_saves(nb::module_& module) {
                self.wait_staged();
              });
            })
-      .def("result", [](const Save& self) { return without_gil([&] { return self.result(); }); })
+      .def("result",
+           [](const Save& self) {
+             const PendingSave& pending = PendingSave::of(self);
+             const auto poll = [&] { report_progress(pending.bytes_written(), pending.bytes); };
+             return without_gil([&] { return self.result(poll); });
+           })
       .def("ends_with_unseen_error", checkpoint::ends_with_unseen_error, releases_gil);
   module.def("finish_saves", checkpoint::finish_saves, releases_gil);
   module.def("record_failed_save", [](const nb::bytes& message) {
@@ -180,6 +188,7 @@ void bind_save(nb::module_& module) {
   bind_saves(module);
   bind_checkpoints(module);
   bind_ranks(module);
+  bind_bytes(module);
 }
 
 }  // namespace headrace::python

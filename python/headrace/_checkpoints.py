@@ -1,6 +1,7 @@
 """Checkpoints: saving and restoring the nested state of a training run."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,8 +11,9 @@ from ._arguments import Path, count_of, make_request, native_engine, path_of, pa
 from ._engine import Engine
 from ._errors import FormatError
 from ._frameworks.base import View
-from ._load_into import fill
+from ._load_into import fill, modules_behind
 from ._pending import Save
+from ._progress import Job
 from ._report import Report, report_from, warn_about
 from ._save import make_save_request
 from ._state.encode import encode_state
@@ -48,7 +50,8 @@ class Checkpoints:
         engine: Engine | None = None,
     ) -> None:
         kept = None if keep is None else count_of(keep, "keep")
-        self._native = _native.Checkpoints(path_of(folder), kept, paths_of(drives))
+        self._folder = path_of(folder)
+        self._native = _native.Checkpoints(self._folder, kept, paths_of(drives))
         make_save_request(None, codec=codec)  # rejects a wrong name before the first save
         self._codec = codec
         self._engine = engine
@@ -65,7 +68,9 @@ class Checkpoints:
         text, sources = encode_state(state)
         request = make_save_request(engine or self._engine, {"state": text}, codec=self._codec)
         is_ordered = sources.order(request, stream)
-        return Save(self._native.save(number, sources.views, request), sources.held, is_ordered)
+        with Job(f"save step {number} to", self._folder) as job:
+            native = self._native.save(number, sources.views, request)
+        return Save(native, sources.held, is_ordered, job)
 
     def steps(self) -> list[int]:
         """The numbers of the committed steps, ascending."""
@@ -88,11 +93,13 @@ class Checkpoints:
         request = make_request(verify=True, require=None, engine=engine or self._engine)
         number = None if step is None else count_of(step, "the step")
         targets = _StateTargets(state, request, stream)
-        restored = self._native.restore(number, request, targets.plan, targets.supply)
+        with Job("restore", self._folder) as job:
+            restored = self._native.restore(number, request, targets.plan, targets.supply)
         if restored is None:
             return None
         targets.finish()
-        return Restored(step=restored[0], report=report_from(restored[1]))
+        job.action = f"restore step {restored[0]} from"
+        return Restored(step=restored[0], report=job.finish(report_from(restored[1])))
 
 
 class _StateTargets:
@@ -120,7 +127,8 @@ class _StateTargets:
         return sorted(self._restorer.targets.conversions)
 
     def supply(self, fill_views: Callable[[dict[str, View]], _native.Report]) -> None:
-        for module in self._restorer.modules:
+        modules, tensors = self._restorer.modules, self._restorer.targets.current
+        for module in itertools.chain(modules, modules_behind(tensors, modules)):
             from ._module.prepare import Preparation, refuse_lost_ties  # it imports PyTorch
 
             if len(self._restorer.targets.rounds) > 1:  # a stored tensor has several targets

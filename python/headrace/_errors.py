@@ -44,6 +44,14 @@ class BadIndexError(ArgumentError, IndexError):
     """An index does not fit a tensor."""
 
 
+class WrongTypeError(ArgumentError, TypeError):
+    """An argument has a type for which safetensors raises TypeError."""
+
+
+class NoValuesError(ArgumentError, RuntimeError):
+    """A tensor to save is on the meta device, for which safetensors raises RuntimeError."""
+
+
 class MismatchError(Error, ValueError, RuntimeError):
     """The targets do not fit the source."""
 

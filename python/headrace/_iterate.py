@@ -14,6 +14,7 @@ from ._arguments import (
     size_of,
 )
 from ._engine import Engine
+from ._progress import Job
 from ._report import Report, report_from, warn_about
 from ._slices import SliceReader, from_native
 
@@ -47,10 +48,13 @@ class iter_tensors:
         )
         adapter = self._adapter = _frameworks.named(framework)(device)
         adapter.prepare(request, dtype)
-        opened = _native.ModelReader(paths_of(source), request)
+        paths = paths_of(source)
+        self._job = Job("load", paths)
+        opened = _native.ModelReader(paths, request)
         selected = sorted(from_native(opened.select(request)), key=lambda each: each.name)
         self._names = enumerate([each.name for each in selected])
         self._reader: SliceReader | None = SliceReader(opened, selected, budget, stream)
+        self._job.follow(opened, selected)
         self._state: _native.ModelReader | Report = opened
         self.metadata: dict[str, str] = opened.metadata()
         warn_about(self.report)
@@ -63,15 +67,22 @@ class iter_tensors:
             raise StopIteration
         try:
             number, name = next(self._names)
+            self._job.update()
             return name, self._reader.take(number, self._adapter)
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            self._end(has_failed=not isinstance(error, StopIteration))
             raise
 
     def close(self) -> None:
+        self._end(has_failed=False)
+
+    def _end(self, has_failed: bool) -> None:
         if self._reader is not None:
             self._reader.close()
-        self._reader, self._state = None, self.report
+            self._reader, self._state = None, self.report
+            self._job.close()
+            if not has_failed:
+                self._job.finish(self._state)
 
     @property
     def report(self) -> Report:

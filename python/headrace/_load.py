@@ -1,11 +1,12 @@
 import collections
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _frameworks, _native
 from ._arguments import FrameworkName, Names, Route, Slices, Source, Verify, make_request, paths_of
 from ._engine import Engine
+from ._progress import Job
 from ._report import Report, report_from, warn_about
 
 
@@ -61,11 +62,12 @@ def load(
         from ._group import jobs
 
         asked = {"names": names, "slices": slices, "verify": verify, "require": require}
-        filled, metadata, whole_report = jobs.load(
-            source, device, framework, dtype, group, stream, engine=engine, **asked
-        )
+        with Job("load", source) as job:
+            filled, metadata, report = jobs.load(
+                source, device, framework, dtype, group, stream, engine=engine, **asked
+            )
         tensors = Tensors(filled)
-        tensors.metadata, tensors.report = metadata, warn_about(whole_report)
+        tensors.metadata, tensors.report = metadata, warn_about(job.finish(report))
         return tensors
     paths = paths_of(source)
     request = make_request(
@@ -73,13 +75,26 @@ def load(
     )
     adapter = _frameworks.named(framework)(device)
     adapter.prepare(request, dtype)
+    tensors = load_with(functools.partial(_native.load, paths), request, adapter, stream, paths)
+    warn_about(tensors.report)
+    return tensors
+
+
+def load_with(
+    read: Callable[[_native.Request, Tensors], tuple[dict[str, str], _native.Report]],
+    request: _native.Request,
+    adapter: _frameworks.base.Framework,
+    stream: object,
+    subject: Source,
+) -> Tensors:
+    """Runs one of the extension's loads, with a request that the adapter has prepared."""
     _register_tensors_class(type(adapter))
     tensors = Tensors()
-    with adapter.on_stream(stream) as handle:
+    with Job("load", subject) as job, adapter.on_stream(stream) as handle:
         request.order_after(handle)
-        tensors.metadata, report = _native.load(paths, request, tensors)
+        tensors.metadata, report = read(request, tensors)
     if not adapter.allocates:
         for name, filled in tensors.items():
             tensors[name] = adapter.adopt(filled)
-    tensors.report = warn_about(report_from(report))
+    tensors.report = job.finish(report_from(report))
     return tensors

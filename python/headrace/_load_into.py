@@ -1,5 +1,5 @@
-import contextlib
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from . import _frameworks, _native
@@ -8,6 +8,7 @@ from ._engine import Engine
 from ._errors import ArgumentError, ChecksumError, MismatchError, NotFoundError
 from ._frameworks import is_dtensor
 from ._frameworks.base import Framework, View, order_after_streams
+from ._progress import Job
 from ._report import Report, report_from, warn_about
 
 Groups = dict[tuple[type[Framework], int], list[Any]]
@@ -35,34 +36,50 @@ def load_into(
     checked before any target is written, and checksums afterwards.
 
     A module's meta tensors get memory on `device`. None means the device of its other parameters,
-    or else the current GPU, or else the host. The other arguments are those of `load`.
+    or else the current GPU, or else the host. A module's own load hooks run once it is filled. The
+    other arguments are those of `load`.
     """
     targets = None if group is not None else targets_of(module_or_dict)
     if targets is None or _depends_on_source(module_or_dict, targets):
         from ._group import jobs
 
         asked = {"names": names, "slices": slices, "verify": verify, "require": require}
-        return warn_about(
-            jobs.load_into(
+        with Job("load", source) as job:
+            report = jobs.load_into(
                 module_or_dict, source, strict, device, group, stream, engine=engine, **asked
             )
-        )
+        return warn_about(job.finish(report))
     paths = paths_of(source)
     request = make_request(
         verify=verify, require=require, engine=engine, names=names, slices=slices
     )
-    with contextlib.ExitStack() as stack:
-        if not isinstance(module_or_dict, Mapping):
-            from ._module.prepare import Preparation
-
-            stack.enter_context(Preparation(module_or_dict)).check_buffers()
+    is_dict = isinstance(module_or_dict, Mapping)
+    check_buffers(modules_behind(targets.values()) if is_dict else [module_or_dict])
+    with Job("load", paths) as job:
         report = fill(
             targets,
             request,
             stream,
             lambda views: _native.load_into(views, paths, request, bool(strict)),
         )
-    return warn_about(report)
+    return warn_about(job.finish(report))
+
+
+def modules_behind(tensors: Iterable[Any], known: Iterable[Any] = ()) -> Iterable[Any]:
+    """The uninitialized torch modules, other than those known, whose weights are among these."""
+    if "torch" not in sys.modules:
+        return ()
+    from ._module.owners import uninitialized_owners
+
+    return uninitialized_owners(tensors, known)
+
+
+def check_buffers(modules: Iterable[Any]) -> None:
+    """Repairs the modules' non-persistent buffers that lack their values, or raises."""
+    for module in modules:
+        from ._module.prepare import Preparation
+
+        Preparation(module).check_buffers()
 
 
 def _depends_on_source(module_or_dict: Any, targets: Mapping[str, Any]) -> bool:
@@ -71,9 +88,10 @@ def _depends_on_source(module_or_dict: Any, targets: Mapping[str, Any]) -> bool:
         return True
     if isinstance(module_or_dict, Mapping):
         return False
+    from ._module.hooks import has_load_hooks
     from ._module.prepare import needs_stored_names
 
-    return needs_stored_names(module_or_dict, targets)
+    return needs_stored_names(module_or_dict, targets) or has_load_hooks(module_or_dict)
 
 
 def fill(

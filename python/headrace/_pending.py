@@ -5,8 +5,11 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from . import _native
+from ._errors import Error
+from ._progress import Job
 from ._report import Report, report_from, warn_about
 
 _WATCHER = "headrace-save"
@@ -18,10 +21,15 @@ class Save:
     Any thread may use the handle. Ctrl-C ends a wait, but not the save.
     """
 
-    def __init__(self, native: _native.Save, held: list[object], is_ordered: bool) -> None:
+    def __init__(
+        self, native: _native.Save, held: list[object], is_ordered: bool, job: Job
+    ) -> None:
         self._native = native
         self._held = held
-        if not (_start_watcher(native, held) and is_ordered):
+        self._job = job
+        self._log_lock = threading.RLock()
+        self._is_logged = False
+        if not (_start_watcher(native, held, self._finish) and is_ordered):
             self.wait_staged()
 
     def wait_staged(self) -> None:
@@ -40,26 +48,36 @@ class Save:
         printed at exit, and the exit status is 1.
         """
         self.wait_staged()
-        return warn_about(report_from(self._native.result()))
+        return warn_about(self._finish())
+
+    def _finish(self) -> Report:
+        """Waits for the report. The first thread that gets it logs it, before any returns."""
+        with Job(self._job.action, self._job.subject):  # each waiting thread needs its own
+            report = report_from(self._native.result())
+        with self._log_lock:
+            was_logged, self._is_logged = self._is_logged, True
+            return report if was_logged else self._job.finish(report)
 
 
 def fail_at_exit(message: str) -> _native.Save:
     """Treats a failed write as an unseen failed save, until `mark_seen` is called on the result."""
     native = _native.record_failed_save(message.encode(errors="backslashreplace"))
-    _start_watcher(native, [])
+    _start_watcher(native, [], lambda: None)
     return native
 
 
-def _start_watcher(native: _native.Save, held: list[object]) -> bool:
+def _start_watcher(native: _native.Save, held: list[object], finish: Callable[[], object]) -> bool:
     """Starts `_watch` on a thread. Returns False if the interpreter is exiting, and so cannot."""
     try:
-        threading.Thread(target=_watch, args=(native, held), name=_WATCHER, daemon=False).start()
+        threading.Thread(
+            target=_watch, args=(native, held, finish), name=_WATCHER, daemon=False
+        ).start()
     except RuntimeError:
         return False
     return True
 
 
-def _watch(native: _native.Save, held: list[object]) -> None:
+def _watch(native: _native.Save, held: list[object], finish: Callable[[], object]) -> None:
     """Keeps the tensors alive while they are read, and the process until the save has ended."""
     native.wait_staged(False)
     held.clear()
@@ -71,6 +89,8 @@ def _watch(native: _native.Save, held: list[object]) -> None:
                 _native.finish_saves()  # the library's exit handler sets the status
             return
         time.sleep(0.05)
+    with contextlib.suppress(Error):  # a failure that the program has seen
+        finish()
 
 
 def _is_forked_worker() -> bool:

@@ -16,6 +16,7 @@ from ._arguments import (
 )
 from ._engine import Engine
 from ._errors import ArgumentError, BadIndexError
+from ._progress import Job
 from ._report import Report, report_from, warn_about
 
 
@@ -47,15 +48,18 @@ class safe_open:
         self._adapter = adapter(adapter.usual_device() if device is None else device)
         self._adapter.prepare(request, dtype)
         self._stream = stream
+        self._paths = paths_of(filename)
         # Closing only drops this, so a read on another thread keeps the reader until it ends.
-        self._state: _native.Reader | Report = _native.Reader(paths_of(filename), request)
+        self._state: _native.Reader | Report = _native.Reader(self._paths, request)
         warn_about(self.report)
 
     def __enter__(self) -> "safe_open":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._state = self.report
+    def __exit__(self, kind: object = None, *details: object) -> None:
+        state, self._state = self._state, (report := self.report)
+        if kind is None and not isinstance(state, Report):
+            Job("load", self._paths).finish(report)
 
     @property
     def report(self) -> Report:
@@ -78,7 +82,13 @@ class safe_open:
         return self._read(self._reader(), text_of(name, "a name"), [])
 
     def get_tensors(self) -> dict[str, Any]:
-        return {name: self.get_tensor(name) for name in self.offset_keys()}
+        tensors = {}
+        with Job("load", self._paths) as job:
+            job.follow(self._reader(), ())
+            for name in self.offset_keys():
+                tensors[name] = self.get_tensor(name)
+                job.update()
+        return tensors
 
     def get_slice(self, name: str) -> "LazyTensor":
         return LazyTensor(self, text_of(name, "a name"))

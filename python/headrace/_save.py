@@ -9,6 +9,7 @@ from ._engine import Engine
 from ._errors import ArgumentError
 from ._frameworks.base import Framework, View, order_after_streams
 from ._pending import Save
+from ._progress import Job
 from ._report import Report, report_from, warn_about
 
 
@@ -38,9 +39,7 @@ def save(
         engine: None means the shared engine.
     """
     request = make_save_request(engine, metadata, max_shard_size, codec, require)
-    sources = Sources.of(tensors)
-    sources.order(request, stream)
-    return warn_about(report_from(_native.save(sources.views, path_of(path), request)))
+    return warn_about(Sources.of(tensors).save(path, request, stream))
 
 
 def save_async(
@@ -62,7 +61,9 @@ def save_async(
     request = make_save_request(engine, metadata, max_shard_size, codec, require)
     sources = Sources.of(tensors)
     is_ordered = sources.order(request, stream)
-    return Save(_native.save_async(sources.views, path_of(path), request), sources.held, is_ordered)
+    with Job("save", path) as job:
+        native = _native.save_async(sources.views, path_of(path), request)
+    return Save(native, sources.held, is_ordered, job)
 
 
 def make_save_request(
@@ -97,7 +98,7 @@ def source_of(tensor: Any, name: object) -> tuple[type[Framework], View, object]
         framework = _frameworks.owning(tensor)
         return framework, *framework.source(tensor)
     except ArgumentError as error:
-        raise ArgumentError(f"{name!r} cannot be saved: {error}") from None
+        raise type(error)(f"{name!r} cannot be saved: {error}") from None
 
 
 class Sources:
@@ -121,6 +122,12 @@ class Sources:
         self.views[name] = view
         self.held.append(owner)
         self._places.add((framework, view.ordinal))
+
+    def save(self, path: Path, request: _native.SaveRequest, stream: object) -> Report:
+        self.order(request, stream)
+        with Job("save", path) as job:
+            report = _native.save(self.views, path_of(path), request)
+        return job.finish(report_from(report))
 
     def order(self, request: _native.SaveRequest, stream: object) -> bool:
         """Orders the save after the work queued on the tensors.

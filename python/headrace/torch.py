@@ -1,14 +1,16 @@
-"""Replacements for the file functions of safetensors.torch."""
+"""Replacements for the functions of safetensors.torch."""
 
 import collections
 import contextlib
+import dataclasses
+import json
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from . import _load, _native, _save
+from . import _bytes, _load, _native, _save
 from ._arguments import Path, Source, check_backend, make_request, paths_of
 from ._errors import ArgumentError, MismatchError
 from ._frameworks.base import HOST, View
@@ -16,10 +18,25 @@ from ._frameworks.dtypes import can_fill
 from ._frameworks.torch import Torch, editing_prefixes, is_plain, module_state, storage_of
 from ._load_into import fill
 from ._module.prepare import Preparation
-from ._report import report_from, warn_about
+from ._progress import Job
+from ._report import merge_reports, report_from, warn_about
 from ._slices import SliceReader, TensorSlice, from_native
 
-__all__ = ["load_file", "load_model", "save_file", "save_model"]
+__all__ = [
+    "load",
+    "load_file",
+    "load_model",
+    "save",
+    "save_file",
+    "save_model",
+    "storage_ptr",
+    "storage_size",
+]
+
+
+def load(data: bytes) -> dict[str, torch.Tensor]:
+    """Loads every tensor from the bytes of a file, to the CPU."""
+    return _bytes.load(data, "pt")
 
 
 def load_file(
@@ -49,13 +66,14 @@ def load_model(
     own, copies = module_state(model)
     adapter = Torch("cpu" if device is None else device)
     request = make_request(verify="auto", require=None, engine=None)
-    source = _native.ModelReader(paths_of(filename), request)
+    paths = paths_of(filename)
+    source = _native.ModelReader(paths, request)
     warn_about(report_from(source.report()))
     stored = {each.name: each for each in from_native(source.select(request))}
     has_hooks = bool(editing_prefixes(model))
     # Batch norm layers never report this buffer as missing, but keep its value.
     counters = {name for name in own if name.endswith("num_batches_tracked")}
-    with Preparation(model) as preparation:
+    with Job("load", paths) as job, Preparation(model) as preparation:
         # A hook may rename any stored tensor to any of the module's.
         selected = own.keys() if has_hooks else stored.keys() | counters
         own = preparation.complete(own, stored, selected, adapter.device, None)
@@ -69,9 +87,11 @@ def load_model(
         tied = {name for group in groups if group & copied for name in group}
         _check_ties(source, {name: own[name] for name in tied & stored.keys()}, stored, request)
         rest = [each for each in stored.values() if each.name not in targets]
-        new = _load_new(source, rest, adapter)
+        new = _load_new(source, rest, adapter, job)
+        report = report_from(source.report())
         if targets:
-            fill(targets, request, None, lambda views: source.fill(views, request))
+            filled = fill(targets, request, None, lambda views: source.fill(views, request))
+            report = merge_reports([report, filled])
         state = {name: targets[name] if name in targets else new[name] for name in stored}
         try:
             result = model.load_state_dict(state, strict=False)
@@ -95,8 +115,14 @@ def load_model(
             missing -= others
         if strict:
             _check_strictly(model, missing, unexpected)
+    job.finish(dataclasses.replace(report, missing=sorted(missing), unexpected=unexpected))
     # As in safetensors, the second name of a tied tensor is unexpected; but it is no error.
     return missing, [] if strict else unexpected + repeated
+
+
+def save(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> bytes:
+    """The bytes of the file that `save_file` would write."""
+    return _bytes.save(_save.Sources.of(tensors), metadata)
 
 
 def save_file(
@@ -112,7 +138,7 @@ def save_model(
     metadata: Mapping[str, str] | None = None,
     force_contiguous: bool = True,
 ) -> None:
-    """Saves a module's state. `force_contiguous` has no effect.
+    """Saves a module's state. Without `force_contiguous`, a strided tensor is an error.
 
     Of tied tensors, one that spans their memory is saved, and the metadata maps the others to it.
     """
@@ -122,7 +148,22 @@ def save_model(
         if whole := sorted(name for name in group if _is_whole(state[name])):
             aliases |= dict.fromkeys(group - {whole[0]}, whole[0])
     kept = {name: tensor for name, tensor in state.items() if name not in aliases}
+    for name, tensor in () if force_contiguous else kept.items():
+        if isinstance(tensor, torch.Tensor) and is_plain(tensor) and not tensor.is_contiguous():
+            raise ArgumentError(
+                f"{name!r} is not contiguous; use save_model(..., force_contiguous=True)"
+            )
     _save.save(kept, filename, metadata={**aliases, **(metadata or {})})
+
+
+def storage_ptr(tensor: torch.Tensor) -> int:
+    """The address of the memory that a tensor views."""
+    return tensor.untyped_storage().data_ptr()
+
+
+def storage_size(tensor: torch.Tensor) -> int:
+    """The size in bytes of the memory that a tensor views."""
+    return tensor.untyped_storage().nbytes()
 
 
 def _check_ties(
@@ -150,7 +191,7 @@ def _refuse_no_match(
 
 def _check_strictly(model: torch.nn.Module, missing: set[str], unexpected: list[str]) -> None:
     faults = [
-        f"\n    {kind} key(s) in state_dict: {', '.join(map(repr, sorted(names)))}"
+        f"\n    {kind} key(s) in state_dict: {', '.join(map(json.dumps, sorted(names)))}"
         for kind, names in (("Missing", missing), ("Unexpected", unexpected))
         if names
     ]
@@ -161,10 +202,15 @@ def _check_strictly(model: torch.nn.Module, missing: set[str], unexpected: list[
 
 
 def _load_new(
-    source: _native.ModelReader, slices: list[TensorSlice], adapter: Torch
+    source: _native.ModelReader, slices: list[TensorSlice], adapter: Torch, job: Job
 ) -> dict[str, Any]:
+    tensors = {}
+    job.follow(source, slices)
     with contextlib.closing(SliceReader(source, slices, sys.maxsize, None)) as reader:
-        return {each.name: reader.take(number, adapter) for number, each in enumerate(slices)}
+        for number, each in enumerate(slices):
+            tensors[each.name] = reader.take(number, adapter)
+            job.update()
+    return tensors
 
 
 def _fits(tensor: Any, stored: TensorSlice) -> bool:

@@ -1,9 +1,11 @@
-// A save whose snapshot is taken before it is known what will be written. The public `save` and
-// `save_async` are declared in headrace/save.hpp.
+// Saves that only the Python package needs. The public `save` and `save_async` are declared in
+// headrace/save.hpp.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "headrace/save.hpp"
@@ -31,5 +33,11 @@ class HeldSnapshot {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+/// Writes one safetensors file to the host memory that `allocate` returns for the file's size. It
+/// does not wait for background saves. The options `max_shard_size` and `codec` do not apply.
+Report save_to_memory(const std::map<std::string, Tensor>& tensors,
+                      const std::function<std::span<std::byte>(std::uint64_t size)>& allocate,
+                      const SaveOptions& options);
 
 }  // namespace headrace::checkpoint

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/save.hpp"
 #include "checkpoint/save_queue.hpp"
 #include "checkpoint/snapshot.hpp"
 #include "codec/compressor.hpp"
@@ -159,11 +160,28 @@ Report run_save(const storage::Location& destination, const std::vector<SaveTens
   return report;
 }
 
+Report save_to_memory(const std::map<std::string, Tensor>& tensors,
+                      const std::function<std::span<std::byte>(std::uint64_t)>& allocate,
+                      const SaveOptions& options) {
+  const std::vector<SaveTensor> described = save_tensors_of(tensors, options.stream);
+  NewShard shard{.metadata = metadata_to_save(options), .allocate = allocate};
+  for (const SaveTensor& tensor : described) shard.tensors.push_back(&tensor);
+  engine::ReportBuilder report_builder;
+  const Engine engine = engine::engine_or_shared(options.engine);
+  const auto scope = save_progress_scope(options, report_builder, bytes_of(described));
+  if (options.stream == nullptr) wait_for_pinned_tensors(described, Runtime::of(engine));
+  write_shards({&shard, 1}, {Runtime::of(engine), report_builder, options.require, options.stream});
+  Report report = report_builder.report();
+  report.device = devices_of(described);
+  return report;
+}
+
 Save start_save(const storage::Location& destination, std::vector<SaveTensor> tensors,
                 const SaveOptions& options, SaveFunction write) {
   check_can_save(destination, options);
   const auto report_builder = std::make_shared<engine::ReportBuilder>();
-  const auto scope = save_progress_scope(options, *report_builder, bytes_of(tensors));
+  const std::uint64_t bytes = bytes_of(tensors);
+  const auto scope = save_progress_scope(options, *report_builder, bytes);
   SaveQueue& queue = SaveQueue::get();
   ReentryGuard::check(destination);
   queue.wait_for_earlier(destination);
@@ -179,6 +197,8 @@ Save start_save(const storage::Location& destination, std::vector<SaveTensor> te
   const bool is_whole = work->snapshot->is_whole();
 
   auto pending = std::make_shared<PendingSave>(destination);
+  pending->bytes = bytes;
+  pending->bytes_written = [report_builder] { return report_builder->bytes(); };
   queue.add(pending, uses_gpu);
   start_save_thread(std::move(work), pending);
   if (!is_whole) wait_until_sources_read(*pending);

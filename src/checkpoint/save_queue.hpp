@@ -7,6 +7,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -29,6 +30,9 @@ struct PendingSave {
 
   const storage::Location destination;
   const pid_t process = process_id();
+  /// The save's progress. Both are set before the save starts.
+  std::uint64_t bytes = 0;
+  std::function<std::uint64_t()> bytes_written;
   /// The two milestones, which only the SaveQueue sets. After the first, the caller's tensors are
   /// no longer read. After the second, `error` and `report` do not change.
   std::atomic<bool> are_sources_read = false;

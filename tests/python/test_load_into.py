@@ -154,6 +154,35 @@ def test_a_hook_that_swaps_names_sees_the_stored_values(path):
     assert_same(ours.state_dict(), theirs.state_dict())
 
 
+class Derived(nn.Sequential):
+    """It swaps its weights as it loads them, and then caches their sum."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(2, 2), nn.Linear(2, 2))
+        self.register_load_state_dict_post_hook(
+            lambda module, _: vars(module).update(total=module[0].weight + module[1].weight)
+        )
+
+    def _load_from_state_dict(self, state, *others):
+        if "0.weight" in state:
+            state["0.weight"], state["1.weight"] = state["1.weight"], 2 * state["0.weight"]
+        super()._load_from_state_dict(state, *others)
+
+
+def test_load_into_gives_what_a_modules_own_load_code_gives(path, device):
+    saved, ours, theirs = (Derived().to(device) for _ in range(3))
+    headrace.save(saved.state_dict(), path)
+    theirs.load_state_dict(saved.state_dict())
+    weight = ours[0].weight
+    headrace.load_into(ours, path)
+    headrace.load_into(ours, path, names="*.bias")  # must not swap the weights again
+    assert_same(ours.state_dict(), theirs.state_dict())
+    assert ours[0].weight is weight
+    assert torch.equal(ours.total, theirs.total)
+    headrace.load_into(ours.state_dict(), path)
+    assert_same(ours.state_dict(), saved.state_dict())
+
+
 SAVERS = pytest.mark.parametrize("save", [headrace.save, safetensors.torch.save_file])
 LOADERS = pytest.mark.parametrize("load", [headrace.load_into, headrace.torch.load_model])
 

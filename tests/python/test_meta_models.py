@@ -1,6 +1,8 @@
 """Loading into modules that were built on the meta device, with or without to_empty()."""
 
+import contextlib
 import copy
+import gc
 
 import accelerate
 import pytest
@@ -198,3 +200,166 @@ def test_a_restore_does_not_leave_weights_untied(tmp_path):
     model = on_meta(MODELS["tied and scaled"]).to_empty(device="cpu")
     with pytest.raises(headrace.MismatchError, match="tie_weights"):
         run.restore({"model": model})
+
+
+def restore(state, path):
+    """Restores the tensors of the file at `path`, from a step that is made of them."""
+    run = headrace.Checkpoints(path.parent / "run")
+    run.save(1, {"model": headrace.load(path, "cpu")}).result()
+    run.restore({"model": state})
+
+
+class Wrapper:
+    def __init__(self, model):
+        self.state_dict, self.load_state_dict = model.state_dict, model.load_state_dict
+
+
+def by_layer(model, path):
+    for name, layer in model.named_children():
+        state = layer.state_dict(prefix=f"{name}.")
+        headrace.load_into(state, path, names=list(state))
+
+
+WAYS = {
+    "state_dict": lambda model, path: headrace.load_into(model.state_dict(), path),
+    "plain dict": lambda model, path: headrace.load_into({**model.state_dict()}, path),
+    "parameters": lambda model, path: headrace.load_into(dict(model.named_parameters()), path),
+    "by layer": by_layer,
+    "restored state_dict": lambda model, path: restore(model.state_dict(), path),
+    "restored wrapper": lambda model, path: restore(Wrapper(model), path),
+    "load_into": headrace.load_into,
+    "load_model": headrace.torch.load_model,
+    "restore": restore,
+}
+HISTORIES = pytest.mark.parametrize("history", ["plain", "copied", "inference"])
+
+
+def emptied(make, device, history, weights, buffers):
+    """A module from to_empty(), whose memory held what the two functions fill it with."""
+    with torch.inference_mode(history == "inference"):
+        model = on_meta(make).to_empty(device=device)
+        for fill, tensors in ((weights, model.parameters()), (buffers, model.buffers())):
+            for tensor in tensors:
+                fill(tensor.data)
+    return copy.deepcopy(model) if history == "copied" else model
+
+
+def mode_of(history):
+    return torch.inference_mode() if history == "inference" else contextlib.nullcontext()
+
+
+@HISTORIES
+@pytest.mark.parametrize("way", WAYS)
+def test_stale_numbers_in_a_transformers_models_buffers_are_replaced(path, device, way, history):
+    wanted = saved_from(MODELS["rotary"], path)
+    model = emptied(MODELS["rotary"], device, history, torch.Tensor.normal_, torch.Tensor.normal_)
+    with pytest.warns(UserWarning, match="inv_freq.*uninitialized"), mode_of(history):
+        WAYS[way](model, path)
+    assert_alike(model, wanted, device)
+
+
+class Table(nn.Module):
+    def __init__(self, table=None):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 9)
+        self.register_buffer("table", torch.arange(1.0, 5) if table is None else table, False)
+
+
+def pointers(tensor):
+    address = torch.tensor([0x7F12_3456_7890]).view(torch.uint8)
+    tensor.view(-1).view(torch.uint8).copy_(address.repeat(tensor.nbytes)[: tensor.nbytes])
+
+
+@HISTORIES
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("junk", [torch.Tensor.zero_, pointers])
+def test_lost_buffers_are_named_however_the_module_is_passed(path, way, history, junk):
+    wanted, model = saved_from(Table, path), emptied(Table, "cpu", history, junk, junk)
+    with mode_of(history):
+        for _ in range(2):
+            with pytest.raises(headrace.MismatchError, match="buffers 'table' have no values"):
+                WAYS[way](model, path)
+        model.table.copy_(wanted.table)
+        WAYS[way](model, path)
+    assert_alike(model, wanted, "cpu")
+
+
+def random_bits(tensor):
+    tensor.copy_(torch.tensor([6e-4, 7e31, 3e-18, -5e-8]).repeat(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.complex64, torch.float32])
+def test_other_garbage_is_recognized(path, dtype):
+    def make():
+        return Table(torch.ones(8, dtype=dtype))
+
+    saved_from(make, path)
+    junk = random_bits if dtype == torch.float32 else pointers
+    with pytest.raises(headrace.MismatchError, match="'table'"):
+        headrace.load_into(emptied(make, "cpu", "plain", torch.Tensor.zero_, junk), path)
+
+
+def test_an_empty_module_is_found_inside_an_ordinary_one(path):
+    saved_from(Table, path)
+    student = emptied(Table, "cpu", "plain", pointers, pointers)
+    both = nn.ModuleDict({"teacher": nn.Linear(99, 99), "student": student})
+    with pytest.raises(headrace.MismatchError, match="'table'"):
+        headrace.load_into(both.student.state_dict(), path)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_ordinary_modules_raise_no_alarm(path, way):
+    def zero_initialized():
+        model = Table(torch.zeros(4))
+        nn.init.zeros_(model.first.weight)
+        return model
+
+    def own_frequencies():
+        model = MODELS["rotary"]()
+        model.model.rotary_emb.inv_freq = torch.zeros(8)
+        return model
+
+    def decaying():
+        model = Table(torch.exp(-torch.arange(120.0)))  # it passes through the subnormal numbers
+        model.second = copy.deepcopy(model.second)  # as in nn.TransformerEncoder
+        return model
+
+    for make in (zero_initialized, own_frequencies, decaying):
+        wanted = saved_from(make, path)
+        for history in ("plain", "copied", "inference"):
+            with mode_of(history):
+                model = copy.deepcopy(make()) if history == "copied" else make()
+                WAYS[way](model, path)
+            assert_alike(model, wanted, "cpu")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_repaired_models_own_buffers_survive_in_its_copies(path):
+    saved_from(MODELS["rotary"], path)
+    model = emptied(MODELS["rotary"], "cpu", "plain", torch.Tensor.zero_, torch.Tensor.zero_)
+    with pytest.warns(UserWarning, match="uninitialized"):
+        headrace.load_into(model, path)
+    model.model.rotary_emb.inv_freq = own = torch.rand(8)
+    headrace.load_into(twin := copy.deepcopy(model), path)
+    assert torch.equal(twin.model.rotary_emb.inv_freq, own)
+
+
+def test_modules_are_searched_for_only_behind_unwritten_weights_and_only_once(path, monkeypatch):
+    searches = []
+    monkeypatch.setattr(gc, "get_objects", lambda real=gc.get_objects: searches.append(1) or real())
+    state = saved_from(Table, path).state_dict()
+    for targets in (state, {name: torch.empty_like(each) for name, each in state.items()}):
+        headrace.load_into(targets, path)
+    restore(copy.deepcopy(Table()), path)
+    assert not searches
+    by_layer(copy.deepcopy(Table()), path)
+    assert len(searches) == 1
+
+
+def test_a_restore_into_a_state_dict_does_not_leave_weights_untied(tmp_path):
+    run = headrace.Checkpoints(tmp_path)
+    run.save(1, {"model": MODELS["tied and scaled"]().state_dict()}).result()
+    model = on_meta(MODELS["tied and scaled"]).to_empty(device="cpu")
+    with pytest.raises(headrace.MismatchError, match="tie_weights"):
+        run.restore({"model": model.state_dict()})

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._errors import ArgumentError, DeviceError
+from .._errors import ArgumentError, DeviceError, NoValuesError
 from .base import HOST, Framework, View, ordinal_of, stream_handle
 from .dtypes import COMMON_NAMES, stored_name
 
@@ -99,6 +99,12 @@ class Torch(Framework):
         return View(address, dtype, shape, strides, ordinal)
 
     @classmethod
+    def source(cls, tensor: Any) -> tuple[View, object]:
+        if tensor.is_meta:
+            raise NoValuesError("it is on the device meta, and so has no values")
+        return cls.view(tensor), tensor
+
+    @classmethod
     def mark_changed(cls, tensors: list[Any]) -> None:
         # Makes autograd refuse a backward pass that saved the old values.
         for tensor in tensors:
@@ -169,13 +175,14 @@ def module_state(module: torch.nn.Module) -> tuple[dict[str, torch.Tensor], list
 
 def editing_prefixes(model: torch.nn.Module) -> list[str]:
     """The name prefixes of submodules whose own code may rename or change state during a load."""
-
-    def foreign(methods: Iterable[Any]) -> bool:
-        return any(not method.__module__.startswith("torch.nn.modules.") for method in methods)
-
     return [
         f"{name}." if name else ""
         for name, module in model.named_modules(remove_duplicate=False)
-        if foreign([module.load_state_dict, module._load_from_state_dict])
+        if any_outside("torch.nn.modules.", [module.load_state_dict, module._load_from_state_dict])
         or module._load_state_dict_pre_hooks
     ]
+
+
+def any_outside(package: str, functions: Iterable[Any]) -> bool:
+    """Whether any of the functions is defined outside a package, whose name ends in a dot."""
+    return any(not str(each.__module__).startswith(package) for each in functions)

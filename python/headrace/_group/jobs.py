@@ -13,8 +13,10 @@ from .._arguments import Source, make_request, paths_of
 from .._errors import ArgumentError, MismatchError
 from .._frameworks.dtypes import stored_name
 from .._frameworks.torch import Torch
-from .._load_into import targets_of, views_of
+from .._load_into import check_buffers, modules_behind, targets_of, views_of
+from .._module.hooks import has_load_hooks, run_load_hooks
 from .._module.prepare import Preparation
+from .._progress import current_job
 from .._report import Report, merge_reports, report_from
 from .._slices import TensorSlice, from_native
 from . import plan
@@ -82,7 +84,9 @@ def load_into(
         opened = _native.ModelReader(paths_of(source), make_request(**asked))
         slices = dict(asked["slices"] or {})
         shapes = {name: shape for name, _, shape in opened.tensors()}
-        if not isinstance(module_or_dict, Mapping):
+        if isinstance(module_or_dict, Mapping):
+            check_buffers(modules_behind(targets.values()))
+        else:
             selected = {name for name, _, _ in opened.select(make_request(**asked))}
             preparation = changes.enter_context(Preparation(module_or_dict))
             targets = preparation.complete(targets, shapes, selected, device, stream)
@@ -105,7 +109,10 @@ def load_into(
         return _RankLoad(opened, from_native(matched), targets, missing, unexpected)
 
     with contextlib.ExitStack() as changes:
-        return _run(Collectives(group), prepare, stream)[1]
+        rank_load, report = _run(Collectives(group), prepare, stream)
+    if not isinstance(module_or_dict, Mapping) and has_load_hooks(module_or_dict):
+        run_load_hooks(module_or_dict, [each.name for each in rank_load.slices])
+    return report
 
 
 def _switch_stream(streams: contextlib.ExitStack, ordinals: set[int], stream: object) -> None:
@@ -138,6 +145,7 @@ def _run(
             name: Target(rank_load.tensors[name].detach(), box) for name, _, box in rank_load.slices
         }
         relay = Relay(rank_load.source, targets, collectives, stream)
+        current_job().follow(rank_load.source, rank_load.slices, lambda: relay.relayed_bytes)
         names = [name for name, _, _ in rank_load.source.tensors()]
         # One rank starts all at once, so that its devices fill in parallel.
         round_bytes = plan.ROUND_BYTES if collectives.size > 1 else sys.maxsize

@@ -10,6 +10,7 @@ import torch
 from .. import _native
 from .._frameworks.base import order_after_streams
 from .._frameworks.torch import Torch
+from .._progress import current_job
 from .._slices import Box, TensorSlice, to_native
 from .collectives import Collectives
 from .places import allocate
@@ -145,6 +146,7 @@ class Relay:
         exchange: tuple[_ExchangeBuffer, _ExchangeBuffer] | None = None
         while True:
             with collectives.attempt():
+                current_job().update()
                 if exchange is None and round_.wait(_VOTE_INTERVAL_MS):
                     exchange = self._prepare_exchange(round_)
                 # A later round may have failed, while another rank holds this one up.

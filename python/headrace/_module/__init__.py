@@ -1,1 +1,1 @@
-"""Loading into a PyTorch module that was built on the meta device."""
+"""Loading into a PyTorch module: the memory, ties and buffers that it lacks, and its hooks."""

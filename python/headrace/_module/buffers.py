@@ -14,8 +14,19 @@ from torch import nn
 
 from .._errors import MismatchError
 from .._frameworks.torch import is_plain
+from .evidence import (
+    Weights,
+    decays_to_zero,
+    has_no_history,
+    holds_garbage,
+    is_blank,
+    is_constant,
+    is_uninitialized,
+    is_unwritten,
+)
 
-_SAMPLE = 4096  # elements of a tensor that are examined
+#: An attribute of each module whose buffers Headrace has computed. A deep copy keeps it.
+COMPUTED_FLAG = "_headrace_computed_buffers"
 
 
 class Buffer(NamedTuple):
@@ -30,20 +41,6 @@ def is_transformers_model(module: nn.Module) -> bool:
     return isinstance(module, getattr(modeling, "PreTrainedModel", ()))
 
 
-def is_uninitialized(model: nn.Module) -> bool:
-    """Whether nothing has written to most of a model's weights, as after `to_empty()`.
-
-    PyTorch counts in-place writes, and layers initialize their weights in place. A deep copy also
-    has a count of zero, so this alone must not refuse a load.
-    """
-    balance = 0
-    for weight in model.parameters():
-        if not nn.parameter.is_lazy(weight):
-            is_fresh = _is_unwritten(weight) and not hasattr(weight, "_is_hf_initialized")
-            balance += weight.numel() if is_fresh else -weight.numel()
-    return balance > 0
-
-
 def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.Tensor]]:
     """The buffers that lack their values, each with those values on the host. Changes nothing.
 
@@ -56,18 +53,32 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
     is_empty = not is_meta and is_uninitialized(model)
     can_compute = any(map(is_transformers_model, model.modules()))
 
-    def is_suspect(tensor: torch.Tensor) -> bool:
-        if tensor.is_meta or (is_empty and _is_unwritten(tensor)):
-            return True
-        return can_compute and (_holds_garbage(tensor) or (is_empty and _is_constant(tensor)))
+    weights = Weights(model)
 
-    suspects = [each for each in buffers if is_suspect(each.tensor)]
-    values = _compute(model, suspects) if can_compute and suspects else {}
+    def is_worth_computing(buffer: Buffer) -> bool:
+        tensor = buffer.tensor
+        if tensor.is_meta or (is_empty and is_unwritten(tensor)) or holds_garbage(tensor):
+            return True
+        if not (is_empty and (has_no_history(tensor) or is_constant(tensor))):
+            return False
+        # transformers flags each module that it initializes, and skips that on the meta device.
+        is_flagged = vars(buffer.owner).keys() & {"_is_hf_initialized", COMPUTED_FLAG}
+        return not is_flagged or weights.are_mostly_blank
+
+    def lacks_values(tensor: torch.Tensor) -> bool:
+        if tensor.is_meta:
+            return True
+        if not (is_empty and (is_unwritten(tensor) or has_no_history(tensor))):
+            return False
+        if holds_garbage(tensor):
+            return (is_unwritten(tensor) and not decays_to_zero(tensor)) or weights.are_partly_blank
+        # Zeros are what new memory holds, but also a cache. The weights tell the two apart.
+        return is_blank(tensor) and weights.are_mostly_blank
+
+    suspects = list(filter(is_worth_computing, buffers)) if can_compute else []
+    values = _compute(model, suspects) if suspects else {}
     lacking = [
-        each.name
-        for each in suspects
-        if each.name not in values
-        and (each.tensor.is_meta or (is_empty and _looks_empty(each.tensor, model)))
+        each.name for each in buffers if each.name not in values and lacks_values(each.tensor)
     ]
     if lacking:
         listed = ", ".join(map(repr, lacking[:8])) + (" and more" if len(lacking) > 8 else "")
@@ -88,47 +99,6 @@ def _non_persistent(model: nn.Module) -> Iterator[Buffer]:
         for key, tensor in owner._buffers.items():
             if key in owner._non_persistent_buffers_set and tensor is not None and is_plain(tensor):
                 yield Buffer(f"{prefix}.{key}" if prefix else key, owner, key, tensor)
-
-
-def _is_unwritten(tensor: torch.Tensor) -> bool:
-    return not tensor.is_inference() and tensor._version == 0
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor's first elements, on the host."""
-    tensor = tensor.detach()
-    while tensor.ndim > 1 and tensor.numel() > _SAMPLE:
-        tensor = tensor[0]
-    return tensor.reshape(-1)[:_SAMPLE].cpu()
-
-
-def _holds_garbage(tensor: torch.Tensor) -> bool:
-    """Whether a tensor has NaNs or subnormal numbers, as reused memory often does."""
-    if tensor.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
-        return False
-    sizes = _sample(tensor).double().abs()
-    return bool((sizes.isnan() | ((sizes > 0) & (sizes < torch.finfo().tiny))).any())
-
-
-def _is_constant(tensor: torch.Tensor) -> bool:
-    sample = _sample(tensor)
-    return bool((sample == sample[:1]).all())
-
-
-def _looks_empty(tensor: torch.Tensor, model: nn.Module) -> bool:
-    """Zeros are what new memory holds, but also a cache. The weights tell the two apart."""
-
-    def is_blank(each: torch.Tensor) -> bool:
-        return _holds_garbage(each) or not _sample(each).view(torch.uint8).any()
-
-    if not tensor.numel() or not is_blank(tensor):
-        return False
-    weights = (
-        each.to_local() if hasattr(each, "to_local") else each for each in model.parameters()
-    )
-    matrices = (each for each in weights if is_plain(each) and not each.is_meta and each.ndim > 1)
-    largest = max(matrices, key=torch.numel, default=None)
-    return _holds_garbage(tensor) or (largest is not None and is_blank(largest))
 
 
 def _is_close(tensor: torch.Tensor, value: torch.Tensor) -> bool:
@@ -185,7 +155,7 @@ def _compute(model: nn.Module, buffers: Collection[Buffer]) -> dict[str, torch.T
     values = {}
     for each, blank in zip(buffers, blanks, strict=True):
         value = stand_ins[id(each.owner)]._buffers.get(each.key)
-        is_set = value is not None and (value is not blank or not _is_unwritten(value))
+        is_set = value is not None and (value is not blank or not is_unwritten(value))
         if is_set and not value.is_meta and value.shape == blank.shape:
             values[each.name] = value.to(blank.dtype)
     return values

@@ -9,7 +9,8 @@ from torch import nn
 
 from .._errors import MismatchError, OutOfMemoryError
 from .._frameworks.torch import Torch
-from .buffers import Buffer, is_transformers_model, is_uninitialized, missing_values
+from .buffers import COMPUTED_FLAG, Buffer, is_transformers_model, missing_values
+from .evidence import is_uninitialized
 
 
 def needs_stored_names(model: nn.Module, state: Mapping[str, torch.Tensor]) -> bool:
@@ -54,6 +55,7 @@ class Preparation:
         """Repairs the non-persistent buffers that lack their values, or raises."""
         reset = []
         for buffer, value in missing_values(self._model, is_meta):
+            vars(buffer.owner)[COMPUTED_FLAG] = True
             if buffer.tensor.is_meta:
                 self._meta_buffers.append((buffer, value))
                 continue

@@ -20,6 +20,8 @@ class Targets:
         self.rounds: list[dict[str, Any]] = []
         #: Each stored tensor that the fill or an object's loader will convert, with its new dtype.
         self.conversions: set[tuple[str, str]] = set()
+        #: The state's own tensors that get values, in place or from an object's loader.
+        self.current: list[Any] = []
         self._stored = {name: (dtype, shape) for name, dtype, shape in stored}
         self._stream = stream
         self._uses: collections.Counter[str] = collections.Counter()  # targets for each name
@@ -35,6 +37,8 @@ class Targets:
         if name not in self._stored:
             raise MismatchError("the checkpoint lacks its tensor")
         dtype = self._stored[name][0]
+        if current is not None:
+            self.current.append(current)
         if _frameworks.is_tensor(current) and owner.is_strict:
             framework = _frameworks.owning(current)
             if framework.allocates:
