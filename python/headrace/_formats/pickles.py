@@ -30,7 +30,7 @@ class _Refused(Exception):
 
 
 class _Object:
-    """The base of the stand-ins for classes and functions. It keeps what the pickle gives it."""
+    """The stand-in for a class or a function. It keeps what the pickle gives it."""
 
     args: tuple[Any, ...]
     state: Any = None
@@ -122,10 +122,6 @@ _REBUILDERS: dict[str, Any] = {
 }
 
 
-def _stand_in(name: str) -> type:
-    return type(name, (_Object,), {})
-
-
 @functools.cache
 def _default_globals() -> dict[str, Any]:
     """PyTorch's own list of allowed names, with stand-ins for all that can be called."""
@@ -133,7 +129,7 @@ def _default_globals() -> dict[str, Any]:
 
     allowed = _get_allowed_globals()
     return {name: value for name, value in _REBUILDERS.items() if name in allowed} | {
-        name: _stand_in(name) if callable(value) else value
+        name: _Object if callable(value) else value
         for name, value in allowed.items()
         if name not in _REBUILDERS
     }
@@ -175,10 +171,14 @@ def _load_weights_only(stream: io.BytesIO, storages: dict[str, _Storage]) -> Any
             "with the default pickle_protocol"
         )
     start, default = stream.tell(), _default_globals()
-    added = {name: _stand_in(name) for name in _added_names()}
+    added = dict.fromkeys(_added_names(), _Object)
     lists = {"_get_allowed_globals": lambda: default, "_get_user_allowed_globals": lambda: added}
+    # The method compares opcodes as NAME[0], which Python does faster for a tuple than for bytes.
+    opcodes = {name: (*code,) for name, code in vars(restricted).items() if type(code) is bytes}
     # A copy of the method has its own module variables, so torch.load is not affected.
-    load = types.FunctionType(restricted.Unpickler.load.__code__, vars(restricted) | lists)
+    load = types.FunctionType(
+        restricted.Unpickler.load.__code__, vars(restricted) | opcodes | lists
+    )
     unpickler: Any = restricted.Unpickler(stream, encoding="utf-8")
     unpickler.persistent_load = load_storage
     try:
@@ -266,7 +266,7 @@ class _DcpUnpickler(pickle.Unpickler):
         if path in ("torch.Size", "collections.OrderedDict"):
             return _REBUILDERS[path]
         if path in _default_globals() or path.startswith(_DCP_MODULES) or path in _added_names():
-            return _stand_in(path)
+            return type(path, (_Object,), {})
         raise _refuse_globals([path])
 
 

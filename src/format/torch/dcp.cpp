@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "format/shard_index.hpp"
+#include "format/torch/opcodes.hpp"
 #include "format/torch/torch_file.hpp"
 #include "format/torch/unpickler.hpp"
 #include "util/cancel.hpp"

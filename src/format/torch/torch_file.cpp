@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "format/torch/opcodes.hpp"
 #include "format/torch/unpickler.hpp"
 #include "format/torch/zip.hpp"
 #include "util/arithmetic.hpp"
@@ -120,8 +121,9 @@ const Format torch_format{torch_extensions, sniff_torch, parse_torch};
 const std::vector<StorageView>& KnownPickles::views_of(std::string pickle, std::string_view file) {
   const std::lock_guard lock(mutex_);
   if (const auto found = views_.find(pickle); found != views_.end()) return found->second;
-  auto views = reading_answer(
-      file, [&] { return views_in(unpickle(PickleKind::archive, pickle, file), file); });
+  auto views = reading_answer(file, [&] {
+    return views_in(unpickle(PickleKind::archive, without_unused_memos(pickle), file), file);
+  });
   return views_.emplace(std::move(pickle), std::move(views)).first->second;
 }
 

@@ -10,6 +10,7 @@
 #include <csignal>
 #include <mutex>
 
+#include "format/sniff.hpp"
 #include "node/json_text.hpp"
 #include "util/arithmetic.hpp"
 #include "util/cancel.hpp"
@@ -20,8 +21,6 @@ namespace headrace::format::torch {
 const char* unpickler_script();  // in script.cpp.in
 
 namespace {
-
-using namespace std::string_view_literals;
 
 std::string python_program() {
   const char* named = std::getenv("HEADRACE_PYTHON");
@@ -146,38 +145,6 @@ std::string ask_child_process(std::string_view request) {
 
 Unpickler current_unpickler = ask_child_process;
 
-// Skips an opcode's argument. Returns false for an opcode that is not allowed.
-bool skip_argument(ByteCursor& in, char opcode) {
-  const auto is_one_of = [&](std::string_view opcodes) {
-    return opcodes.find(opcode) != std::string_view::npos;
-  };
-  if (is_one_of("\x94()01NQR]abestu}\x81\x85\x86\x87\x88\x89\x8f\x90\x91\x92\x93"sv)) return true;
-  if (opcode == 'r') return in.number<std::uint32_t>() < in.position();  // LONG_BINPUT
-  if (opcode == 'c') {                                                   // GLOBAL, with two lines
-    for (int lines = 0; lines < 2;) lines += in.number<char>() == '\n' ? 1 : 0;
-    return true;
-  }
-  std::uint64_t size = 0;
-  if (is_one_of("Khq\x80"))
-    size = 1;
-  else if (is_one_of("M"))
-    size = 2;
-  else if (is_one_of("Jj"))
-    size = 4;
-  else if (is_one_of("G\x95"))
-    size = 8;
-  else if (is_one_of("CU\x8a\x8c"))
-    size = in.number<std::uint8_t>();
-  else if (is_one_of("BTX\x8b"))
-    size = in.number<std::uint32_t>();
-  else if (is_one_of("\x8d\x8e\x96"))
-    size = in.number<std::uint64_t>();
-  else
-    return false;
-  in.take(size);
-  return true;
-}
-
 }  // namespace
 
 void set_unpickler(Unpickler unpickler) { current_unpickler = unpickler; }
@@ -195,14 +162,6 @@ nlohmann::json unpickle(PickleKind kind, std::string_view pickle, std::string_vi
   if (const auto error = answer.find("error"); error != answer.end())
     fail(ErrorKind::format, "{}: {}", file, error->get<std::string>());
   return answer;
-}
-
-void skip_pickle(ByteCursor& in) {
-  for (char opcode = in.number<char>(); opcode != '.'; opcode = in.number<char>()) {
-    if (!skip_argument(in, opcode))
-      fail(ErrorKind::format, "{}: its pickle is damaged before offset {}", in.file(),
-           in.position());
-  }
 }
 
 std::uint64_t count_from(const nlohmann::json& json) {

@@ -8,7 +8,6 @@
 #include <string>
 #include <string_view>
 
-#include "format/byte_cursor.hpp"
 #include "headrace/tensor.hpp"
 #include "util/error.hpp"
 
@@ -32,10 +31,6 @@ std::shared_ptr<void> keep_unpickler();
 
 /// What a pickle describes. Throws if the pickle is refused, or if there is no Python with PyTorch.
 nlohmann::json unpickle(PickleKind kind, std::string_view pickle, std::string_view file);
-
-/// Moves the cursor past one pickle. Throws for an opcode that Python 3 does not write in protocols
-/// 2 to 5, and for a memo index so large that it would waste an unpickler's memory.
-void skip_pickle(ByteCursor& in);
 
 /// These two read parts of an answer, and throw a JSON exception for a part of another type.
 std::uint64_t count_from(const nlohmann::json& json);
