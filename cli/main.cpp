@@ -166,7 +166,9 @@ void add_commands(CLI::App& app, Arguments& arguments) {
       arguments);
   CLI::App* bench = command("bench", "Measure the ceilings and the routes of a drive", run_bench);
   add_bench_options(*bench, arguments);
-  command("run", "Run '-- PROGRAM ...' on Headrace in place of libcufile", run_program)
+  command("run",
+          "Run '-- PROGRAM ...' with Headrace serving its PyTorch, safetensors and cuFile calls",
+          run_program)
       ->add_option("--report", arguments.report, "Write the routes to this file, as JSON");
   command("version", "Print the version, and what this build can use", run_version);
 

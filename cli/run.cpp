@@ -1,5 +1,5 @@
-// `headrace run`: runs a program with the cuFile drop-in preloaded, and reports its transfers.
-#include <fmt/core.h>
+// `headrace run`: runs a program with the cuFile drop-in preloaded and with Python's hooks enabled,
+// and reports its transfers.
 #include <spawn.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -13,27 +13,17 @@
 #include <string>
 #include <vector>
 
-#include "engine/report_json.hpp"
 #include "headrace/error.hpp"
 #include "headrace/headrace.hpp"
-#include "reporting.hpp"
+#include "run_summary.hpp"
+#include "telemetry/run_record.hpp"
 #include "temporary_folder.hpp"
-#include "terminal.hpp"
-#include "tools/run_record.hpp"
 #include "util/clock.hpp"
-#include "util/reason.hpp"
 
 namespace headrace::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-struct ChildExit {
-  int status = 0;  // The exit status, or 128 plus the signal, as in a shell.
-  int signal = 0;  // The signal that ended the child, or 0.
-  double seconds = 0;
-  double cpu_seconds = 0;
-};
 
 pid_t spawn(std::vector<std::string>& arguments, const sigset_t& mask) {
   std::vector<char*> pointers(arguments.size() + 1);
@@ -89,70 +79,28 @@ fs::path find_drop_in() {
                                         "; install Headrace again");
 }
 
+// The variable's value with a colon, ready to be joined to one more entry. Empty if it is unset.
+std::string other_entries(const char* variable, bool go_first) {
+  const char* others = std::getenv(variable);
+  if (others == nullptr || *others == '\0') return "";
+  return go_first ? std::string(others) + ':' : ':' + std::string(others);
+}
+
 void prepare_environment(const fs::path& folder, const fs::path& record) {
   fs::path library = find_drop_in();
-  // LD_PRELOAD cannot quote spaces or colons, so use a link whose path has none.
+  // These variables cannot quote spaces or colons, so use a link whose path has none.
   if (library.native().find_first_of(" :") != std::string::npos) {
-    fs::create_symlink(library, folder / library.filename());
-    library = folder / library.filename();
+    fs::create_directory_symlink(library.parent_path(), folder / "dropin");
+    library = folder / "dropin" / library.filename();
   }
   // The drop-in goes last, because a sanitizer's runtime must come first.
-  const char* others = std::getenv("LD_PRELOAD");
-  const std::string before = others == nullptr || *others == '\0' ? "" : std::string(others) + ':';
-  setenv("LD_PRELOAD", (before + library.string()).c_str(), 1);
-  setenv(dropin::record_variable, record.c_str(), 1);
+  setenv("LD_PRELOAD", (other_entries("LD_PRELOAD", true) + library.string()).c_str(), 1);
+  // The drop-in's folder holds a sitecustomize.py, which enables the hooks.
+  setenv("PYTHONPATH",
+         (library.parent_path().string() + other_entries("PYTHONPATH", false)).c_str(), 1);
+  setenv(telemetry::record_variable, record.c_str(), 1);
   // By default KvikIO avoids cuFile wherever NVIDIA's library would fail.
   setenv("KVIKIO_COMPAT_MODE", "OFF", 0);
-}
-
-struct RunSummary {
-  Report report;
-  std::uint64_t read = 0;
-  std::uint64_t written = 0;
-};
-
-void add_reason(Report& report, const std::string& line) {
-  const Json fields = Json::parse(line, nullptr, false);
-  if (!fields.is_array() || fields.size() != 4) return;
-  auto& list = fields[0] == "fallbacks" ? report.fallbacks : report.not_direct;
-  const Reason reason{fields[1], printable(fields[2].get<std::string>()),
-                      printable(fields[3].get<std::string>())};
-  add_new(list, {reason});
-}
-
-RunSummary read_record(const fs::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  dropin::RunRecord record{};
-  file.read(reinterpret_cast<char*>(&record), sizeof record);
-  RunSummary summary{{}, record.bytes[0], record.bytes[1]};
-  Report& report = summary.report;
-  report.bytes = summary.read + summary.written;
-  report.storage_bytes = record.storage_bytes;
-  for (std::size_t route = 0; route < record.routes.size(); ++route) {
-    if (record.routes.at(route) > 0)
-      report.routes[static_cast<Route>(route)] = record.routes.at(route);
-  }
-  for (int bit = 0; bit < 64; ++bit) {
-    if ((record.devices >> bit & 1U) == 0) continue;
-    if (!report.device.empty()) report.device += ',';
-    report.device += to_string(bit == 0 ? DeviceId() : DeviceId::cuda(bit - 1));
-  }
-  for (std::string line; std::getline(file, line);) add_reason(report, line);
-  return summary;
-}
-
-void print_run_summary(const Arguments& arguments, const RunSummary& summary, int status) {
-  Json json = engine::report_json(summary.report);
-  json.update(
-      {{"read_bytes", summary.read}, {"written_bytes", summary.written}, {"status", status}});
-  const std::string text = json.dump(-1, ' ', true) + '\n';
-  if (!arguments.report.empty() && !(std::ofstream(arguments.report) << text << std::flush)) {
-    fmt::print(stderr, "headrace: cannot write the report to {}\n", printable(arguments.report));
-  }
-  if (arguments.json) return fmt::print(stderr, "{}", text);
-  fmt::print(stderr, "headrace: through cuFile's interface, the program read {} and wrote {}\n{}",
-             format_bytes(summary.read), format_bytes(summary.written),
-             describe_routes(summary.report));
 }
 
 ChildExit run_and_report(const Arguments& arguments) {
@@ -161,15 +109,12 @@ ChildExit run_and_report(const Arguments& arguments) {
   }
   const TemporaryFolder folder("/tmp");
   const fs::path record = folder.path() / "record";
-  if (!(std::ofstream(record) << std::string(sizeof(dropin::RunRecord), '\0') << std::flush)) {
+  if (!(std::ofstream(record) << std::string(sizeof(telemetry::RunRecord), '\0') << std::flush)) {
     throw Error(ErrorKind::storage, record.string() + ": cannot be written", errno);
   }
   prepare_environment(folder.path(), record);
   const ChildExit child_exit = run_child(arguments.program);
-  RunSummary summary = read_record(record);
-  summary.report.seconds = child_exit.seconds;
-  summary.report.cpu_seconds = child_exit.cpu_seconds;
-  print_run_summary(arguments, summary, child_exit.status);
+  print_run_summary(arguments, record, child_exit);
   return child_exit;
 }
 

@@ -29,4 +29,7 @@ if(SKBUILD)
 else()
   set(folder libexec/headrace)
 endif()
+# `headrace run` puts the same folder on PYTHONPATH.
+configure_file(sitecustomize.py . COPYONLY)
+install(FILES sitecustomize.py DESTINATION ${folder})
 install(TARGETS dropin dropin_core LIBRARY DESTINATION ${folder} NAMELINK_SKIP)

@@ -13,6 +13,7 @@
 #include "reopened_files.hpp"
 #include "statistics.hpp"
 #include "storage/cufile/session.hpp"
+#include "telemetry/run_record.hpp"
 #include "util/threads.hpp"
 
 namespace headrace::dropin {
@@ -43,7 +44,7 @@ struct Process {
   Engine engine{Options{.direct = false}};
   Parameters parameters;
   Statistics statistics{parameters.stats_level()};
-  Recorder recorder;
+  telemetry::Recorder& recorder = telemetry::Recorder::shared();
   ReopenedFiles reopened;
   FileRegistry files;
   BufferRegistry buffers;

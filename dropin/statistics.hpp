@@ -1,17 +1,13 @@
-// The drop-in's two sets of counters: cuFile's statistics, and the record for `headrace run`.
+// cuFile's statistics, as the drop-in keeps them.
 #pragma once
 
 #include <atomic>
 #include <mutex>
-#include <set>
-#include <string>
 
 #include "headrace/report.hpp"
 #include "headrace/tensor.hpp"
 #include "storage/cufile/abi.hpp"
-#include "tools/run_record.hpp"
 #include "util/extent.hpp"
-#include "util/handles.hpp"
 
 namespace headrace::dropin {
 
@@ -29,24 +25,6 @@ struct Statistics {
   std::atomic<bool> is_on;
   std::mutex mutex;
   Level3 counts{};
-};
-
-/// Adds transfers and reasons to the RunRecord of `headrace run`. Does nothing outside that
-/// command. Thread-safe.
-class Recorder {
- public:
-  Recorder();
-
-  void add(Direction direction, DeviceId device, const Report& report);
-  void not_direct(const Reason& reason) { note("not_direct", reason); }
-
- private:
-  void note(const char* list, const Reason& reason);
-
-  std::string path_;
-  Mapping record_;
-  std::mutex mutex_;
-  std::set<std::string> noted_;
 };
 
 }  // namespace headrace::dropin

@@ -11,6 +11,10 @@
 
 namespace headrace {
 
+namespace model {
+class ModelReader;
+}  // namespace model
+
 /// An open source, read one tensor at a time. Any number of threads may use it at once.
 ///
 /// While whole tensors are asked for in name order or in file order, the next ones are read
@@ -38,6 +42,8 @@ class Reader {
 
   /// All that was read so far, read-ahead included, and the time since the reader was opened.
   Report report() const;
+  /// For Headrace's own use.
+  const model::ModelReader& model() const;
 
  private:
   struct State;

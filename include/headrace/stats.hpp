@@ -62,6 +62,11 @@ struct Stats {
   /// that preceded the read.
   double stream_wait_seconds = 0;
 
+  // What the hooks of Python's `headrace.enable()` did.
+  std::map<std::string, std::uint64_t> served;          ///< Bytes, by hook.
+  std::map<std::string, std::uint64_t> unserved;        ///< Bytes left to the originals, by reason.
+  std::map<std::string, std::uint64_t> unserved_calls;  ///< By reason.
+
   std::vector<Reason> diagnoses;
 
   /// One JSON object, in ASCII, with the members' names as keys.

@@ -94,6 +94,8 @@ void bind(nb::module_& module) {
   bind_dataset(module);
   bind_file(module);
   bind_save(module);
+  bind_hooks(module);
+  bind_methods(module);
 }
 
 }  // namespace

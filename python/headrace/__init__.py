@@ -26,6 +26,7 @@ from ._errors import (
     StorageError,
 )
 from ._file import File, FileTransfer, open
+from ._hooks import disable, enable
 from ._iterate import iter_tensors
 from ._load import Tensors, load
 from ._load_into import load_into
@@ -60,7 +61,9 @@ __all__ = [
     "StorageError",
     "Tensors",
     "Verdict",
+    "disable",
     "doctor",
+    "enable",
     "iter_tensors",
     "load",
     "load_into",
@@ -75,12 +78,13 @@ __version__: str = _native.version()
 
 if TYPE_CHECKING:
     from . import dcp as dcp
+    from . import flax as flax
     from . import numpy as numpy
     from . import torch as torch
     from . import transformers as transformers
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        if name in ("dcp", "numpy", "torch", "transformers"):
+        if name in ("dcp", "flax", "numpy", "torch", "transformers"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -24,6 +24,9 @@ class Stats:
     system_seconds: float
     caller_wait_seconds: float
     stream_wait_seconds: float
+    served: dict[str, int]
+    unserved: dict[str, int]
+    unserved_calls: dict[str, int]
     diagnoses: list[Reason]
     _prometheus: str = dataclasses.field(repr=False)
 

@@ -13,6 +13,11 @@
 
 namespace headrace::checkpoint {
 
+/// Writes a *bare* file, which has the bytes that the safetensors package would write, and so no
+/// checksums. Like `save`, it is atomic and durable. Unlike `save`, it removes no other file.
+Report save_bare(const std::map<std::string, Tensor>& tensors, const std::filesystem::path& path,
+                 const SaveOptions& options);
+
 /// A snapshot from which the caller later picks tensors to write, and names them. PyTorch's
 /// distributed checkpoints need this, since they plan a save after they have copied the state.
 class HeldSnapshot {

@@ -9,6 +9,7 @@
 #include "engine/transfer.hpp"
 #include "format/digest.hpp"
 #include "format/safetensors/new_header.hpp"
+#include "storage/memory_store.hpp"
 #include "util/cancel.hpp"
 #include "util/reason.hpp"
 
@@ -33,32 +34,10 @@ class ChecksumRecorder final : public device::BlockSums {
   const std::span<std::uint32_t> sums_;
 };
 
-// A buffer in host memory that stands for a range of a file, so that writing tensors to it gathers
-// them into the buffer.
-class MemoryStore final : public storage::Store {
- public:
-  explicit MemoryStore(const device::BufferView& buffer)
-      : buffer_(buffer),
-        traits_{.name = "memory", .size = buffer.offset + buffer.bytes.size(), .in_memory = true} {}
-
-  const storage::StoreTraits& traits() const override { return traits_; }
-  void read(std::uint64_t offset, std::span<std::byte> out) override {
-    std::ranges::copy(buffer_.between(offset, offset + out.size()), out.begin());
-  }
-  void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
-    std::ranges::copy(bytes, buffer_.between(offset, offset + bytes.size()).begin());
-  }
-  SharedReason dma_refusal(Direction /*direction*/) override { return share(packed_reason()); }
-
- private:
-  const device::BufferView buffer_;
-  const storage::StoreTraits traits_;
-};
-
 // Sorts a shard's tensors into file order. Wider elements go first, which aligns all of them.
 // Tensors that share a transfer are adjacent, so that few blocks of the file are written by two
 // transfers. An upload keeps such a block, of several megabytes, in memory.
-format::safetensors::NewHeader lay_out_shard(NewShard& shard) {
+void sort_shard(NewShard& shard) {
   std::ranges::stable_sort(
       shard.tensors, {}, [is_upload = shard.location.is_remote()](const SaveTensor* tensor) {
         const int width = static_cast<int>(std::max(8U, bit_width(tensor->info.dtype)));
@@ -66,10 +45,14 @@ format::safetensors::NewHeader lay_out_shard(NewShard& shard) {
         if (tensor->pieces.empty()) return std::tuple(-width, INT_MIN, false);
         return std::tuple(-width, tensor->device.ordinal(), is_upload && tensor->is_source);
       });
+}
+
+format::safetensors::NewHeader lay_out_shard(NewShard& shard) {
+  if (!shard.is_bare) sort_shard(shard);
   std::vector<TensorInfo> infos;
   infos.reserve(shard.tensors.size());
   for (const SaveTensor* tensor : shard.tensors) infos.push_back(tensor->info);
-  return format::safetensors::NewHeader(infos, shard.metadata);
+  return format::safetensors::NewHeader(infos, shard.metadata, shard.is_bare);
 }
 
 class ShardWriter {
@@ -77,7 +60,7 @@ class ShardWriter {
   ShardWriter(NewShard& shard, const Runtime& runtime)
       : shard_(shard),
         header_(lay_out_shard(shard)),
-        store_(shard.allocate ? std::make_unique<MemoryStore>(
+        store_(shard.allocate ? std::make_unique<storage::MemoryStore>(
                                     device::BufferView{shard.allocate(header_.file_size())})
                               : runtime.open(shard.location, storage::Opening::write_once)) {}
 
@@ -143,7 +126,7 @@ class ShardWriter {
   std::string final_header() {
     for (const ChecksumRecorder& recorder : recorders_) recorder.check_complete();
     std::string text = header_.text();
-    shard_.digest = format::write_digest(text);
+    if (!shard_.is_bare) shard_.digest = format::write_digest(text);
     return text;
   }
 
@@ -196,7 +179,7 @@ void pack_tensors(ShardWriter& file, Codec codec, const WriteContext& context) {
                                       .stream = context.stream,
                                       .reaches_storage = false};
   const auto start_read = [&](const device::BufferView& buffer, engine::RingBatch& batch) {
-    batch.own_store = std::make_unique<MemoryStore>(buffer);
+    batch.own_store = std::make_unique<storage::MemoryStore>(buffer);
     for (auto& [pipeline, iterator] : iterators) {
       std::vector<device::Piece> taken;
       iterator.take(taken, buffer.offset, buffer.offset + buffer.bytes.size());

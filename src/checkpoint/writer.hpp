@@ -55,6 +55,8 @@ struct NewShard {
   std::string digest;  ///< The header's digest, which `write_shards` sets.
   /// If set, the file is written to the memory that this returns for its size, not to `location`.
   std::function<std::span<std::byte>(std::uint64_t size)> allocate;
+  /// The file gets no checksums, and its tensors stay in the order given.
+  bool is_bare = false;
 };
 
 /// Creates the files, writes them with their checksums, and syncs them. Up to 32 files, or 8

@@ -65,14 +65,14 @@ Report fill_targets(const ModelReader& model, const std::map<std::string, Tensor
   return match_and_fill({model, options, report_builder}, targets, AllowedMismatch::unexpected);
 }
 
-Report verify_model(const ModelReader& model, const LoadOptions& options, bool precedes_load) {
+Report verify_model(const ModelReader& model, const LoadOptions& options, bool precedes_load, std::pair<std::size_t, std::size_t> entries) {
   engine::ReportBuilder report_builder;
   model.describe(report_builder);
   std::deque<ChecksumVerifier> verifiers;
   PiecesByShard pieces;
   std::uint64_t total = 0;
   for (const Shard* shard : model.shards()) {
-    for (std::size_t i = 0; i < shard->entries.size(); ++i) {
+    for (std::size_t i = entries.first; i < std::min(entries.second, shard->entries.size()); ++i) {
       const auto [offset, size] = shard->entries[i].extent;
       if (size == 0) continue;
       device::Piece& piece =

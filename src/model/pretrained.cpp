@@ -48,7 +48,9 @@ storage::Location PretrainedFolder::configured_weights(const std::string& name) 
   }
   const storage::Location plain = folder_ / relative.native();
   const storage::Location packed = folder_ / format::packed_name(relative);
-  return storage().open_if_exists(plain) || !storage().open_if_exists(packed) ? plain : packed;
+  if (storage().open_if_exists(plain)) return plain;
+  if (storage().open_if_exists(packed)) return packed;
+  throw Error(ErrorKind::not_found, fmt::format("{}: does not exist", plain.redacted()), ENOENT);
 }
 
 }  // namespace headrace::model

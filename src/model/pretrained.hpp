@@ -19,8 +19,9 @@ class PretrainedFolder {
   std::optional<std::string> read(const std::string& name) const;
 
   /// The file to load. It is the one that the location named; or else `configured`, which is the
-  /// config's `transformers_weights`; or else the one that `load` would take from the folder.
-  /// There only the usual names count, since other files may be variants or other heads.
+  /// config's `transformers_weights` or a variant; or else the one that `load` would take from the
+  /// folder. There only the usual names count, since other files may be variants or other heads.
+  /// Throws ErrorKind::not_found if there is no such file.
   storage::Location weights(const std::optional<std::string>& configured) const;
 
  private:

@@ -43,6 +43,7 @@ const TensorInfo& Reader::info(std::string_view name) const {
   return tensors()[state_->model.index_of(name)];
 }
 const std::optional<Metadata>& Reader::metadata() const { return state_->model.metadata(); }
+const model::ModelReader& Reader::model() const { return state_->model; }
 Report Reader::report() const { return state_->model.report(); }
 
 Tensor Reader::get_tensor(std::string_view name, Stream stream) {

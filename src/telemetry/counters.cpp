@@ -40,6 +40,7 @@ const char* kind_of(const std::exception_ptr& thrown) {
 std::string mount_name(const FlowKey& key, const std::string& place) {
   const std::uint64_t drive = key.drive;
   if (drive == other_drives) return "other";
+  if (drive == memory_drive) return "memory";
   if (key.route == Route::remote) return printable(place);
   std::error_code ignored;
   const auto mount =
@@ -122,12 +123,23 @@ void Counters::count_wait(double caller_seconds, double stream_seconds) {
 
 void Counters::count_retry(std::string_view cause) {
   const std::lock_guard lock(events_mutex_);
-  ++retries_[std::string(cause)];
+  ++events_.retries[std::string(cause)];
 }
 
 void Counters::count_error(const std::exception_ptr& error) {
   const std::lock_guard lock(events_mutex_);
-  ++errors_[kind_of(error)];
+  ++events_.errors[kind_of(error)];
+}
+
+void Counters::count_served(std::string_view hook, std::uint64_t bytes) {
+  const std::lock_guard lock(events_mutex_);
+  events_.served[std::string(hook)] += bytes;
+}
+
+void Counters::count_unserved(std::string_view reason, std::uint64_t bytes) {
+  const std::lock_guard lock(events_mutex_);
+  events_.unserved[std::string(reason)] += bytes;
+  ++events_.unserved_calls[std::string(reason)];
 }
 
 void Counters::watch_pool(const void* owner, std::function<PoolUse()> measure) {
@@ -166,18 +178,15 @@ void Counters::add_pools(Stats& stats) {
 }
 
 Stats Counters::collect() {
-  Stats stats;
+  std::unique_lock events_lock(events_mutex_);
+  Stats stats = events_;
+  events_lock.unlock();
   std::vector<Flow> flows;
   for (Shard& shard : shards_) {
     const std::lock_guard lock(shard.mutex);
     flows.insert(flows.end(), shard.flows.begin(), shard.flows.end());
     stats.caller_wait_seconds += shard.caller_wait;
     stats.stream_wait_seconds += shard.stream_wait;
-  }
-  {
-    const std::lock_guard lock(events_mutex_);
-    stats.retries = retries_;
-    stats.errors = errors_;
   }
   const CpuTime cpu = own_threads_time();
   stats.user_seconds = cpu.user;

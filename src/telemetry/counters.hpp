@@ -57,6 +57,9 @@ struct FlowKey {
   bool operator==(const FlowKey&) const = default;
 };
 
+/// The drive number of a store that is host memory.
+inline constexpr std::uint64_t memory_drive = UINT64_MAX - 1;
+
 /// The measurements of one finished chunk.
 struct ChunkRecord {
   FlowKey key;
@@ -81,6 +84,9 @@ class Counters {
   void count_wait(double caller_seconds, double stream_seconds);
   void count_retry(std::string_view cause);
   void count_error(const std::exception_ptr& error);
+  /// hooks.hpp has the names, and the functions to call.
+  void count_served(std::string_view hook, std::uint64_t bytes);
+  void count_unserved(std::string_view reason, std::uint64_t bytes);
 
   /// Every `collect` calls `measure`, until `forget_pool`. `measure` must not call the counters.
   void watch_pool(const void* owner, std::function<PoolUse()> measure);
@@ -121,9 +127,8 @@ class Counters {
 
   std::array<Shard, 32> shards_;
 
-  std::mutex events_mutex_;  // guards the next two
-  std::map<std::string, std::uint64_t> retries_;
-  std::map<std::string, std::uint64_t> errors_;
+  std::mutex events_mutex_;
+  Stats events_;  // only the retries, the errors and the hooks' counts
 
   std::mutex collect_mutex_;  // guards the next two
   std::map<const void*, std::function<PoolUse()>> pools_;

@@ -121,6 +121,9 @@ std::string Stats::to_json() const {
                      {"system_seconds", system_seconds},
                      {"caller_wait_seconds", caller_wait_seconds},
                      {"stream_wait_seconds", stream_wait_seconds},
+                     {"served", served},
+                     {"unserved", unserved},
+                     {"unserved_calls", unserved_calls},
                      {"diagnoses", diagnoses}});
 }
 
@@ -154,6 +157,11 @@ std::string Stats::to_prometheus() const {
   out.family("wait_seconds_total", "counter", "Time spent waiting for data.");
   out.sample(label("waiter", "caller"), caller_wait_seconds);
   out.sample(label("waiter", "stream"), stream_wait_seconds);
+  out.counter("served_bytes_total", "Bytes that the hooks served.", "hook", served);
+  out.counter("unserved_bytes_total", "Bytes that the hooks left to the original functions.",
+              "reason", unserved);
+  out.counter("unserved_calls_total", "Calls that the hooks left to the original functions.",
+              "reason", unserved_calls);
   out.family("diagnosis", "gauge", "Present, as 1, while a diagnosis holds.");
   std::set<std::string> codes;
   for (const Reason& diagnosis : diagnoses) codes.insert(diagnosis.code);

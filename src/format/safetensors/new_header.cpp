@@ -12,7 +12,8 @@
 namespace headrace::format::safetensors {
 
 NewHeader::NewHeader(const std::vector<TensorInfo>& tensors,
-                     const std::map<std::string, std::string>& metadata) {
+                     const std::map<std::string, std::string>& metadata, bool is_bare)
+    : is_bare_(is_bare) {
   for (const auto& [key, value] : metadata) {
     after_checksums_ += ',' + node::json_string(key) + ':' + node::json_string(value);
   }
@@ -46,9 +47,17 @@ NewHeader::NewHeader(const std::vector<TensorInfo>& tensors,
   file_size_ += data_start;
 }
 
+// `after_checksums_` continues an open object of metadata: with ",KEY:VALUE" for each entry, and
+// then "}". Each tensor follows after a comma.
+std::string NewHeader::bare_text() const {
+  const std::string start = std::string(length_prefix_size, '\0') + '{';
+  if (after_checksums_[0] == ',') return start + R"("__metadata__":{)" + after_checksums_.substr(1);
+  return start + after_checksums_.substr(after_checksums_[1] == ',' ? 2 : 1);
+}
+
 std::string NewHeader::text() const {
-  std::string text = header_start(checksums_) + after_checksums_;
-  text.resize(align_up(text.size(), data_alignment), ' ');
+  std::string text = is_bare_ ? bare_text() : header_start(checksums_) + after_checksums_;
+  text.resize(align_up(text.size(), is_bare_ ? length_prefix_size : data_alignment), ' ');
   const std::uint64_t size = text.size() - length_prefix_size;
   std::memcpy(text.data(), &size, sizeof size);
   return text;

@@ -18,9 +18,11 @@ class NewHeader {
     std::size_t first_sum = 0;  ///< The index of its first block in `checksums().sums`.
   };
 
-  /// The tensors lie in this order, from a 4 KiB boundary. Throws if the header would be too long.
+  /// The tensors lie in this order, from a 4 KiB boundary. A bare header is the safetensors
+  /// package's: it leaves the checksums out, and ends at a multiple of 8 bytes. Throws if the
+  /// header would be too long.
   NewHeader(const std::vector<TensorInfo>& tensors,
-            const std::map<std::string, std::string>& metadata);
+            const std::map<std::string, std::string>& metadata, bool is_bare = false);
 
   const std::vector<Entry>& entries() const { return entries_; }
   std::uint64_t file_size() const { return file_size_; }
@@ -30,6 +32,9 @@ class NewHeader {
   std::string text() const;
 
  private:
+  std::string bare_text() const;
+
+  bool is_bare_;
   std::string after_checksums_;
   Checksums checksums_;
   std::vector<Entry> entries_;

@@ -1,0 +1,105 @@
+"""Installs hooks in other libraries' modules, now or when those are imported, and removes them."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, TypeAlias
+
+Undo: TypeAlias = Callable[[], None]
+#: Changes a module. The second argument says that other modules may have imported from it already.
+Hook: TypeAlias = Callable[[ModuleType, bool], Undo | None]
+
+_hooks: Mapping[str, Sequence[Hook]] = {}
+_undos: list[Undo] = []
+
+
+def install(hooks: Mapping[str, Sequence[Hook]]) -> None:
+    global _hooks
+    _hooks = hooks
+    sys.meta_path.insert(0, _finder)
+    for name in [name for name in hooks if sys.modules.get(name) is not None]:
+        _apply(name, sys.modules[name], True)
+
+
+def uninstall() -> None:
+    global _hooks
+    _hooks = {}
+    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _finder]
+    while _undos:
+        _undos.pop()()
+
+
+def replace(attribute: str, make: Callable[[Any], Any]) -> Hook:
+    """A hook that replaces a module's attribute by `make(original)`, if the module has it."""
+
+    def hook(module: ModuleType, is_in_use: bool) -> Undo | None:
+        names = vars(module)
+        if attribute not in names:
+            return None
+        original = names[attribute]
+        replacement = names[attribute] = make(original)
+        return lambda: _swap(replacement, original, [names])
+
+    return hook
+
+
+def replace_everywhere(attribute: str, make: Callable[[Any], Any]) -> Hook:
+    """Like `replace`, and also in every module that imported the attribute, under any name."""
+
+    def hook(module: ModuleType, is_in_use: bool) -> Undo:
+        original = getattr(module, attribute)
+        replacement = make(original)
+        _swap(original, replacement, _all_namespaces() if is_in_use else [vars(module)])
+        return lambda: _swap(replacement, original, _all_namespaces())
+
+    return hook
+
+
+def _swap(old: object, new: object, namespaces: Iterable[dict[str, Any]]) -> None:
+    for names in namespaces:
+        for key in [key for key, value in list(names.items()) if value is old]:
+            names[key] = new
+
+
+def _all_namespaces() -> Iterator[dict[str, Any]]:
+    for module in list(sys.modules.values()):
+        # isinstance and vars would make a lazy module load itself.
+        if issubclass(type(module), ModuleType):
+            yield ModuleType.__getattribute__(module, "__dict__")
+
+
+def _apply(name: str, module: ModuleType, is_in_use: bool) -> None:
+    _undos.extend(filter(None, (hook(module, is_in_use) for hook in _hooks.get(name, ()))))
+
+
+class _Loader:
+    """Runs a module by its own loader, and then applies the module's hooks."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__spec__.name
+        module.__spec__.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        _apply(name, module, False)
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _hooks:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+_finder = _Finder()

@@ -1,0 +1,76 @@
+"""Hooks in transformers. Its `from_pretrained` works without them, through the other hooks."""
+
+import contextvars
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import _native
+from .._frameworks.base import HOST
+from .safe_open import Slice
+
+#: Where this is set, it gets each shard index's path, shard paths and weight map.
+index_listener: contextvars.ContextVar[
+    Callable[[str, Sequence[str], dict[str, str]], None] | None
+] = contextvars.ContextVar("index_listener", default=None)
+
+
+def hook_materialize(original: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers reads a tensor to the host and then moves it. The hook does both at once."""
+
+    @functools.wraps(original)
+    def materialize(
+        tensor: Any, device: Any = None, dtype: Any = None, *more: Any, **options: Any
+    ) -> Any:
+        if isinstance(tensor, Slice) and not more and not options:
+            torch = sys.modules["torch"]
+            place = torch.device("cpu" if device is None else device)
+            if place.type == "cpu" and (result := tensor.read_as(HOST, dtype)) is not None:
+                return result
+            if place.type == "cuda":
+                ordinal = torch.cuda.current_device() if place.index is None else place.index
+                if (result := tensor.read_as(ordinal, dtype)) is not None:
+                    return result
+        return original(tensor, device, dtype, *more, **options)
+
+    return materialize
+
+
+def hook_shard_files(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def get_checkpoint_shard_files(
+        name: Any, index_filename: str, *more: Any, **options: Any
+    ) -> Any:
+        files, metadata = original(name, index_filename, *more, **options)
+        if (listener := index_listener.get()) is not None:
+            listener(index_filename, files, metadata["weight_map"])
+        return files, metadata
+
+    return get_checkpoint_shard_files
+
+
+def hook_cached_files(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Downloads packed files from the hub where the plain ones are missing."""
+    suffix = _native.PACKED_EXTENSION
+
+    @functools.wraps(original)
+    def cached_files(path_or_repo_id: Any, filenames: list[str], *more: Any, **options: Any) -> Any:
+        def packed() -> list[str] | None:
+            if not all(name.endswith(".safetensors") for name in filenames):
+                return None
+            try:
+                names = [name + suffix for name in filenames]
+                found = original(path_or_repo_id, names, *more, **options)
+            except OSError:
+                return None
+            return [file.removesuffix(suffix) for file in found] if found else None
+
+        try:
+            return original(path_or_repo_id, filenames, *more, **options) or packed()
+        except OSError:
+            if files := packed():
+                return files
+            raise
+
+    return cached_files
