@@ -86,7 +86,7 @@ void bind_hooks(nb::module_& module) {
   module.attr("MANIFEST_NAME") = format::manifest_name;
   module.attr("PACKED_EXTENSION") = format::packed_extension;
   module.def("is_packed_file", is_packed_file);
-  module.def("model_of", &Reader::model, nb::rv_policy::reference_internal);
+  module.def("model_of", &Reader::model, nb::rv_policy::reference, nb::keep_alive<0, 1>());
   module.def("save_bare", [](const Views& views, const nb::bytes& bytes,
                              const SaveOptions& request) {
     const auto path = path_from(bytes);

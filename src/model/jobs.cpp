@@ -65,7 +65,8 @@ Report fill_targets(const ModelReader& model, const std::map<std::string, Tensor
   return match_and_fill({model, options, report_builder}, targets, AllowedMismatch::unexpected);
 }
 
-Report verify_model(const ModelReader& model, const LoadOptions& options, bool precedes_load, std::pair<std::size_t, std::size_t> entries) {
+Report verify_model(const ModelReader& model, const LoadOptions& options, bool precedes_load,
+                    std::pair<std::size_t, std::size_t> entries) {
   engine::ReportBuilder report_builder;
   model.describe(report_builder);
   std::deque<ChecksumVerifier> verifiers;

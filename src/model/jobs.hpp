@@ -26,7 +26,8 @@ Report fill_targets(const ModelReader& model, const std::map<std::string, Tensor
 /// `require` is then for that load, and this read takes any route, but stays out of the page cache
 /// if that route does. `entries` limits the check to the tensors [first, second) of each file.
 Report verify_model(const ModelReader& model, const LoadOptions& options,
-                    bool precedes_load = false, std::pair<std::size_t, std::size_t> entries = {0, SIZE_MAX});
+                    bool precedes_load = false,
+                    std::pair<std::size_t, std::size_t> entries = {0, SIZE_MAX});
 
 /// Throws if a named tensor holds a finite value that overflows the dtype given for it. Only the
 /// tensors whose stored dtype has a wider range are read, on the host and in bounded memory. The

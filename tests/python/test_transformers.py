@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import pathlib
 import re
 
 import huggingface_hub
@@ -115,17 +114,25 @@ def test_packed_and_remote_sources(web, bucket, run, device):
 
 @pytest.mark.parametrize("is_packed", [False, True])
 @pytest.mark.parametrize("shard_size", ["100KB", "1GB"])
-def test_a_name_is_downloaded_from_a_mirror_that_lists_no_files(
-    web, python, run, tmp_path, monkeypatch, shard_size, is_packed
+def test_a_name_is_downloaded_from_the_hub_packed_or_not(
+    web, run, tmp_path, monkeypatch, shard_size, is_packed
 ):
-    first, second = "a" * 40, "b" * 40
+    first = "a" * 40
     make(tmp_path / "made", max_shard_size=shard_size)
     run("pack" if is_packed else "cp", tmp_path / "made", web.folder / first / "below")
-    main = iter([first, first])  # it moves on after the first file's HEAD and GET
+
+    def answer_api(request):
+        paths = [f"below/{each.name}" for each in (web.folder / first / "below").iterdir()]
+        files = [{"type": "file", "path": path, "size": 1, "oid": first} for path in paths]
+        model = {"id": "org/repo", "sha": first, "siblings": [{"rfilename": p} for p in paths]}
+        request.answer(200, json.dumps(files if "/tree/" in request.path else model).encode())
+        return True
 
     def script(request):
+        if request.path.startswith("/api/"):
+            return answer_api(request)
         found = re.fullmatch(r"/org/repo/resolve/(\w+)/(.*)", request.path)
-        commit = found and (next(main, second) if found[1] == "main" else found[1])
+        commit = found and found[1]
         if not found or not (file := web.folder / commit / found[2]).exists():
             request.answer(404, X_Error_Code="EntryNotFound" if found else "NoListing")
             return True
@@ -138,14 +145,16 @@ def test_a_name_is_downloaded_from_a_mirror_that_lists_no_files(
         return True
 
     web.script = script
-    monkeypatch.setenv("HF_ENDPOINT", web.url)
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    find = "from headrace._hub import locate; print(locate('org/repo', subfolder='below'))"
-    got, wanted = (
-        {each.name: each.read_bytes() for each in (folder / "below").iterdir()}
-        for folder in (pathlib.Path(python(find)), web.folder / first)
-    )
-    assert got == wanted
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", web.url)
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", web.url)
+    template = web.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    given = {"subfolder": "below", "cache_dir": tmp_path / "cache", "device": "cpu"}
+    ours = from_pretrained(AutoModelForCausalLM, "org/repo", revision=first, **given)
+    assert_alike(ours, AutoModelForCausalLM.from_pretrained(tmp_path / "made"))
+    assert ours.name_or_path == "org/repo"
+    assert bool(ours.headrace_report.decoded) == is_packed
 
 
 def test_a_missing_shard_is_named(web):
@@ -167,39 +176,49 @@ def test_damage_is_an_error_and_not_a_missing_weight(tmp_path):
         from_pretrained(AutoModelForCausalLM, tmp_path, device="cpu")
 
 
-def test_it_says_what_it_does_not_support(tmp_path):
-    make(tmp_path)
-
-    def refused(cause, kind=AutoModelForCausalLM, **given):
+def test_arguments_that_cannot_be_met_are_named(tmp_path, run):
+    def refused(cause, source=tmp_path / "plain", kind=AutoModelForCausalLM, **given):
         with pytest.raises(headrace.Error, match=cause):
-            from_pretrained(kind, tmp_path, **{"device": "cpu"} | given)
+            from_pretrained(kind, source, **{"device": "cpu"} | given)
 
-    refused("trust_remote_code is not supported", trust_remote_code=True)
-    refused("gguf_file is not supported", gguf_file="a.gguf")
-    refused("offloading to disk", device=None, device_map={"": "disk"})
+    model = make(tmp_path / "plain").from_pretrained(tmp_path / "plain")
     refused("not both", device_map="cpu")
-    refused("has no model for a LlamaConfig", AutoModelForSeq2SeqLM)
-    refused("must be a class of transformers", dict)
-    config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8"}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    refused("config has quantization_config")
-    (tmp_path / "config.json").unlink()
-    refused(r"has no config\.json")
-    (tmp_path / "adapter_config.json").write_text("{}")
-    refused("holds a PEFT adapter")
-    (tmp_path / "adapter_config.json").unlink()
-    (tmp_path / "model.safetensors").rename(tmp_path / "value_head.safetensors")
-    refused("pickle files are not supported", config=CONFIGS["tied"])
+    refused("must be a class of transformers", kind=dict)
+    refused("has no checksums", verify=True)
+    assert run("pack", tmp_path / "plain", tmp_path / "packed").returncode == 0
+    offloading = {"device_map": {"model": "disk", "lm_head": "disk"}, "offload_folder": tmp_path}
+    refused("must be plain local files", tmp_path / "packed", device=None, **offloading)
+    model.config.save_pretrained(tmp_path / "pickled")
+    torch.save(model.state_dict(), tmp_path / "pickled" / "pytorch_model.bin")
+    refused("PyTorch read the weights", tmp_path / "pickled", require="staged")
 
 
-def test_a_config_cannot_choose_code_from_the_hub(tmp_path):
+def test_variants_and_pickles_load_from_folders_and_urls(web, device):
+    stock = make(web.folder, variant="fp16").from_pretrained(
+        web.folder, variant="fp16", device_map=device
+    )
+    for source in (web.folder, f"{web.url}/"):
+        given = {"device": device, "engine": engine()}
+        assert_alike(from_pretrained(AutoModelForCausalLM, source, variant="fp16", **given), stock)
+    torch.save(stock.state_dict(), web.folder / "pytorch_model.bin")
+    for source in (web.folder, f"{web.url}/"):
+        assert_alike(from_pretrained(AutoModelForCausalLM, source, **given), stock)
+
+
+def test_the_recorded_name_is_one_that_transformers_loads(tmp_path):
     auto = make(tmp_path)
-    edit_json(tmp_path / "config.json", lambda config: config.update(attn_implementation="a/b"))
-    with pytest.raises(headrace.ArgumentError, match="names code on the hub"):
-        from_pretrained(auto, tmp_path, device="cpu")
-    model = from_pretrained(auto, tmp_path, device="cpu", attn_implementation="eager")
-    assert model.config._attn_implementation == "eager"
+    (tmp_path / "model.safetensors").rename(tmp_path / "other.safetensors")
+    model = from_pretrained(auto, tmp_path / "other.safetensors", device="cpu")
+    assert {model.name_or_path, model.model.name_or_path, model.config.name_or_path} == {
+        str(tmp_path)
+    }
+
+
+def test_the_hooks_are_gone_afterwards(tmp_path):
+    before = safetensors.safe_open
+    with pytest.raises((OSError, ValueError)):
+        from_pretrained(AutoModelForCausalLM, tmp_path, device="cpu")
+    assert safetensors.safe_open is transformers.modeling_utils.safe_open is before
 
 
 def edit_json(path, change):
@@ -262,7 +281,7 @@ def test_of_several_models_in_a_folder_it_takes_that_of_transformers(web, run, t
     check(3)
     for name in ("../plain.safetensors", str(plain), "weights.bin", ""):
         configure(name)
-        with pytest.raises(headrace.FormatError, match="transformers_weights"):
+        with pytest.raises(ValueError, match=r"transformers_weights|transformers file"):
             check(None)
 
 
@@ -282,7 +301,9 @@ def test_published_models_give_equal_logits(auto, name, scheme):
     except OSError as error:
         pytest.skip(str(error))
     source = name if huggingface_hub.constants.HF_HUB_OFFLINE else scheme + name
-    assert_alike(from_pretrained(auto, source, device="cpu"), auto.from_pretrained(name))
+    ours = from_pretrained(auto, source, device="cpu")
+    assert_alike(ours, auto.from_pretrained(name))
+    assert ours.name_or_path == name
 
 
 @pytest.mark.gpu

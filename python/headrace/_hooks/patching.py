@@ -63,9 +63,10 @@ def _swap(old: object, new: object, namespaces: Iterable[dict[str, Any]]) -> Non
 
 
 def _all_namespaces() -> Iterator[dict[str, Any]]:
-    for module in list(sys.modules.values()):
+    """Those of every loaded module, but for the modules that define the hooks."""
+    for name, module in list(sys.modules.items()):
         # isinstance and vars would make a lazy module load itself.
-        if issubclass(type(module), ModuleType):
+        if issubclass(type(module), ModuleType) and not name.startswith(f"{__package__}."):
             yield ModuleType.__getattribute__(module, "__dict__")
 
 

@@ -1,0 +1,1 @@
+"""Ordinary PyTorch programs, with and without `headrace.enable()`."""
