@@ -1,7 +1,6 @@
 """safetensors and torch.load under headrace.enable(), beside the originals."""
 
 import collections
-import functools
 import gzip
 import io
 import os
@@ -199,7 +198,7 @@ def test_save_file_leaves_to_safetensors_what_that_refuses(path):
         ({"a": one}, path, {"key": 1}),
         ({"a": one}, path.parent),
     ):
-        counts = like_stock(functools.partial(safetensors.torch.save_file, *arguments))
+        counts = like_stock(lambda given=arguments: safetensors.torch.save_file(*given))
         assert counts.raised
         assert sum(counts.unserved_calls.values()) == 1
     assert not path.exists()
