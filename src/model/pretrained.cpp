@@ -28,10 +28,12 @@ storage::Location PretrainedFolder::weights(const std::optional<std::string>& co
   if (named_file_) return *named_file_;
   if (configured) return configured_weights(*configured);
   for (const storage::Location& file : model_files_in(folder_, storage())) {
-    if (std::ranges::count(entry_names, format::original_name(file.name())) > 0) return file;
+    const std::string name = format::original_name(file.name());
+    if (std::ranges::count(entry_names, name) > 0 || name.starts_with("pytorch_model.bin"))
+      return file;
   }
   throw Error(ErrorKind::not_found,
-              fmt::format("{}: has no {} or {}, packed or not, and pickle files are not supported; "
+              fmt::format("{}: has no {} or {}, packed or not, and no pytorch_model.bin; "
                           "name any other file itself",
                           folder_.redacted(), format::usual_model_name, format::usual_index_name),
               ENOENT);
