@@ -137,6 +137,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or importing diffusers would start CUDA
     with fresh_process(*SLOW_IMPORTS) as process:
         print(process.submit(describe_node).result(), end="\n\n")
     rows = []

@@ -29,6 +29,8 @@ def enabled():
 
 def facts_of(value):
     """All that a program can tell of a result, as something to compare."""
+    if isinstance(value, Exception):
+        return type(value), re.sub(r"\.tmp\w+", "", str(value))
     if isinstance(value, dict):
         items = [(key, facts_of(each)) for key, each in value.items()]
         return type(value), items, getattr(value, "_metadata", None)
@@ -49,19 +51,18 @@ def facts_of(value):
 
 def outcome_of(work):
     try:
-        return facts_of(work())
+        return work()
     except Exception as error:
-        return type(error), re.sub(r"\.tmp\w+", "", str(error))
+        return error
 
 
 def like_stock(work):
     """Runs `work` without the hooks and with them, and returns the hooks' counts."""
-    wanted = outcome_of(work)
+    wanted = facts_of(outcome_of(work))
     with enabled() as counts:
-        got = outcome_of(work)
+        result = outcome_of(work)
+    got = facts_of(result)
     is_same = got == wanted  # pytest would take minutes to show the difference of large tensors
     assert is_same, f"{str(got)[:600]} is not {str(wanted)[:600]}"
-    counts.raised = (
-        wanted[0] if isinstance(wanted[0], type) and issubclass(wanted[0], Exception) else None
-    )
+    counts.raised = type(result) if isinstance(result, Exception) else None
     return counts

@@ -144,7 +144,7 @@ def test_a_packed_file_stands_in_for_its_plain_one(path, device):
             assert (file.keys(), file.metadata()) == (sorted(weights()), {"a": "b"})
             assert torch.equal(file.get_slice("large")[7].cpu(), weights()["large"][7])
         assert not os.path.exists(path)
-    assert counts.served == {"safetensors": 2 * SIZE + 1024}
+    assert counts.served["safetensors"] == 2 * SIZE + 1024
     with pytest.raises(FileNotFoundError):
         safetensors.torch.load_file(path)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from .. import _native
 from .._errors import ChecksumError, Error
-from .._frameworks.base import HOST, ordinal_of
+from .._frameworks.base import HOST
 from . import is_enabled, serving
 from .opened import Opened
 from .packed_names import packed_file
@@ -238,7 +238,8 @@ def _ordinal_to_serve(device: object) -> int | None:
         return None
     if device == "cuda":  # which the package may take for GPU 0, and not for the current GPU
         return None if cuda.current_device() else 0
-    return ordinal_of(device) if type(device) is int or str(device).startswith("cuda:") else None
+    number = str(device).removeprefix("cuda:")
+    return int(number) if number.isdecimal() and int(number) < cuda.device_count() else None
 
 
 def _can_read(checked: Any, index: Any) -> bool:
