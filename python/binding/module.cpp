@@ -37,10 +37,7 @@ void bind_request(nb::module_& module) {
       .value("never", Verify::never);
   nb::class_<LoadOptions>(module, "Request")
       .def("__init__",
-           [](LoadOptions* self) {
-             new (self)
-                 LoadOptions{.progress = [](std::uint64_t, std::uint64_t) { check_interrupts(); }};
-           })
+           [](LoadOptions* self) { new (self) LoadOptions{.progress = report_progress}; })
       .def_rw("names", &LoadOptions::names)
       .def_rw("filter", &LoadOptions::filter)
       .def_rw("verify", &LoadOptions::verify)

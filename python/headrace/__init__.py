@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import _native
+from ._bytes import TensorSpec, serialize, serialize_file
 from ._checkpoints import Checkpoints, Restored
 from ._dataset import Dataset, DatasetReport
 from ._doctor import Verdict, doctor
@@ -59,6 +60,7 @@ __all__ = [
     "Save",
     "Stats",
     "StorageError",
+    "TensorSpec",
     "Tensors",
     "Verdict",
     "disable",
@@ -71,6 +73,8 @@ __all__ = [
     "safe_open",
     "save",
     "save_async",
+    "serialize",
+    "serialize_file",
     "stats",
 ]
 
