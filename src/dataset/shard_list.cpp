@@ -7,6 +7,7 @@
 #include "format/npy/npy.hpp"
 #include "model/folder.hpp"
 #include "storage/backend.hpp"
+#include "storage/revisions.hpp"
 #include "util/error.hpp"
 #include "util/glob.hpp"
 #include "util/text.hpp"
@@ -169,9 +170,11 @@ std::vector<Location> list_shards(const Source& source, bool takes_raw, Backend&
   const auto& paths = source.paths();
   if (paths.empty()) fail(ErrorKind::argument, "the shards are an empty list of files");
   std::vector<std::vector<Location>> found(paths.size());
-  storage::for_each_file(Location::parse(paths[0]).is_remote(), paths.size(), [&](std::size_t i) {
-    found[i] = expand(Location::parse(paths[i]), takes_raw, storage);
-  });
+  std::vector<Location> sources;
+  std::ranges::transform(paths, std::back_inserter(sources), Location::parse);
+  sources = storage::resolve_together(std::move(sources), storage);
+  storage::for_each_file(sources[0].is_remote(), paths.size(),
+                         [&](std::size_t i) { found[i] = expand(sources[i], takes_raw, storage); });
   std::vector<Location> all;
   for (auto& files : found) std::ranges::move(files, std::back_inserter(all));
   if (all.size() > 1) model::refuse_unfinished_copies(all, storage);

@@ -12,6 +12,7 @@
 #include "format/torch/unpickler.hpp"
 #include "model/folder.hpp"
 #include "node/memory.hpp"
+#include "storage/revisions.hpp"
 #include "util/crc32c.hpp"
 #include "util/error.hpp"
 
@@ -87,11 +88,11 @@ Shard open_manifest_file(std::unique_ptr<storage::Store> store, const format::Ma
   return shard;
 }
 
-std::vector<storage::Location> locations_of(const Source& source) {
+std::vector<storage::Location> locations_of(const Source& source, storage::Backend& backend) {
   if (source.paths().empty()) fail(ErrorKind::argument, "the source is an empty list of files");
   std::vector<storage::Location> locations;
   for (const auto& path : source.paths()) locations.push_back(storage::Location::parse(path));
-  return locations;
+  return storage::resolve_together(std::move(locations), backend);
 }
 
 std::string source_name(const Source& source) {
@@ -124,7 +125,8 @@ ModelReader::ModelReader(const LoadOptions& options, Runtime* runtime)
 ModelReader::ModelReader(const Source& source, const LoadOptions& options) try
     : ModelReader(options, nullptr) {
   name_ = source_name(source);
-  add_sources(locations_of(source));
+  const auto scope = preparation_scope(options_);
+  add_sources(locations_of(source, runtime_.storage()));
 } catch (const std::bad_alloc&) {
   throw out_of_memory_for(source);
 }
@@ -144,7 +146,7 @@ ModelReader::ModelReader(const Source& source, format::TensorIndex index,
   name_ = source_name(source);
   const auto scope = preparation_scope(options_);
   std::vector<FoundFile> files;
-  for (const storage::Location& location : locations_of(source))
+  for (const storage::Location& location : locations_of(source, runtime_.storage()))
     files.push_back({runtime_.storage().resolve(location)});
   add_tensor_index(std::move(files),
                    {.entries = std::move(index.entries), .metadata = std::move(index.metadata)});

@@ -19,6 +19,18 @@ def test_a_model_keeps_to_one_commit_and_its_token_to_the_hub(hub, web, model, e
     assert not any("Authorization" in request.headers for request in web.seen)
 
 
+def test_a_list_of_files_keeps_to_one_commit(hub, web, model):
+    hub.main_moves = True
+    urls = [f"hf://org/repo/{each.name}" for each in web.folder.glob(f"{FIRST}/*.safetensors")]
+    assert_same(headrace.load(urls, "cpu", engine=engine()), model.tensors)
+    for name in "ab":
+        numpy.save(web.folder / FIRST / f"{name}.npy", numpy.ones((1, 4), "int32"))
+    hub.revisions["main"] = FIRST
+    urls = [f"hf://datasets/org/repo/{name}" for name in ("a.npy", "b*.npy")]
+    assert len(headrace.Dataset(urls, 1, device="cpu", engine=engine())) == 2
+    assert sum("/main" in request.path for request in hub.seen) == 2
+
+
 @pytest.mark.parametrize("revision", ["refs/pr/1", "refs%2Fpr%2F1", SECOND])
 def test_a_revision_and_a_folder_in_it(hub, revision):
     assert list(headrace.load(f"hf://org/repo@{revision}/below", "cpu")) == ["x"]
