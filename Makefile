@@ -104,6 +104,7 @@ format: .venv/lint
 bench: test-build package servers
 	$(PIP) --group bench
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.unmodified
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.remote

@@ -6,43 +6,22 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-
 #include "checkpoint/save.hpp"
 #include "interpreter.hpp"
 #include "model/model_reader.hpp"
-#include "util/error.hpp"
+#include "storage/memory_store.hpp"
 #include "values.hpp"
 
 namespace headrace::python {
 namespace {
 
-// A file's bytes in memory, which must outlive the store.
-class BytesStore final : public storage::Store {
- public:
-  explicit BytesStore(std::span<const std::byte> bytes)
-      : bytes_(bytes), traits_{.name = "(bytes)", .size = bytes.size(), .in_memory = true} {}
-
-  const storage::StoreTraits& traits() const override { return traits_; }
-  void read(std::uint64_t offset, std::span<std::byte> out) override {
-    if (offset > bytes_.size() || out.size() > bytes_.size() - offset)
-      fail(ErrorKind::format, "{}: is truncated", traits_.name);
-    std::ranges::copy(bytes_.subspan(offset, out.size()), out.begin());
-  }
-  SharedReason dma_refusal(Direction /*direction*/) override {
-    return share({{"host_memory", "Some bytes were copied from host memory, not storage.", ""}});
-  }
-
- private:
-  const std::span<const std::byte> bytes_;
-  const storage::StoreTraits traits_;
-};
-
 std::unique_ptr<model::ModelReader> open_bytes(const nb::bytes& data, const LoadOptions& request) {
-  const auto bytes = std::as_bytes(std::span(data.c_str(), data.size()));
-  return without_gil([&] {
-    return std::make_unique<model::ModelReader>(std::make_unique<BytesStore>(bytes), request);
-  });
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): a reader never writes to its store
+  const auto bytes =
+      std::as_writable_bytes(std::span(const_cast<char*>(data.c_str()), data.size()));
+  auto store = std::make_unique<storage::MemoryStore>(device::BufferView{bytes}, "(bytes)");
+  return without_gil(
+      [&] { return std::make_unique<model::ModelReader>(std::move(store), request); });
 }
 
 // The pipeline writes straight into the new object, which nothing else can see yet.

@@ -11,7 +11,6 @@
 #include <cerrno>
 
 #include "allocator.hpp"
-#include "format/shard_index.hpp"
 #include "format/torch/dcp.hpp"
 #include "format/torch/unpickler.hpp"
 #include "format/torch/zip.hpp"
@@ -25,7 +24,6 @@
 #include "model/pretrained.hpp"
 #include "module.hpp"
 #include "util/error.hpp"
-#include "util/files.hpp"
 #include "values.hpp"
 
 namespace headrace::python {
@@ -328,22 +326,6 @@ void bind_torch_formats(nb::module_& module, nb::class_<ModelReader>& reader) {
   });
 }
 
-// Binds what _hub.py needs to download exactly the files that a load reads.
-void bind_hub(nb::module_& module) {
-  module.attr("ENTRY_NAMES") =
-      std::vector<std::string>(model::entry_names.begin(), model::entry_names.end());
-  module.attr("MANIFEST_NAME") = format::manifest_name;
-  module.attr("PACKED_EXTENSION") = format::packed_extension;
-  module.def("shards_in_index", [](const nb::bytes& index) {
-    const std::string path = path_from(index);
-    const auto text = read_small_file(path, format::max_index_size);
-    if (!text) throw system_failure(path, "read", errno);
-    std::vector<std::string> shards;
-    for (const auto& [shard, tensors] : format::parse_index(*text, path)) shards.push_back(shard);
-    return shards;
-  });
-}
-
 }  // namespace
 
 void bind_model(nb::module_& module) {
@@ -351,7 +333,6 @@ void bind_model(nb::module_& module) {
   bind_load_jobs(module);
   bind_reader(module);
   bind_pretrained_folder(module);
-  bind_hub(module);
   nb::class_<ModelReader> reader(module, "ModelReader");
   bind_opening(reader);
   bind_blocking_reads(reader);

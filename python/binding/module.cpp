@@ -13,7 +13,6 @@
 #include "headrace/headrace.hpp"
 #include "interpreter.hpp"
 #include "module.hpp"
-#include "node/memory.hpp"
 #include "storage/location.hpp"
 #include "values.hpp"
 
@@ -83,7 +82,6 @@ void bind(nb::module_& module) {
     return bytes_from(
         (storage::Location::from_text(path_from(folder)) / path_from(name).native()).text());
   });
-  module.def("host_memory_limit", node::host_memory_limit);
   module.def("parse_device", [](std::string_view name) { return DeviceId::parse(name).ordinal(); });
   bind_engine(module);
   bind_request(module);

@@ -107,7 +107,9 @@ Scheduler::Queue* Scheduler::next_queue() {
   }
 
   for (auto& [store, queue] : cached_writes_) {
-    if (queue.running < max_cached_writes && can_start(queue)) return &queue;
+    if (!can_start(queue)) continue;
+    const bool is_file = queue.waiting.front()->store->page_cache() != nullptr;
+    if (!is_file || queue.running < max_cached_writes) return &queue;
   }
   if (!is_pinning() && can_start(mapped_) && mapped_.running < Sizing::windows) return &mapped_;
   if (!cached_.waiting.empty()) return can_start(cached_) ? &cached_ : nullptr;

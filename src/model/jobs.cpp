@@ -47,13 +47,13 @@ Loaded load_tensors(const ModelReader& model, const LoadOptions& options) {
   read.check_room();
   const auto scope = progress_scope(context, read.selection().bytes());
   read.start();
+  // A GGUF file's tokenizer takes a while to become text, so that happens while the bytes move.
+  Loaded loaded{.metadata = model.metadata().value_or(Metadata())};
   read.wait();
 
-  Loaded loaded;
   const auto& results = read.selection().results;
   for (std::size_t i = 0; i < results.size(); ++i)
     loaded.tensors.emplace_hint(loaded.tensors.end(), results[i].name, read.take(i));
-  loaded.metadata = model.metadata().value_or(Metadata());
   loaded.report = model.report();
   return loaded;
 }

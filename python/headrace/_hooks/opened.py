@@ -8,6 +8,7 @@ from typing import Any
 from .. import _native
 from .._arguments import Source
 from .._frameworks.dtypes import can_fill, stored_name
+from .._progress import Job
 from .._report import Report
 from .._safe_open import safe_open
 from .._slices import SliceReader, TensorSlice, from_native
@@ -22,7 +23,7 @@ class Opened:
     def __init__(self, source: Source, framework: str, device: object, **options: Any) -> None:
         self._is_recorded = True
         self.file = safe_open(source, framework, device, **options)
-        self._stream = options.get("stream")
+        self._source, self._stream = source, options.get("stream")
         self._lock = threading.Lock()
         self._in_layer_order: tuple[dict[str, int], SliceReader] | None = None
         self._is_recorded = False
@@ -48,17 +49,17 @@ class Opened:
         adapter = self.file._adapter
         request, tensors = _native.Request(), dict.fromkeys(self.file.offset_keys())
         adapter.prepare(request, None)
-        with adapter.on_stream(self._stream) as handle:
+        with Job("load", self._source), adapter.on_stream(self._stream) as handle:
             request.order_after(handle)
             self.model.load(request, tensors)
         return {name: adapter.adopt(filled) for name, filled in tensors.items()}
 
-    def read_as(self, name: str, reads_ahead: bool, ordinal: int, dtype: Any) -> Any:
+    def read_as(self, name: str, ordinal: int, dtype: Any) -> Any:
         """Reads a tensor to a device, for a caller that goes through a model layer by layer.
 
         The result is that of PyTorch's `to(dtype)` on the host, followed by a copy to the device.
         """
-        numbers, reader = self._reader_in_layer_order(reads_ahead)
+        numbers, reader = self._reader_in_layer_order()
         adapter, stored = serving.adapter_for(ordinal), self.tensors[name].dtype
         own = adapter.native_dtype(stored)
         if dtype in (None, own):
@@ -69,12 +70,12 @@ class Opened:
                 return converted
         return self.file.get_slice(name)[...].to(adapter.device, dtype)
 
-    def _reader_in_layer_order(self, reads_ahead: bool) -> tuple[dict[str, int], SliceReader]:
+    def _reader_in_layer_order(self) -> tuple[dict[str, int], SliceReader]:
         with self._lock:
             if self._in_layer_order is None:
                 names = sorted(self.tensors, key=_layer_order)
                 slices = [self.tensors[name] for name in names]
-                reader = SliceReader(self.model, slices, _READ_AHEAD * reads_ahead, self._stream)
+                reader = SliceReader(self.model, slices, _READ_AHEAD, self._stream)
                 self._in_layer_order = {name: at for at, name in enumerate(names)}, reader
             return self._in_layer_order
 

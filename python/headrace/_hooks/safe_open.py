@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import math
 import os
 import sys
 import threading
@@ -30,9 +29,6 @@ _HOOK = "safetensors"
 _opening = threading.Lock()
 _PYTORCH = ("pt", "torch", "pytorch")
 _OWN_KEY_PREFIX = "headrace."
-# A lone read of less than this takes the engine longer than it takes PyTorch to copy a mapping.
-_MIN_LONE_READ = 1 << 20
-DIRECT = True
 
 
 def hook(original: Any) -> type:
@@ -68,9 +64,11 @@ class safe_open:
 class Slice:
     """A stored tensor, of which indexing reads a slice."""
 
-    def __init__(self, stored: Any, read: Callable[[Any], Any], read_as: ReadAs) -> None:
+    def __init__(
+        self, stored: Any, read: Callable[[Any], Any], read_as: ReadAs | None = None
+    ) -> None:
         self._stored, self._read = stored, read
-        #: Reads the whole tensor to a device as a dtype, or gives None if indexing is as good.
+        #: Reads the whole tensor to a device as a dtype. It is None if the file is mapped.
         self.read_as = read_as
 
     def get_shape(self) -> Any:
@@ -116,7 +114,7 @@ class _EngineFile(safe_open):
         return Slice(
             stored,
             functools.partial(serving.counted, _HOOK, stored.__getitem__),
-            functools.partial(serving.counted, _HOOK, self._opened.read_as, name, True),
+            functools.partial(serving.counted, _HOOK, self._opened.read_as, name),
         )
 
 
@@ -198,17 +196,7 @@ class _PlainFile(safe_open):
                     verifier.verify(name)
             return self._count(tensor)
 
-        return Slice(stored, read, functools.partial(self._read_as, name, stored))
-
-    def _read_as(self, name: str, stored: Any, ordinal: int, dtype: Any) -> Any:
-        if ordinal == HOST or not self._is_mapped or not DIRECT:
-            return None
-        size = math.prod(stored.get_shape()) * _native.bit_width(stored.get_dtype()) // 8
-        if size < _MIN_LONE_READ or not serving.is_worth_starting(size) or serving.is_traced():
-            return None
-        return serving.unless_it_fails(
-            _HOOK, lambda: self._engine().read_as(name, False, ordinal, dtype)
-        )
+        return Slice(stored, read)
 
     def _can_use_engine(self) -> bool:
         self._reason = "traced" if serving.is_traced() else "error"

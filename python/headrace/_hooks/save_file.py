@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import _native
 from .._errors import Error
+from .._progress import Job
 from .._report import report_from
 from .._save import Sources, make_save_request
 from . import is_enabled, serving
@@ -37,11 +38,12 @@ def _try_to_save(tensors: Any, filename: Any, metadata: Any) -> str | None:
         request, sources = make_save_request(None, metadata), Sources.of(tensors)
         sources.order(request, None)
         path = os.fsencode(os.path.join(os.getcwd(), filename))
-        report = report_from(_native.save_bare(sources.views, path, request))
+        with Job("save", filename) as job:
+            report = report_from(_native.save_bare(sources.views, path, request))
     except Error:
         return "error"
     _native.count_served("safetensors", report.bytes, time.perf_counter() - start)
-    serving.record(report, is_write=True)
+    serving.record(job.finish(report), is_write=True)
     return None
 
 

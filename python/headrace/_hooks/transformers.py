@@ -17,21 +17,23 @@ index_listener: contextvars.ContextVar[
 
 
 def hook_materialize(original: Callable[..., Any]) -> Callable[..., Any]:
-    """transformers reads a tensor to the host and then moves it. The hook does both at once."""
+    """transformers reads a tensor to the host and then moves it. Where there is no mapping to
+    copy from, the hook does both at once."""
 
     @functools.wraps(original)
     def materialize(
         tensor: Any, device: Any = None, dtype: Any = None, *more: Any, **options: Any
     ) -> Any:
-        if isinstance(tensor, Slice) and not more and not options:
+        if isinstance(tensor, Slice) and tensor.read_as and not more and not options:
             torch = sys.modules["torch"]
             place = torch.device("cpu" if device is None else device)
-            if place.type == "cpu" and (result := tensor.read_as(HOST, dtype)) is not None:
-                return result
+            if place.type == "cpu":
+                return tensor.read_as(HOST, dtype)
             if place.type == "cuda":
-                ordinal = torch.cuda.current_device() if place.index is None else place.index
-                if (result := tensor.read_as(ordinal, dtype)) is not None:
-                    return result
+                has_index = place.index is not None
+                return tensor.read_as(
+                    place.index if has_index else torch.cuda.current_device(), dtype
+                )
         return original(tensor, device, dtype, *more, **options)
 
     return materialize

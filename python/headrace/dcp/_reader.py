@@ -27,6 +27,7 @@ from .._errors import ArgumentError, Error, MismatchError
 from .._frameworks.base import View
 from .._frameworks.torch import Torch, native_sizes, stored_sizes
 from .._load_into import fill
+from .._progress import Job
 from .._report import Report, merge_reports, report_from, warn_about
 from .._slices import Box, TensorSlice, to_native
 from . import _manifest
@@ -146,12 +147,15 @@ class Reader(StorageReader):
             for method in ("resolve_tensor", "commit_tensor")
         )
         items = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
-        if batches:
-            self._read_in_rounds(source, items, planner)
-        elif items:
-            for item in items:
-                self._read_one(source, item, planner)
-            self.report = warn_about(report_from(source.report()))
+        with Job("load", self._source) as job:
+            if batches:
+                self._read_in_rounds(source, items, planner)
+            elif items:
+                for item in items:
+                    self._read_one(source, item, planner)
+                self.report = warn_about(report_from(source.report()))
+        if self.report:
+            job.finish(self.report)
         for item, value in values:
             planner.load_bytes(item, io.BytesIO(value))
         done: Future[None] = Future()
