@@ -9,16 +9,14 @@
 namespace headrace::engine {
 namespace {
 
+// A longer copy to a device gains from batching its chunks. The way back has no batches.
+constexpr std::uint64_t max_unbatched_bytes = 32 * MiB;
+
 // Page faults cost more than the copy. With this advice, one fault brings in 2 MiB: of new memory,
 // or of a mapped file that is not cached. Without it, a cold file is read 128 KiB at a time.
 void advise_huge_pages(std::span<std::byte> bytes) {
   const auto skipped = reinterpret_cast<std::uintptr_t>(bytes.data()) % page_size();
   ::madvise(bytes.data() - skipped, bytes.size() + skipped, MADV_HUGEPAGE);
-}
-
-std::uint64_t knob(const char* name, std::uint64_t fallback) {
-  const char* text = std::getenv(name);
-  return text ? std::strtoull(text, nullptr, 10) : fallback;
 }
 
 }  // namespace
@@ -28,13 +26,14 @@ Report copy_with_host(Runtime& runtime, const HostCopy& copy) {
                             .transform = {copy.host.dtype, copy.device_memory.dtype},
                             .count = copy.count};
   const std::span host(copy.host.data, piece.end());
-  if (knob("X_ADVISE", 1)) advise_huge_pages(host);
+  advise_huge_pages(host);
   storage::MemoryStore store({host});
   ReportBuilder report_builder(ReportBuilder::Clocks::wall_until_idle);
-  Transfer transfer(runtime.pipeline(copy.device), report_builder,
-                    {.direction = copy.direction,
-                     .stream = copy.stream,
-                     .is_small = host.size() <= knob("X_SMALL", 32) * MiB});
+  Transfer transfer(
+      runtime.pipeline(copy.device), report_builder,
+      {.direction = copy.direction,
+       .stream = copy.stream,
+       .is_small = copy.direction == Direction::write || host.size() <= max_unbatched_bytes});
   transfer.admit(store);
   transfer.add(store, {&piece, 1}, true);
   transfer.wait();

@@ -96,9 +96,6 @@ PlanLimits Transfer::limits_for(storage::Store& store,
     const std::uint64_t shares =
         std::clamp<std::uint64_t>(span / min_bytes_per_thread, 1, pipeline_.spare_threads());
     limits.cached_size = std::min(sizing.slot_size, align_up(span / shares + 1, 4 * KiB));
-    if (const char* x = std::getenv("X_CHUNK"))
-      limits.cached_size =
-          std::min<std::uint64_t>(limits.cached_size, std::strtoull(x, nullptr, 10) * KiB);
   } else {
     limits.subslot_size = sizing.subslot_size;
   }

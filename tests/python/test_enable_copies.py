@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 GPU = "cuda:0"
-SHAPE = (5, 7, 331, 229)
-BYTES = 4 * 5 * 7 * 331 * 229
+SHAPE = (5, 13, 331, 229)
+BYTES = 4 * 5 * 13 * 331 * 229
 
 
 def large(device="cpu", seed=0):
@@ -79,6 +79,7 @@ SERVED = {
 LEFT = {
     "pinned": lambda _: large().pin_memory().to(GPU),
     "pinned result": lambda on_gpu: (on_gpu.to("cpu", non_blocking=True), torch.cuda.synchronize()),
+    "small": lambda on_gpu: on_gpu[:1].cpu(),
     "autograd": lambda _: large().requires_grad_().to(GPU),
     "autograd leaf": lambda on_gpu: on_gpu.clone().requires_grad_().copy_(large()),
     "layout gaps": lambda _: large()[..., ::2].to(GPU),
@@ -133,11 +134,11 @@ def test_bad_arguments_raise_pytorchs_errors(device):
 def test_modules_move_and_load_their_state():
     def work():
         torch.manual_seed(0)
-        module = torch.nn.Linear(1024, 1024).to(GPU)
-        module.load_state_dict(torch.nn.Linear(1024, 1024).state_dict())
+        module = torch.nn.Linear(2048, 2048).to(GPU)
+        module.load_state_dict(torch.nn.Linear(2048, 2048).state_dict())
         return module.cpu().state_dict()
 
-    assert like_stock(work).served == {"copies": 3 << 22}
+    assert like_stock(work).served == {"copies": 3 << 24}
 
 
 @pytest.mark.gpu

@@ -15,6 +15,8 @@ from . import serving
 from .patching import Undo
 
 MIN_BYTES = 2 << 20
+# CUDA's own copy is twice as fast in this direction.
+_MIN_BYTES_TO_HOST = 16 << 20
 
 torch: Any = None  # set when PyTorch has been imported
 
@@ -111,7 +113,10 @@ def _leave(reason: str, tensor: Any) -> Any:
 
 
 def _why_not_from(source: Any) -> str | None:
-    return _why_not(source) or (None if serving.is_worth_starting(source.nbytes) else "small")
+    if reason := _why_not(source):
+        return reason
+    is_large = source.is_cpu or source.nbytes >= _MIN_BYTES_TO_HOST
+    return None if is_large and serving.is_worth_starting(source.nbytes) else "small"
 
 
 def _why_not(tensor: Any) -> str | None:
