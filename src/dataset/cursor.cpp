@@ -38,6 +38,12 @@ std::uint64_t records_in(std::uint64_t bytes, const Catalog& catalog) {
   return std::max<std::uint64_t>(1, bytes / catalog.record_bytes());
 }
 
+// A budget must hold two windows, so a tight budget halves the default.
+std::uint64_t window_bytes_for(const DatasetOptions& options) {
+  const bool is_tight = options.memory_budget.value_or(UINT64_MAX) < 2 * default_window_bytes;
+  return default_window_bytes / (is_tight ? 2 : 1);
+}
+
 std::uint64_t entry_of(const DatasetState& state, const std::string& key) {
   const auto found = state.find(key);
   if (found == state.end()) fail(ErrorKind::argument, "the dataset's state lacks '{}'", key);
@@ -63,7 +69,7 @@ Cursor::Cursor(const DatasetConfig& config)
       group_(needs_group(config.options) ? launcher_group() : GroupMember()),
       shuffle_(config.options.shuffle ? Shuffle::stratified : Shuffle::none),
       default_block_(records_in(default_block_bytes, config.catalog)),
-      default_window_(records_in(default_window_bytes, config.catalog)) {
+      default_window_(records_in(window_bytes_for(config.options), config.catalog)) {
   check_world();
 }
 

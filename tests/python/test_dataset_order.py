@@ -335,3 +335,15 @@ def test_a_state_is_refused_for_other_records_of_the_same_size(tmp_path):
     for arrays in others:
         with pytest.raises(headrace.MismatchError, match="other records"):
             dataset("other", *arrays).load_state_dict(state)
+
+
+def test_a_tight_budget_halves_the_default_window(tmp_path):
+    with (shard := tmp_path / "tokens.bin").open("wb") as file:
+        file.truncate(1 << 30)
+
+    def window(**given):
+        layout = {"stored_dtype": "uint8", "record_shape": (4096,), "framework": "np"}
+        data = headrace.Dataset(shard, 64, shuffle=True, **layout, **given)
+        return data.state_dict()["window"] * 4096
+
+    assert (window(), window(memory_budget="256MiB")) == (256 << 20, 128 << 20)
