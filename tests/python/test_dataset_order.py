@@ -344,6 +344,6 @@ def test_a_tight_budget_halves_the_default_window(tmp_path):
     def window(**given):
         layout = {"stored_dtype": "uint8", "record_shape": (4096,), "framework": "np"}
         data = headrace.Dataset(shard, 64, shuffle=True, **layout, **given)
-        return data.state_dict()["window"] * 4096
+        return data.state_dict()["window_records"] * 4096
 
     assert (window(), window(memory_budget="256MiB")) == (256 << 20, 128 << 20)
