@@ -58,8 +58,9 @@ def replace_everywhere(attribute: str, make: Callable[[Any], Any]) -> Hook:
 
 def _swap(old: object, new: object, namespaces: Iterable[dict[str, Any]]) -> None:
     for names in namespaces:
-        for key in [key for key, value in list(names.items()) if value is old]:
-            names[key] = new
+        for key, value in names.copy().items():
+            if value is old:
+                names[key] = new
 
 
 def _all_namespaces() -> Iterator[dict[str, Any]]:

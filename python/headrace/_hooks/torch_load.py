@@ -145,6 +145,8 @@ def hook_restoring(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def _path_of(file: Any) -> bytes | None:
     """A path to the file that is open. None for any other stream, even if it has a descriptor."""
+    if type(file).__module__ == "fsspec.implementations.local":  # as Lightning opens a checkpoint
+        file = file.f
     raw = file.raw if type(file) is io.BufferedReader else file
     if type(raw) is not io.FileIO or not file.seekable() or file.tell() != 0:
         return None
