@@ -53,6 +53,7 @@ def from_pretrained(
     _place(arguments, device)
     if arguments.get("torch_dtype") is None:
         arguments["dtype"] = dtype
+    arguments.pop("disable_mmap", None)  # It would bypass the engine, whose tensors are copies.
     name = os.path.expanduser(os.fsdecode(path_of(source)))
     request = make_request(verify=verify, require=require, engine=engine)
     with _mirror_if_needed(name, arguments, request) as mirror:
@@ -170,13 +171,16 @@ class _Weights:
     def _open(self, path: str, framework: str = "pt", device: object = "cpu") -> Opened:
         key = path, framework, str(device)
         if key not in self._models:
-            source = self._mirror.source_of(path) if self._mirror else packed_file(path) or path
+            source = self._mirror.source_of(path) if self._mirror else path
+            source = packed_file(source) or source  # An adapter's base is outside the mirror.
             self._models[key] = Opened(source, framework, device, **self._options)
         return self._models[key]
 
     def _open_index(self, index: str, files: Sequence[str], weight_map: dict[str, str]) -> None:
         if not all(file.endswith(".safetensors") for file in files):
             return
+        if self._mirror and not index.endswith(".index.json"):
+            return  # A mirror finds no variant's index, so each shard is opened by itself.
         opened = self._open(index)
         listed = dict(zip(sorted(set(weight_map.values())), files, strict=True))
         self._shards |= {file: (opened, []) for file in files}
