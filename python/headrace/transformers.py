@@ -179,8 +179,6 @@ class _Weights:
     def _open_index(self, index: str, files: Sequence[str], weight_map: dict[str, str]) -> None:
         if not all(file.endswith(".safetensors") for file in files):
             return
-        if self._mirror and not index.endswith(".index.json"):
-            return  # A mirror finds no variant's index, so each shard is opened by itself.
         opened = self._open(index)
         listed = dict(zip(sorted(set(weight_map.values())), files, strict=True))
         self._shards |= {file: (opened, []) for file in files}

@@ -41,8 +41,10 @@ storage::Location PretrainedFolder::weights(const std::optional<std::string>& co
 
 storage::Location PretrainedFolder::configured_weights(const std::string& name) const {
   const auto relative = std::filesystem::path(name).lexically_normal();
-  if (!(format::is_safetensors_name(name) || format::is_index_name(name)) ||
-      name.find('\0') != std::string::npos || relative.is_absolute() || *relative.begin() == "..") {
+  // The index of a variant is named like "model.safetensors.index.fp16.json".
+  const bool is_index = name.find(".safetensors.index.") != std::string::npos;
+  if (!(format::is_safetensors_name(name) || is_index) || name.find('\0') != std::string::npos ||
+      relative.is_absolute() || *relative.begin() == "..") {
     fail(ErrorKind::format,
          "{}: the config's transformers_weights is {}, and must name a safetensors file or an "
          "index inside the folder",

@@ -98,6 +98,7 @@ def names(model, device, monkeypatch):
         "tensors": model.state_dict(),
         "torch": torch,
     }
+    headrace.disable()
     dist.destroy_process_group()
 
 
@@ -122,7 +123,7 @@ def local(example):
 
 @pytest.mark.filterwarnings("ignore:.* also holds model.safetensors", "ignore:.* was rolled back")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python|sh")])
-def test_the_examples_run(page, names, command, request, monkeypatch):
+def test_the_examples_run(page, names, device, command, request, monkeypatch):
     examples = blocks(page, "python|sh")
     monkeypatch.setenv("PATH", f"{os.path.dirname(command)}:{os.path.dirname(sys.executable)}", ":")
     if any(re.search("(s3|hf)://", example) for _, example in examples):
@@ -131,6 +132,8 @@ def test_the_examples_run(page, names, command, request, monkeypatch):
         if language == "sh":
             run_commands(example)
         else:
+            if "headrace.enable()" in PAGES[page] and device == "cpu":
+                example = re.sub('"cuda(:0)?"', '"cpu"', example)
             exec(compile(local(example), page, "exec"), names)
             headrace.save({}, "last.safetensors")  # waits for the saves in the background
 

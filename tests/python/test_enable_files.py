@@ -301,7 +301,7 @@ def test_torch_load_leaves_other_sources_to_pytorch(tmp_path, device):
         lambda: io.BytesIO(plain.read_bytes()),
         lambda: gzip.open(tmp_path / "a.gz"),  # noqa: SIM115
     ):
-        counts = like_stock(lambda source=source: torch.load(source(), device))
+        counts = like_stock(lambda source=source: torch.load(source(), device, weights_only=False))
         assert not counts.raised
         assert "torch_load" not in counts.served
         assert counts.unserved_calls == {"file": 1}

@@ -26,6 +26,7 @@ HOOKS: dict[str, list[Hook]] = {
         replace("cached_files", transformers.hook_cached_files),
     ],
     "transformers.utils.peft_utils": [_see_packed_files],
+    "accelerate.utils.modeling": [_see_packed_files],
     "diffusers.utils.hub_utils": [_see_packed_files],
     "peft.utils.save_and_load": [_see_packed_files],
 }
