@@ -48,11 +48,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
             if value:
                 self.send_header(name.replace("_", "-"), value)
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def _send(self, file: int, begin: int, end: int) -> None:
         start, at = time.perf_counter(), begin
-        while at < end:
+        while at < end and self.command != "HEAD":
             count = min(end - at, 1 << 19)
             # Before the bytes, so that none comes sooner than the rate allows.
             due = start + (at + count - begin) / self.server.rate

@@ -25,7 +25,6 @@ HOOKS: dict[str, list[Hook]] = {
         _see_packed_files,
         replace("cached_files", transformers.hook_cached_files),
     ],
-    "transformers.utils.peft_utils": [_see_packed_files],
     "accelerate.utils.modeling": [_see_packed_files],
     "diffusers.utils.hub_utils": [_see_packed_files],
     "peft.utils.save_and_load": [_see_packed_files],

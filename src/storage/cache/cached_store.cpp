@@ -72,7 +72,10 @@ std::optional<Route> CachedStore::serve(const std::shared_ptr<Miss>& miss) {
   if (claim.size > 0 && !entry.try_claim(claim) && wait_for_other(miss)) return std::nullopt;
   // Another download may have ended just before the claim, or damage may have been found since.
   Extent missing = entry.missing(miss->extent());
-  if (!read_all_but(missing, *miss)) missing = miss->extent();
+  if (!read_all_but(missing, *miss)) {
+    missing = miss->extent();
+    entry.forget(missing);  // the read stopped at the first damage, and there may be more
+  }
   if (missing.size > 0) return download(miss, missing, claim);
   if (claim.size > 0) entry.release(claim);
   return Route::cached;
