@@ -28,21 +28,30 @@ class Model:
     checksums: dict[str, int]
 
     def check(self, tensors: Mapping[str, Any], device: str = "cuda") -> None:
-        found = {name: checksum(torch.as_tensor(each).to(device)) for name, each in tensors.items()}
+        on_device = {name: torch.as_tensor(each).to(device) for name, each in tensors.items()}
+        if len({each.shape for each in on_device.values()}) == 1:  # many small ones, summed at once
+            rows = torch.stack(list(on_device.values())).flatten(1)
+            found = dict(zip(on_device, _row_checksums(rows), strict=True))
+        else:
+            found = {name: checksum(each) for name, each in on_device.items()}
         if found != self.checksums:
             raise ValueError("the loader delivered wrong bytes")
 
 
 def checksum(tensor: Any) -> int:
     """The sum of the 64-bit words, each times an odd number that its position gives."""
-    words = torch.as_tensor(tensor).to(torch.float16).reshape(-1).view(torch.int64)
-    total = 0
-    for at in range(0, len(words), 1 << 20):
-        part = words[at : at + (1 << 20)]
-        total += int(
-            (part * torch.arange(2 * at + 1, 2 * (at + len(part)), 2, device=part.device)).sum()
-        )
-    return total % 2**64
+    return _row_checksums(torch.as_tensor(tensor).reshape(1, -1))[0]
+
+
+def _row_checksums(rows: torch.Tensor) -> list[int]:
+    words = rows.to(torch.float16).view(torch.int64)
+    totals = words.new_zeros(len(words))
+    for number, part in enumerate(torch.split(words, 1 << 20, dim=1)):
+        first = (number << 21) + 1
+        totals += (
+            part * torch.arange(first, first + 2 * part.shape[1], 2, device=part.device)
+        ).sum(1)
+    return [total % 2**64 for total in totals.tolist()]
 
 
 def decoder(layers: int) -> Shapes:

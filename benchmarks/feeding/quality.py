@@ -121,8 +121,8 @@ def quality_rows(
     numbers = numbers[:, : steps * arguments.batch].repeat(len(arguments.classes), 1)
 
     features, labels = samples(records)
-    labels = labels[kinds, numbers].unflatten(1, (steps, -1))
-    for step, batch in enumerate(numbers.unflatten(1, (steps, -1)).unbind(1)):
+    labels = labels[kinds, numbers].view(len(runs), steps, -1)
+    for step, batch in enumerate(numbers.view(len(runs), steps, -1).unbind(1)):
         models.step(features[kinds, batch], labels[:, step])
     in_batch = (1 + labels.sort().values.diff().count_nonzero(2)).float().mean(1)
 

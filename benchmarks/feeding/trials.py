@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from typing import Literal
 
 import torch
 
@@ -25,7 +26,10 @@ def consume(batches: Iterable[torch.Tensor], step: Callable[[], object]) -> torc
 
 
 def epoch(
-    shards: Shards, batch: int, step: Callable[[], object] = tuple, require: str | None = None
+    shards: Shards,
+    batch: int,
+    step: Callable[[], object] = tuple,
+    require: Literal["cached"] | None = None,
 ) -> Figures:
     """From making the dataset until the GPU is idle."""
     start, cpu_start = time.perf_counter(), time.process_time()

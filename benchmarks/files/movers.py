@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 
@@ -92,7 +92,7 @@ def headrace_open(case: Case) -> float:
     with headrace.open(case.path, "r+") as file:
         if not case.writes:
             return _measure(case, lambda buffer, at: file.read(buffer, at).result())
-        route = "staged" if case.direct else "cached"
+        route: Literal["staged", "cached"] = "staged" if case.direct else "cached"
         return _measure(case, lambda buffer, at: file.write(buffer, at, require=route).result())
 
 

@@ -28,12 +28,18 @@ from .programs import Program
 class Case:
     program: Program
     model: str = "llama"
-    #: Each trial is a cold run, and then a second run in a new process. Otherwise it is cached.
-    restarts: bool = False
+    #: The runs of one trial, each in a new process. See STAGES.
+    stages: tuple[str, ...] = ("cached",)
 
 
+#: What happens to the files before a run.
+STAGES: dict[str, Callable[[list[str]], object]] = {
+    "cached": page_cache.fill,
+    "cold": page_cache.drop,
+    "second load": lambda files: None,
+}
 CASES = {
-    "load_file": Case(programs.load_file_to_gpu, restarts=True),
+    "load_file": Case(programs.load_file_to_gpu, stages=("cold", "second load")),
     "to": Case(programs.load_file_then_to),
     "load_state_dict": Case(programs.load_state_dict),
     "transformers": Case(programs.transformers_with_device_map),
@@ -51,7 +57,7 @@ CASES = {
     "training": Case(programs.training_steps, "tiny"),
 }
 CASES |= {
-    f"cold {name}": dataclasses.replace(CASES[name], restarts=True)
+    f"cold {name}": dataclasses.replace(CASES[name], stages=("cold",))
     for name in ("to", "load_state_dict", "transformers", "diffusers", "torch.load")
 }
 FORMATS = ("llama", "llama.pt", "llama.dcp", "llama.gguf")
@@ -87,21 +93,18 @@ def trial(
 
 
 def measure(name: str, case: Case, model: Model, repeats: int) -> list[list[str]]:
-    stages: dict[str, Callable[[list[str]], object]] = {"cached": page_cache.fill}
-    if case.restarts:
-        stages = {"cold": page_cache.drop, "second load": lambda files: None}
     trials: dict[str, Callable[[], float]] = {
         f"{name}, {stage}, {way}": functools.partial(
-            trial, prepare, case.program, model, is_enabled
+            trial, STAGES[stage], case.program, model, is_enabled
         )
         for way, is_enabled in (("stock", False), ("enabled", True))
-        for stage, prepare in stages.items()
+        for stage in case.stages
     }
     if name == "load_file":
         trials["disk"] = lambda: ceilings.disk(model)[1]
     times = {key: statistics.median(each) for key, each in take_turns(trials, repeats).items()}
     rows = []
-    for stage in stages:
+    for stage in case.stages:
         stock, ours = (times[f"{name}, {stage}, {way}"] for way in ("stock", "enabled"))
         rows.append([name, stage, _cell(model, stock), _cell(model, ours), f"{stock / ours:.2f}"])
     if "disk" in times:

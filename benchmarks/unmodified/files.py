@@ -88,7 +88,7 @@ def _write_flux(folder: Path, layers: int) -> Model:
     module.save_config(folder)
     shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
     model = write_model(folder / "model", shapes, 2)
-    places = {}
+    places: dict[str, str] = {}
     for file in model.files:
         with headrace.safe_open(file, "np") as opened:
             places |= dict.fromkeys(opened.keys(), Path(file).name)

@@ -99,7 +99,7 @@ def training_steps(model: Model) -> Run:
             for each in network.layers:
                 hidden = each(hidden.to(torch.bfloat16)).to(torch.float32)
             loss = hidden.square().mean()
-            loss.backward()
+            torch.autograd.backward(loss)
             optimizer.step()
             optimizer.zero_grad()
             loss.cpu()

@@ -20,7 +20,7 @@ _READ_AHEAD = 256 << 20
 class Opened:
     """The arguments are those of `headrace.safe_open`. Any number of threads may use it."""
 
-    def __init__(self, source: Source, framework: str, device: object, **options: Any) -> None:
+    def __init__(self, source: Source, framework: Any, device: object, **options: Any) -> None:
         self._is_recorded = True
         self.file = safe_open(source, framework, device, **options)
         self._source, self._stream = source, options.get("stream")
