@@ -6,6 +6,7 @@
 #include "format/raw_content.hpp"
 #include "format/raw_text.hpp"
 #include "model/shard.hpp"
+#include "util/arithmetic.hpp"
 #include "util/error.hpp"
 #include "util/text.hpp"
 
@@ -72,6 +73,17 @@ DType agreed_dtype(DType held, std::string_view source, const FileProbe& file,
        source, to_string(held), to_string(*given));
 }
 
+// Checks that `cut` keeps each record of an IDX file whole. It may reshape the record.
+void check_record_shape(const std::vector<std::uint64_t>& held, const FileProbe& file,
+                        const RecordCut& cut) {
+  if (checked_product(held, 1) == checked_product(cut.shape, 1) && cut.overlap == 0) return;
+  fail(ErrorKind::format,
+       "{}: its IDX header says that it holds records of shape {}, not of shape {}{}; correct "
+       "record_shape, or name the right files with a glob such as '*images*'",
+       file.name, format_shape(held), format_shape(cut.shape),
+       cut.overlap > 0 ? " that overlap" : "");
+}
+
 DType given_dtype(const FileProbe& file, const DatasetOptions& options) {
   if (options.cut->dtype) return *options.cut->dtype;
   if (normalizes(options.conversion)) {
@@ -98,7 +110,9 @@ format::RawLayout find_raw_layout(const FileProbe& file, const Location& locatio
       fail(ErrorKind::format, "{}: has {} of {} bytes, not one of {}; give no header", file.name,
            source, own->header, header);
     }
-    return {agreed_dtype(own->dtype, source, file, options), std::max(header, own->header)};
+    const DType dtype = agreed_dtype(own->dtype, source, file, options);
+    if (own->record_shape) check_record_shape(*own->record_shape, file, *options.cut);
+    return {dtype, std::max(header, own->header)};
   }
   if (belongs_to_zarr_array(location, storage))
     refuse_if("a part of a Zarr array; save the array as .npy", file);

@@ -85,6 +85,11 @@ RecordFile::RecordFile(
     parse_raw(*options.cut, find_layout(model::probe_of(*store_, start)));
   } else if (may_hold_tensors(start)) {
     parse_tensors(options.verify);
+  } else if (const auto idx = format::parse_idx_header(model::probe_of(*store_, start));
+             idx && idx->record_shape && !options.cut) {
+    RecordCut cut;
+    cut.shape = *idx->record_shape;
+    parse_raw(cut, *idx);
   } else {
     fail_unknown_format(model::probe_of(*store_, start));
   }
@@ -157,7 +162,7 @@ void RecordFile::parse_array(std::string_view start, const std::optional<RecordC
   }
 }
 
-void RecordFile::parse_raw(const RecordCut& cut, format::RawLayout layout) {
+void RecordFile::parse_raw(const RecordCut& cut, const format::RawLayout& layout) {
   const std::uint64_t size = store_->traits().size;
   if (size > 0 && size < layout.header) {
     fail(ErrorKind::format, "{}: has {} bytes, fewer than its header of {}", name_, size,

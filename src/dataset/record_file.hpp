@@ -40,7 +40,7 @@ class RecordFile {
   std::string read_plain(Extent extent) const;
   void parse_tensors(Verify verify);
   void parse_array(std::string_view start, const std::optional<RecordCut>& cut);
-  void parse_raw(const RecordCut& cut, format::RawLayout layout);
+  void parse_raw(const RecordCut& cut, const format::RawLayout& layout);
   void add_column(TensorInfo whole, std::uint64_t offset);
   void cut_into_records(const RecordCut& cut, DType dtype, Extent data);
 

@@ -47,6 +47,9 @@ unsigned split_words_in(std::string_view name) {
     if (const auto* found = std::ranges::find(held_out, word); found != held_out.end())
       words |= 2U << static_cast<unsigned>(found - held_out.begin());
   }
+  // MNIST calls its test data "t10k".
+  if (std::ranges::count(runs_of(word_characters, lower), "t10k") > 0)
+    words |= 2U << held_out.size();
   return words;
 }
 

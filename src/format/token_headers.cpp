@@ -62,7 +62,8 @@ std::optional<RawLayout> parse_idx_header(const FileProbe& file) {
          file.name);
   }
   check_counted_size(file, header + bytes, "IDX");
-  return RawLayout{code == 0 ? DType::u8 : DType::i8, header};
+  shape.erase(shape.begin());
+  return RawLayout{code == 0 ? DType::u8 : DType::i8, header, shape};
 }
 
 // A Megatron index holds its magic number, a version, a dtype code, the counts of sequences and of

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "format/sniff.hpp"
 #include "headrace/dtype.hpp"
@@ -16,6 +17,7 @@ inline constexpr std::string_view megatron_index_magic{"MMIDIDX\0\0", 9};
 struct RawLayout {
   DType dtype = DType::u8;
   std::uint64_t header = 0;
+  std::optional<std::vector<std::uint64_t>> record_shape = std::nullopt;  ///< If the file says.
 };
 
 /// Unset unless the file begins with llm.c's header. Throws unless it holds the tokens that the

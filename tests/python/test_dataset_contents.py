@@ -222,6 +222,20 @@ def test_idx_files_are_read_without_their_header(tmp_path, array):
     ]:
         got = read(tmp_path, record_shape=array.shape[1:], **given)
         assert got.tolist() == array.ravel().tolist()
+    (batch,) = headrace.Dataset(tmp_path / "train-*", len(array), framework="np")
+    assert (batch.dtype, batch.tolist()) == (array.dtype, array.tolist())
+
+
+def test_a_record_shape_must_agree_with_an_idx_header(tmp_path):
+    (tmp_path / "images").write_bytes(idx(IMAGES))
+    given = {"stored_dtype": "uint8", "drop_partial": True}
+    assert read(tmp_path, record_shape=1024, **given).tolist() == IMAGES.ravel().tolist()
+    for shape, overlap in [((32, 32, 2), 0), (32, 0), ((32, 32), 1)]:
+        with pytest.raises(headrace.FormatError, match=r"images: its IDX header .* shape"):
+            read(tmp_path, record_shape=shape, overlap=overlap, **given)
+    (tmp_path / "labels").write_bytes(idx(IMAGES.ravel()))
+    with pytest.raises(headrace.FormatError, match=r"labels: its IDX header .* shape"):
+        read(tmp_path, record_shape=(32, 32), **given)
 
 
 def test_bytes_may_be_a_corpus_but_not_a_servers_error(tmp_path):
@@ -334,6 +348,7 @@ def write_shards(folder, names):
         ("StoriesTrain.bin StoriesValid.bin", ""),
         ("shard_0.bin val.bin", ""),
         ("pretrain.bin holdout.bin", ""),
+        ("train-images.bin t10k-images.bin", ""),
     ],
 )
 def test_a_folder_that_mixes_splits_is_refused(tmp_path, names, glob):
