@@ -36,10 +36,35 @@ def _lightning_object(module: str) -> Any:
     return next(found, None)
 
 
+def _interrupted_batches(loop: Any) -> Any:
+    """The batch progress of the checkpoint from which Lightning is resuming its training loader,
+    if that checkpoint was saved within an epoch. Otherwise None."""
+    if not loop or not loop.restarting or _lightning_object("fetchers") is not loop._data_fetcher:
+        return None
+    # Lightning starts the loader before it sets `restarted_mid_epoch` and enters the epoch.
+    if _lightning_object("training_epoch_loop") and not getattr(loop, "restarted_mid_epoch", False):
+        return None
+    epochs = loop.epoch_progress.current
+    return loop.epoch_loop.batch_progress if epochs.started > epochs.processed else None
+
+
+def lightning_lost_position() -> bool:
+    """Whether Lightning is resuming in mid-epoch, and has no loader that takes a state."""
+    loop = _lightning_object("fit_loop")
+    batches = _interrupted_batches(loop)
+    if not batches or not batches.current.processed or batches.is_last_batch:
+        return False
+    return not any(hasattr(each, "load_state_dict") for each in loop._combined_loader.flattened)
+
+
 def lightning_epoch() -> int:
     """The epoch for which Lightning's `fit` is fetching batches, or else 0."""
     loop = _lightning_object("fetchers") and _lightning_object("fit_loop")
-    return int(loop.epoch_progress.current.processed) if loop else 0
+    if not loop:
+        return 0
+    # A checkpoint of an epoch's last step does not count that epoch as processed yet.
+    batches = _interrupted_batches(loop)
+    return int(loop.epoch_progress.current.processed) + bool(batches and batches.is_last_batch)
 
 
 def is_called_by_loader() -> bool:

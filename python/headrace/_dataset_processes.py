@@ -16,6 +16,7 @@ from ._dataset_loaders import (
     frames,
     is_called_by_loader,
     lightning_epoch,
+    lightning_lost_position,
     module_of,
 )
 from ._errors import ArgumentError
@@ -41,6 +42,7 @@ class ProcessTracker:
         self._to_parent: Channel | None = None
         self._chosen_by: int | None = None  # the process in which the user set the position
         self._keeps_epoch = False
+        self._got_state = False
         self._min_epoch = 0  # of the next pass
         self._batches_to_advance = 0
         self._lookahead = Lookahead()
@@ -91,6 +93,7 @@ class ProcessTracker:
         """Call it when the user sets the position. `keeps_epoch` overrules a trainer's epoch."""
         self._forget_passes()
         self._chosen_by, self._keeps_epoch = os.getpid(), keeps_epoch
+        self._got_state |= not keeps_epoch
 
     def _forget_passes(self) -> None:
         self.running, self._before_fetch, self._min_epoch = None, None, 0
@@ -108,6 +111,15 @@ class ProcessTracker:
 
     def start_pass(self) -> object:
         """Returns the new pass's token."""
+        # Lightning's count of steps does not give the position, which also depends on the wrapper
+        # and on the number of workers that the earlier run had.
+        if not self._got_state and lightning_lost_position():
+            raise ArgumentError(
+                "Lightning is resuming in mid-epoch without the Dataset's state, so records would "
+                "repeat. Give Trainer.fit the Dataset itself, or give the DataLoader (not its "
+                "dataset) state_dict and load_state_dict methods that call the Dataset's. A "
+                "checkpoint that was saved before that change then restarts its epoch"
+            )
         channel = self._to_parent if _current_worker() else None
         self.rewind()
         if channel and channel.enter_loop():

@@ -364,6 +364,34 @@ def test_lightning_resumes_a_loader_that_has_no_length(make, fit, workers):
     assert fit(stateful(), resume=14, every=7) == {1: whole[1][30:], 2: whole[2]}
 
 
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+@pytest.mark.parametrize(("limit", "step"), [(None, 11), (3, 3)])
+def test_lightning_resumes_a_loader_after_an_epochs_last_step(
+    make, fit, workers, persistent, limit, step
+):
+    def run(**arguments):
+        data = make(shuffle=True)
+        batches = loader(lambda: data, workers, persistent_workers=persistent)
+        return fit(batches, every=step, limit_train_batches=limit, **arguments)
+
+    whole = run()
+    assert run(resume=step) == {1: whole[1], 2: whole[2]}
+
+
+@pytest.mark.parametrize(("workers", "limit"), [(0, None), (0, 5), (2, 5)])
+def test_lightning_cannot_resume_in_mid_epoch_without_a_state(make, fit, workers, limit):
+    def run(state=None, **arguments):
+        data = make(shuffle=True)
+        if state:
+            data.load_state_dict(state)
+        return fit(loader(lambda: data, workers), every=7, limit_train_batches=limit, **arguments)
+
+    whole = run()
+    with pytest.raises(headrace.ArgumentError, match="give the DataLoader"):
+        run(resume=7)
+    assert run(make(shuffle=True).state_dict(), resume=7)[2] == whole[2]
+
+
 def test_lightning_validates_on_a_dataset(make, fit):
     seen = fit(make(), held_out=make(), num_sanity_val_steps=0)
     assert seen["validation"] == 3 * list(range(RECORDS))
