@@ -55,15 +55,17 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
 
     weights = Weights(model)
 
+    def was_initialized(buffer: Buffer) -> bool:
+        # transformers flags each module that it initializes, and skips that on the meta device.
+        is_flagged = vars(buffer.owner).keys() & {"_is_hf_initialized", COMPUTED_FLAG}
+        return bool(is_flagged) and not weights.are_mostly_blank
+
     def is_worth_computing(buffer: Buffer) -> bool:
         tensor = buffer.tensor
         if tensor.is_meta or (is_empty and is_unwritten(tensor)) or holds_garbage(tensor):
             return True
-        if not (is_empty and (has_no_history(tensor) or is_constant(tensor))):
-            return False
-        # transformers flags each module that it initializes, and skips that on the meta device.
-        is_flagged = vars(buffer.owner).keys() & {"_is_hf_initialized", COMPUTED_FLAG}
-        return not is_flagged or weights.are_mostly_blank
+        is_doubtful = is_empty and (has_no_history(tensor) or is_constant(tensor))
+        return is_doubtful and not was_initialized(buffer)
 
     def lacks_values(tensor: torch.Tensor) -> bool:
         if tensor.is_meta:
@@ -90,7 +92,8 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
     return [
         (each, values[each.name])
         for each in suspects
-        if each.name in values and not _is_close(each.tensor, values[each.name])
+        if each.name in values
+        and not _holds(each.tensor, values[each.name], exactly=not was_initialized(each))
     ]
 
 
@@ -101,14 +104,15 @@ def _non_persistent(model: nn.Module) -> Iterator[Buffer]:
                 yield Buffer(f"{prefix}.{key}" if prefix else key, owner, key, tensor)
 
 
-def _is_close(tensor: torch.Tensor, value: torch.Tensor) -> bool:
-    """Allows for a buffer that was once rounded to 16 bits."""
+def _holds(tensor: torch.Tensor, value: torch.Tensor, exactly: bool) -> bool:
+    """Unless `exactly`, allows for a buffer that a GPU computed, or that was cast to 16 bits."""
     if tensor.is_meta:
         return False
     held = tensor.detach().cpu()
-    if not value.is_floating_point():
+    if exactly or not value.is_floating_point():
         return torch.equal(held, value)
-    return torch.allclose(held.double(), value.double(), rtol=1e-2, atol=0)
+    is_rounded = any(bool((held.to(each) == held).all()) for each in (torch.bfloat16, torch.half))
+    return torch.allclose(held.double(), value.double(), rtol=1e-2 if is_rounded else 1e-5, atol=0)
 
 
 def _compute(model: nn.Module, buffers: Collection[Buffer]) -> dict[str, torch.Tensor]:
