@@ -24,6 +24,11 @@ _MAX_INT64 = 2**63 - 1
 
 
 def paths_of(source: Source) -> list[bytes]:
+    if hasattr(source, "read") and not isinstance(source, str | os.PathLike):
+        raise ArgumentError(
+            f"the source must be a path, not an open file ({type(source).__name__}); give the "
+            "file's path, or pass the bytes of a safetensors file to headrace.torch.load"
+        )
     try:
         paths = [source] if isinstance(source, str | bytes | os.PathLike) else list(source)
         return [os.fsencode(path) for path in paths]

@@ -1,5 +1,6 @@
+import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 from . import _frameworks, _native
@@ -53,8 +54,14 @@ def load_into(
     request = make_request(
         verify=verify, require=require, engine=engine, names=names, slices=slices
     )
-    is_dict = isinstance(module_or_dict, Mapping)
-    check_buffers(modules_behind(targets.values()) if is_dict else [module_or_dict])
+    if isinstance(module_or_dict, Mapping):
+        check_modules_behind(
+            targets, lambda: {name for name, _, _ in _native.ModelReader(paths, request).tensors()}
+        )
+    else:
+        from ._module.prepare import Preparation
+
+        Preparation(module_or_dict).check_buffers()
     with Job("load", paths) as job:
         report = fill(
             targets,
@@ -74,11 +81,16 @@ def modules_behind(tensors: Iterable[Any], known: Iterable[Any] = ()) -> Iterabl
     return uninitialized_owners(tensors, known)
 
 
-def check_buffers(modules: Iterable[Any]) -> None:
-    """Repairs the modules' non-persistent buffers that lack their values, or raises."""
-    for module in modules:
-        from ._module.prepare import Preparation
+def check_modules_behind(targets: Mapping[str, Any], stored: Callable[[], Container[str]]) -> None:
+    """Repairs the buffers that `to_empty()` lost, and raises for a loss that cannot be repaired.
 
+    `stored` gives the source's names, and is called only if a tie was lost.
+    """
+    stored = functools.cache(stored)
+    for module in modules_behind(targets.values()):
+        from ._module.prepare import Preparation, refuse_unfilled_ties
+
+        refuse_unfilled_ties(module, targets, stored)
         Preparation(module).check_buffers()
 
 

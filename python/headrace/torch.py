@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import json
 import sys
 from collections.abc import Mapping
@@ -70,6 +71,7 @@ def load_model(
     source = _native.ModelReader(paths, request)
     warn_about(report_from(source.report()))
     stored = {each.name: each for each in from_native(source.select(request))}
+    metadata = functools.cache(source.metadata)
     has_hooks = bool(editing_prefixes(model))
     # Batch norm layers never report this buffer as missing, but keep its value.
     counters = {name for name in own if name.endswith("num_batches_tracked")}
@@ -84,6 +86,10 @@ def load_model(
             if name in stored and _fits(tensor, stored[name])
         }
         copied = stored.keys() - targets.keys()  # `fill` checks the ties among its own targets
+        for name in () if has_hooks else copied & own.keys():
+            if f"gguf.tensor_type.{name}" in metadata() and own[name].is_floating_point():
+                # Raises the error of `load_into` for a quantized tensor.
+                source.match({name: View(0, "F32", [0], [1], HOST)}, request, False)
         tied = {name for group in groups if group & copied for name in group}
         _check_ties(source, {name: own[name] for name in tied & stored.keys()}, stored, request)
         rest = [each for each in stored.values() if each.name not in targets]

@@ -40,8 +40,8 @@ bool is_uncommitted(const storage::Location& folder, std::string_view name) {
           std::filesystem::exists(local_status(folder / format::ranks_folder_name)));
 }
 
-// The entry files of a folder that has no safetensors. The first two are transformers', in its
-// order.
+// The entry files in PyTorch's formats. The first two are transformers', in its order, and the
+// third is diffusers'.
 constexpr std::array<std::string_view, 5> torch_entry_names{
     "pytorch_model.bin", "pytorch_model.bin.index.json", "diffusion_pytorch_model.bin",
     "adapter_model.bin", format::dcp_metadata_name};
@@ -213,6 +213,15 @@ std::vector<storage::Location> model_files_in(const storage::Location& folder,
     if (std::ranges::binary_search(names, entry)) return {folder / entry};
   }
 
+  // As in those libraries, the model's own file comes before other safetensors files, such as an
+  // adapter's. diffusers prefers the same model in safetensors.
+  Names shards = shards_among(names);
+  const bool has_diffusers_shard = std::ranges::any_of(
+      shards, [](const std::string& name) { return name.starts_with("diffusion_pytorch_model"); });
+  for (const auto entry : std::span(torch_entry_names).first(has_diffusers_shard ? 2 : 3)) {
+    if (std::ranges::binary_search(names, entry)) return {folder / entry};
+  }
+
   Names indexes;
   std::ranges::copy_if(names, std::back_inserter(indexes), format::is_index_name);
   if (indexes.size() == 1) return {folder / indexes[0]};
@@ -221,7 +230,6 @@ std::vector<storage::Location> model_files_in(const storage::Location& folder,
          folder.redacted(), format_names(indexes));
   }
 
-  Names shards = shards_among(names);
   std::erase_if(shards, [&](const std::string& name) { return is_uncommitted(folder, name); });
   if (shards.empty()) {
     if (std::ranges::binary_search(names, "snapshots") && folder.is_local())

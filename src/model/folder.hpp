@@ -52,11 +52,11 @@ std::vector<std::string> shards_among(const std::vector<std::string>& names);
 storage::Location cached_hub_snapshot(const storage::Location& repository,
                                       storage::Backend& storage);
 
-/// The files that stand for the model in a folder: its entry file, its only shard index, or else
-/// all its shards, except those of a save that was never committed. Only a folder without
-/// safetensors stands for its one model in PyTorch's formats or GGUF. A repository's folder in the
-/// Hugging Face cache stands for its hub snapshot. Where a server does not list the folder, only
-/// an entry file is found. Never empty.
+/// The files that stand for the model in a folder: its entry file, pytorch_model.bin or the like,
+/// its only shard index, or else all its shards, except those of a save that was never committed.
+/// A folder with none of these stands for its one model in PyTorch's formats or GGUF. A
+/// repository's folder in the Hugging Face cache stands for its hub snapshot. Where a server does
+/// not list the folder, only an entry file is found. Never empty.
 std::vector<storage::Location> model_files_in(const storage::Location& folder,
                                               storage::Backend& storage);
 

@@ -8,6 +8,7 @@
 
 #include "device/convert.hpp"
 #include "engine/strides.hpp"
+#include "format/gguf/gguf.hpp"
 #include "util/error.hpp"
 #include "util/text.hpp"
 
@@ -148,6 +149,19 @@ std::string prefix_hint(std::span<const std::string> stored, std::span<const std
                      quote(in_source), quote(in_targets));
 }
 
+// For an error message: names a missing target that was saved as an alias of a stored tensor, which
+// save_model records in the metadata. The result is empty if there is none.
+std::string tie_hint(const ModelReader& model, std::span<const std::string> missing) {
+  const Metadata metadata = model.metadata().value_or(Metadata{});
+  for (const std::string& name : missing) {
+    const auto alias = metadata.find(name);
+    if (alias == metadata.end() || !model.find(alias->second)) continue;
+    return fmt::format("{} was saved tied to {}; tie them again, as to_empty() unties weights",
+                       quote(name), quote(alias->second));
+  }
+  return {};
+}
+
 void check_strictly(const ModelReader& model, const Matching& matching) {
   std::string faults;
   if (!matching.missing.empty())
@@ -155,9 +169,11 @@ void check_strictly(const ModelReader& model, const Matching& matching) {
   if (!matching.unexpected.empty())
     faults += fmt::format("unexpected in it: {}; ", format_names(matching.unexpected));
   if (faults.empty()) return;
-  const std::string hint = prefix_hint(matching.unexpected, matching.missing);
-  fail(ErrorKind::mismatch, "{}: does not match the targets: {}{}", model.name(), faults,
-       hint.empty() ? "turn 'strict' off to load the rest" : hint);
+  std::string hint = prefix_hint(matching.unexpected, matching.missing);
+  if (hint.empty()) hint = tie_hint(model, matching.missing);
+  if (hint.empty())
+    hint = matching.by_device.empty() ? "no name matches" : "turn 'strict' off to load the rest";
+  fail(ErrorKind::mismatch, "{}: does not match the targets: {}{}", model.name(), faults, hint);
 }
 
 // It is no error if there are no targets, or if the options select no name on either side.
@@ -180,6 +196,16 @@ void check_any_match(const ModelReader& model, const Targets& targets, const Mat
 }  // namespace
 
 void check_fit(const ModelReader& model, const TensorInfo& selected, const Tensor& target) {
+  if (selected.dtype == DType::u8 && target.dtype != DType::u8) {
+    const Metadata metadata = model.metadata().value_or(Metadata{});
+    const auto type = metadata.find(std::string(format::gguf::tensor_type_prefix) + selected.name);
+    if (type != metadata.end()) {
+      fail(ErrorKind::mismatch,
+           "{}: tensor {} is quantized as {}, and Headrace does not dequantize; load its raw "
+           "blocks as U8, or use an unquantized file",
+           model.name(), quote(selected.name), quote(type->second));
+    }
+  }
   if (selected.shape != target.shape) {
     fail(ErrorKind::mismatch, "{}: tensor {} has shape {}, but its target has {}", model.name(),
          quote(selected.name), format_shape(selected.shape), format_shape(target.shape));
@@ -197,7 +223,10 @@ Matching match_targets(const ModelReader& model, const Targets& targets, const L
   const auto scope = preparation_scope(options);
   std::vector<Assignment> assignments;
   Matching matching = match_names(model, targets, options, assignments);
-  if (allowed == AllowedMismatch::any) check_any_match(model, targets, matching);
+  // Targets that the options leave out are not missing, so `check_strictly` would not see them.
+  if (allowed == AllowedMismatch::any ||
+      (allowed == AllowedMismatch::none && matching.missing.empty()))
+    check_any_match(model, targets, matching);
   if (allowed == AllowedMismatch::none) check_strictly(model, matching);
   if (allowed == AllowedMismatch::unexpected && !matching.missing.empty()) {
     fail(ErrorKind::mismatch, "{}: lacks {}", model.name(), format_names(matching.missing));

@@ -1,14 +1,17 @@
 #include "tools/convert.hpp"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "checkpoint/save_job.hpp"
+#include "format/format.hpp"
 #include "format/gguf/gguf.hpp"
 #include "format/safetensors/new_header.hpp"
 #include "model/folder.hpp"
 #include "model/tensor_read.hpp"
 #include "util/error.hpp"
+#include "util/text.hpp"
 
 namespace headrace::tools {
 namespace {
@@ -100,12 +103,17 @@ ConvertPlan plan_conversion(const model::ModelReader& model, const ConvertOption
   std::erase_if(plan.metadata,
                 [&](const auto& entry) { return entry.first.starts_with(type_key); });
 
+  // A prefix that is a whole part of a name takes its dot along.
+  std::string prefix = options.prefix;
+  const auto has_dot = [&](const TensorInfo& info) { return info.name.starts_with(prefix + '.'); };
+  if (!prefix.empty() && std::ranges::any_of(selection.results, has_dot)) prefix += '.';
+
   bool has_prefix = false;
   for (std::size_t i = 0; i < selection.size(); ++i) {
     TensorInfo info = selection.results[i];
     const auto type = source_metadata.find(type_key + info.name);
-    if (info.name.starts_with(options.prefix)) {
-      info.name.erase(0, options.prefix.size());
+    if (info.name.starts_with(prefix)) {
+      info.name.erase(0, prefix.size());
       has_prefix = true;
     }
     if (type != source_metadata.end()) plan.metadata[type_key + info.name] = type->second;
@@ -138,6 +146,18 @@ void refuse_replacing_source(const model::ModelReader& model, const storage::Loc
   }
 }
 
+void refuse_other_format(const storage::Location& out) {
+  const std::string name = lower_case(out.name());
+  const auto is_extension = [&](std::string_view each) { return name.ends_with(each); };
+  const std::array others{".bin", ".npy", ".npz", ".h5", ".onnx", ".msgpack", ".json"};
+  if (!format::is_safetensors_name(name) &&
+      (format::is_model_file_name(name) || std::ranges::any_of(others, is_extension))) {
+    fail(ErrorKind::argument,
+         "{}: is named for another format, but convert writes only safetensors; end the name in {}",
+         out.redacted(), format::safetensors_extension);
+  }
+}
+
 }  // namespace
 
 copy::CopyResult convert(const Source& source, const storage::Location& destination,
@@ -152,6 +172,7 @@ copy::CopyResult convert(const Source& source, const storage::Location& destinat
   if (!options.max_shard_size && (destination.name().empty() || storage.is_folder(out)))
     out = out / format::usual_model_name;
   refuse_replacing_source(model, out, options.max_shard_size.has_value());
+  if (!options.max_shard_size) refuse_other_format(out);
   storage.make_folders(out.parent());
 
   const SaveOptions save{.metadata = plan.metadata,

@@ -77,6 +77,9 @@ def test_a_damaged_source_leaves_the_old_file(path, tmp_path, run):
         ([".", "--max-shard-size", "1GB"], "replaced by its own conversion"),
         (["out", "--strip-prefix", "x."], "no tensor's name starts with 'x.'"),
         (["out", "--strip-prefix", "a."], "two tensors would be named 'w'"),
+        (["out.gguf"], "named for another format"),
+        (["new/out.PT"], "named for another format"),
+        (["pytorch_model.bin"], "named for another format"),
         (["out", "--dtype", "I8"], "cannot convert to I8"),
         (["out", "--name", "x"], "no tensor matches"),
     ],
@@ -87,3 +90,12 @@ def test_wrong_usage_writes_nothing(path, run, monkeypatch, words, cause):
     done = run("convert", path, *words)
     assert (done.returncode, contents(path.parent)) == (2, before)
     assert cause in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("prefix", "names"), [("net", ["net_ema.w", "w"]), ("net_", ["ema.w", "net.w"])]
+)
+def test_a_prefix_takes_its_dot_along(path, tmp_path, run, prefix, names):
+    write(path, {"net.w": ("U8", [1]), "net_ema.w": ("U8", [1])})
+    convert(run, path, tmp_path / "out", "--strip-prefix", prefix)
+    assert list(headrace.load(tmp_path / "out", "cpu")) == names

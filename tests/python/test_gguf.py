@@ -12,6 +12,7 @@ import torch
 from files import assert_same
 
 import headrace
+import headrace.torch
 
 TYPES = gguf.GGMLQuantizationType
 PLAIN = {"F32": "f4", "F16": "f2", "F64": "f8", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}
@@ -141,3 +142,11 @@ def test_the_command_needs_no_python(web, run, tmp_path, monkeypatch):
     monkeypatch.setenv("HEADRACE_CACHE_DIR", str(tmp_path / "cache"))
     filled = json.loads(run("cache", "fill", f"{web.url}/{shards[0].name}", "--json").stdout)
     assert filled["bytes"] == sum(map(os.path.getsize, shards))
+
+
+@pytest.mark.parametrize("load", [headrace.load_into, headrace.torch.load_model])
+def test_a_quantized_tensor_cannot_fill_a_float_target(tmp_path, load):
+    (path,) = write_gguf(tmp_path / "a.gguf")
+    model = torch.nn.ParameterDict({"Q8_0": torch.zeros(2, 3, 64)})
+    with pytest.raises(headrace.MismatchError, match="is quantized as 'Q8_0'"):
+        load(model, path, strict=False)

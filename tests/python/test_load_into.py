@@ -1,5 +1,6 @@
 """load_into, and headrace.torch.load_model on top of it."""
 
+import io
 import re
 
 import numpy
@@ -332,3 +333,23 @@ def test_a_hook_may_supply_the_only_match(path):
 def test_asking_for_nothing_is_no_error(path):
     assert "conv.bias" in headrace.load_into({}, path, strict=False).unexpected
     assert headrace.load_into(Tied(), path, strict=False, names=[]).bytes == 0
+
+
+def test_selecting_by_a_prefix_names_the_prefix(path):
+    wanted, model = nn.Linear(2, 2), nn.Linear(2, 2)
+    torch.save({"state_dict": wanted.state_dict(), "moments": torch.ones(1)}, path)
+    with pytest.raises(headrace.MismatchError, match=r"extra prefix 'state_dict\.'"):
+        headrace.load_into(model, path, names="state_dict.*")
+    with pytest.raises(headrace.MismatchError, match=r"no name matches$"):
+        headrace.load_into({"other": torch.ones(1)}, path)
+    headrace.load_into(model.state_dict(prefix="state_dict."), path, names="state_dict.*")
+    assert_same(model.state_dict(), wanted.state_dict())
+
+
+def test_an_open_file_is_no_source(path):
+    headrace.save({"w": torch.ones(1)}, path)
+    with path.open("rb") as file:
+        for source in (file, io.BytesIO(path.read_bytes())):
+            for load in (headrace.load, lambda each: headrace.load_into({}, each)):
+                with pytest.raises(headrace.ArgumentError, match=r"open file.*torch\.load"):
+                    load(source)

@@ -363,3 +363,58 @@ def test_a_restore_into_a_state_dict_does_not_leave_weights_untied(tmp_path):
     model = on_meta(MODELS["tied and scaled"]).to_empty(device="cpu")
     with pytest.raises(headrace.MismatchError, match="tie_weights"):
         run.restore({"model": model.state_dict()})
+
+
+@HISTORIES
+@pytest.mark.parametrize("way", ["load_into", "state_dict", "load_model", "restore"])
+@pytest.mark.parametrize("spoil", [torch.Tensor.bfloat16, torch.Tensor.half, lambda x: x * 1.002])
+def test_nearly_right_stale_numbers_are_replaced(path, device, way, history, spoil):
+    wanted = saved_from(MODELS["rotary"], path)
+    stale = spoil(wanted.model.rotary_emb.inv_freq)
+    model = emptied(
+        MODELS["rotary"], device, history, torch.Tensor.normal_, lambda x: x.copy_(stale)
+    )
+    with pytest.warns(UserWarning, match="inv_freq.*uninitialized"), mode_of(history):
+        WAYS[way](model, path)
+    assert_alike(model, wanted, device)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_cast_model_keeps_its_buffers(tmp_path, device, kind):
+    with torch.device(device):
+        built = MODELS[kind]()
+    built.save_pretrained(tmp_path)
+    for original in (built, type(built).from_pretrained(tmp_path)):
+        for model in (copy.deepcopy(original), original):
+            for dtype in (torch.float64, torch.bfloat16, torch.float32):
+                model.to(dtype)
+                for each in (copy.deepcopy(model).double().to(dtype), model):
+                    before = {name: buffer.clone() for name, buffer in each.named_buffers()}
+                    headrace.load_into(each, tmp_path)
+                    assert_same(dict(each.named_buffers()), before)
+
+
+@pytest.mark.parametrize("prefix", ["", "net."])
+def test_a_dict_with_a_lost_tie_needs_both_weights(path, prefix):
+    make = MODELS["tied and scaled"]
+    state, model = make().state_dict(prefix=prefix), on_meta(make).to_empty(device="cpu")
+    headrace.save({name: each for name, each in state.items() if "lm_head" not in name}, path)
+    for strict in (True, False):
+        with pytest.raises(headrace.MismatchError, match=rf"ties '{prefix}lm_head.*tie_weights"):
+            headrace.load_into(model.state_dict(prefix=prefix), path, strict=strict)
+    model.tie_weights()
+    untied = on_meta(make).to_empty(device="cpu")
+    for each in (model, untied):
+        for buffer in each.buffers():
+            buffer.data.zero_()
+        with pytest.warns(UserWarning, match="uninitialized"):
+            headrace.load_into(each.state_dict(prefix=prefix), path)
+        assert_same(each.state_dict(prefix=prefix), state)
+        headrace.save(state, path)
+
+
+def test_a_plain_modules_lost_tie_is_named(path):
+    saved_from(Net, path)
+    with pytest.raises(headrace.MismatchError, match=r"'head\.weight' was saved tied to 'embed"):
+        headrace.load_into(on_meta(Net).to_empty(device="cpu"), path)

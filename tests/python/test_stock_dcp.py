@@ -139,3 +139,8 @@ def test_from_servers_after_a_copy(web, bucket, run):
     assert run("cp", save_as_ranks(web.folder / "step"), f"{bucket.url}/step").returncode == 0
     for url in (f"{web.url}/step", f"{bucket.url}/step"):
         assert_same(headrace.load(url, "cpu"), WHOLE)
+
+
+def test_one_file_points_to_its_folder(tmp_path):
+    with pytest.raises(headrace.FormatError, match="DCP checkpoint; give the folder"):
+        headrace.load(save_as_ranks(tmp_path) / "__0_0.distcp", "cpu")

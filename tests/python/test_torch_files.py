@@ -209,7 +209,7 @@ def write_zip(path, *names):
     [
         (lambda path: cut(path, 100), "is truncated"),
         (lambda path: cut(saved(path, VIEWS, _use_new_zipfile_serialization=False), 9), "9 bytes"),
-        (lambda path: saved(path, VIEWS, pickle_protocol=4), "not in protocol 2"),
+        (lambda path: saved(path, VIEWS, pickle_protocol=4), "not in protocol 2 or 3"),
         (lambda path: rezipped(path, zipfile.ZIP_DEFLATED), "is compressed"),
         (lambda path: rezipped(path, byteorder=b"big"), "big-endian"),
         (lambda path: rezipped(path, **{"data/0": b"1234"}), "lies outside its storage"),
@@ -255,7 +255,22 @@ def test_a_folder_prefers_safetensors_and_leaves_out_training_state(tmp_path):
     assert headrace.load(sharded(tmp_path), "cpu").keys() == VIEWS.keys()
     saved(tmp_path / "pytorch_model.bin", {"whole": BASE})
     assert list(headrace.load(tmp_path, "cpu")) == ["whole"]
-    write(tmp_path / "any.safetensors", {"safe": ("U8", [1])})
+    write(tmp_path / "model.safetensors", {"safe": ("U8", [1])})
+    assert list(headrace.load(tmp_path, "cpu")) == ["safe"]
+
+
+@pytest.mark.parametrize("stem", ["pytorch_model", "diffusion_pytorch_model", None])
+def test_a_model_comes_before_its_adapter(tmp_path, stem):
+    saved(tmp_path / "adapter_model.bin", {"old": BASE})
+    write(tmp_path / "adapter_model.safetensors", {"lora": ("U8", [1])})
+    assert list(headrace.load(tmp_path, "cpu")) == ["lora"]
+    saved(tmp_path / f"{stem}.bin", VIEWS) if stem else sharded(tmp_path)
+    assert headrace.load(tmp_path, "cpu").keys() == VIEWS.keys()
+
+
+def test_a_model_of_diffusers_prefers_safetensors(tmp_path):
+    saved(tmp_path / "diffusion_pytorch_model.bin", {"old": BASE})
+    write(tmp_path / "diffusion_pytorch_model.safetensors", {"safe": ("U8", [1])})
     assert list(headrace.load(tmp_path, "cpu")) == ["safe"]
 
 

@@ -167,8 +167,8 @@ def _load_weights_only(stream: io.BytesIO, storages: dict[str, _Storage]) -> Any
     _, protocol = stream.read(2)  # skipped, since the unpickler warns about protocol 3
     if protocol not in (2, 3):
         raise _Refused(
-            "its pickle is not in protocol 2, which PyTorch's weights-only rules need; save it "
-            "with the default pickle_protocol"
+            "its pickle is not in protocol 2 or 3, which PyTorch's weights-only rules need; save "
+            "it with the default pickle_protocol"
         )
     start, default = stream.tell(), _default_globals()
     added = dict.fromkeys(_added_names(), _Object)
@@ -255,7 +255,7 @@ _DCP_MODULES = ("torch.distributed.checkpoint.", "torch.distributed._shard.", "p
 
 
 class _DcpUnpickler(pickle.Unpickler):
-    """Reads .metadata, which is in protocol 4. PyTorch's restricted unpickler reads only 2.
+    """Reads .metadata, which is in protocol 4. PyTorch's restricted unpickler stops at 3.
 
     It allows the same names, and those of DCP's own records and of paths. A pickle can set a
     class's attributes here, so each file gets new stand-ins.

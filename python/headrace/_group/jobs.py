@@ -13,7 +13,7 @@ from .._arguments import Source, make_request, paths_of
 from .._errors import ArgumentError, MismatchError
 from .._frameworks.dtypes import stored_name
 from .._frameworks.torch import Torch
-from .._load_into import check_buffers, modules_behind, targets_of, views_of
+from .._load_into import check_modules_behind, targets_of, views_of
 from .._module.hooks import has_load_hooks, run_load_hooks
 from .._module.prepare import Preparation
 from .._progress import current_job
@@ -85,7 +85,7 @@ def load_into(
         slices = dict(asked["slices"] or {})
         shapes = {name: shape for name, _, shape in opened.tensors()}
         if isinstance(module_or_dict, Mapping):
-            check_buffers(modules_behind(targets.values()))
+            check_modules_behind(targets, lambda: shapes)
         else:
             selected = {name for name, _, _ in opened.select(make_request(**asked))}
             preparation = changes.enter_context(Preparation(module_or_dict))

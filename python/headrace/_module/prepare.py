@@ -2,15 +2,15 @@
 
 import collections
 import warnings
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 
 import torch
 from torch import nn
 
 from .._errors import MismatchError, OutOfMemoryError
-from .._frameworks.torch import Torch
+from .._frameworks.torch import Torch, storage_of
 from .buffers import COMPUTED_FLAG, Buffer, is_transformers_model, missing_values
-from .evidence import is_uninitialized
+from .evidence import is_uninitialized, local_part
 
 
 def needs_stored_names(model: nn.Module, state: Mapping[str, torch.Tensor]) -> bool:
@@ -25,6 +25,30 @@ def refuse_lost_ties(model: nn.Module) -> None:
             f"{first!r} and {second!r} were tied when they were saved, but to_empty() has untied "
             "them; call the model's tie_weights() before making its optimizer"
         )
+
+
+def refuse_unfilled_ties(
+    model: nn.Module, targets: Mapping[str, object], stored: Callable[[], Container[str]]
+) -> None:
+    """For a dict of the model's weights, under any names. Tying them would not tie the dict."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    for pair in _broken_ties(model, weights):
+        first, second = (_names_of(weights[name], targets) for name in pair)
+        if first and second and not all(any(n in stored() for n in ns) for ns in (first, second)):
+            raise MismatchError(
+                f"the model's config ties {first[0]!r} to {second[0]!r}, but to_empty() has untied "
+                "them, and the source does not hold both; pass the module itself, or call its "
+                "tie_weights() before its state_dict()"
+            )
+
+
+def _names_of(weight: torch.Tensor, targets: Mapping[str, object]) -> list[str]:
+    memory = storage_of(local_part(weight))
+    return [
+        name
+        for name, target in targets.items()
+        if isinstance(target, torch.Tensor) and storage_of(local_part(target)) == memory
+    ]
 
 
 class Preparation:

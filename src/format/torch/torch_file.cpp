@@ -105,6 +105,11 @@ bool sniff_torch(std::string_view start) {
 }
 
 TensorIndex parse_torch(const FileProbe& file, bool /*wants_checksums*/) {
+  if (file.name.ends_with(".distcp")) {
+    fail(ErrorKind::format,
+         "{}: is one file of a DCP checkpoint; give the folder that holds it and its .metadata",
+         file.name);
+  }
   if (file.start.starts_with(legacy_magic))
     return {.entries = reading_answer(file.name, [&] { return parse_legacy(file); })};
   KnownPickles known;
