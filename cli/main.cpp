@@ -206,6 +206,8 @@ int run(int argc, char** argv) {
   if (argc > 1 && argv[1] == std::string_view("run")) {
     char** const dashes = std::find(argv, argv + argc, std::string_view("--"));
     if (dashes != argv + argc) arguments.program.assign(dashes + 1, argv + argc);
+    // With no "--", run_program says how to give a program.
+    app.get_subcommand("run")->allow_extras(dashes == argv + argc);
     argc = static_cast<int>(dashes - argv);
   }
   try {

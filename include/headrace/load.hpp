@@ -1,4 +1,4 @@
-// Loading safetensors models.
+// Loading models.
 //
 //   auto model = headrace::load("model.safetensors");  // onto the current GPU
 //   const std::byte* weights = model.tensors.at("lm_head.weight").memory.data;
@@ -24,8 +24,8 @@
 
 namespace headrace {
 
-/// A safetensors file, an index of shards, a checkpoint's manifest, a folder that holds one of
-/// those, or a list. Each may be a URL: http://, https://, s3:// or hf://.
+/// A safetensors, packed, PyTorch or GGUF file, an index of shards, a checkpoint's manifest, a
+/// folder that holds one of those, or a list. Each may be a URL: http://, https://, s3:// or hf://.
 class Source {
  public:
   template <std::convertible_to<std::filesystem::path> Path>

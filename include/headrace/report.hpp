@@ -43,7 +43,7 @@ struct Report {
   std::vector<Reason> not_direct;
   std::vector<Reason> fallbacks;  ///< What this machine refused, and what was done instead.
 
-  std::vector<std::string> missing;     ///< load_into: targets that the source lacks.
+  std::vector<std::string> missing;     ///< load_into: targets that nothing filled.
   std::vector<std::string> unexpected;  ///< load_into: tensors that have no target.
   /// save_async: the bytes by where the snapshot held them: "gpu", "pinned", "host" or "streamed".
   std::map<std::string, std::uint64_t> snapshot;

@@ -66,7 +66,9 @@ Report save(const std::map<std::string, Tensor>& tensors, const std::filesystem:
 
 /// Like `save`, but copies the tensors into a snapshot and writes that in the background. Once it
 /// returns, the host and the options' stream may change the tensors. It blocks until an earlier
-/// save to this path has ended, and while it writes any tensors that exceed the snapshot budgets.
+/// save to this path has ended, and while 16 saves are under way. If the snapshot budgets are
+/// short, it waits for earlier saves to any path, and then writes the tensors that still do not
+/// fit.
 Save save_async(const std::map<std::string, Tensor>& tensors, const std::filesystem::path& path,
                 const SaveOptions& options = {});
 

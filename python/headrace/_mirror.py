@@ -21,8 +21,6 @@ class Mirror:
     def __init__(self, source: str, folder: str, request: _native.Request) -> None:
         self._files = _native.PretrainedFolder(path_of(source), request)
         self.folder = folder
-        # transformers may look for this file by listing the folder.
-        self.has(os.path.join(folder, "adapter_config.json"))
 
     def has(self, path: str) -> bool:
         name = self._name_of(path)

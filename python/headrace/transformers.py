@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from . import _hooks, _native
 from ._arguments import Route, Verify, make_request, path_of
 from ._engine import Engine
-from ._errors import ArgumentError, RouteError
+from ._errors import ArgumentError, NotFoundError, RouteError
 from ._frameworks.torch import Torch
 from ._hooks.opened import Opened
 from ._hooks.packed_names import other_files, packed_file
@@ -24,7 +24,18 @@ __all__ = ["from_pretrained"]
 
 _T = TypeVar("_T")
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+_CONFIG_NAMES = ("config.json", "adapter_config.json")
 _PLACING_ARGUMENTS = ("device_map", "distributed_config", "tp_plan", "tp_size", "device_mesh")
+
+
+class _ModelReport(Report):
+    """Pickles as a dict, so that a model which torch.save wrote whole needs no Headrace."""
+
+    def __reduce__(self) -> Any:
+        return dict, (self.to_dict(),)
+
+    def __deepcopy__(self, memo: object) -> "_ModelReport":
+        return self
 
 
 def from_pretrained(
@@ -66,7 +77,7 @@ def from_pretrained(
             weights.check(model, info["missing_keys"])
     if mirror:
         _rename(model, mirror.folder, _recorded_name(name))
-    model.headrace_report = weights.report
+    model.headrace_report = _ModelReport(**weights.report.to_dict())
     return (model, info) if wants_info else model
 
 
@@ -97,7 +108,13 @@ def _mirror_if_needed(
         return
     arguments.pop("subfolder", None)
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
-        yield Mirror(location, folder, request)
+        mirror = Mirror(location, folder, request)
+        # transformers may look for an adapter's config by listing the folder, so it is fetched now.
+        found = [mirror.has(os.path.join(folder, each)) for each in _CONFIG_NAMES]
+        if not any(found) and arguments.get("config") is None:
+            shown = os.fsdecode(_native.redacted(path_of(location)))
+            raise NotFoundError(f"{shown}: has no config.json; put one there, or pass config=")
+        yield mirror
 
 
 def _recorded_name(source: str) -> str:
@@ -142,7 +159,7 @@ class _Weights:
             with (
                 _having(shard_opener, self._open_shard),
                 _having(index_listener, self._open_index),
-                _having(other_files, self._mirror.has if self._mirror else None),
+                _having(other_files, self._mirror.has if self._mirror else lambda path: False),
             ):
                 yield
         finally:

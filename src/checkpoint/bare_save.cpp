@@ -1,4 +1,7 @@
 // save_bare: writing the very file that the safetensors package would.
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "checkpoint/commit.hpp"
@@ -24,7 +27,7 @@ void write_bare(const storage::Location& file, const Metadata& metadata,
     return std::ranges::find(package_dtype_order, tensor->info.dtype);
   });
   Commit commit(file.parent(), file.name(), context);
-  shard.location = commit.add_file(file);
+  shard.location = commit.add_file(file, Permissions{S_IRUSR | S_IWUSR, ::geteuid(), ::getegid()});
   write_shards({&shard, 1}, context);
   commit.publish(Commit::group_of(file));
 }

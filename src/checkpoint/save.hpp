@@ -14,7 +14,8 @@
 namespace headrace::checkpoint {
 
 /// Writes a *bare* file, which has the bytes that the safetensors package would write, and so no
-/// checksums. Like `save`, it is atomic and durable. Unlike `save`, it removes no other file.
+/// checksums. Only its owner may read it, as with that package. Like `save`, it is atomic and
+/// durable. Unlike `save`, it removes no other file.
 Report save_bare(const std::map<std::string, Tensor>& tensors, const std::filesystem::path& path,
                  const SaveOptions& options);
 

@@ -5,7 +5,9 @@
 // blocking save waits for those, but does not join the queue, so other saves may overlap it. Each
 // save calls its SaveFunction, which adds files to a Commit (commit.hpp), writes them (writer.hpp)
 // and publishes them. save.cpp has the SaveFunctions for models, checkpoints.cpp that for the steps
-// of a run, and ranks.cpp that for a checkpoint of many ranks.
+// of a run, and bare_save.cpp that for the hook of safetensors. The one in ranks.cpp gets no
+// tensors, and only commits the files that many ranks have written. A save to memory needs no
+// Commit, and so calls the writer directly.
 #pragma once
 
 #include <functional>
@@ -30,8 +32,8 @@ Report run_save(const storage::Location& destination, const std::vector<SaveTens
                 const SaveOptions& options, std::optional<Stream> stream,
                 const SaveFunction& write);
 
-/// Takes a snapshot, and saves it on a new thread. It blocks until earlier saves to `destination`
-/// have ended, and until any tensors that do not fit in the snapshot have been written.
+/// Takes a snapshot, and saves it on a new thread. It blocks in the cases that
+/// `save_async` (headrace/save.hpp) lists.
 Save start_save(const storage::Location& destination, std::vector<SaveTensor> tensors,
                 const SaveOptions& options, SaveFunction write);
 

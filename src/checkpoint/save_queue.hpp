@@ -69,7 +69,7 @@ class SaveQueue {
   void wait(const std::atomic<bool>& milestone);
   /// Waits for the saves that are under way now, or for those of them that have this destination.
   void wait_for_earlier(const std::optional<storage::Location>& destination = std::nullopt);
-  /// If more than `allowed` saves are under way, waits for the oldest and returns true.
+  /// If more than `allowed` saves are under way, waits for the oldest one only, and returns true.
   bool wait_for_oldest(std::size_t allowed);
 
   /// Throws the oldest unseen error, if there is one.

@@ -26,7 +26,7 @@ struct FedBytes {
 using TensorFeed = std::function<void(std::span<const SaveTensor* const> tensors,
                                       const std::function<void(std::vector<FedBytes>)>& write)>;
 
-/// What all the writes of one save or copy share.
+/// The settings that all the writes of one save or copy share, and for a conversion its source.
 struct WriteContext {
   Runtime& runtime;
   engine::ReportBuilder& report_builder;

@@ -114,8 +114,10 @@ Loaded load(const Source& source, const LoadOptions& options) try {
 
 Report load_into(const std::map<std::string, Tensor>& targets, const Source& source,
                  const LoadOptions& options, bool strict) try {
-  const model::ModelReader model(source, options);
-  return model::match_and_fill({model, options, model.report_builder()}, targets,
+  LoadOptions own = options;
+  own.dtype.reset();  // each target has its own, and a named dtype would allow overflow
+  const model::ModelReader model(source, own);
+  return model::match_and_fill({model, own, model.report_builder()}, targets,
                                strict ? model::AllowedMismatch::none : model::AllowedMismatch::any);
 } catch (const std::bad_alloc&) {
   throw model::out_of_memory_for(source);

@@ -11,16 +11,18 @@
 
 namespace headrace::model {
 
-/// Like `load`. The reader's own report counts it.
+/// Loads new tensors, as `load` does. The report is the reader's own, so it also covers the opening
+/// and any earlier reads.
 Loaded load_tensors(const ModelReader& model, const LoadOptions& options);
 
-/// Like `load_into`, but the model may hold more than the targets, and must hold every target. The
-/// report covers only this call.
+/// Fills existing tensors. The model may hold more than the targets, and must hold every target.
+/// The report covers only this call.
 Report fill_targets(const ModelReader& model, const std::map<std::string, Tensor>& targets,
                     const LoadOptions& options);
 
-/// Reads all of a model to the host, verifies its checksums and keeps none of it. The reader must
-/// have been opened with Verify::always. The report covers only this call.
+/// Reads all of a model to the host, verifies its checksums and keeps none of it. A file without
+/// checksums is only read, so open the reader with Verify::always to refuse one. The report covers
+/// only this call.
 ///
 /// With `precedes_load`, the model is left in the page cache if it fits there. The options'
 /// `require` is then for that load, and this read takes any route, but stays out of the page cache

@@ -32,6 +32,10 @@ TEST_P(Overflow, LoadIntoNamesTheTensorOnEveryRoute) {
       EXPECT_TRUE(fails([&] { load_into(targets, plain, options(route)); }, ErrorKind::mismatch,
                         "'large' is F32, and holds a value that overflows F16"));
     }
+    LoadOptions with_dtype = options();
+    with_dtype.dtype = DType::f16;  // which does not apply to load_into
+    EXPECT_TRUE(
+        fails([&] { load_into(targets, plain, with_dtype); }, ErrorKind::mismatch, "'large'"));
     EXPECT_TRUE(
         fails([&] { load_into(targets, path, options()); }, ErrorKind::mismatch, "'large'"));
   }

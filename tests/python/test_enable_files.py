@@ -178,7 +178,7 @@ def test_save_file_writes_the_bytes_that_safetensors_writes(path, device, metada
     def save():
         index.write_text("{}")
         safetensors.torch.save_file(tensors, path, metadata)
-        return path.read_bytes(), sorted(os.listdir(path.parent))
+        return path.read_bytes(), path.stat().st_mode, sorted(os.listdir(path.parent))
 
     counts = like_stock(save)
     assert not counts.raised

@@ -101,6 +101,12 @@ def test_run_serves_a_program_and_its_children(command, path, tmp_path):
     assert "not served: 40 B in 1 call. They were too small" in done.stderr
 
 
+def test_run_without_the_dashes_says_how_to_give_a_program(run):
+    done = run("run", "python", "-c", "print(1)")
+    assert done.returncode != 0
+    assert "headrace run -- PROGRAM" in done.stderr
+
+
 def test_run_says_when_an_interpreter_lacks_the_package(run_program, tmp_path):
     bare = tmp_path / "bare"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", bare], check=True)

@@ -1,7 +1,9 @@
 """headrace.transformers.from_pretrained beside transformers' own."""
 
+import copy
 import hashlib
 import json
+import pickle
 import re
 
 import huggingface_hub
@@ -10,6 +12,7 @@ import safetensors.torch
 import torch
 import transformers
 from files import assert_same
+from hooks import enabled
 from servers import engine
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -212,6 +215,34 @@ def test_the_recorded_name_is_one_that_transformers_loads(tmp_path):
     assert {model.name_or_path, model.model.name_or_path, model.config.name_or_path} == {
         str(tmp_path)
     }
+
+
+def test_an_old_packed_file_does_not_hide_weights_that_were_saved_later(tmp_path, run):
+    auto, folder = make(tmp_path / "plain"), tmp_path / "packed"
+    assert run("pack", tmp_path / "plain", folder).returncode == 0
+    model = from_pretrained(auto, folder, device="cpu")
+    model.model.norm.weight.data += 1
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    with enabled():
+        assert auto.from_pretrained(folder).model.norm.weight[0] == 2
+    model.model.norm.weight.data += 1
+    model.save_pretrained(folder, max_shard_size="100KB")
+    (folder / "pytorch_model.bin").unlink(missing_ok=True)
+    assert from_pretrained(auto, folder, device="cpu").model.norm.weight[0] == 3
+    with enabled():
+        assert auto.from_pretrained(folder).model.norm.weight[0] == 3
+
+
+def test_a_pickled_model_needs_no_headrace(tmp_path):
+    model = from_pretrained(make(tmp_path), tmp_path, device="cpu")
+    assert b"headrace._" not in pickle.dumps(model)
+    assert b"headrace.transformers" not in pickle.dumps(model)
+    assert copy.deepcopy(model).headrace_report.bytes == model.headrace_report.bytes > 0
+
+
+def test_a_url_without_a_config_is_named(web):
+    with pytest.raises(FileNotFoundError, match=rf"{web.url}/absent.*has no config\.json"):
+        from_pretrained(AutoModelForCausalLM, f"{web.url}/absent/", device="cpu", engine=engine())
 
 
 def test_the_hooks_are_gone_afterwards(tmp_path):

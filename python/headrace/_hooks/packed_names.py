@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import _native
 
-#: Says whether a path that does not exist stands for a file, as for a model at a URL.
+#: Set by `from_pretrained`. Says whether a path that does not exist stands for a file at a URL.
 other_files: contextvars.ContextVar[Callable[[str], bool] | None] = contextvars.ContextVar(
     "other_files", default=None
 )
@@ -26,6 +26,18 @@ def packed_file(path: Any) -> str | None:
     if not os.path.exists(name):
         name += _native.PACKED_EXTENSION
     return name if os.path.isfile(name) and _native.is_packed_file(os.fsencode(name)) else None
+
+
+def rivals_of(path: str) -> list[str]:
+    """The files that a library loads when this safetensors file is missing. A packed file must not
+    hide those, since they may hold newer weights."""
+    folder, name = os.path.split(path)
+    stem, dot, variant = name.removesuffix(".safetensors").partition(".")
+    names = [f"{stem}.safetensors.index{dot}{variant}.json"]
+    if other_files.get() is None:  # `from_pretrained`, like `load`, prefers packed files to pickles
+        stem = "pytorch_model" if stem == "model" else stem
+        names += [f"{stem}{dot}{variant}.bin", f"{stem}.bin.index{dot}{variant}.json"]
+    return [os.path.join(folder, name) for name in names]
 
 
 class _ModuleWith(ModuleType):
@@ -43,8 +55,9 @@ def _or_stands_in(exists: Callable[[Any], bool]) -> Callable[[Any], bool]:
         if not isinstance(path, str | os.PathLike):
             return False
         name, is_other_file = os.fsdecode(path), other_files.get()
-        is_packed = name.endswith(".safetensors") and packed_file(name) is not None
-        return is_packed or (is_other_file is not None and is_other_file(name))
+        if name.endswith(".safetensors") and packed_file(name) is not None:
+            return not any(map(exists, rivals_of(name)))
+        return is_other_file is not None and is_other_file(name)
 
     return test
 

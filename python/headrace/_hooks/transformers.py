@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import _native
 from .._frameworks.base import HOST
+from .packed_names import rivals_of
 from .safe_open import Slice
 
 #: Where this is set, it gets each shard index's path, shard paths and weight map.
@@ -58,14 +59,19 @@ def hook_cached_files(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def cached_files(path_or_repo_id: Any, filenames: list[str], *more: Any, **options: Any) -> Any:
+        def find(names: list[str]) -> Any:
+            try:
+                return original(path_or_repo_id, names, *more, **options)
+            except OSError:
+                return None
+
         def packed() -> list[str] | None:
             if not all(name.endswith(".safetensors") for name in filenames):
                 return None
-            try:
-                names = [name + suffix for name in filenames]
-                found = original(path_or_repo_id, names, *more, **options)
-            except OSError:
+            # Of the rivals, only the index is small enough to download as a test.
+            if len(filenames) == 1 and find(rivals_of(filenames[0])[:1]):
                 return None
+            found = find([name + suffix for name in filenames])
             return [file.removesuffix(suffix) for file in found] if found else None
 
         try:
