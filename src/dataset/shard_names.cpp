@@ -56,13 +56,14 @@ unsigned split_words_in(std::string_view name) {
 // The text without its hexadecimal words of at least `length` characters, which may be hashes.
 std::string without_hashes(std::string_view text, std::size_t length) {
   std::string rest;
-  const char* from = text.data();
+  std::size_t from = 0;
   for (const std::string_view word : runs_of(word_characters, text)) {
     if (word.size() < length || word.find_first_not_of("0123456789abcdefABCDEF") != npos) continue;
-    rest.append(from, word.data());
-    from = word.data() + word.size();
+    const auto at = static_cast<std::size_t>(word.data() - text.data());
+    rest += text.substr(from, at - from);
+    from = at + word.size();
   }
-  return rest.append(from, text.data() + text.size());
+  return rest.append(text.substr(from));
 }
 
 // A name, split at one of its numbers.

@@ -1,6 +1,7 @@
 #include "engine/scheduler.hpp"
 
 #include <algorithm>
+#include <climits>
 
 namespace headrace::engine {
 namespace {
@@ -10,6 +11,11 @@ namespace {
 constexpr unsigned max_cached_writes = 2;
 // A few idle queues are kept, since making one anew would cost each small write three allocations.
 constexpr std::size_t kept_write_queues = 4;
+
+// Only a file has the kernel's lock, so any number of threads may write plain memory.
+unsigned max_writes_to(storage::Store& store) {
+  return store.page_cache() != nullptr ? max_cached_writes : UINT_MAX;
+}
 
 }  // namespace
 
@@ -107,9 +113,8 @@ Scheduler::Queue* Scheduler::next_queue() {
   }
 
   for (auto& [store, queue] : cached_writes_) {
-    if (!can_start(queue)) continue;
-    const bool is_file = queue.waiting.front()->store->page_cache() != nullptr;
-    if (!is_file || queue.running < max_cached_writes) return &queue;
+    if (can_start(queue) && queue.running < max_writes_to(*queue.waiting.front()->store))
+      return &queue;
   }
   if (!is_pinning() && can_start(mapped_) && mapped_.running < Sizing::windows) return &mapped_;
   if (!cached_.waiting.empty()) return can_start(cached_) ? &cached_ : nullptr;

@@ -25,7 +25,7 @@ class ByteCursor {
   /// The next bytes. The view is valid until the next call.
   std::string_view take(std::uint64_t size) {
     if (size > rest_.size()) refill(size);
-    const std::string_view bytes(rest_.data(), size);
+    const std::string_view bytes = rest_.substr(0, size);
     rest_.remove_prefix(size);
     position_ += size;
     return bytes;

@@ -55,8 +55,8 @@ std::optional<RawLayout> parse_idx_header(const FileProbe& file) {
   // Tokens can begin with such a magic number. So unless the size is right, the dimensions must be
   // too small to be chance.
   const bool is_small = std::ranges::max(shape) < (rank == 1 ? 1U << 17U : 1U << 24U);
-  if (bytes == 0 || (bytes != file.size - header && !(is_small && bytes < 1UL << 40U)))
-    return std::nullopt;
+  const bool is_plausible = bytes == file.size - header || (is_small && bytes < 1UL << 40U);
+  if (bytes == 0 || !is_plausible) return std::nullopt;
   if (widths.at(code) > 1) {
     fail(ErrorKind::format, "{}: is an IDX file of big-endian numbers; save its array as .npy",
          file.name);

@@ -50,8 +50,8 @@ storage::Location PretrainedFolder::configured_weights(const std::string& name) 
          "index inside the folder",
          folder_.redacted(), quote(name));
   }
-  const storage::Location plain = folder_ / relative.native();
-  const storage::Location packed = folder_ / format::packed_name(relative);
+  storage::Location plain = folder_ / relative.native();
+  storage::Location packed = folder_ / format::packed_name(relative);
   if (storage().open_if_exists(plain)) return plain;
   if (storage().open_if_exists(packed)) return packed;
   throw Error(ErrorKind::not_found, fmt::format("{}: does not exist", plain.redacted()), ENOENT);
