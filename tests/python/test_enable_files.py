@@ -70,6 +70,12 @@ def test_safe_open_gives_what_safetensors_gives(saved, device):
         assert file.metadata() == {"format": "pt"}
 
 
+def test_an_open_file_stays_the_same_when_another_takes_its_name(saved, device):
+    with enabled(), safetensors.safe_open(saved, "pt", device) as file:
+        headrace.save({"large": torch.zeros(3)}, saved)
+        assert torch.equal(file.get_tensor("large").cpu(), weights()["large"])
+
+
 def test_other_frameworks_and_backends_are_counted(saved):
     for load in (
         lambda: safetensors.numpy.load_file(saved),

@@ -76,6 +76,7 @@ import headrace.torch, safetensors.torch, torch
 assert type(torch.__loader__).__name__ == "SourceFileLoader"
 safetensors.torch.load_file(sys.argv[1])
 print(headrace.stats().served)
+left_open = safetensors.safe_open(sys.argv[1], 'pt')
 """
     assert python(script, path) == "{'safetensors': 20}"
 

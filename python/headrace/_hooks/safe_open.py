@@ -1,10 +1,10 @@
 """Serves `safetensors.safe_open`, and so `load_file` and `load_model`, which call it."""
 
+import contextlib
 import contextvars
 import functools
 import os
 import sys
-import threading
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
@@ -26,7 +26,6 @@ shard_opener: contextvars.ContextVar[OpenShard | None] = contextvars.ContextVar(
 ReadAs: TypeAlias = Callable[[int, Any], Any]
 
 _HOOK = "safetensors"
-_opening = threading.Lock()
 _PYTORCH = ("pt", "torch", "pytorch")
 _OWN_KEY_PREFIX = "headrace."
 
@@ -128,30 +127,29 @@ class _PlainFile(safe_open):
     def open(
         self, stock: Any, filename: Any, framework: str, device: Any, backend: str
     ) -> "_PlainFile":
-        self._stock, self._path = stock, os.path.abspath(filename)
-        self._opened: Opened | None = None
+        self._stock, path = stock, os.path.abspath(filename)
+        self._ordinal = _ordinal_to_serve(device) if framework in _PYTORCH else None
+        self._maps = self._ordinal is not None and backend == "mmap"
+        # The engine opens the file now, since another file may take its name later.
+        self._for_gpu: Opened | None = None
+        self._reason = "arguments" if self._ordinal in (None, HOST) else "small"
+        if self._reason == "small" and serving.is_worth_starting(os.path.getsize(path)):
+            self._reason = "error"
+            with contextlib.suppress(Error):
+                self._for_gpu = Opened(path, "pt", self._ordinal)
+        self._with_checksums: Opened | None = None
         self._verifier: _native.LazyVerifier | None = None
-        self._has_own_keys = any(key.startswith(_OWN_KEY_PREFIX) for key in stock.metadata() or ())
-        ordinal = _ordinal_to_serve(device) if framework in _PYTORCH else None
-        self._is_mapped = ordinal == HOST and backend == "mmap"
-        self._reason = "arguments" if ordinal in (None, HOST) else "small"
-        self._is_for_gpu = self._reason == "small" and serving.is_worth_starting(
-            os.path.getsize(self._path)
-        )
-        self._place = (
-            "pt" if framework in _PYTORCH else "np",
-            ordinal if self._is_for_gpu else "cpu",
-        )
-        if self._has_own_keys:
-            self._opened = Opened(self._path, *self._place)
-            self._verifier = self._opened.make_verifier()
+        if any(key.startswith(_OWN_KEY_PREFIX) for key in stock.metadata() or ()):
+            adapter = "pt" if framework in _PYTORCH else "np"
+            self._with_checksums = self._for_gpu or Opened(path, adapter, "cpu")
+            self._verifier = self._with_checksums.make_verifier()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stock.__exit__(*exception)
-        if self._opened is not None:
-            self._opened.close()
-        self._verifier, self._is_for_gpu = None, False
+        if (opened := self._for_gpu or self._with_checksums) is not None:
+            opened.close()
+        self._for_gpu = self._with_checksums = self._verifier = None
 
     def keys(self) -> Any:
         return self._stock.keys()
@@ -161,32 +159,32 @@ class _PlainFile(safe_open):
 
     def metadata(self) -> Any:
         """The user's entries, without Headrace's checksums."""
-        stored = self._stock.metadata()
-        return self._engine().file.metadata() if self._has_own_keys else stored
+        return (self._with_checksums.file if self._with_checksums else self._stock).metadata()
 
     def get_tensor(self, name: str) -> Any:
-        if self._is_for_gpu and self._can_use_engine():
-            tensor = serving.unless_it_fails(_HOOK, lambda: self._engine().file.get_tensor(name))
+        if self._for_gpu is not None:
+            tensor = self._read_to_gpu(self._for_gpu.file.get_tensor, name)
             if tensor is not None:
                 return tensor
         tensor = self._stock.get_tensor(name)
         if self._verifier is not None:
             self._verifier.verify(name)
-        return self._count(tensor)
+        return self._count(tensor, self._ordinal == HOST)
 
     def get_tensors(self) -> Any:
-        if self._is_for_gpu and self._can_use_engine():
-            tensors = serving.unless_it_fails(_HOOK, lambda: self._engine().load_all())
+        if self._for_gpu is not None:
+            tensors = self._read_to_gpu(self._for_gpu.load_all)
             if tensors is not None:
                 return tensors
         if self._verifier is not None:
             for name in self._stock.offset_keys():
                 self._verifier.verify(name)
-        return self._count(self._stock.get_tensors())
+        return self._count(self._stock.get_tensors(), self._ordinal == HOST)
 
     def get_slice(self, name: str) -> Slice:
+        """The package slices its mapping. If it then copies to a GPU, the copy is served."""
         stored, verifier = self._stock.get_slice(name), self._verifier
-        checked = None if verifier is None else self._engine().file.get_slice(name)
+        checked = self._with_checksums and self._with_checksums.file.get_slice(name)
 
         def read(index: Any) -> Any:
             tensor = stored[index]
@@ -194,23 +192,20 @@ class _PlainFile(safe_open):
                 is_whole = list(tensor.shape) == stored.get_shape()
                 if is_whole or not _can_read(checked, index):
                     verifier.verify(name)
-            return self._count(tensor)
+            return self._count(tensor, True)
 
         return Slice(stored, read)
 
-    def _can_use_engine(self) -> bool:
+    def _read_to_gpu(self, read: Callable[..., Any], *arguments: Any) -> Any:
+        """None if the package must do the read."""
         self._reason = "traced" if serving.is_traced() else "error"
-        return self._reason != "traced"
+        return (
+            None if self._reason == "traced" else serving.unless_it_fails(_HOOK, read, *arguments)
+        )
 
-    def _engine(self) -> Opened:
-        with _opening:
-            if self._opened is None:
-                self._opened = Opened(self._path, *self._place)
-            return self._opened
-
-    def _count(self, result: Any) -> Any:
+    def _count(self, result: Any, is_served_if_mapped: bool) -> Any:
         """Counts what the package has read."""
-        if self._is_mapped:
+        if self._maps and is_served_if_mapped:
             _native.count_mapped(_HOOK, serving.size_of(result))
         else:
             _native.count_unserved(self._reason, serving.size_of(result))
