@@ -16,10 +16,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="of the survey and the real runs")
     parser.add_argument("--pairs", type=int, default=100, help="of engines, with counters and not")
     arguments = parser.parse_args()
-    print(describe_node() if survey.HAS_GPU else "Without a GPU", end="\n\n")
+    print(describe_node(), end="\n\n")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         model = write_model(Path(folder) / "model", decoder(arguments.layers), 1)
-        if arguments.pairs and survey.HAS_GPU:
+        if arguments.pairs:
             print(counters.measure(model, arguments.pairs), end="\n\n", flush=True)
         if arguments.repeats:
             print(survey.measure(Path(folder), model, arguments.layers, arguments.repeats))

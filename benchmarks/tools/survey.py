@@ -2,7 +2,6 @@
 
 import collections
 import json
-import os
 import shutil
 import statistics
 import subprocess
@@ -24,7 +23,6 @@ from ..trial import fresh_process, run_trial
 COMMAND = shutil.which("headrace", path=sysconfig.get_path("scripts")) or "headrace"
 HOPS = ("disk_write", "disk_write_small_pages", "disk_read", "disk_read_small_pages")
 USUAL = (4 << 20, 16)
-HAS_GPU = os.path.exists("/dev/nvidiactl")
 
 
 def measure(folder: Path, model: Model, layers: int, repeats: int) -> str:
@@ -79,17 +77,14 @@ def _real_runs(folder: Path, model: Model, layers: int) -> dict[str, float]:
         for _ in range(1 if case.cold else 3):
             (page_cache.drop if case.cold else page_cache.fill)(model.files)
             by_command.append(_json_of(COMMAND, "load", *model.files, "--json")["seconds"])
-            if HAS_GPU:
-                (page_cache.drop if case.cold else page_cache.fill)(model.files)
-                with fresh_process() as process:
-                    rate = process.submit(run_trial, case, "Headrace", model).result().rate
-                by_python.append(model.bytes / rate / 1e9)
+            (page_cache.drop if case.cold else page_cache.fill)(model.files)
+            with fresh_process() as process:
+                rate = process.submit(run_trial, case, "Headrace", model).result().rate
+            by_python.append(model.bytes / rate / 1e9)
         seconds[f"{job}, by the command"] = statistics.median(by_command)
-        if HAS_GPU:
-            seconds[f"{job}, into PyTorch"] = statistics.median(by_python)
-    if HAS_GPU:
-        with fresh_process() as process:
-            seconds["save, from PyTorch"] = process.submit(_save, folder, layers).result()
+        seconds[f"{job}, into PyTorch"] = statistics.median(by_python)
+    with fresh_process() as process:
+        seconds["save, from PyTorch"] = process.submit(_save, folder, layers).result()
     return seconds
 
 
