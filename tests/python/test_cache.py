@@ -172,6 +172,21 @@ def test_damage_costs_a_download_and_is_repaired(model, cache, device, damage, c
     assert "remote" not in load(model, device).routes
 
 
+def test_reads_that_share_blocks_repair_all_their_damage(model, cache, web):
+    def read_all():
+        with headrace.open(model.url, engine=engine(threads=16)) as file:
+            reads = [file.read(bytearray(MiB), at) for at in range(MiB + 999, 16 * MiB, MiB)]
+            return {route for read in reads for route in read.result().routes}
+
+    load(model)
+    web.latency = 0.01  # so that the downloads overlap
+    for _ in range(10):
+        with entries(cache)[0].open("r+b", buffering=0) as file:
+            os.pwrite(file.fileno(), bytes(15 * MiB), MiB)
+        assert "remote" in read_all()
+        assert "remote" not in read_all()
+
+
 def test_the_least_recently_used_goes_first_unless_it_is_in_use(model, cache, listed):
     def held():
         assert sum(each.stat().st_blocks * 512 for each in entries(cache)) <= 40 * MiB

@@ -62,7 +62,7 @@ def test_a_load_fills_the_cache_with_one_download(hub, web, model, cache, device
             assert os.readlink(path).startswith("../../blobs/")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert_same(load(device=device), model.tensors)
-    assert not web.seen
+    assert {request.method for request in web.seen} <= {"HEAD"}  # which huggingface_hub may send
     scan = scan_cache_dir(cache.parent)
     assert (scan.warnings, [list(repo.refs) for repo in scan.repos]) == ([], [["main"]])
 

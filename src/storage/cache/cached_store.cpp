@@ -72,10 +72,7 @@ std::optional<Route> CachedStore::serve(const std::shared_ptr<Miss>& miss) {
   if (claim.size > 0 && !entry.try_claim(claim) && wait_for_other(miss)) return std::nullopt;
   // Another download may have ended just before the claim, or damage may have been found since.
   Extent missing = entry.missing(miss->extent());
-  if (!read_all_but(missing, *miss)) {
-    missing = miss->extent();
-    entry.forget(missing);  // the read stopped at the first damage, and there may be more
-  }
+  if (!read_all_but(missing, *miss)) missing = miss->extent();
   if (missing.size > 0) return download(miss, missing, claim);
   if (claim.size > 0) entry.release(claim);
   return Route::cached;
@@ -111,7 +108,9 @@ bool CachedStore::read_all_but(Extent missing, const Miss& miss) {
 std::nullopt_t CachedStore::download(const std::shared_ptr<Miss>& miss, Extent missing,
                                      Extent claim) {
   const auto finish = [=, this](const std::exception_ptr& error) {
-    if (!error) keep(missing.offset, miss->bytes_of(missing), miss->access.cancel);
+    // Blocks that have records by now may still be damaged, since nothing has read them.
+    const bool overwrites = !miss->access.from_server;
+    if (!error) keep(missing.offset, miss->bytes_of(missing), overwrites, miss->access.cancel);
     if (claim.size > 0) local()->entry().release(claim);
     if (error) std::rethrow_exception(error);
     return Route::remote;
@@ -122,11 +121,12 @@ std::nullopt_t CachedStore::download(const std::shared_ptr<Miss>& miss, Extent m
   return std::nullopt;
 }
 
-void CachedStore::keep(std::uint64_t offset, std::span<const std::byte> bytes, CancelToken cancel) {
+void CachedStore::keep(std::uint64_t offset, std::span<const std::byte> bytes, bool overwrites,
+                       CancelToken cancel) {
   if (!is_filling_) return;
   try {
     const CacheEntry& entry = local()->entry();
-    if (entry.missing({offset, bytes.size()}).size > 0) entry.put(offset, bytes);
+    if (overwrites || entry.missing({offset, bytes.size()}).size > 0) entry.put(offset, bytes);
     on_stored(entry, cancel);
   } catch (const Error& error) {
     stop_filling(error);
@@ -140,7 +140,7 @@ void CachedStore::admit(CancelToken cancel) {
     if (!is_open) adopt(std::move(entry));
     is_filling_ = true;
     const std::string prefix = object_->remote()->known_prefix();
-    keep(0, std::as_bytes(std::span(prefix)), cancel);
+    keep(0, std::as_bytes(std::span(prefix)), false, cancel);
   } catch (const Error& error) {
     stop_filling(error);
   }

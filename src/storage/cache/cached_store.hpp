@@ -54,7 +54,9 @@ class CachedStore : public Store, public RemoteStore {
   bool wait_for_other(const std::shared_ptr<Miss>& miss);
   bool read_all_but(Extent missing, const Miss& miss);
   std::nullopt_t download(const std::shared_ptr<Miss>& miss, Extent missing, Extent claim);
-  void keep(std::uint64_t offset, std::span<const std::byte> bytes, CancelToken cancel);
+  /// Stores the bytes, unless the entry has them all and `overwrites` is false.
+  void keep(std::uint64_t offset, std::span<const std::byte> bytes, bool overwrites,
+            CancelToken cancel);
   void admit(CancelToken cancel);
   void stop_filling(const Error& error);
   void add_fallback(const Reason& reason);
