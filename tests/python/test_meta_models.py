@@ -81,6 +81,22 @@ def test_the_buffers_and_ties_that_to_empty_lost_come_back(path, device, load, k
 
 @LOADERS
 @pytest.mark.parametrize("kind", ["rotary", "tied and scaled"])
+def test_they_come_back_if_the_model_had_weights_before(path, load, kind):
+    wanted = saved_from(MODELS[kind], path)
+    for weights, buffers in ((0, 7), (None, 7), (None, None)):
+        if weights is None and kind != "rotary":
+            continue  # only a sorted table shows that it is stale beside plausible weights
+        model = MODELS[kind]().to_empty(device="cpu")
+        for tensors, junk in ((model.parameters(), weights), (model.buffers(), buffers)):
+            for each in tensors:
+                each.data.normal_() if junk is None else each.data.fill_(junk)
+        with pytest.warns(UserWarning, match="buffers"):
+            load(model, path)
+        assert_same(everything(model), everything(wanted))
+
+
+@LOADERS
+@pytest.mark.parametrize("kind", ["rotary", "tied and scaled"])
 def test_they_come_back_after_a_failed_attempt_too(path, load, kind):
     wanted, model = saved_from(MODELS[kind], path), on_meta(MODELS[kind]).to_empty(device="cpu")
     headrace.save(headrace.load(path, "cpu") | {"extra": torch.ones(1)}, path)

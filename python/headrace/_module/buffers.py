@@ -22,6 +22,7 @@ from .evidence import (
     is_blank,
     is_constant,
     is_uninitialized,
+    is_unordered,
     is_unwritten,
 )
 
@@ -60,9 +61,12 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
         is_flagged = vars(buffer.owner).keys() & {"_is_hf_initialized", COMPUTED_FLAG}
         return bool(is_flagged) and not weights.are_mostly_blank
 
-    def is_worth_computing(buffer: Buffer) -> bool:
+    def is_suspect(buffer: Buffer) -> bool:
         tensor = buffer.tensor
         if tensor.is_meta or (is_empty and is_unwritten(tensor)) or holds_garbage(tensor):
+            return True
+        # `to_empty()` on weights that had memory keeps their counts of writes.
+        if is_unwritten(tensor) and weights.are_mostly_blank:
             return True
         is_doubtful = is_empty and (has_no_history(tensor) or is_constant(tensor))
         return is_doubtful and not was_initialized(buffer)
@@ -77,8 +81,19 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
         # Zeros are what new memory holds, but also a cache. The weights tell the two apart.
         return is_blank(tensor) and weights.are_mostly_blank
 
-    suspects = list(filter(is_worth_computing, buffers)) if can_compute else []
-    values = _compute(model, suspects) if suspects else {}
+    suspects = list(filter(is_suspect, buffers)) if can_compute else []
+    # Reused memory can make emptied weights look written. It seldom looks like a sorted table.
+    names = {each.name for each in suspects}
+    unordered = [
+        each
+        for each in buffers
+        if can_compute
+        and each.name not in names
+        and is_unwritten(each.tensor)
+        and is_unordered(each.tensor)
+    ]
+    values = _compute(model, suspects + unordered) if suspects or unordered else {}
+    suspects += [e for e in unordered if e.name in values and not is_unordered(values[e.name])]
     lacking = [
         each.name for each in buffers if each.name not in values and lacks_values(each.tensor)
     ]

@@ -85,6 +85,18 @@ def is_constant(tensor: torch.Tensor) -> bool:
     return bool((sample == sample[:1]).all())
 
 
+def is_unordered(tensor: torch.Tensor) -> bool:
+    """Whether a vector is constant, or both rises and falls, as no table of frequencies does.
+
+    Zeros do not count, since they are how a user switches rotary embeddings off.
+    """
+    if tensor.ndim != 1 or len(tensor) < 3 or tensor.is_meta or not tensor.is_floating_point():
+        return False
+    sample = _sample(tensor).double()
+    steps = sample.diff()
+    return bool(sample.any() and (steps > 0).any() == (steps < 0).any())
+
+
 class Weights:
     """The values of a model's first weights, which are read only when they are asked about."""
 
