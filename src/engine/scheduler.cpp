@@ -92,6 +92,14 @@ Scheduler::Queue* Scheduler::next_server() {
   return least_busy;
 }
 
+Scheduler::Queue* Scheduler::next_cached_write() {
+  for (auto& [store, queue] : cached_writes_) {
+    if (can_start(queue) && queue.running < max_writes_to(*queue.waiting.front()->store))
+      return &queue;
+  }
+  return nullptr;
+}
+
 Scheduler::Queue* Scheduler::next_queue() {
   if (!begun_.waiting.empty() && !is_pinning()) return &begun_;
   if (Queue* server = next_server()) return server;
@@ -112,10 +120,7 @@ Scheduler::Queue* Scheduler::next_queue() {
       return least_busy;
   }
 
-  for (auto& [store, queue] : cached_writes_) {
-    if (can_start(queue) && queue.running < max_writes_to(*queue.waiting.front()->store))
-      return &queue;
-  }
+  if (Queue* write = next_cached_write()) return write;
   if (!is_pinning() && can_start(mapped_) && mapped_.running < Sizing::windows) return &mapped_;
   if (!cached_.waiting.empty()) return can_start(cached_) ? &cached_ : nullptr;
   const bool can_give_way =

@@ -61,6 +61,7 @@ class Scheduler {
   Queue& queue_of(const ChunkTask& task);
   SlotPool& pool_of(const ChunkTask& task);
   Queue* next_server();
+  Queue* next_cached_write();
   Queue* next_queue();
   bool fits_subslot(const ChunkTask& task) const;
   bool has_slot_for(const ChunkTask& task);
