@@ -3,7 +3,7 @@
 #include "node/system.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
-  static const std::string target = headrace::variable({"FUZZ_TARGET"});
+  static const std::string target = headrace::node::environment_variable({"FUZZ_TARGET"});
   headrace::fuzz::accepts(target, {data, size});
   return 0;
 }
