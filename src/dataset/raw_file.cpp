@@ -121,7 +121,8 @@ format::RawLayout find_raw_layout(const FileProbe& file, const Location& locatio
   const DType dtype = indexed ? agreed_dtype(*indexed, "its Megatron index", file, options)
                               : given_dtype(file, options);
   // Skip the check for text if the shard is only a header, which may be text.
-  if (file.size != header) refuse_if(format::unwanted_text(file, dtype), file);
+  if (file.size != header)
+    refuse_if(format::unwanted_text(file, dtype, indexed || options.cut->dtype), file);
   return {dtype, header};
 }
 

@@ -123,11 +123,18 @@ bool is_named_as_text(std::string_view name) {
       [&](const char* ending) { return lower.ends_with(ending); });
 }
 
-bool is_error_message(const FileProbe& file) {
-  if (!is_text(file.start) && !is_legacy_text(file.start)) return false;
-  if (file.size <= 64 * KiB && trim(file.start).starts_with("{\"")) return true;
-  const std::string text = lower_case(file.start);
-  return file.size <= KiB &&
+bool is_named_as_data(std::string_view name) {
+  const std::string lower = lower_case(name);
+  return std::ranges::any_of(std::array{".bin", ".npy", ".raw", ".tok", ".tokens", ".u16", ".u32"},
+                             [&](const char* ending) { return lower.ends_with(ending); });
+}
+
+// `start` is the beginning of a file of `size` characters.
+bool is_error_message(std::string_view start, std::uint64_t size) {
+  if (!is_text(start) && !is_legacy_text(start)) return false;
+  if (size <= 64 * KiB && trim(start).starts_with("{\"")) return true;
+  const std::string text = lower_case(start);
+  return size <= KiB &&
          std::ranges::any_of(
              std::array{"error", "not found", "denied", "forbidden", "unauthorized", "invalid",
                         "restricted", "expired", "unavailable", "too many requests", "rate limit",
@@ -135,23 +142,38 @@ bool is_error_message(const FileProbe& file) {
              [&](const char* word) { return text.find(word) != std::string::npos; });
 }
 
+enum class WideText : std::uint8_t {
+  no,
+  yes,
+  or_tokens,  // it is also a run of byte-level tokens
+};
+
 // Whether the file is UTF-16 or UTF-32.
-bool is_wide_text(const FileProbe& file, std::size_t width) {
+WideText wide_text_in(const FileProbe& file, std::size_t width) {
   constexpr char32_t byte_order_mark = 0xfeff;
+  WideText found = WideText::no;
   for (const std::size_t unit_width : {2UL, 4UL}) {
     for (const std::endian order : {std::endian::little, std::endian::big}) {
       const std::u32string units = code_units(file.start, unit_width, order);
       if (units.size() > 5 && units[0] == byte_order_mark && is_one_script(units.substr(1)))
-        return true;
-      // Byte-level tokens of Latin text are the very bytes of that text in UTF-16LE or UTF-32LE.
+        return WideText::yes;
+      if (!has_words(units) || !is_one_script(units)) continue;
       const auto latin = std::ranges::count_if(units, [](char32_t unit) { return unit < 0x370; });
-      const bool may_be_tokens = unit_width == width && order == std::endian::little &&
-                                 2 * static_cast<std::size_t>(latin) > units.size() &&
-                                 !is_named_as_text(file.name);
-      if (!may_be_tokens && has_words(units) && is_one_script(units)) return true;
+      if (unit_width != width || order == std::endian::big ||
+          2 * static_cast<std::size_t>(latin) <= units.size())
+        return WideText::yes;
+      found = WideText::or_tokens;
     }
   }
-  return false;
+  return found;
+}
+
+// A download may have left an error under a shard's name, so the name alone is not enough.
+bool is_likely_tokens(const FileProbe& file, std::size_t width) {
+  std::string narrow(file.start);
+  std::erase(narrow, '\0');
+  return is_named_as_data(file.name) && !is_web_page(narrow) &&
+         !is_error_message(narrow, file.size / width);
 }
 
 }  // namespace
@@ -180,7 +202,8 @@ bool is_text(std::string_view bytes) {
   return stray * 20 <= bytes.size();
 }
 
-std::optional<std::string_view> unwanted_text(const FileProbe& file, DType dtype) {
+std::optional<std::string_view> unwanted_text(const FileProbe& file, DType dtype,
+                                              bool is_dtype_stated) {
   constexpr std::uint64_t shortest_text = 6;  // fewer bytes are too often printable by chance
   constexpr std::uint64_t largest_error_page = MiB;
   const std::size_t width = std::max(1U, bit_width(dtype) / 8);
@@ -192,12 +215,16 @@ std::optional<std::string_view> unwanted_text(const FileProbe& file, DType dtype
   if (is_page || is_lfs_pointer(file.start)) return foreign_format(file.start);
   if (is_corpus || file.size < shortest_text) return std::nullopt;
   if (may_be_corpus) {
-    if (!is_error_message(file) || !ends_as_text(file)) return std::nullopt;
+    if (!is_error_message(file.start, file.size) || !ends_as_text(file)) return std::nullopt;
     return "text that looks like a server's error; download it again, or name it .txt if it is a "
            "corpus";
   }
-  if (!is_narrow_text(file, width, are_floats) && !is_wide_text(file, width)) return std::nullopt;
-  return "text, such as a server's error; download it again, or tokenize it";
+  const WideText wide = wide_text_in(file, width);
+  if (wide == WideText::yes || is_narrow_text(file, width, are_floats))
+    return "text, such as a server's error; download it again, or tokenize it";
+  if (wide == WideText::no || is_dtype_stated || is_likely_tokens(file, width)) return std::nullopt;
+  return "text in UTF-16 or UTF-32; tokenize it, or give stored_dtype if it holds byte-level "
+         "tokens";
 }
 
 }  // namespace headrace::format

@@ -19,6 +19,10 @@ bool is_text(std::string_view bytes);
 
 /// What the file is, if it is text that cannot be meant as elements of `dtype`. Single bytes
 /// may be a corpus of text, so for those only the remains of a failed download are reported.
-std::optional<std::string_view> unwanted_text(const FileProbe& file, DType dtype);
+///
+/// Byte-level tokens of Latin text are the very bytes of that text in UTF-16LE or UTF-32LE. Such a
+/// file counts as tokens if `is_dtype_stated`, by the user or an index, or if it is named as data.
+std::optional<std::string_view> unwanted_text(const FileProbe& file, DType dtype,
+                                              bool is_dtype_stated);
 
 }  // namespace headrace::format

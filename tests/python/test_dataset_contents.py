@@ -204,12 +204,23 @@ def test_floats_of_a_few_values_are_not_taken_for_text(tmp_path, dtype):
     assert (read(tmp_path, stored_dtype=values.dtype) == values).all()
 
 
-def test_utf16_without_a_mark_is_byte_level_tokens_unless_it_is_named_as_text(tmp_path):
-    for name in ("a.bin", "a.txt"):
-        (tmp_path / name).write_bytes("To be, or not to be".encode("utf-16-le"))
-    assert read(tmp_path / "a.bin").tolist() == list(b"To be, or not to be")
-    with pytest.raises(headrace.FormatError, match="is text"):
-        read(tmp_path / "a.txt")
+@pytest.mark.parametrize(("encoding", "dtype"), [("utf-16-le", "uint16"), ("utf-32-le", "uint32")])
+def test_wide_latin_text_is_tokens_only_by_its_name_or_a_stored_dtype(tmp_path, encoding, dtype):
+    for name, text, is_tokens in [
+        ("a.bin", "To be, or not to be", True),
+        ("a.txt", "To be, or not to be", False),
+        ("a.log", "To be, or not to be" * 99, False),
+        ("part-0", "To be, or not to be" * 99, False),
+        ("a.bin", "Entry not found", False),
+        ("a.bin", "<html><body>Sign in to go on</body></html>", False),
+    ]:
+        (path := tmp_path / name).write_bytes(text.encode(encoding))
+        assert read(path, stored_dtype=dtype).tolist() == list(text.encode())
+        if is_tokens:
+            assert read(path, stored_dtype=None, dtype=dtype).tolist() == list(text.encode())
+            continue
+        with pytest.raises(headrace.FormatError, match=r"is text in UTF-16.*give stored_dtype"):
+            read(path, stored_dtype=None, dtype=dtype)
 
 
 @pytest.mark.parametrize("array", [IMAGES, IMAGES[0, 0]], ids=["images", "labels"])
