@@ -10,6 +10,7 @@
 #include "format/gguf/gguf.hpp"
 #include "format/torch/unpickler.hpp"
 #include "headrace/headrace.hpp"
+#include "model/model_reader.hpp"
 #include "reporting.hpp"
 #include "storage/location.hpp"
 #include "temporary_folder.hpp"
@@ -143,6 +144,10 @@ Json describe(const Reader& reader) {
   for (const auto& file : reader.files()) files.push_back(file.string());
   Json tensors = Json::array();
   for (const TensorInfo& tensor : reader.tensors()) {
+    if (const std::string* fault = reader.model().fault_of(tensor.name)) {
+      tensors.push_back({{"name", tensor.name}, {"unreadable", *fault}});
+      continue;
+    }
     tensors.push_back({{"name", tensor.name},
                        {"dtype", to_string(tensor.dtype)},
                        {"shape", tensor.shape},
@@ -216,6 +221,11 @@ void run_inspect(const Arguments& arguments) {
     width = std::clamp(tensor.name.size(), width, max_name_width);
   Metadata metadata = reader.metadata().value_or(Metadata());
   for (const TensorInfo& tensor : reader.tensors()) {
+    if (const std::string* fault = reader.model().fault_of(tensor.name)) {
+      fmt::print("{:<{}}  cannot be read: it {}\n", printable(tensor.name), width,
+                 printable(*fault));
+      continue;
+    }
     const auto type = metadata.extract(std::string(format::gguf::tensor_type_prefix) + tensor.name);
     fmt::print("{:<{}}  {:<7}  {:>9}  [{}]{}\n", printable(tensor.name), width,
                to_string(tensor.dtype), format_bytes(tensor.bytes()), fmt::join(tensor.shape, ", "),

@@ -79,11 +79,11 @@ fs::path find_drop_in() {
                                         "; install Headrace again");
 }
 
-// The variable's value with a colon, ready to be joined to one more entry. Empty if it is unset.
-std::string other_entries(const char* variable, bool go_first) {
-  const char* others = std::getenv(variable);
-  if (others == nullptr || *others == '\0') return "";
-  return go_first ? std::string(others) + ':' : ':' + std::string(others);
+// Joins two lists of paths, either of which may be null or empty.
+std::string join_paths(const char* first, const char* second) {
+  const std::string front = first == nullptr ? "" : first;
+  const std::string back = second == nullptr ? "" : second;
+  return front + (front.empty() || back.empty() ? "" : ":") + back;
 }
 
 void prepare_environment(const fs::path& folder, const fs::path& record) {
@@ -94,10 +94,10 @@ void prepare_environment(const fs::path& folder, const fs::path& record) {
     library = folder / "dropin" / library.filename();
   }
   // The drop-in goes last, because a sanitizer's runtime must come first.
-  setenv("LD_PRELOAD", (other_entries("LD_PRELOAD", true) + library.string()).c_str(), 1);
+  setenv("LD_PRELOAD", join_paths(std::getenv("LD_PRELOAD"), library.c_str()).c_str(), 1);
   // The drop-in's folder holds a sitecustomize.py, which enables the hooks.
-  setenv("PYTHONPATH",
-         (library.parent_path().string() + other_entries("PYTHONPATH", false)).c_str(), 1);
+  setenv("PYTHONPATH", join_paths(library.parent_path().c_str(), std::getenv("PYTHONPATH")).c_str(),
+         1);
   setenv(telemetry::record_variable, record.c_str(), 1);
   // By default KvikIO avoids cuFile wherever NVIDIA's library would fail.
   setenv("KVIKIO_COMPAT_MODE", "OFF", 0);

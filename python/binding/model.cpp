@@ -62,11 +62,14 @@ void append_slice_tuples(TensorSliceTuples& tuples, Selection selection) {
   }
 }
 
-TensorSliceTuples select_slices(const ModelReader& model, const LoadOptions& request) {
+// With `only_readable`, a tensor that cannot be read is left out, and is no error.
+TensorSliceTuples select_slices(const ModelReader& model, const LoadOptions& request,
+                                bool only_readable) {
   model::check_cast_target(request.dtype);
   TensorSliceTuples tuples;
-  append_slice_tuples(tuples, model::select_tensors(model, model::NameFilter(model, request),
-                                                    request, request.dtype));
+  append_slice_tuples(
+      tuples, model::select_tensors(model, model::NameFilter(model, request), request,
+                                    request.dtype, [=](const auto&) { return only_readable; }));
   return tuples;
 }
 
@@ -191,12 +194,13 @@ void bind_opening(nb::class_<ModelReader>& reader) {
       .def("tensors", [](const ModelReader& self) { return info_tuples(self.tensors()); })
       .def("metadata", [](const ModelReader& self) { return self.metadata().value_or(Metadata()); })
       .def("refuse_unstored", &ModelReader::refuse_unstored)
+      .def("refuse_unreadable", &ModelReader::refuse_unreadable)
       .def("fingerprint", &ModelReader::fingerprint, releases_gil)
       .def("report", &ModelReader::report);
 }
 
 void bind_blocking_reads(nb::class_<ModelReader>& reader) {
-  reader.def("select", select_slices, releases_gil)
+  reader.def("select", select_slices, nb::arg(), nb::arg("only_readable") = false, releases_gil)
       .def("match", match_slices, releases_gil)
       .def("load",
            [](const ModelReader& self, const LoadOptions& request, const nb::dict& tensors) {

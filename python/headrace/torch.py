@@ -70,9 +70,13 @@ def load_model(
     paths = paths_of(filename)
     source = _native.ModelReader(paths, request)
     warn_about(report_from(source.report()))
-    stored = {each.name: each for each in from_native(source.select(request))}
+    stored = {each.name: each for each in from_native(source.select(request, only_readable=True))}
+    unreadable = [name for name, _, _ in source.tensors() if name not in stored]
     metadata = functools.cache(source.metadata)
     has_hooks = bool(editing_prefixes(model))
+    for name in unreadable:
+        if has_hooks or name in own or name in copies:
+            source.refuse_unreadable(name)
     # Batch norm layers never report this buffer as missing, but keep its value.
     counters = {name for name in own if name.endswith("num_batches_tracked")}
     with Job("load", paths) as job, Preparation(model) as preparation:
@@ -104,7 +108,7 @@ def load_model(
         except RuntimeError as error:
             raise MismatchError(str(error)) from None
 
-        missing, unexpected = set(result.missing_keys), list(result.unexpected_keys)
+        missing, unexpected = set(result.missing_keys), [*result.unexpected_keys, *unreadable]
         names = {*own, *copies} - counters
         if not strict and names <= missing and (unexpected or not stored) and not targets:
             _refuse_no_match(source, names - stored.keys(), request)

@@ -26,7 +26,14 @@ struct IndexEntry {
   /// The number of the file that holds the tensor. File 0 is the one that was parsed, and
   /// `TensorIndex::other_files` follow.
   std::size_t file = 0;
+  /// For a tensor that cannot be read: the cause, such as "is sparse". The entry is then empty.
+  std::string fault;
 };
+
+/// The entry of a tensor that cannot be read. It keeps the name, so that asking for it can fail.
+inline IndexEntry unreadable_entry(std::string name, std::string fault) {
+  return {.info = {std::move(name), DType::u8, {0}}, .fault = std::move(fault)};
+}
 
 /// The CRC32C of each block of each tensor of one file, in file order. A tensor's blocks start at
 /// its first byte, and its last block may be short.

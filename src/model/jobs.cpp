@@ -1,12 +1,14 @@
 // The blocking jobs: load, load_into and verify.
 #include "model/jobs.hpp"
 
+#include <algorithm>
 #include <deque>
 #include <list>
 
 #include "engine/strides.hpp"
 #include "model/matching.hpp"
 #include "model/tensor_read.hpp"
+#include "storage/cache/node_cache.hpp"
 
 namespace headrace::model {
 namespace {
@@ -126,7 +128,19 @@ Report load_into(const std::map<std::string, Tensor>& targets, const Source& sou
 Report verify(const Source& source, const LoadOptions& options) try {
   LoadOptions always = options;
   always.verify = Verify::always;
-  return model::verify_model(model::ModelReader(source, always), options);
+  const model::ModelReader model(source, always);
+  // A copy in the node's cache can be intact while the server's file has been damaged in place.
+  const auto shards = model.shards();
+  const auto is_remote = [](const model::Shard* shard) {
+    return shard->store->remote() != nullptr;
+  };
+  const auto is_weak = [](const model::Shard* shard) {
+    return storage::cache::has_weak_copy(*shard->store);
+  };
+  if (!always.require && std::ranges::any_of(shards, is_weak) &&
+      std::ranges::all_of(shards, is_remote))
+    always.require = Route::remote;
+  return model::verify_model(model, always);
 } catch (const std::bad_alloc&) {
   throw model::out_of_memory_for(source);
 }

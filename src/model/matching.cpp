@@ -69,8 +69,13 @@ class FilledMemory {
 Matching match_names(const ModelReader& model, const Targets& targets, const LoadOptions& options,
                      std::vector<Assignment>& assignments) {
   const NameFilter filter(model, options);
-  Selection all = select_tensors(model, filter, options, std::nullopt);
   Matching matching;
+  Selection all =
+      select_tensors(model, filter, options, std::nullopt, [&](const std::string& name) {
+        if (targets.contains(name)) return false;
+        matching.unexpected.push_back(name);
+        return true;
+      });
   FilledMemory filled;
   for (std::size_t i = 0; i < all.size(); ++i) {
     check_cancelled_sometimes(i);
@@ -149,15 +154,20 @@ std::string prefix_hint(std::span<const std::string> stored, std::span<const std
                      quote(in_source), quote(in_targets));
 }
 
+// Null if the model's metadata lacks the key.
+const std::string* metadata_value(const ModelReader& model, const std::string& key) {
+  const std::optional<Metadata>& metadata = model.metadata();
+  return metadata && metadata->contains(key) ? &metadata->at(key) : nullptr;
+}
+
 // For an error message: names a missing target that was saved as an alias of a stored tensor, which
 // save_model records in the metadata. The result is empty if there is none.
 std::string tie_hint(const ModelReader& model, std::span<const std::string> missing) {
-  const Metadata metadata = model.metadata().value_or(Metadata{});
   for (const std::string& name : missing) {
-    const auto alias = metadata.find(name);
-    if (alias == metadata.end() || !model.find(alias->second)) continue;
+    const std::string* const alias = metadata_value(model, name);
+    if (alias == nullptr || !model.find(*alias)) continue;
     return fmt::format("{} was saved tied to {}; tie them again, as to_empty() unties weights",
-                       quote(name), quote(alias->second));
+                       quote(name), quote(*alias));
   }
   return {};
 }
@@ -197,13 +207,12 @@ void check_any_match(const ModelReader& model, const Targets& targets, const Mat
 
 void check_fit(const ModelReader& model, const TensorInfo& selected, const Tensor& target) {
   if (selected.dtype == DType::u8 && target.dtype != DType::u8) {
-    const Metadata metadata = model.metadata().value_or(Metadata{});
-    const auto type = metadata.find(std::string(format::gguf::tensor_type_prefix) + selected.name);
-    if (type != metadata.end()) {
+    const std::string key = std::string(format::gguf::tensor_type_prefix) + selected.name;
+    if (const std::string* const type = metadata_value(model, key)) {
       fail(ErrorKind::mismatch,
            "{}: tensor {} is quantized as {}, and Headrace does not dequantize; load its raw "
            "blocks as U8, or use an unquantized file",
-           model.name(), quote(selected.name), quote(type->second));
+           model.name(), quote(selected.name), quote(*type));
     }
   }
   if (selected.shape != target.shape) {

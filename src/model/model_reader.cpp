@@ -317,6 +317,9 @@ const Shard& ModelReader::add_shard(Shard opened,
   unlisted_shards_.push_back(&shard);
   for (std::size_t i = 0; i < shard.entries.size(); ++i) {
     if (is_used && !is_used(shard.entries[i].info.name)) continue;
+    if (const auto fault = shard.faults.find(shard.entries[i].info.name);
+        fault != shard.faults.end())
+      faults_.insert(*fault);
     tensors_.push_back(shard.entries[i].info);
     places_.push_back({&file, i});
     place_bounds_.push_back(places_.size());
@@ -336,6 +339,7 @@ void ModelReader::add_manifest(const storage::Location& location, format::Manife
 void ModelReader::add_dcp(const storage::Location& location, const format::FileProbe& file) {
   const Dcp& dcp = *dcps_.emplace_back(
       std::make_unique<Dcp>(Dcp{location.parent(), format::torch::parse_dcp_metadata(file)}));
+  faults_.insert(dcp.metadata.faults.begin(), dcp.metadata.faults.end());
   add_tiles(dcp.folder, dcp.metadata.manifest, [this, &dcp](auto store, std::size_t number) {
     auto index = format::torch::parse_dcp_file(probe_of(*store, {}), dcp.metadata, number);
     return Shard(std::move(store), std::move(index), options_.verify);
@@ -418,6 +422,16 @@ void ModelReader::refuse_unstored(std::string_view name) const {
   fail(ErrorKind::format,
        "{}: lacks tensor {}, which the index places there; the two may be from different revisions",
        listed->second->name(), quote(name));
+}
+
+const std::string* ModelReader::fault_of(std::string_view name) const {
+  const auto found = faults_.find(name);
+  return found == faults_.end() ? nullptr : &found->second;
+}
+
+void ModelReader::refuse_unreadable(std::string_view name) const {
+  if (const std::string* fault = fault_of(name))
+    fail_unreadable(places(index_of(name))[0].shard().name(), name, *fault);
 }
 
 const format::torch::DcpMetadata* ModelReader::dcp() const {

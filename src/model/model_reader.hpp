@@ -89,6 +89,12 @@ class ModelReader {
   /// Throws if a shard index lists the name and no shard holds it. Call it for a name that the user
   /// asked for.
   void refuse_unstored(std::string_view name) const;
+  /// Why a tensor cannot be read, such as "is sparse", or else null. The dtype and the shape that
+  /// `tensors` gives for it mean nothing. A tile of a DCP checkpoint may show a fault only when it
+  /// is read.
+  const std::string* fault_of(std::string_view name) const;
+  /// Throws if the tensor has a fault.
+  void refuse_unreadable(std::string_view name) const;
 
   /// Null unless the source is a checkpoint that PyTorch's FileSystemWriter wrote.
   const format::torch::DcpMetadata* dcp() const;
@@ -161,6 +167,7 @@ class ModelReader {
   mutable std::once_flag has_late_metadata_;
   /// Names that a shard index lists and its shards lack, each with the file that should hold it.
   std::map<std::string, const Shard*, std::less<>> unstored_;
+  std::map<std::string, std::string, std::less<>> faults_;
   std::unordered_map<std::string_view, std::size_t> by_name_;  // views into tensors_
 };
 

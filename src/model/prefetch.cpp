@@ -37,8 +37,14 @@ Tensor finish_read(const ModelReader& model, TensorRead& read, std::size_t item)
 
 Selection whole_tensors(const ModelReader& model) {
   Selection selection;
-  for (std::size_t tensor = 0; tensor < model.tensors().size(); ++tensor)
-    selection.add(model, tensor, {}, model.options().dtype);
+  for (std::size_t tensor = 0; tensor < model.tensors().size(); ++tensor) {
+    const TensorInfo& stored = model.tensors()[tensor];
+    if (model.fault_of(stored.name) == nullptr) {
+      selection.add(model, tensor, {}, model.options().dtype);
+    } else {
+      selection.add({tensor}, stored);  // it keeps its number, and reading it fails
+    }
+  }
   return selection;
 }
 

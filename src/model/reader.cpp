@@ -40,6 +40,7 @@ Reader::~Reader() = default;
 const std::vector<std::filesystem::path>& Reader::files() const { return state_->files; }
 const std::vector<TensorInfo>& Reader::tensors() const { return state_->model.tensors(); }
 const TensorInfo& Reader::info(std::string_view name) const {
+  state_->model.refuse_unreadable(name);
   return tensors()[state_->model.index_of(name)];
 }
 const std::optional<Metadata>& Reader::metadata() const { return state_->model.metadata(); }

@@ -109,6 +109,7 @@ void Subtensor::expand_ranges(const Shape& shape) {
 void Selection::add(const ModelReader& model, std::size_t tensor, std::span<const Slice> slices,
                     std::optional<DType> dtype) {
   TensorInfo result = model.tensors()[tensor];
+  model.refuse_unreadable(result.name);
   Subtensor subtensor{tensor,
                       slices.empty() ? std::vector<IndexRange>() : resolve_slices(result, slices)};
   if (!subtensor.ranges.empty()) check_sub_byte_slice(result, subtensor.ranges.back());
@@ -154,7 +155,8 @@ bool NameFilter::accepts(const std::string& name) const {
 }
 
 Selection select_tensors(const ModelReader& model, const NameFilter& filter,
-                         const LoadOptions& options, std::optional<DType> dtype) {
+                         const LoadOptions& options, std::optional<DType> dtype,
+                         const std::function<bool(const std::string&)>& leaves_out) {
   const auto scope = preparation_scope(options);
   for (const auto& [name, slices] : options.slices) model.index_of(name);
   Selection selection;
@@ -165,6 +167,7 @@ Selection select_tensors(const ModelReader& model, const NameFilter& filter,
     check_cancelled_sometimes(i);
     const std::string& name = model.tensors()[i].name;
     if (!filter.accepts(name)) continue;
+    if (leaves_out && model.fault_of(name) != nullptr && leaves_out(name)) continue;
     const auto sliced = options.slices.find(name);
     selection.add(model, i,
                   sliced == options.slices.end() ? std::span<const Slice>() : sliced->second,

@@ -36,7 +36,7 @@ struct Selection {
   std::vector<TensorInfo> results;
 
   /// Adds a slice of a tensor. `dtype` converts it only if it is floating-point. Throws for slices
-  /// that do not suit the tensor.
+  /// that do not suit the tensor, and for a tensor that cannot be read.
   void add(const ModelReader& model, std::size_t tensor, std::span<const Slice> slices,
            std::optional<DType> dtype);
   void add(Subtensor subtensor, TensorInfo result);
@@ -58,9 +58,11 @@ class NameFilter {
   std::vector<std::string> globs_;
 };
 
-/// The items that the filter and the options' `slices` ask for, in file order.
+/// The items that the filter and the options' `slices` ask for, in file order. A tensor that
+/// cannot be read is an error, unless `leaves_out` is given and holds for its name.
 Selection select_tensors(const ModelReader& model, const NameFilter& filter,
-                         const LoadOptions& options, std::optional<DType> dtype);
+                         const LoadOptions& options, std::optional<DType> dtype,
+                         const std::function<bool(const std::string&)>& leaves_out = nullptr);
 
 /// Throws unless floating-point tensors can be converted to this dtype.
 void check_cast_target(std::optional<DType> dtype);

@@ -45,6 +45,7 @@ void Shard::adopt(format::TensorIndex index, Verify verify) {
   entries.reserve(index.entries.size());
   for (format::IndexEntry& entry : index.entries) {
     const Extent extent = format::check_entry(entry, size, name());
+    if (!entry.fault.empty()) faults[entry.info.name] = std::move(entry.fault);
     entries.push_back({std::move(entry.info), extent, sums, std::move(entry.strides)});
     if (checksums) sums += checksums->blocks_in(extent.size);
   }
@@ -64,6 +65,11 @@ codec::Framing Shard::framing() const {
   codec::Framing framing(*data_start);
   for (const Entry& entry : entries) framing.add(entry.info);
   return framing;
+}
+
+void fail_unreadable(std::string_view file, std::string_view tensor, std::string_view fault) {
+  fail(ErrorKind::format, "{}: tensor {} {}; the other tensors can be selected by name", file,
+       quote(tensor), fault);
 }
 
 std::string read_text(storage::Store& store, std::uint64_t offset, std::uint64_t size) {

@@ -1,6 +1,7 @@
 // A shard is one opened file that holds tensors, in any format, with its index checked.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -43,6 +44,7 @@ struct Shard {
   std::unique_ptr<const codec::Frames> frames;  ///< Null unless the file is packed.
   std::optional<std::uint64_t> data_start;      ///< Unset unless it is safetensors or packed.
   std::vector<Entry> entries;                   ///< In file order.
+  std::map<std::string, std::string> faults;    ///< By name, why an entry cannot be read.
   std::optional<Metadata> metadata;             ///< The user's entries only.
   format::LateMetadata late_metadata;
   std::optional<format::Checksums> checksums;
@@ -52,6 +54,10 @@ struct Shard {
  private:
   void adopt(format::TensorIndex index, Verify verify);
 };
+
+/// Throws the error for a tensor that was asked for, and has a format::IndexEntry::fault.
+[[noreturn]] void fail_unreadable(std::string_view file, std::string_view tensor,
+                                  std::string_view fault);
 
 /// These read small amounts on the calling thread, without the pipeline.
 std::string read_text(storage::Store& store, std::uint64_t offset, std::uint64_t size);

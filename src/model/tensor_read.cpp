@@ -1,11 +1,12 @@
 #include "model/tensor_read.hpp"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "device/overflow.hpp"
 #include "engine/strides.hpp"
+#include "format/names.hpp"
 #include "node/memory.hpp"
+#include "storage/cache/node_cache.hpp"
 #include "util/error.hpp"
 #include "util/text.hpp"
 
@@ -23,14 +24,14 @@ std::uint64_t cache_footprint(const ModelReader& model) {
   const std::vector<TensorInfo>& tensors = model.tensors();
   std::uint64_t bytes = 0;
   for (const TensorInfo& tensor : tensors) bytes += tensor.bytes();
-  const std::string name = std::filesystem::path(model.name()).filename().string();
-  const std::size_t of = name.rfind("-of-");
-  if (of == std::string::npos || tensors.empty()) return bytes;
+  const auto numbered =
+      format::NumberedName::parse(std::filesystem::path(model.name()).filename().native());
+  if (!numbered || numbered->count == 0 || numbered->count > UINT16_MAX || tensors.empty())
+    return bytes;
   const auto first = model.places(0);
   const auto last = model.places(tensors.size() - 1);
   if (first.empty() || last.empty() || first.front().file != last.back().file) return bytes;
-  const std::string_view count = split(std::string_view(name).substr(of + 4), '.').front();
-  return bytes * parse_number<std::uint16_t>(count).value_or(1);
+  return bytes * numbered->count;
 }
 
 TensorRead::TensorRead(const ReadContext& context, Selection selection, ReadDestination destination)
@@ -47,10 +48,11 @@ TensorRead::TensorRead(const ReadContext& context, Selection selection, ReadDest
     }
   }
   context_.model.open(needed);
-  std::unordered_set<const Shard*> admitted;
   for (const ModelReader::Place* place : needed) {
     const Shard& shard = place->shard();
-    if (admitted.insert(&shard).second) transfer_.admit(*shard.store, shard.frames.get());
+    const std::string& name = shard.entries[place->entry].info.name;
+    if (shard.faults.contains(name)) fail_unreadable(shard.name(), name, shard.faults.at(name));
+    if (shards_.insert(&shard).second) transfer_.admit(*shard.store, shard.frames.get());
     if (shard.frames) decoder_bytes_ = pipeline_.decoder_bytes();
   }
 }
@@ -68,7 +70,13 @@ engine::TransferConfig TensorRead::transfer_config(Stream stream) const {
 }
 
 void TensorRead::wait(std::optional<std::size_t> item) {
-  transfer_.wait(item);
+  try {
+    transfer_.wait(item);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::checksum) throw;
+    for (const Shard* shard : shards_) storage::cache::discard_weak_copy(*shard->store);
+    throw;
+  }
   for (const auto& verifiers :
        item ? std::span(verifiers_).subspan(*item, 1) : std::span(verifiers_)) {
     for (const ChecksumVerifier& verifier : verifiers) verifier.check_complete();

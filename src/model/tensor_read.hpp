@@ -4,6 +4,7 @@
 #include <forward_list>
 #include <optional>
 #include <span>
+#include <unordered_set>
 #include <vector>
 
 #include "engine/runtime.hpp"
@@ -77,6 +78,7 @@ class TensorRead {
   engine::Pipeline& pipeline_;
   const std::shared_ptr<Allocator> allocator_;
   const Selection selection_;
+  std::unordered_set<const Shard*> shards_;  // those that are read
   std::vector<Tensor> targets_;
   std::vector<std::forward_list<ChecksumVerifier>> verifiers_;  // by item
   std::uint64_t started_bytes_ = 0;

@@ -10,6 +10,7 @@
 #include "format/safetensors/new_header.hpp"
 #include "model/folder.hpp"
 #include "model/tensor_read.hpp"
+#include "tools/copy/copy_plan.hpp"
 #include "util/error.hpp"
 #include "util/text.hpp"
 
@@ -169,7 +170,7 @@ copy::CopyResult convert(const Source& source, const storage::Location& destinat
 
   storage::Backend& storage = model.runtime().storage();
   storage::Location out = destination.absolute();
-  if (!options.max_shard_size && (destination.name().empty() || storage.is_folder(out)))
+  if (!options.max_shard_size && copy::takes_file_inside(destination, storage))
     out = out / format::usual_model_name;
   refuse_replacing_source(model, out, options.max_shard_size.has_value());
   if (!options.max_shard_size) refuse_other_format(out);

@@ -202,6 +202,28 @@ def test_a_packed_copy_retires_the_older_plain_shards(tmp_path):
     assert (tmp_path / "new/a.safetensors").exists()
 
 
+@pytest.mark.parametrize(
+    ("new", "old"),
+    [
+        ("pytorch_model.bin", "model.safetensors"),
+        ("pytorch_model.bin.index.json", "model.safetensors.index.json"),
+        ("pytorch_model.bin.index.json", "pytorch_model.bin"),
+        ("unet/diffusion_pytorch_model.bin", "unet/diffusion_pytorch_model.safetensors"),
+        ("adapter_model.bin", "adapter_model.safetensors"),
+    ],
+)
+def test_a_copy_that_older_weights_would_hide_is_refused(tmp_path, new, old):
+    for file in (tmp_path / "new" / new, tmp_path / "old" / old):
+        file.parent.mkdir(parents=True)
+        file.write_text("{}")
+    refused = run("cp", tmp_path / "new", tmp_path / "old")
+    assert refused.returncode != 0
+    assert f"{old}: would be loaded in place of" in refused.stderr
+    assert not (tmp_path / "old" / new).exists()
+    (tmp_path / "new" / old).write_text("{ }")
+    succeed("cp", tmp_path / "new", tmp_path / "old")
+
+
 def rotate_on_download(gateway, saver, count):
     """Makes the run save `count` steps, each when the first shard of its newest step is fetched."""
     steps = iter(range(3, 3 + count))

@@ -204,12 +204,47 @@ def test_an_entry_that_lost_its_header_is_not_trusted(nginx, publish, tmp_path):
 def test_an_entry_keeps_no_bytes_of_a_version_that_came_in_mid_load(nginx, publish, tmp_path):
     url, cached = f"{nginx.url}/m.safetensors", engine(cache_dir=tmp_path / "cache")
     publish(1, 1, 1, date=DATE, save=headrace.save)
-    with headrace.open(url, engine=cached) as file:
-        file.read(bytearray(9), MiB).result()
+    with headrace.safe_open(url, "np", engine=cached) as file:
+        file.get_tensor("b")
+        assert list(tmp_path.glob("cache/*/" + "?" * 64))
         publish(2, 2, 2, date=DATE, save=headrace.save)
         with pytest.raises(headrace.StorageError, match="was changed"):
-            file.read(bytearray(9), 2 * MiB).result()
+            file.get_tensor("c")
     assert not list(tmp_path.glob("cache/*/" + "?" * 64))
+
+
+def flip_last_byte(path):
+    """Keeps the file's date, size and header. Returns the new byte."""
+    with path.open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        flipped = bytes([file.read(1)[0] ^ 1])
+        file.seek(-1, os.SEEK_END)
+        file.write(flipped)
+    os.utime(path, (DATE, DATE))
+    return flipped
+
+
+def test_an_edit_in_place_gives_no_wrong_result(nginx, web, publish, run, tmp_path, monkeypatch):
+    url, options = f"{nginx.url}/m.safetensors", {"cache_dir": tmp_path / "cache"}
+    monkeypatch.setenv("HEADRACE_CACHE_DIR", str(options["cache_dir"]))
+    publish(1, 2, 3, date=DATE, save=headrace.save)
+    load(url, **options)
+    flipped = flip_last_byte(web.folder / "m.safetensors")
+    assert values_of(load(url, **options)) == (1, 2, 3)  # the only bytes that match the header
+    with headrace.open(url, engine=engine(**options)) as file:
+        file.read(last := bytearray(1), file.size - 1).result()
+    assert last == flipped
+    assert "is damaged" in run("verify", url).stderr
+
+
+def test_damage_that_was_cached_does_not_outlast_a_repair(nginx, web, publish, tmp_path):
+    url, options = f"{nginx.url}/m.safetensors", {"cache_dir": tmp_path / "cache"}
+    publish(1, 2, 3, date=DATE, save=headrace.save)
+    flip_last_byte(web.folder / "m.safetensors")
+    with pytest.raises(headrace.ChecksumError):
+        load(url, **options)
+    flip_last_byte(web.folder / "m.safetensors")
+    assert values_of(load(url, **options)) == (1, 2, 3)
 
 
 def test_nginx_shows_a_change_that_follows_the_first_at_once(nginx, publish):

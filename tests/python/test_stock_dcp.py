@@ -144,3 +144,16 @@ def test_from_servers_after_a_copy(web, bucket, run):
 def test_one_file_points_to_its_folder(tmp_path):
     with pytest.raises(headrace.FormatError, match="DCP checkpoint; give the folder"):
         headrace.load(save_as_ranks(tmp_path) / "__0_0.distcp", "cpu")
+
+
+def test_only_asking_for_an_unreadable_tensor_fails(tmp_path):
+    whole = WHOLE["rows"]
+    bad = {"wide": whole.cdouble(), "conj": whole.cfloat().conj()}
+    dcp.save({"a": whole, **bad, "z": whole + 1}, checkpoint_id=tmp_path)
+    assert_same(headrace.load(tmp_path, "cpu", names="?"), {"a": whole, "z": whole + 1})
+    state = {"z": torch.zeros_like(whole)}
+    dcp.load(state, storage_reader=Reader(tmp_path))
+    assert_same(state, {"z": whole + 1})
+    for name, cause in (("wide", "complex128"), ("conj", "conj or neg bit")):
+        with pytest.raises(headrace.FormatError, match=f"'{name}' has the .*{cause}"):
+            headrace.load(tmp_path, "cpu", names=name)

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headrace
-from headrace import _formats
+from headrace import _native
 from headrace._arguments import make_request
 from headrace._formats import pickles
 from headrace._frameworks.dtypes import COMMON_NAMES
@@ -194,6 +194,66 @@ def test_what_cannot_be_read_is_named(tmp_path, make, cause):
         headrace.load(saved(tmp_path / "a.pt", {"w": make()}), "cpu")
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_only_asking_for_an_unreadable_tensor_fails(tmp_path, device, is_zip):
+    good = {f"good.{number}": BASE + number for number in range(6)}
+    bad = {
+        "good.3x": BASE.to_sparse(),
+        "quantized": torch.quantize_per_tensor(BASE, 1.0, 0, torch.qint8),
+        "meta": BASE.to("meta"),
+        "conj": BASE.cfloat().conj(),
+        "wide": BASE.cdouble(),
+        "storage": BASE.clone().storage(),
+    }
+    path = saved(tmp_path / "a.pt", bad | good, _use_new_zipfile_serialization=is_zip)
+    on_device = {name: each.to(device) for name, each in good.items()}
+    for names in ("good.?", list(good), good.__contains__):
+        assert_same(headrace.load(path, device, names=names), on_device)
+        assert_same(headrace.load(path, {"": device}, names=names), on_device)
+        assert_same(dict(headrace.iter_tensors(path, device, names=names)), on_device)
+    targets = {name: torch.zeros_like(each) for name, each in on_device.items()}
+    assert headrace.load_into(targets, path, strict=False).unexpected == sorted(bad)
+    assert_same(targets, on_device)
+    with pytest.raises(headrace.MismatchError, match="unexpected"):
+        headrace.load_into(targets, path)
+    with headrace.safe_open(path, "pt", device) as file:
+        assert file.keys() == sorted(bad | good)
+        assert_same({name: file.get_tensor(name) for name in good}, on_device)
+        for name in bad:
+            for ask in (
+                file.get_tensor,
+                file.get_slice,
+                lambda name: headrace.load(path, device, names=[name[:-1] + "?"]),
+                lambda name: headrace.iter_tensors(path, device, names=[name]),
+                lambda name: headrace.load_into({name: torch.ones(0)}, path, strict=False),
+            ):
+                with pytest.raises(headrace.FormatError, match=f"a.pt: tensor '{name}' (is|.as) "):
+                    ask(name)
+
+
+@pytest.mark.parametrize("load", [headrace.load_into, headrace.torch.load_model])
+@pytest.mark.parametrize("place", ["cpu", "meta"])
+def test_a_module_needs_only_its_own_tensors_to_be_readable(tmp_path, load, place):
+    state, model = torch.nn.Linear(2, 2).state_dict(), torch.nn.Linear(2, 2, device=place)
+    path = saved(tmp_path / "a.pt", state | {"bias": state["bias"].to_sparse()})
+    with pytest.raises(headrace.FormatError, match="'bias' is sparse"):
+        load(model, path, strict=False, device="cpu")
+    path = saved(path, state | {"mask": BASE.to_sparse()})
+    with pytest.raises(headrace.MismatchError, match=r"nexpected.*mask"):
+        load(model, path, device="cpu")
+    load(model, path, strict=False, device="cpu")
+    assert_same(model.state_dict(), state)
+
+
+def test_the_command_lists_an_unreadable_tensor_and_converts_the_others(tmp_path, run, path):
+    source = saved(tmp_path / "a.pt", {"mask": BASE.to_sparse(), "w": BASE})
+    listed = json.loads(run("inspect", source, "--json").stdout)["tensors"]
+    assert listed[0] == {"name": "mask", "unreadable": "is sparse; save its to_dense()"}
+    assert run("convert", source, path, "--name", "w").returncode == 0
+    assert_same(headrace.load(path, "cpu"), {"w": BASE})
+
+
 def cut(path, size):
     os.truncate(path, path.stat().st_size - size)
 
@@ -285,7 +345,7 @@ def test_from_servers(web, hub, bucket):
 def test_the_members_of_an_archive(tmp_path):
     path = saved(tmp_path / "a.pt", VIEWS)
     request = make_request(verify="auto", require=None, engine=None)
-    data, members = path.read_bytes(), _formats.zip_members(bytes(path), request)
+    data, members = path.read_bytes(), _native.zip_members(bytes(path), request)
     with zipfile.ZipFile(path) as archive:
         wanted = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
     assert {name: data[at : at + size] for name, (at, size) in members.items()} == wanted

@@ -111,6 +111,7 @@ _REBUILDERS: dict[str, Any] = {
     ),
     "torch._utils._rebuild_qtensor": _unreadable("is quantized; save its dequantize()"),
     "torch._utils._rebuild_sparse_tensor": _unreadable("is sparse; save its to_dense()"),
+    "torch._utils._rebuild_nested_tensor": _unreadable("is nested; save its unbind()"),
     "torch._utils._rebuild_meta_tensor_no_storage": _unreadable(
         "was on the meta device, so the file has none of its values"
     ),
@@ -171,7 +172,7 @@ def _load_weights_only(stream: io.BytesIO, storages: dict[str, _Storage]) -> Any
             "it with the default pickle_protocol"
         )
     start, default = stream.tell(), _default_globals()
-    added = dict.fromkeys(_added_names(), _Object)
+    added = {name: _REBUILDERS.get(name, _Object) for name in _added_names()}
     lists = {"_get_allowed_globals": lambda: default, "_get_user_allowed_globals": lambda: added}
     # The method compares opcodes as NAME[0], which Python does faster for a tuple than for bytes.
     opcodes = {name: (*code,) for name, code in vars(restricted).items() if type(code) is bytes}
@@ -191,7 +192,7 @@ def _load_weights_only(stream: io.BytesIO, storages: dict[str, _Storage]) -> Any
 
 
 class _TensorFinder:
-    """Collects a row for each tensor in a nested value: its dotted name, and then its view."""
+    """Collects a row for each tensor in a nested value: its dotted name, and its view or fault."""
 
     def __init__(self, root: Any, pickle_size: int) -> None:
         self.rows: list[list[Any]] = []
@@ -232,10 +233,8 @@ class _TensorFinder:
             raise _Refused(f"its tensors' names take more than {_MAX_NAME_BYTES} bytes")
         name = ".".join(keys)
         if isinstance(tensor, _Storage):
-            raise _Refused(f"{name[:200]!r} is a bare storage; save a tensor in its place")
-        if tensor.fault:
-            raise _Refused(f"tensor {name[:200]!r} {tensor.fault}")
-        self.rows.append([name, *tensor.view])
+            tensor = _Tensor([], "is a bare storage; save a tensor in its place")
+        self.rows.append([name, tensor.fault] if tensor.fault else [name, *tensor.view])
 
 
 def _describe_torch_file(data: bytes, is_legacy: bool) -> dict[str, Any]:

@@ -87,7 +87,7 @@ def load_into(
         if isinstance(module_or_dict, Mapping):
             check_modules_behind(targets, lambda: shapes)
         else:
-            selected = {name for name, _, _ in opened.select(make_request(**asked))}
+            selected = {name for name, _, _ in opened.select(make_request(**asked), True)}
             preparation = changes.enter_context(Preparation(module_or_dict))
             targets = preparation.complete(targets, shapes, selected, device, stream)
             for name, target in targets.items():

@@ -31,7 +31,10 @@ DcpMetadata metadata_from(const nlohmann::json& answer, const std::string& diges
   std::map<std::string, std::vector<StoredTile>> by_file;
   for (const nlohmann::json& row : answer.at("tensors")) {
     const std::string name = row.at(0);
-    const DType dtype = dtype_from_torch(row.at(1).get<std::string>(), name, file);
+    const std::string dtype_name = row.at(1);
+    const std::optional<DType> known = dtype_from_torch(dtype_name);
+    if (!known) metadata.faults[name] = dtype_fault(dtype_name);
+    const DType dtype = known.value_or(DType::u8);
     const auto sizes = [&](const auto& json) { return stored_sizes(shape_from(json), dtype); };
     for (const nlohmann::json& tile : row.at(3)) {
       const DcpMetadata::Value place = place_from(tile.at(2), file);
@@ -93,14 +96,18 @@ TensorIndex parse_dcp_file(const FileProbe& file, const DcpMetadata& metadata, s
     } catch (const Error& error) {
       throw with_message(error, fmt::format("{} (reading {})", error.what(), quote(whole.name)));
     }
-    if (found.size() != 1 || found[0].info.dtype != whole.dtype ||
-        found[0].info.shape != tiles[i].box.shape) {
+    if (found.size() != 1 ||
+        (found[0].fault.empty() &&
+         (found[0].info.dtype != whole.dtype || found[0].info.shape != tiles[i].box.shape))) {
       fail(ErrorKind::format,
            "{}: does not hold tensor {} as .metadata lists it; the two may be from different saves",
            file.name, quote(whole.name));
     }
     index.entries[i] = std::move(found[0]);
     index.entries[i].info.name = whole.name;
+    // A shard sorts its entries by offset, and the tiles must keep their order.
+    if (!index.entries[i].fault.empty())
+      index.entries[i].offset = metadata.archives[number][i].offset;
   };
   // Each tile takes two small reads, which on a server or a cold drive mostly wait.
   constexpr std::size_t tiles_per_task = 16;

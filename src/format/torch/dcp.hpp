@@ -27,6 +27,8 @@ struct DcpMetadata {
   /// For each of the manifest's files, where the archive of each tile lies.
   std::vector<std::vector<Extent>> archives;
   std::map<std::string, Value, std::less<>> values;
+  /// By name, the IndexEntry::fault of each tensor whose dtype cannot be read. It is listed as U8.
+  std::map<std::string, std::string> faults;
   /// JSON that gives the path of each name in the nested state, or null.
   std::string planner_data;
   std::unique_ptr<KnownPickles> pickles = std::make_unique<KnownPickles>();

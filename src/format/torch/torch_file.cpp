@@ -15,11 +15,18 @@ namespace {
 constexpr std::string_view legacy_magic = "\x80\x02\x8a\x0a\x6c\xfc\x9c\x46";
 
 // A tensor's row in the answer is [name, dtype, shape, strides, offset, storage], in elements.
-std::vector<StorageView> views_in(const nlohmann::json& answer, std::string_view file) {
+// For a tensor that cannot be read, it is [name, fault].
+std::vector<StorageView> views_in(const nlohmann::json& answer) {
   std::vector<StorageView> views;
   for (const nlohmann::json& row : answer.at("tensors")) {
     const std::string name = row.at(0);
-    const DType dtype = dtype_from_torch(row.at(1).get<std::string>(), name, file);
+    const std::string second = row.at(1);
+    const std::optional<DType> known = row.size() > 2 ? dtype_from_torch(second) : std::nullopt;
+    if (!known) {
+      views.push_back({unreadable_entry(name, row.size() > 2 ? dtype_fault(second) : second)});
+      continue;
+    }
+    const DType dtype = *known;
     const bool is_f4 = dtype == DType::f4;
     const std::uint64_t width = is_f4 ? 1 : bit_width(dtype) / 8;
     const auto in_bytes = [&](std::uint64_t elements) {
@@ -38,14 +45,13 @@ std::vector<StorageView> views_in(const nlohmann::json& answer, std::string_view
 // The view's entry, given where its storage lies in the file.
 IndexEntry entry_for(const StorageView& view, Extent storage, std::string_view file) {
   IndexEntry entry = view.entry;
-  const auto reject = [&](std::string_view cause) {
-    fail(ErrorKind::format, "{}: tensor {} {}", file, quote(entry.info.name), cause);
-  };
-  if (check_entry(entry, INT64_MAX, file).end() > storage.size) reject("lies outside its storage");
+  if (check_entry(entry, INT64_MAX, file).end() > storage.size)
+    fail(ErrorKind::format, "{}: tensor {} lies outside its storage", file, quote(entry.info.name));
   entry.offset += storage.offset;
   if (view.is_f4) {
     if (entry.info.shape.empty() || !entry.strides.empty())
-      reject("is F4, and must be contiguous and have a dimension");
+      return unreadable_entry(entry.info.name,
+                              "is F4, and must be contiguous and have a dimension");
     entry.info = {entry.info.name, DType::f4, stored_sizes(entry.info.shape, DType::f4)};
   }
   return entry;
@@ -95,7 +101,7 @@ std::vector<IndexEntry> parse_legacy(const FileProbe& file) {
     fail(ErrorKind::format, "{}: has {} stray bytes after its last storage", file.name,
          file.size - end);
   std::vector<IndexEntry> entries;
-  for (const StorageView& view : views_in(answer, file.name))
+  for (const StorageView& view : views_in(answer))
     entries.push_back(entry_for(view, storages[view.storage], file.name));
   return entries;
 }
@@ -127,7 +133,7 @@ const std::vector<StorageView>& KnownPickles::views_of(std::string pickle, std::
   const std::lock_guard lock(mutex_);
   if (const auto found = views_.find(pickle); found != views_.end()) return found->second;
   auto views = reading_answer(file, [&] {
-    return views_in(unpickle(PickleKind::archive, without_unused_memos(pickle), file), file);
+    return views_in(unpickle(PickleKind::archive, without_unused_memos(pickle), file));
   });
   return views_.emplace(std::move(pickle), std::move(views)).first->second;
 }
@@ -138,16 +144,19 @@ std::vector<IndexEntry> parse_archive(const FileProbe& file, Extent within, Know
   const std::vector<StorageView>& views = known.views_of(archive.read("data.pkl"), file.name);
   std::vector<std::string> members;
   members.reserve(views.size());
-  for (const StorageView& view : views) members.push_back("data/" + view.storage);
+  for (const StorageView& view : views) {
+    if (view.entry.fault.empty()) members.push_back("data/" + view.storage);
+  }
   const std::vector<Extent> storages = archive.locate(members);
   std::vector<IndexEntry> entries;
   entries.reserve(views.size());
-  for (std::size_t i = 0; i < views.size(); ++i)
-    entries.push_back(entry_for(views[i], storages[i], file.name));
+  auto storage = storages.begin();
+  for (const StorageView& view : views)
+    entries.push_back(entry_for(view, view.entry.fault.empty() ? *storage++ : Extent{}, file.name));
   return entries;
 }
 
-DType dtype_from_torch(std::string_view name, std::string_view tensor, std::string_view file) {
+std::optional<DType> dtype_from_torch(std::string_view name) {
   using enum DType;
   static constexpr auto dtypes = std::to_array<std::pair<std::string_view, DType>>({
       {"bfloat16", bf16},
@@ -174,8 +183,11 @@ DType dtype_from_torch(std::string_view name, std::string_view tensor, std::stri
   for (const auto& [known, dtype] : dtypes) {
     if (name.substr(name.find('.') + 1) == known) return dtype;
   }
-  fail(ErrorKind::format, "{}: tensor {} has the dtype {}, which Headrace and safetensors lack",
-       file, quote(tensor), quote(name));
+  return std::nullopt;
+}
+
+std::string dtype_fault(std::string_view name) {
+  return fmt::format("has the dtype {}, which Headrace and safetensors lack", quote(name));
 }
 
 Shape stored_sizes(Shape sizes, DType dtype) {

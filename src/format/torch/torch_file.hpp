@@ -7,6 +7,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -39,8 +40,10 @@ class KnownPickles {
 /// The tensors of the zip archive that is the extent `within` of a file.
 std::vector<IndexEntry> parse_archive(const FileProbe& file, Extent within, KnownPickles& known);
 
-/// The dtype that PyTorch calls, for example, "torch.bfloat16". Throws if safetensors has none.
-DType dtype_from_torch(std::string_view name, std::string_view tensor, std::string_view file);
+/// The dtype that PyTorch calls, for example, "torch.bfloat16". Unset if safetensors has none.
+std::optional<DType> dtype_from_torch(std::string_view name);
+/// The IndexEntry::fault of a tensor that has such a dtype.
+std::string dtype_fault(std::string_view name);
 
 /// Converts PyTorch's sizes or indices to those of safetensors, which counts F4 values and not
 /// pairs.

@@ -34,10 +34,15 @@ class NodeCachedStore final : public CachedStore {
     if (!has_weak_version_) return CachedStore::start(access, std::move(done));
     CachedStore::start(access,
                        [this, done = std::move(done)](std::exception_ptr error, Route route) {
-                         if (is_change(error) && local() != nullptr)
-                           folder_.remove(local()->entry());
+                         if (is_change(error)) discard();
                          done(std::move(error), route);
                        });
+  }
+
+  bool has_weak_version() const { return has_weak_version_; }
+
+  void discard() {
+    if (local() != nullptr) folder_.remove(local()->entry());
   }
 
  private:
@@ -99,6 +104,15 @@ std::unique_ptr<Store> with_node_cache(std::unique_ptr<Store> object, const Cach
       folder.path_for(fmt::format("{}\n{}\n{}", key->identity, traits.version, traits.size));
   return std::make_unique<NodeCachedStore>(std::move(object), *key, folder, std::move(path),
                                            context);
+}
+
+bool has_weak_copy(const Store& store) {
+  const auto* const cached = dynamic_cast<const NodeCachedStore*>(&store);
+  return cached != nullptr && cached->has_weak_version();
+}
+
+void discard_weak_copy(Store& store) {
+  if (has_weak_copy(store)) dynamic_cast<NodeCachedStore&>(store).discard();
 }
 
 }  // namespace headrace::storage::cache

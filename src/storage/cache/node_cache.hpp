@@ -13,4 +13,10 @@ namespace headrace::storage::cache {
 std::unique_ptr<Store> with_node_cache(std::unique_ptr<Store> object, const CacheFolder& folder,
                                        const BackendContext& context);
 
+/// Whether the store is in the node's cache under a version that an edit in place can keep.
+bool has_weak_copy(const Store& store);
+/// Removes such a store's entry, after its bytes failed their checksums. The server may have given
+/// damaged bytes, and may give repaired ones under the same version.
+void discard_weak_copy(Store& store);
+
 }  // namespace headrace::storage::cache

@@ -96,7 +96,7 @@ class HttpBackend final : public Backend {
  public:
   explicit HttpBackend(std::shared_ptr<Network> network) : network_(std::move(network)) {}
 
-  std::unique_ptr<Store> open(const Location& file, Opening /*opening*/) override {
+  std::unique_ptr<Store> open(const Location& file, Opening opening) override {
     // Spaces and accents after the host are escaped, as a browser would.
     const std::string& text = file.text();
     const std::size_t host_end =
@@ -104,7 +104,7 @@ class HttpBackend final : public Backend {
     const std::string url =
         text.substr(0, host_end) + percent_encoded(text.substr(host_end), "/?#%:@!$&'()*+,;=[]");
     return std::make_unique<HttpStore>(
-        RetryingClient(network_, std::make_shared<Target>(file, url)));
+        RetryingClient(network_, std::make_shared<Target>(file, url)), opening);
   }
 
  private:
@@ -120,15 +120,16 @@ std::shared_ptr<Backend> make_http_backend(const BackendContext& context) {
 const Scheme http_scheme{"http", UrlSyntax::web, {.is_remote = true}, "", make_http_backend};
 const Scheme https_scheme{"https", UrlSyntax::web, {.is_remote = true}, "", make_http_backend};
 
-HttpStore::HttpStore(RetryingClient client) : UrlStore(std::move(client)) {
+HttpStore::HttpStore(RetryingClient client, Opening opening) : UrlStore(std::move(client)) {
   read_prefix();
   const auto needs_validator = [&] { return !is_immutable() && prefix_.size() < traits_.size; };
   if (needs_validator() && validator_.is_recent) wait_for_date_to_pass();
   if (needs_validator() && validator_.strength == Strength::none) download_whole();
   traits_.version = make_version();
-  is_cacheable_ = is_immutable() || relies_on(Strength::tag) ||
-                  (relies_on(Strength::dated_tag) &&
-                   (prefix_.size() == traits_.size || begins_with_checksum(prefix_)));
+  const bool is_verified = opening == Opening::immutable && begins_with_checksum(prefix_);
+  is_cacheable_ =
+      is_immutable() || relies_on(Strength::tag) ||
+      (relies_on(Strength::dated_tag) && (prefix_.size() == traits_.size || is_verified));
 }
 
 HttpStore::HttpStore(RetryingClient client, std::uint64_t size) : UrlStore(std::move(client)) {
@@ -323,7 +324,7 @@ std::vector<Reason> HttpStore::fallbacks() {
              fmt::format("The server's ETag for {} follows only the file's date and size, which a "
                          "change can keep, so the file is not cached.",
                          traits_.name),
-             "Serve a file that Headrace saved or packed, or have the server send a Repr-Digest "
+             "Load a file that Headrace saved or packed, or have the server send a Repr-Digest "
              "header or an ETag that is a hash of the content."}};
   }
   return {{"unversioned",

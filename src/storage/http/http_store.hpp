@@ -43,8 +43,9 @@ class UrlStore : public Store, public RemoteStore {
 /// validator cannot be read in ranges, so it is downloaded in one reply when it is opened.
 class HttpStore : public UrlStore {
  public:
-  /// Waits for the object's prefix, whose reply tells the size and the version.
-  explicit HttpStore(RetryingClient client);
+  /// Waits for the object's prefix, whose reply tells the size and the version. Opening::read is
+  /// for raw bytes, which nobody compares with the object's checksums.
+  explicit HttpStore(RetryingClient client, Opening opening = Opening::immutable);
   /// For an immutable object whose size is known. Sends no request.
   HttpStore(RetryingClient client, std::uint64_t size);
 
@@ -54,7 +55,8 @@ class HttpStore : public UrlStore {
   void start(const Access& access, Completion done) override;
   std::vector<Reason> fallbacks() override;
 
-  /// An object whose ETag is made of a date has a key only if its prefix fixes all its bytes.
+  /// An object whose ETag is made of a date has a key only if its prefix is all of it, or
+  /// fixes the checksums by which its reader verifies the rest.
   std::optional<CacheKey> cache_key() const override;
   std::string known_prefix() const override;
   /// The header X-Linked-Etag, in which the hub gives the hash of a file. May be empty.

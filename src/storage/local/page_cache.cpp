@@ -1,6 +1,7 @@
 #include "storage/local/page_cache.hpp"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/resource.h>
 #include <sys/uio.h>
 #include <sys/vfs.h>
@@ -39,6 +40,9 @@ std::int64_t context_switches(const rusage& usage) { return usage.ru_nvcsw + usa
 }  // namespace
 
 void cache_as_huge_pages(int fd, Extent extent) {
+  // Parallel page faults can deadlock a FUSE daemon, such as hf-mount.
+  struct statfs mount{};
+  if (::fstatfs(fd, &mount) == 0 && mount.f_type == FUSE_SUPER_MAGIC) return;
   const std::uint64_t first = align_down(extent.offset, huge_page);
   const std::uint64_t size = align_up(extent.end(), huge_page) - first;
   // Without MADV_RANDOM, each fault would read the next block too.

@@ -239,12 +239,46 @@ void refuse_itself(const storage::Location& from, const storage::Location& to) {
     fail(ErrorKind::argument, "{}: cannot be copied onto itself", from.redacted());
 }
 
-// Whether one file goes into `destination`, which may not exist yet, instead of taking its name.
-bool takes_file_inside(const storage::Location& destination, storage::Backend& storage) {
-  return destination.names_folder() || storage.is_folder(destination.absolute());
+// The files of the same folder that a loader takes in place of this entry file in PyTorch's format.
+// Empty for any other name.
+std::vector<std::string> preferred_to_pickle(std::string_view name) {
+  std::vector<std::string> names;
+  for (const std::string stem : {"pytorch_model", "diffusion_pytorch_model", "adapter_model"}) {
+    const std::string whole = stem + ".bin";
+    if (name != whole && name != whole + ".index.json") continue;
+    const std::string safe = stem + std::string(format::safetensors_extension);
+    names = {safe, safe + ".index.json", format::packed_name(safe)};
+    if (stem == "pytorch_model") names.assign(model::entry_names.begin(), model::entry_names.end());
+    if (name != whole) names.push_back(whole);
+  }
+  return names;
+}
+
+// Throws if the destination would go on loading its older weights, beside the copy's other files.
+// They are not removed, since they may be the same model in a better format.
+void refuse_hidden_pickles(const std::vector<FileCopy>& copies, storage::Backend& storage) {
+  std::set<storage::Location> written;
+  for (const FileCopy& copy : copies) written.insert(copy.to);
+  for (const FileCopy& copy : copies) {
+    const std::vector<std::string> preferred = preferred_to_pickle(copy.to.name());
+    const auto is_written = [&](const auto& name) {
+      return written.contains(copy.to.parent() / name);
+    };
+    if (std::ranges::any_of(preferred, is_written)) continue;
+    for (const std::string& name : preferred) {
+      if (!storage.exists(copy.to.parent() / name)) continue;
+      fail(ErrorKind::argument,
+           "{}: would be loaded in place of the new {}; remove it, or copy into another folder",
+           (copy.to.parent() / name).redacted(), copy.to.name());
+    }
+  }
 }
 
 }  // namespace
+
+bool takes_file_inside(const storage::Location& destination, storage::Backend& storage) {
+  return destination.names_folder() || storage.is_folder(destination.absolute());
+}
 
 CopyPlan plan_copy(const storage::Location& source, const storage::Location& destination,
                    storage::Backend& storage) {
@@ -264,6 +298,7 @@ CopyPlan plan_copy(const storage::Location& source, const storage::Location& des
   for (const std::string& name : names_to_copy(from, to, HiddenFolders::taken, storage))
     plan.copies.push_back({from / name, to / name});
   check_no_conflicts(plan.copies);
+  refuse_hidden_pickles(plan.copies, storage);
   return plan;
 }
 

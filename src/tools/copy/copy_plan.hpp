@@ -28,7 +28,11 @@ struct CopyPlan {
   std::unique_ptr<storage::Store> opened;
 };
 
-/// Plans `cp`. Writes nothing, and throws if one file's copy would undo another's.
+/// Whether one file goes into `destination`, which may not exist yet, instead of taking its name.
+bool takes_file_inside(const storage::Location& destination, storage::Backend& storage);
+
+/// Plans `cp`. Writes nothing, and throws if one file's copy would undo another's, or if older
+/// weights would hide those that it brings.
 CopyPlan plan_copy(const storage::Location& source, const storage::Location& destination,
                    storage::Backend& storage);
 
