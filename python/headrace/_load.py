@@ -1,7 +1,7 @@
 import collections
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from . import _frameworks, _native
 from ._arguments import FrameworkName, Names, Route, Slices, Source, Verify, make_request, paths_of
@@ -21,6 +21,9 @@ class Tensors(dict[str, Any]):
 
     def __reduce__(self) -> Any:
         return collections.OrderedDict(self).__reduce__()
+
+
+Read: TypeAlias = Callable[[_native.Request, Tensors], tuple[dict[str, str], _native.Report]]
 
 
 @functools.cache
@@ -81,20 +84,30 @@ def load(
 
 
 def load_with(
-    read: Callable[[_native.Request, Tensors], tuple[dict[str, str], _native.Report]],
+    read: Read,
     request: _native.Request,
     adapter: _frameworks.base.Framework,
     stream: object,
     subject: Source,
 ) -> Tensors:
+    """Runs `read_with` as a job, which shows its progress and is logged."""
+    with Job("load", subject) as job:
+        tensors = read_with(read, request, adapter, stream)
+    job.finish(tensors.report)
+    return tensors
+
+
+def read_with(
+    read: Read, request: _native.Request, adapter: _frameworks.base.Framework, stream: object
+) -> Tensors:
     """Runs one of the extension's loads, with a request that the adapter has prepared."""
     _register_tensors_class(type(adapter))
     tensors = Tensors()
-    with Job("load", subject) as job, adapter.on_stream(stream) as handle:
+    with adapter.on_stream(stream) as handle:
         request.order_after(handle)
         tensors.metadata, report = read(request, tensors)
     if not adapter.allocates:
         for name, filled in tensors.items():
             tensors[name] = adapter.adopt(filled)
-    tensors.report = job.finish(report_from(report))
+    tensors.report = report_from(report)
     return tensors

@@ -20,7 +20,7 @@ class Mirror:
 
     def __init__(self, source: str, folder: str, request: _native.Request) -> None:
         self._files = _native.PretrainedFolder(path_of(source), request)
-        self.folder = folder
+        self.source, self.folder = source, folder
 
     def has(self, path: str) -> bool:
         name = self._name_of(path)
@@ -38,10 +38,11 @@ class Mirror:
         pathlib.Path(path).write_bytes(text.removeprefix(b"\xef\xbb\xbf"))
         return True
 
-    def source_of(self, path: str) -> str:
-        """The usual name stands for the whole model, whatever files and format it has."""
+    def source_of(self, path: str) -> str | None:
+        """None for a path outside the folder. The usual name stands for the whole model, whatever
+        files and format it has."""
         if (name := self._name_of(path)) is None:
-            return path
+            return None
         return os.fsdecode(self._files.weights(None if name == _USUAL_WEIGHTS else name))
 
     def _name_of(self, path: str) -> str | None:

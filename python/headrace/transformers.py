@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import json
 import os
 import re
 import tempfile
@@ -67,16 +68,25 @@ def from_pretrained(
     arguments.pop("disable_mmap", None)  # It would bypass the engine, whose tensors are copies.
     name = os.path.expanduser(os.fsdecode(path_of(source)))
     request = make_request(verify=verify, require=require, engine=engine)
-    with _mirror_if_needed(name, arguments, request) as mirror:
-        weights = _Weights(mirror, verify=verify, require=require, stream=stream, engine=engine)
-        wants_info = arguments.pop("output_loading_info", False)
+    wants_info = arguments.pop("output_loading_info", False)
+    with contextlib.ExitStack() as stack:
+        own = mirror = stack.enter_context(_mirror_if_needed(name, arguments, request))
+        folder, adapter = own.folder if own else name, None
+        # transformers cannot read an adapter's base at a URL, so it gets the two in turn.
+        if "://" in (base := _base_of_adapter(folder, arguments)):
+            adapter = _take_adapter_arguments(folder, arguments)
+            mirror = stack.enter_context(_mirror_if_needed(base, arguments, request))
+        mirrors = [each for each in {own, mirror} if each]
+        weights = _Weights(mirrors, verify=verify, require=require, stream=stream, engine=engine)
         with _hooks.enabled(), weights.serving():
             model, info = model_class.from_pretrained(
                 mirror.folder if mirror else name, output_loading_info=True, **arguments
             )
             weights.check(model, info["missing_keys"])
-    if mirror:
-        _rename(model, mirror.folder, _recorded_name(name))
+            if mirror:
+                _rename(model, mirror.folder, _recorded_name(mirror.source))
+            if adapter:
+                info = model.load_adapter(**adapter).to_dict()
     model.headrace_report = _ModelReport(**weights.report.to_dict())
     return (model, info) if wants_info else model
 
@@ -117,6 +127,31 @@ def _mirror_if_needed(
         yield mirror
 
 
+def _base_of_adapter(folder: str, arguments: dict[str, Any]) -> str:
+    """The base that transformers would load for an adapter. Empty for any other model."""
+    from transformers.utils.import_utils import is_peft_available
+    from transformers.utils.peft_utils import find_adapter_config_file
+
+    adapter = _take_adapter_arguments(folder, dict(arguments))
+    place = adapter["peft_model_id"]
+    if not is_peft_available() or os.path.exists(os.path.join(place, "config.json")):
+        return ""
+    if (path := find_adapter_config_file(place, **adapter["adapter_kwargs"])) is None:
+        return ""
+    with open(path, encoding="utf-8") as file:
+        return str(json.load(file).get("base_model_name_or_path") or "")
+
+
+def _take_adapter_arguments(folder: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Moves the arguments that are about an adapter into those of `load_adapter`."""
+    own = {key: arguments.pop(key) for key in (*_HUB_ARGUMENTS, "subfolder") if key in arguments}
+    own |= arguments.pop("adapter_kwargs", None) or {}
+    if os.path.isdir(folder):
+        folder = os.path.join(folder, own.pop("subfolder", None) or "")
+    name = arguments.pop("adapter_name", None)
+    return {"peft_model_id": folder, "adapter_name": name, "adapter_kwargs": own}
+
+
 def _recorded_name(source: str) -> str:
     """The name by which other tools, such as PEFT, find the model again."""
     if on_hub := re.match("hf://([^/@]+/[^/@]+)", source):
@@ -146,8 +181,8 @@ class _Weights:
     """Opens each file of weights that transformers asks for. All the shards of an index share one
     open model, so that the index decides between shards, and read-ahead goes across them."""
 
-    def __init__(self, mirror: Mirror | None, **options: Any) -> None:
-        self._mirror, self._options = mirror, options
+    def __init__(self, mirrors: list[Mirror], **options: Any) -> None:
+        self._mirrors, self._options = mirrors, options
         self._models: dict[tuple[str, str, str], Opened] = {}
         self._shards: dict[str, tuple[Opened, list[str]]] = {}
         self._has_other_files = False  # than plain local ones
@@ -159,7 +194,7 @@ class _Weights:
             with (
                 _having(shard_opener, self._open_shard),
                 _having(index_listener, self._open_index),
-                _having(other_files, self._mirror.has if self._mirror else lambda path: False),
+                _having(other_files, lambda path: any(each.has(path) for each in self._mirrors)),
             ):
                 yield
         finally:
@@ -188,8 +223,9 @@ class _Weights:
     def _open(self, path: str, framework: str = "pt", device: object = "cpu") -> Opened:
         key = path, framework, str(device)
         if key not in self._models:
-            source = self._mirror.source_of(path) if self._mirror else path
-            source = packed_file(source) or source  # An adapter's base is outside the mirror.
+            found = filter(None, (each.source_of(path) for each in self._mirrors))
+            source = next(found, path)
+            source = packed_file(source) or source  # An adapter's base may be outside the mirrors.
             self._models[key] = Opened(source, framework, device, **self._options)
         return self._models[key]
 

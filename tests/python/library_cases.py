@@ -412,7 +412,7 @@ CASES = [
         draw,
         ("diffusers",),
     ),
-    Case("timm", save_timm, load_timm, on_images, ("timm",), finds_packed_files=False),
+    Case("timm", save_timm, load_timm, on_images, ("timm",)),
     Case(
         "sentence-transformers",
         save_sentence_transformer,

@@ -77,11 +77,21 @@ def test_an_open_file_stays_the_same_when_another_takes_its_name(saved, device):
 
 
 def test_other_frameworks_and_backends_are_counted(saved):
+    def one_at_a_time():
+        with safetensors.safe_open(saved, "pt", backend="pread") as file:
+            return [file.get_tensor(name) for name in file.offset_keys()]
+
     for load in (
         lambda: safetensors.numpy.load_file(saved),
-        lambda: safetensors.torch.load_file(saved, backend="pread"),
+        one_at_a_time,
     ):
         assert like_stock(load).unserved == {"arguments": SIZE}
+
+
+def test_a_file_that_must_not_be_mapped_is_read_by_the_engine(saved, device):
+    counts = like_stock(lambda: safetensors.torch.load_file(saved, device, backend="pread"))
+    assert (counts.served, counts.unserved_calls) == ({"safetensors": SIZE}, {})
+    assert "mapped" not in counts.routes
 
 
 def test_errors_are_those_of_safetensors(saved, device, tmp_path):
@@ -195,7 +205,12 @@ def test_save_file_leaves_to_safetensors_what_that_refuses(path):
     one = torch.ones(4, 4)
     for arguments in (
         ({"a": one, "b": one[1:]}, path),
+        ({"a": one, "b": one}, path),
+        ({"a": torch.nn.Parameter(one), "b": one.view(torch.int32)[3]}, path),
         ({"a": one.T}, path),
+        ({"a": one[:, ::2]}, path),
+        ({"a": one[:, :2], "b": one[:, 2:]}, path),
+        ({"a": one[0].expand(4, 4)}, path),
         ({"a": one.to_sparse()}, path),
         ({"a": one.to(torch.complex128)}, path),
         ({"a": one.to("meta")}, path),
@@ -208,6 +223,9 @@ def test_save_file_leaves_to_safetensors_what_that_refuses(path):
         assert counts.raised
         assert sum(counts.unserved_calls.values()) == 1
     assert not path.exists()
+    with enabled():
+        headrace.torch.save_file({"a": one, "b": one.T}, path)
+    assert headrace.torch.load_file(path).keys() == {"a", "b"}
 
 
 def test_models_are_saved_and_loaded(path, device):

@@ -160,6 +160,34 @@ def test_a_name_is_downloaded_from_the_hub_packed_or_not(
     assert bool(ours.headrace_report.decoded) == is_packed
 
 
+def test_an_adapter_finds_its_base_at_a_url(web, bucket, run, tmp_path):
+    peft = pytest.importorskip("peft")
+    auto, given = make(web.folder / "in" / "base"), {"device": "cpu", "engine": engine()}
+    base = from_pretrained(auto, f"{web.url}/in/", subfolder="base", **given)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    peft.get_peft_model(base, config).save_pretrained(adapter := web.folder / "adapter")
+
+    def name_base(name):
+        edit_json(adapter / "adapter_config.json", lambda c: c.update(base_model_name_or_path=name))
+
+    loaded = [
+        from_pretrained(auto, adapter, **given),
+        from_pretrained(auto, web.folder, subfolder="adapter", **given),
+        from_pretrained(transformers.LlamaForCausalLM, f"{web.url}/adapter/", **given),
+    ]
+    assert {each.name_or_path.rstrip("/") for each in loaded} == {f"{web.url}/in/base"}
+    assert run("pack", web.folder / "in" / "base", f"{bucket.url}/base").returncode == 0
+    name_base(f"{bucket.url}/base")
+    half = from_pretrained(auto, adapter, dtype=torch.float16, adapter_name="own", **given)
+    name_base(f"{web.url}/absent/")
+    with pytest.raises(FileNotFoundError, match=f"{web.url}/absent"):
+        from_pretrained(auto, adapter, **given)
+    name_base(str(web.folder / "in" / "base"))
+    for each in loaded:
+        assert_alike(each, auto.from_pretrained(adapter))
+    assert_alike(half, auto.from_pretrained(adapter, dtype=torch.float16, adapter_name="own"))
+
+
 def test_a_missing_shard_is_named(web):
     make(web.folder, max_shard_size="100KB")
     next(web.folder.glob("model-00002-*")).unlink()

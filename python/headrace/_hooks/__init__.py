@@ -50,12 +50,12 @@ def _set_enabled_by_caller(value: bool) -> None:
 
 def _add_users(count: int) -> None:
     global _users
-    from . import patching, table
+    from .table import PATCHER
 
     with _lock:
         was_enabled = is_enabled()
         _users += count
         if is_enabled() and not was_enabled:
-            patching.install(table.HOOKS)
+            PATCHER.install()
         elif was_enabled and not is_enabled():
-            patching.uninstall()
+            PATCHER.uninstall()

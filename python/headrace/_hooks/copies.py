@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import _native
+from .._frameworks.base import HOST
 from .._frameworks.dtypes import stored_name
 from . import serving
 from .patching import Undo
@@ -42,7 +43,8 @@ def _divert(wrap: Callable[[Any], Any]) -> None:
     is_overridden = torch.overrides.has_torch_function_unary
     for number, serve in enumerate((to, cuda, cpu, copy_)):
         method = getattr(torch._C.TensorBase, serve.__name__)
-        _native.divert_method(number, method, wrap(serve), is_overridden, MIN_BYTES)
+        if not _native.divert_method(number, method, wrap(serve), is_overridden, MIN_BYTES):
+            _native.count_unserved("error", 0)  # this PyTorch defines the method in another way
 
 
 def to(tensor: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -99,7 +101,7 @@ def copy_(
     if reason:
         return _leave(reason, target)
     if (result := _copy(source, target)) is target:
-        serving.adapter_for(-1).mark_changed([target])
+        serving.adapter_for(HOST).mark_changed([target])
     return result
 
 
@@ -133,11 +135,9 @@ def _why_not(tensor: Any) -> str | None:
 
 
 def _has_plain_memory(tensor: Any) -> bool:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        return False
-    if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
-        return False
-    if any(getattr(tensor, "names", ())):
+    from .._frameworks.torch import is_plain  # late, since it imports PyTorch
+
+    if not is_plain(tensor) or tensor._is_zerotensor() or any(getattr(tensor, "names", ())):
         return False
     # FSDP frees a tensor's storage and keeps its shape.
     end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes

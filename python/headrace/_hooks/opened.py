@@ -8,6 +8,7 @@ from typing import Any
 from .. import _native
 from .._arguments import Source
 from .._frameworks.dtypes import can_fill, stored_name
+from .._load import read_with
 from .._progress import Job
 from .._report import Report
 from .._safe_open import safe_open
@@ -47,12 +48,11 @@ class Opened:
     def load_all(self) -> dict[str, Any]:
         """Every tensor, in file order."""
         adapter = self.file._adapter
-        request, tensors = _native.Request(), dict.fromkeys(self.file.offset_keys())
+        request = _native.Request()
         adapter.prepare(request, None)
-        with Job("load", self._source), adapter.on_stream(self._stream) as handle:
-            request.order_after(handle)
-            self.model.load(request, tensors)
-        return {name: adapter.adopt(filled) for name, filled in tensors.items()}
+        with Job("load", self._source):  # `close` logs it
+            tensors = read_with(self.model.load, request, adapter, self._stream)
+        return {name: tensors[name] for name in self.file.offset_keys()}
 
     def read_as(self, name: str, ordinal: int, dtype: Any) -> Any:
         """Reads a tensor to a device, for a caller that goes through a model layer by layer.

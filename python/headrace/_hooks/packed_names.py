@@ -1,16 +1,21 @@
 """Makes a library find "model.safetensors" in a folder that has only "model.safetensors.hrpack".
 
-The modules that look for weights get an `os` of their own. The program's `os` does not change.
+The modules that look for weights get an `os` or a `Path` of their own. The program's do not change.
 """
 
 import contextvars
 import functools
 import os
-from collections.abc import Callable
+import pathlib
+import re
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 from .. import _native
+
+#: Like `rivals_of`, for one library.
+Rivals: TypeAlias = Callable[[str], list[str]]
 
 #: Set by `from_pretrained`. Says whether a path that does not exist stands for a file at a URL.
 other_files: contextvars.ContextVar[Callable[[str], bool] | None] = contextvars.ContextVar(
@@ -35,9 +40,20 @@ def rivals_of(path: str) -> list[str]:
     stem, dot, variant = name.removesuffix(".safetensors").partition(".")
     names = [f"{stem}.safetensors.index{dot}{variant}.json"]
     if other_files.get() is None:  # `from_pretrained`, like `load`, prefers packed files to pickles
-        stem = "pytorch_model" if stem == "model" else stem
+        stem = re.sub("^model(?=(_[0-9]+)?$)", "pytorch_model", stem)  # accelerate numbers models
         names += [f"{stem}{dot}{variant}.bin", f"{stem}.bin.index{dot}{variant}.json"]
     return [os.path.join(folder, name) for name in names]
+
+
+def rivals_in_timm(path: str) -> list[str]:
+    folder, name = os.path.split(path)
+    stems = {name.removesuffix(".safetensors"), "pytorch_model", "open_clip_pytorch_model"}
+    return [os.path.join(folder, stem + end) for stem in stems for end in (".bin", ".pth")]
+
+
+def no_rivals(path: str) -> list[str]:
+    """For a module that looks only for the file that its caller has named."""
+    return []
 
 
 class _ModuleWith(ModuleType):
@@ -48,20 +64,58 @@ class _ModuleWith(ModuleType):
         vars(self).update(replaced, __getattr__=functools.partial(getattr, module))
 
 
-def _or_stands_in(exists: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    def test(path: Any) -> bool:
-        if exists(path):
-            return True
-        if not isinstance(path, str | os.PathLike):
-            return False
-        name, is_other_file = os.fsdecode(path), other_files.get()
-        if name.endswith(".safetensors") and packed_file(name) is not None:
-            return not any(map(exists, rivals_of(name)))
-        return is_other_file is not None and is_other_file(name)
-
-    return test
+def _is_stood_for(path: Any, rivals: Rivals) -> bool:
+    """Whether a path that does not exist is to be taken for a file."""
+    if not isinstance(path, str | os.PathLike):
+        return False
+    name, is_other_file = os.fsdecode(path), other_files.get()
+    if name.endswith(".safetensors") and packed_file(name) is not None:
+        return not any(map(os.path.exists, rivals(name)))
+    return is_other_file is not None and is_other_file(name)
 
 
-def os_with_packed_files(original: ModuleType) -> ModuleType:
-    tests = {name: _or_stands_in(getattr(original.path, name)) for name in ("exists", "isfile")}
+def _as_listed(folder: Any, name: Any, rivals: Rivals) -> Any:
+    """The plain name of a packed file that stands in. Any other name is returned as it is."""
+    if not isinstance(name, str) or not name.endswith(".safetensors" + _native.PACKED_EXTENSION):
+        return name
+    plain = name.removesuffix(_native.PACKED_EXTENSION)
+    path = os.path.join(folder, plain)
+    return plain if not os.path.exists(path) and _is_stood_for(path, rivals) else name
+
+
+def os_with_packed_files(original: ModuleType, rivals: Rivals = rivals_of) -> ModuleType:
+    def or_stood_for(exists: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        return lambda path: exists(path) or _is_stood_for(path, rivals)
+
+    tests = {name: or_stood_for(getattr(original.path, name)) for name in ("exists", "isfile")}
     return _ModuleWith(original, path=_ModuleWith(original.path, **tests))
+
+
+def os_that_lists_packed_files(original: ModuleType) -> ModuleType:
+    """Only for modules that never remove or upload what they list."""
+
+    def listdir(path: Any = os.curdir) -> list[Any]:
+        return [_as_listed(path, name, rivals_of) for name in original.listdir(path)]
+
+    return _ModuleWith(os_with_packed_files(original), listdir=listdir)
+
+
+def path_with_packed_files(original: type, rivals: Rivals = rivals_of) -> type:
+    class TakesAnyPath(type):
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, original)
+
+    class Path(pathlib.PosixPath, metaclass=TakesAnyPath):
+        def exists(self, **options: Any) -> bool:
+            return super().exists(**options) or _is_stood_for(self, rivals)
+
+        def glob(self, pattern: str, **options: Any) -> Iterator[Any]:  # type: ignore[override]
+            yield from super().glob(pattern, **options)
+            for packed in super().glob(f"{pattern}{_native.PACKED_EXTENSION}", **options):
+                if (name := _as_listed(packed.parent, packed.name, rivals)) != packed.name:
+                    yield packed.with_name(name)
+
+        def __reduce__(self) -> Any:
+            return original, (os.fspath(self),)
+
+    return Path

@@ -10,24 +10,57 @@ Undo: TypeAlias = Callable[[], None]
 #: Changes a module. The second argument says that other modules may have imported from it already.
 Hook: TypeAlias = Callable[[ModuleType, bool], Undo | None]
 
-_hooks: Mapping[str, Sequence[Hook]] = {}
-_undos: list[Undo] = []
+
+class Patcher:
+    """Applies a table of hooks, by the name of each module. It is also the import system's finder
+    for the modules that are not loaded yet."""
+
+    def __init__(self, hooks: Mapping[str, Sequence[Hook]]) -> None:
+        self._hooks = hooks
+        self._undos: list[Undo] = []
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+        for name in [name for name in self._hooks if sys.modules.get(name) is not None]:
+            self.apply(name, sys.modules[name], True)
+
+    def uninstall(self) -> None:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+        while self._undos:
+            self._undos.pop()()
+
+    def apply(self, name: str, module: ModuleType, is_in_use: bool) -> None:
+        if self in sys.meta_path:  # another thread may have uninstalled it during an import
+            self._undos.extend(
+                filter(None, (hook(module, is_in_use) for hook in self._hooks[name]))
+            )
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._hooks:
+            return None
+        later = [
+            each
+            for each in sys.meta_path[sys.meta_path.index(self) + 1 :]
+            if hasattr(each, "find_spec")
+        ]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
+        return spec
 
 
-def install(hooks: Mapping[str, Sequence[Hook]]) -> None:
-    global _hooks
-    _hooks = hooks
-    sys.meta_path.insert(0, _finder)
-    for name in [name for name in hooks if sys.modules.get(name) is not None]:
-        _apply(name, sys.modules[name], True)
+def add(attribute: str, value: object, beside: str) -> Hook:
+    """A hook that hides a built-in name in a module, if the module has the attribute `beside`."""
 
+    def hook(module: ModuleType, is_in_use: bool) -> Undo | None:
+        if beside not in vars(module):
+            return None
+        setattr(module, attribute, value)
+        return lambda: delattr(module, attribute)
 
-def uninstall() -> None:
-    global _hooks
-    _hooks = {}
-    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _finder]
-    while _undos:
-        _undos.pop()()
+    return hook
 
 
 def replace(attribute: str, make: Callable[[Any], Any]) -> Hook:
@@ -71,15 +104,11 @@ def _all_namespaces() -> Iterator[dict[str, Any]]:
             yield ModuleType.__getattribute__(module, "__dict__")
 
 
-def _apply(name: str, module: ModuleType, is_in_use: bool) -> None:
-    _undos.extend(filter(None, (hook(module, is_in_use) for hook in _hooks.get(name, ()))))
-
-
 class _Loader:
     """Runs a module by its own loader, and then applies the module's hooks."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+    def __init__(self, loader: Any, patcher: Patcher) -> None:
+        self._loader, self._patcher = loader, patcher
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -88,20 +117,4 @@ class _Loader:
         name = module.__spec__.name
         module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        _apply(name, module, False)
-
-
-class _Finder:
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in _hooks:
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
-        return spec
-
-
-_finder = _Finder()
+        self._patcher.apply(name, module, False)

@@ -120,8 +120,9 @@ class _EngineFile(safe_open):
 class _PlainFile(safe_open):
     """A file that the safetensors package has opened.
 
-    The engine reads the tensors that go to a GPU. The others come from the package, usually as
-    views of its lazy mapping, and the engine verifies them if the file has checksums.
+    The engine reads the tensors that go to a GPU, and a whole file that must not be mapped. The
+    others come from the package, usually as views of its lazy mapping, and the engine verifies
+    them if the file has checksums.
     """
 
     def open(
@@ -131,25 +132,29 @@ class _PlainFile(safe_open):
         self._ordinal = _ordinal_to_serve(device) if framework in _PYTORCH else None
         self._maps = self._ordinal is not None and backend == "mmap"
         # The engine opens the file now, since another file may take its name later.
-        self._for_gpu: Opened | None = None
-        self._reason = "arguments" if self._ordinal in (None, HOST) else "small"
+        self._by_engine: Opened | None = None
+        is_left = self._ordinal is None or (self._ordinal == HOST and self._maps)
+        self._reason = "arguments" if is_left else "small"
         if self._reason == "small" and serving.is_worth_starting(os.path.getsize(path)):
             self._reason = "error"
             with contextlib.suppress(Error):
-                self._for_gpu = Opened(path, "pt", self._ordinal)
+                self._by_engine = Opened(
+                    path, "pt", "cpu" if self._ordinal == HOST else self._ordinal
+                )
+                self._reason = "arguments"  # for the calls that the engine does not try
         self._with_checksums: Opened | None = None
         self._verifier: _native.LazyVerifier | None = None
         if any(key.startswith(_OWN_KEY_PREFIX) for key in stock.metadata() or ()):
             adapter = "pt" if framework in _PYTORCH else "np"
-            self._with_checksums = self._for_gpu or Opened(path, adapter, "cpu")
+            self._with_checksums = self._by_engine or Opened(path, adapter, "cpu")
             self._verifier = self._with_checksums.make_verifier()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stock.__exit__(*exception)
-        if (opened := self._for_gpu or self._with_checksums) is not None:
+        if (opened := self._by_engine or self._with_checksums) is not None:
             opened.close()
-        self._for_gpu = self._with_checksums = self._verifier = None
+        self._by_engine = self._with_checksums = self._verifier = None
 
     def keys(self) -> Any:
         return self._stock.keys()
@@ -162,8 +167,8 @@ class _PlainFile(safe_open):
         return (self._with_checksums.file if self._with_checksums else self._stock).metadata()
 
     def get_tensor(self, name: str) -> Any:
-        if self._for_gpu is not None:
-            tensor = self._read_to_gpu(self._for_gpu.file.get_tensor, name)
+        if self._by_engine is not None and self._ordinal != HOST:
+            tensor = self._read_by_engine(self._by_engine.file.get_tensor, name)
             if tensor is not None:
                 return tensor
         tensor = self._stock.get_tensor(name)
@@ -172,8 +177,8 @@ class _PlainFile(safe_open):
         return self._count(tensor, self._ordinal == HOST)
 
     def get_tensors(self) -> Any:
-        if self._for_gpu is not None:
-            tensors = self._read_to_gpu(self._for_gpu.load_all)
+        if self._by_engine is not None:
+            tensors = self._read_by_engine(self._by_engine.load_all)
             if tensors is not None:
                 return tensors
         if self._verifier is not None:
@@ -196,7 +201,7 @@ class _PlainFile(safe_open):
 
         return Slice(stored, read)
 
-    def _read_to_gpu(self, read: Callable[..., Any], *arguments: Any) -> Any:
+    def _read_by_engine(self, read: Callable[..., Any], *arguments: Any) -> Any:
         """None if the package must do the read."""
         self._reason = "traced" if serving.is_traced() else "error"
         return (

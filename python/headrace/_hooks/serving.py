@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _frameworks, _native
 from .._errors import ChecksumError, Error
+from .._frameworks.base import HOST
 from .._report import Report
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def is_traced() -> bool:
 @functools.cache
 def adapter_for(ordinal: int) -> "Torch":
     """The adapter is imported late, since a hook may be installed while it is being imported."""
-    return _frameworks.named("pt")("cpu" if ordinal < 0 else ordinal)  # type: ignore[return-value]
+    return _frameworks.named("pt")("cpu" if ordinal == HOST else ordinal)  # type: ignore[return-value]
 
 
 def converts_like_torch(source: Any, target: Any) -> bool:

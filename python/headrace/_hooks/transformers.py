@@ -1,15 +1,19 @@
 """Hooks in transformers. Its `from_pretrained` works without them, through the other hooks."""
 
+import contextlib
 import contextvars
 import functools
+import os
+import pathlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import _native
+from .._errors import ChecksumError
 from .._frameworks.base import HOST
-from .packed_names import rivals_of
-from .safe_open import Slice
+from .packed_names import packed_file, rivals_of
+from .safe_open import Slice, safe_open, shard_opener
 
 #: Where this is set, it gets each shard index's path, shard paths and weight map.
 index_listener: contextvars.ContextVar[
@@ -38,6 +42,42 @@ def hook_materialize(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(tensor, device, dtype, *more, **options)
 
     return materialize
+
+
+class _UnreadFile:
+    """Stands for an open safetensors file, and then for its bytes."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def read(self) -> "_UnreadFile":
+        return self
+
+
+def open_for_load_bytes(file: Any, mode: str = "r", *more: Any, **options: Any) -> Any:
+    """With `disable_mmap`, transformers gives `open(file, "rb").read()` to safetensors' `load`."""
+    path = os.fsdecode(file) if isinstance(file, str | os.PathLike) else ""
+    if mode == "rb" and path.endswith(".safetensors"):
+        return contextlib.nullcontext(_UnreadFile(path))
+    return open(file, mode, *more, **options)
+
+
+def hook_load_bytes(original: Callable[[bytes], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(original)
+    def load(data: Any) -> Any:
+        if not isinstance(data, _UnreadFile):
+            return original(data)
+        try:
+            file: Any = safe_open(data.path, "pt", backend="pread")
+        except Exception as error:
+            if isinstance(error, ChecksumError) or shard_opener.get() or packed_file(data.path):
+                raise
+        else:
+            with file:
+                return file.get_tensors()
+        return original(pathlib.Path(data.path).read_bytes())  # which raises the usual error
+
+    return load
 
 
 def hook_shard_files(original: Callable[..., Any]) -> Callable[..., Any]:
