@@ -31,6 +31,7 @@ from ._hooks import disable, enable
 from ._iterate import iter_tensors
 from ._load import Tensors, load
 from ._load_into import load_into
+from ._module.emptied import watch_to_empty as _watch_to_empty
 from ._pending import Save
 from ._report import Report
 from ._safe_open import safe_open
@@ -79,6 +80,7 @@ __all__ = [
 ]
 
 __version__: str = _native.version()
+_watch_to_empty()
 
 if TYPE_CHECKING:
     from . import dcp as dcp

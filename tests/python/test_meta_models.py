@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import pickle
 
 import accelerate
 import pytest
@@ -86,7 +87,7 @@ def test_they_come_back_if_the_model_had_weights_before(path, load, kind):
     for weights, buffers in ((0, 7), (None, 7), (None, None)):
         if weights is None and kind != "rotary":
             continue  # only a sorted table shows that it is stale beside plausible weights
-        model = MODELS[kind]().to_empty(device="cpu")
+        model = unseen_to_empty(MODELS[kind](), device="cpu")
         for tensors, junk in ((model.parameters(), weights), (model.buffers(), buffers)):
             for each in tensors:
                 each.data.normal_() if junk is None else each.data.fill_(junk)
@@ -247,13 +248,17 @@ WAYS = {
     "load_model": headrace.torch.load_model,
     "restore": restore,
 }
-HISTORIES = pytest.mark.parametrize("history", ["plain", "copied", "inference"])
+HISTORIES = pytest.mark.parametrize("history", ["unseen", "copied", "inference"])
+
+
+unseen_to_empty = nn.Module.to_empty.__wrapped__
 
 
 def emptied(make, device, history, weights, buffers):
-    """A module from to_empty(), whose memory held what the two functions fill it with."""
+    """A module from to_empty(), whose memory held what the two functions fill it with. The call
+    is not recorded, as if it had come before `import headrace`."""
     with torch.inference_mode(history == "inference"):
-        model = on_meta(make).to_empty(device=device)
+        model = unseen_to_empty(on_meta(make), device=device)
         for fill, tensors in ((weights, model.parameters()), (buffers, model.buffers())):
             for tensor in tensors:
                 fill(tensor.data)
@@ -300,6 +305,83 @@ def test_lost_buffers_are_named_however_the_module_is_passed(path, way, history,
     assert_alike(model, wanted, "cpu")
 
 
+def plausible(model):
+    """After to_empty(), with memory that held another model of the same kind."""
+    for each in (*model.to_empty(device="cpu").parameters(), *model.buffers()):
+        each.data.copy_(torch.linspace(1, 0.5, each.numel()).view_as(each))
+    return model
+
+
+LATER_STEPS = {
+    "none": lambda model: model,
+    "cast": lambda model: model.double().float(),
+    "copied": lambda model: copy.deepcopy(model),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("had_weights", [False, True])
+def test_a_lost_buffer_is_named_whatever_its_memory_holds(path, way, had_weights):
+    wanted = saved_from(Table, path)
+    for later in LATER_STEPS.values():
+        model = later(plausible(Table() if had_weights else on_meta(Table)))
+        with pytest.raises(headrace.MismatchError, match="buffers 'table' have no values"):
+            WAYS[way](model, path)
+        model.table = wanted.table.clone()
+        WAYS[way](model, path)
+        assert_alike(model, wanted, "cpu")
+
+
+@pytest.mark.parametrize("way", ["load_into", "state_dict", "load_model", "restore"])
+def test_a_lost_buffer_is_computed_whatever_its_memory_holds(path, way):
+    wanted, model = saved_from(MODELS["rotary"], path), plausible(MODELS["rotary"]())
+    with pytest.warns(UserWarning, match="inv_freq.*uninitialized"):
+        WAYS[way](model, path)
+    assert_alike(model, wanted, "cpu")
+
+
+@pytest.mark.parametrize("later", LATER_STEPS.values(), ids=LATER_STEPS)
+def test_a_buffer_that_was_set_after_to_empty_is_kept(path, later):
+    wanted = saved_from(Table, path)
+    for fill in (
+        lambda model: model.table.copy_(wanted.table),
+        lambda model: setattr(model, "table", wanted.table.clone()),
+        lambda model: setattr(model.table, "data", wanted.table.clone()),
+        lambda model: model._buffers.update(table=wanted.table.clone()),
+    ):
+        fill(model := plausible(on_meta(Table)))
+        headrace.load_into(model := later(model), path)
+        assert_alike(model, wanted, "cpu")
+
+
+def test_a_lost_buffer_is_named_in_inference_mode(path, monkeypatch):
+    wanted = saved_from(Table, path)
+    with torch.inference_mode():
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "empty_like", lambda each, device: torch.rand(each.shape))
+            model = on_meta(Table).to_empty(device="cpu")
+        with pytest.raises(headrace.MismatchError, match="buffers 'table' have no values"):
+            headrace.load_into(model, path)
+        model.table.copy_(wanted.table)
+        headrace.load_into(model, path)
+    assert_alike(model, wanted, "cpu")
+
+
+def test_a_module_that_is_pickled_after_to_empty_needs_no_headrace():
+    model = on_meta(Table).to_empty(device="cpu")
+    assert b"headrace._module" not in pickle.dumps(model)
+
+
+def test_to_empty_is_recorded_if_pytorch_is_imported_later(python):
+    script = """
+import headrace, torch
+model = torch.nn.Module()
+model.register_buffer("table", torch.ones(2), persistent=False)
+print(headrace._module.emptied.unset_buffers(model.to_empty(device="cpu")))
+"""
+    assert python(script) == "['table']"
+
+
 def random_bits(tensor):
     tensor.copy_(torch.tensor([6e-4, 7e31, 3e-18, -5e-8]).repeat(2))
 
@@ -312,12 +394,12 @@ def test_other_garbage_is_recognized(path, dtype):
     saved_from(make, path)
     junk = random_bits if dtype == torch.float32 else pointers
     with pytest.raises(headrace.MismatchError, match="'table'"):
-        headrace.load_into(emptied(make, "cpu", "plain", torch.Tensor.zero_, junk), path)
+        headrace.load_into(emptied(make, "cpu", "unseen", torch.Tensor.zero_, junk), path)
 
 
 def test_an_empty_module_is_found_inside_an_ordinary_one(path):
     saved_from(Table, path)
-    student = emptied(Table, "cpu", "plain", pointers, pointers)
+    student = emptied(Table, "cpu", "unseen", pointers, pointers)
     both = nn.ModuleDict({"teacher": nn.Linear(99, 99), "student": student})
     with pytest.raises(headrace.MismatchError, match="'table'"):
         headrace.load_into(both.student.state_dict(), path)
@@ -353,7 +435,7 @@ def test_ordinary_modules_raise_no_alarm(path, way):
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_repaired_models_own_buffers_survive_in_its_copies(path):
     saved_from(MODELS["rotary"], path)
-    model = emptied(MODELS["rotary"], "cpu", "plain", torch.Tensor.zero_, torch.Tensor.zero_)
+    model = emptied(MODELS["rotary"], "cpu", "unseen", torch.Tensor.zero_, torch.Tensor.zero_)
     with pytest.warns(UserWarning, match="uninitialized"):
         headrace.load_into(model, path)
     model.model.rotary_emb.inv_freq = own = torch.rand(8)

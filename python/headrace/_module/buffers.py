@@ -14,6 +14,7 @@ from torch import nn
 
 from .._errors import MismatchError
 from .._frameworks.torch import is_plain
+from .emptied import unset_buffers
 from .evidence import (
     Weights,
     decays_to_zero,
@@ -35,6 +36,7 @@ class Buffer(NamedTuple):
     owner: nn.Module
     key: str  #: In its owner.
     tensor: torch.Tensor
+    is_unset: bool  #: Whether `to_empty()` is known to have left it without values.
 
 
 def is_transformers_model(module: nn.Module) -> bool:
@@ -63,7 +65,9 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
 
     def is_suspect(buffer: Buffer) -> bool:
         tensor = buffer.tensor
-        if tensor.is_meta or (is_empty and is_unwritten(tensor)) or holds_garbage(tensor):
+        if tensor.is_meta or buffer.is_unset:
+            return True
+        if (is_empty and is_unwritten(tensor)) or holds_garbage(tensor):
             return True
         # `to_empty()` on weights that had memory keeps their counts of writes.
         if is_unwritten(tensor) and weights.are_mostly_blank:
@@ -71,8 +75,9 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
         is_doubtful = is_empty and (has_no_history(tensor) or is_constant(tensor))
         return is_doubtful and not was_initialized(buffer)
 
-    def lacks_values(tensor: torch.Tensor) -> bool:
-        if tensor.is_meta:
+    def lacks_values(buffer: Buffer) -> bool:
+        tensor = buffer.tensor
+        if tensor.is_meta or buffer.is_unset:
             return True
         if not (is_empty and (is_unwritten(tensor) or has_no_history(tensor))):
             return False
@@ -94,29 +99,31 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
     ]
     values = _compute(model, suspects + unordered) if suspects or unordered else {}
     suspects += [e for e in unordered if e.name in values and not is_unordered(values[e.name])]
-    lacking = [
-        each.name for each in buffers if each.name not in values and lacks_values(each.tensor)
-    ]
+    lacking = [each.name for each in buffers if each.name not in values and lacks_values(each)]
     if lacking:
         listed = ", ".join(map(repr, lacking[:8])) + (" and more" if len(lacking) > 8 else "")
         raise MismatchError(
             f"the buffers {listed} have no values, and no file fills them, as they are not "
-            "persistent; set them before the load, in place if they have memory, or build the "
-            "module with accelerate.init_empty_weights(), which keeps its buffers"
+            "persistent; before the load, assign them or write them in place (not through .data), "
+            "or build the module with accelerate.init_empty_weights(), which keeps its buffers"
         )
     return [
         (each, values[each.name])
         for each in suspects
         if each.name in values
-        and not _holds(each.tensor, values[each.name], exactly=not was_initialized(each))
+        and (
+            each.is_unset
+            or not _holds(each.tensor, values[each.name], exactly=not was_initialized(each))
+        )
     ]
 
 
 def _non_persistent(model: nn.Module) -> Iterator[Buffer]:
     for prefix, owner in model.named_modules():
+        unset = unset_buffers(owner)
         for key, tensor in owner._buffers.items():
             if key in owner._non_persistent_buffers_set and tensor is not None and is_plain(tensor):
-                yield Buffer(f"{prefix}.{key}" if prefix else key, owner, key, tensor)
+                yield Buffer(f"{prefix}.{key}" if prefix else key, owner, key, tensor, key in unset)
 
 
 def _holds(tensor: torch.Tensor, value: torch.Tensor, exactly: bool) -> bool:

@@ -1,7 +1,8 @@
 """Evidence that a tensor or a module holds uninitialized memory, as after `to_empty()`.
 
-PyTorch does not record this. There are two kinds of evidence, and neither is proof: the count of
-in-place writes that PyTorch keeps for each tensor, and a sample of the tensor's values.
+It stands in for the record of emptied.py, which lacks a call made before Headrace was imported.
+There are two kinds of evidence, and neither is proof: the count of in-place writes that PyTorch
+keeps for each tensor, and a sample of the tensor's values.
 """
 
 import functools
@@ -65,7 +66,7 @@ def is_blank(tensor: torch.Tensor) -> bool:
     """Whether a tensor looks like new memory, which holds zeros, or like reused memory."""
     if not tensor.numel():
         return False
-    sample = _sample(tensor)
+    sample = sample_of(tensor)
     highest_byte = int(sample.view(torch.uint8).max())
     if sample.dtype == torch.bool:
         return highest_byte != 1
@@ -81,7 +82,7 @@ def is_blank(tensor: torch.Tensor) -> bool:
 
 
 def is_constant(tensor: torch.Tensor) -> bool:
-    sample = _sample(tensor)
+    sample = sample_of(tensor)
     return bool((sample == sample[:1]).all())
 
 
@@ -92,7 +93,7 @@ def is_unordered(tensor: torch.Tensor) -> bool:
     """
     if tensor.ndim != 1 or len(tensor) < 3 or tensor.is_meta or not tensor.is_floating_point():
         return False
-    sample = _sample(tensor).double()
+    sample = sample_of(tensor).double()
     steps = sample.diff()
     return bool(sample.any() and (steps > 0).any() == (steps < 0).any())
 
@@ -125,7 +126,7 @@ class Weights:
         return sum(vote for _, vote in votes) > 0 or sum(size * vote for size, vote in votes) > 0
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
+def sample_of(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's first elements, on the host."""
     tensor = tensor.detach()
     while tensor.ndim > 1 and tensor.numel() > _SAMPLE:
@@ -135,7 +136,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 
 def _magnitudes(tensor: torch.Tensor) -> torch.Tensor:
     """Those of a sample's floating-point numbers, but for zeros."""
-    sample = _sample(tensor)
+    sample = sample_of(tensor)
     sample = torch.view_as_real(sample) if sample.is_complex() else sample
     is_float = sample.dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16)
     return sample[sample != 0].double().abs() if is_float else torch.empty(0, device="cpu")

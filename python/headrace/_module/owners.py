@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from .._frameworks.torch import is_plain, storage_of
+from .emptied import modules_with_unset_buffers
 from .evidence import is_uninitialized, local_part, may_be_uninitialized
 
 _checked: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -30,13 +31,15 @@ def uninitialized_owners(targets: Iterable[Any], known: Iterable[nn.Module]) -> 
     the previous one counts as checked, and later calls leave it out.
     """
     tensors = [each for each in targets if isinstance(each, torch.Tensor)]
+    known = list(known)
+    if emptied := modules_with_unset_buffers():
+        given = _storages(tensors).keys() - _owned_by(known).keys()
+        yield from (each for each in emptied if not given.isdisjoint(_owned_by([each])))
     suspects = [each for each in tensors if _may_be_empty_weight(each)]
     # Ordinary modules have vectors that were never written in place, such as a norm's ones.
     if not suspects or (max(map(torch.Tensor.dim, suspects)) < 2 <= max(t.ndim for t in tensors)):
         return
-    owned = _storages(
-        each for module in known for each in (*module.parameters(), *module.buffers())
-    )
+    owned = _owned_by(known)
     wanted = {k: v for k, v in _storages(suspects).items() if k not in owned and v not in _checked}
     if not wanted:
         return
@@ -73,6 +76,10 @@ def _users_of_unshared() -> int:
 def _storages(tensors: Iterable[torch.Tensor]) -> dict[object, torch.UntypedStorage]:
     plain = (each for each in map(local_part, tensors) if is_plain(each) and not each.is_meta)
     return {storage_of(each): each.untyped_storage() for each in plain if each.numel()}
+
+
+def _owned_by(modules: Iterable[nn.Module]) -> dict[object, torch.UntypedStorage]:
+    return _storages(each for one in modules for each in (*one.parameters(), *one.buffers()))
 
 
 def _holders_of(storages: dict[object, Any]) -> tuple[dict[int, nn.Module], list[nn.Module]]:
