@@ -6,16 +6,10 @@ import functools
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
-import headrace
-
 from .. import ceilings, page_cache
-from ..loaders import GPU
 from ..models import Model
 from ..tables import table
 from ..trial import describe_node, fresh_process, take_turns
@@ -30,6 +24,8 @@ class Case:
     model: str = "llama"
     #: The runs of one trial, each in a new process. See STAGES.
     stages: tuple[str, ...] = ("cached",)
+    #: Runs in place of `program` with `enable()`, for a call of Headrace's own.
+    own: Program | None = None
 
 
 #: What happens to the files before a run.
@@ -43,6 +39,10 @@ CASES = {
     "to": Case(programs.load_file_then_to),
     "load_state_dict": Case(programs.load_state_dict),
     "transformers": Case(programs.transformers_with_device_map),
+    "from_pretrained": Case(
+        programs.transformers_with_device_map, own=programs.headrace_from_pretrained
+    ),
+    "save_file": Case(programs.save_file),
     "diffusers": Case(programs.diffusers_then_to, "flux"),
     "torch.load": Case(programs.torch_load, "llama.pt"),
     "torch.load mmap": Case(programs.torch_load_mapped, "llama.pt"),
@@ -65,23 +65,8 @@ SLOW_IMPORTS = (
     "headrace",
     "safetensors.torch",
     "transformers.models.llama.modeling_llama",
-    "diffusers.models.transformers.transformer_flux",
 )
-
-
-def seconds_of(program: Program, model: Model, is_enabled: bool) -> float:
-    if is_enabled:
-        headrace.enable()
-    torch.zeros(1, device=GPU)
-    run = program(model)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    tensors = run()
-    torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
-    if program is not programs.training_steps:
-        model.check(tensors)
-    return seconds
+DIFFUSERS_IMPORT = "diffusers.models.transformers.transformer_flux"
 
 
 def trial(
@@ -89,15 +74,16 @@ def trial(
 ) -> float:
     prepare(model.files)
     with fresh_process() as process:
-        return process.submit(seconds_of, program, model, is_enabled).result()
+        return process.submit(programs.seconds_of, program, model, is_enabled).result()
 
 
 def measure(name: str, case: Case, model: Model, repeats: int) -> list[list[str]]:
+    ways = {"stock": (case.program, False), "enabled": (case.own or case.program, not case.own)}
     trials: dict[str, Callable[[], float]] = {
         f"{name}, {stage}, {way}": functools.partial(
-            trial, STAGES[stage], case.program, model, is_enabled
+            trial, STAGES[stage], program, model, is_enabled
         )
-        for way, is_enabled in (("stock", False), ("enabled", True))
+        for way, (program, is_enabled) in ways.items()
         for stage in case.stages
     }
     if name == "load_file":
@@ -141,7 +127,8 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or importing diffusers would start CUDA
-    with fresh_process(*SLOW_IMPORTS) as process:
+    needs_diffusers = any("diffusers" in name for name in arguments.cases)
+    with fresh_process(*SLOW_IMPORTS, *[DIFFUSERS_IMPORT] * needs_diffusers) as process:
         print(process.submit(describe_node).result(), end="\n\n")
     rows = []
     with tempfile.TemporaryDirectory(dir=arguments.folder, prefix="headrace-bench-") as folder:

@@ -1,6 +1,7 @@
 """The programs. Each function prepares one, and returns the part that is timed."""
 
 import os
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -13,8 +14,25 @@ from ..loaders import GPU
 from ..models import Model
 
 Tensors: TypeAlias = Mapping[str, Any]
-Run: TypeAlias = Callable[[], Tensors]
+#: Returns the tensors to check, or a function that fetches them once the time has been taken.
+Run: TypeAlias = Callable[[], Tensors | Callable[[], Tensors]]
 Program: TypeAlias = Callable[[Model], Run]
+
+
+def seconds_of(program: Program, model: Model, is_enabled: bool) -> float:
+    """Runs in a new process, which cannot import a function of `__main__`."""
+    if is_enabled:
+        headrace.enable()
+    torch.zeros(1, device=GPU)
+    run = program(model)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    tensors = run()
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
+    if program is not training_steps:
+        model.check(tensors() if callable(tensors) else tensors)
+    return seconds
 
 
 def _load_files(model: Model, device: str = "cpu") -> dict[str, Any]:
@@ -53,13 +71,24 @@ def load_state_dict(model: Model) -> Run:
 
 
 def transformers_with_device_map(model: Model) -> Run:
+    return _transformers_by(
+        lambda kind, folder: kind.from_pretrained(folder, device_map=GPU), model
+    )
+
+
+def headrace_from_pretrained(model: Model) -> Run:
+    load = headrace.transformers.from_pretrained
+    return _transformers_by(lambda kind, folder: load(kind, folder, device=GPU), model)
+
+
+def _transformers_by(load: Callable[[Any, str], Any], model: Model) -> Run:
     import transformers
 
     transformers.logging.disable_progress_bar()
     folder = os.path.dirname(model.files[0])
 
     def run() -> Tensors:
-        loaded = transformers.LlamaForCausalLM.from_pretrained(folder, device_map=GPU)
+        loaded = load(transformers.LlamaForCausalLM, folder)
         return {name: each.detach() for name, each in loaded.named_parameters()}
 
     return run
@@ -112,3 +141,21 @@ def training_steps(model: Model) -> Run:
 def to_cpu(model: Model) -> Run:
     tensors = headrace.load(model.files, GPU, engine=headrace.Engine())
     return lambda: {name: each.cpu() for name, each in tensors.items()}
+
+
+def save_file(model: Model) -> Run:
+    """From the GPU. safetensors returns while the file is still in the page cache, and Headrace
+    when it is on the drive."""
+    tensors = headrace.load(model.files, GPU, engine=headrace.Engine())
+    path = os.path.join(os.path.dirname(model.files[0]), os.pardir, "saved.safetensors")
+
+    def read_back() -> Tensors:
+        saved = headrace.load(path, GPU)
+        os.remove(path)
+        return saved
+
+    def run() -> Callable[[], Tensors]:
+        safetensors.torch.save_file(dict(tensors), path)
+        return read_back
+
+    return run
