@@ -27,9 +27,6 @@ export SKBUILD_CMAKE_DEFINE := HEADRACE_WERROR=ON
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING
 STRICT := -DHEADRACE_TESTS=ON -DHEADRACE_WERROR=ON
 SANITIZED := -DHEADRACE_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1'
-# The C++ tests do not lie among Python's packages, so they are told where nvCOMP is.
-WITH_NVCOMP := TESTS_NEED_NVCOMP=1 LD_LIBRARY_PATH="$$(realpath \
-  .venv/lib/python3*/site-packages/nvidia/libnvcomp/lib64)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 
 .PHONY: build demo test test-gpu test-vllm sanitize fuzz wheel lint format bench packages test-packages \
   test-build test-installs package servers
@@ -44,7 +41,7 @@ demo: build
 
 test: test-build package servers
 	scripts/fetch-program $(BIN) promtool promtool prometheus
-	$(WITH_NVCOMP) ctest --test-dir build/release --output-on-failure --verbose
+	ctest --test-dir build/release --output-on-failure --verbose
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
 	$(MAKE) test-installs
 
@@ -55,7 +52,7 @@ wheel: .venv/wheel
 	scripts/build-wheel $(BIN)/python dist
 
 test-gpu: test-build package servers
-	$(WITH_NVCOMP) scripts/test-gpu build/release/tests/headrace_tests $(BIN)/python
+	scripts/test-gpu build/release/tests/headrace_tests $(BIN)/python
 
 # vLLM pins its own PyTorch.
 test-vllm: test-packages
@@ -109,6 +106,7 @@ bench: test-build package servers
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.remote
 	$(BIN)/python -m benchmarks.packing
+	$(BIN)/python -m benchmarks.gpu_codec
 	$(BIN)/python -m benchmarks.feeding
 	@scripts/install-packages fio
 	$(BIN)/python -m benchmarks.tools
@@ -116,7 +114,7 @@ bench: test-build package servers
 packages:
 	@scripts/install-packages g++ cmake ninja-build ccache liburing-dev libisal-dev libfmt-dev \
 	  nlohmann-json3-dev libcli11-dev libhwloc-dev libcurl4-openssl-dev libpugixml-dev libssl-dev \
-	  libzstd-dev liblz4-dev
+	  libzstd-dev liblz4-dev libhwy-dev
 
 test-packages: packages
 	@scripts/install-packages libgtest-dev libgmock-dev python3-dev python3-venv ca-certificates \

@@ -186,6 +186,11 @@ Json describe_survey(const BenchResult& result) {
         {"bottleneck", each.is_hop_bound ? Json(each.slowest_hop) : Json()},
         {"predicted_seconds", each.model_seconds ? Json(*each.model_seconds) : Json()}};
   }
+  Json packed{{"ratio", survey.decoder.ratio},
+              {"decoder", survey.decoder.is_on_gpu ? "gpu" : "cpu"},
+              {"max_load_rate", survey.decoder.packed_rate}};
+  for (const auto& [job, rate, seconds] : survey.packed)
+    packed[job] = {{"rate", rate}, {"predicted_seconds", seconds ? Json(*seconds) : Json()}};
   Json knees = Json::array();
   for (const tools::bench::Knee& knee : survey.knees) {
     knees.emplace_back(describe_measurement(knee.at))["reached"] = knee.is_reached;
@@ -195,6 +200,7 @@ Json describe_survey(const BenchResult& result) {
           {"scratch_bytes", survey.file_size},
           {"model_bytes", result.model ? Json(result.model->bytes) : Json()},
           {"jobs", jobs},
+          {"packed", packed},
           {"ceilings", ceilings},
           {"knees", knees},
           {"tuning", survey.tuning},
@@ -232,6 +238,12 @@ std::vector<std::string> bench_summary(const BenchResult& result) {
                           "the options, the cores, or "
                           "the cost of fresh memory and blocks.",
                           display_name(each.job)));
+  }
+  for (const auto& [job, rate, seconds] : survey.packed) {
+    lines.push_back(fmt::format(
+        "A {} of packed BF16 weights, decoded by the {}, would run at {} GB/s{}.",
+        display_name(job), survey.decoder.is_on_gpu ? "GPU" : "CPU", format_gb_per_second(rate),
+        seconds ? ", and take " + format_time(*seconds) : ""));
   }
   for (const auto& [subject, why] : survey.unavailable) {
     lines.push_back(fmt::format("Left out, '{}': {}", subject, why));

@@ -30,7 +30,7 @@ struct BenchArguments {
 };
 
 struct PackArguments {
-  std::string codec = "zstd";
+  std::string codec = "ans";
   bool estimate = false;
   std::string storage_rate = "3GB/s";
 };

@@ -30,9 +30,10 @@ void print_repacked(const Arguments& arguments, const char* done,
 
 void run_estimate(const Arguments& arguments, Codec codec) {
   const double storage_rate = rate_from(arguments.pack.storage_rate, "--storage-rate");
+  const DeviceId device = device_from(arguments);
   const auto estimate = with_progress("Sampling", [&](const CopyProgress& progress) {
-    return tools::copy::estimate_packing(Location::parse(arguments.path), codec, storage_rate,
-                                         progress);
+    return tools::copy::estimate_packing(Location::parse(arguments.path), codec, device,
+                                         storage_rate, progress);
   });
   if (arguments.json) {
     return print_json({{"pays", estimate.pays},
@@ -44,15 +45,21 @@ void run_estimate(const Arguments& arguments, Codec codec) {
                        {"load_rate", estimate.load_rate},
                        {"pack_rate", estimate.pack_rate},
                        {"decode_rate", estimate.decode_rate},
-                       {"threads", estimate.threads}});
+                       {"threads", estimate.threads},
+                       {"device", to_string(device)},
+                       {"decoder", estimate.decodes_on_gpu ? "gpu" : "cpu"},
+                       {"max_load_rate", estimate.max_load_rate}});
   }
   fmt::print("{}: from storage of {}, the packed model would load at {}\n",
              bold(estimate.pays ? "Packing pays" : "Packing does not pay"),
              format_rate(storage_rate), format_rate(estimate.load_rate));
   fmt::print("  With {}, {} would take {:.3f} of its size, judged by {} of it\n", to_string(codec),
              format_bytes(estimate.bytes), estimate.ratio, format_bytes(estimate.sampled_bytes));
-  fmt::print("  One core packs {} and decodes {}; a load decodes on {}\n",
-             format_rate(estimate.pack_rate), format_rate(estimate.decode_rate), estimate.threads);
+  fmt::print("  From host memory to {}, decoded by {}, it loads at {}\n", to_string(device),
+             estimate.decodes_on_gpu ? "the GPU" : fmt::format("{} threads", estimate.threads),
+             format_rate(estimate.max_load_rate));
+  fmt::print("  One core packs {} and decodes {}\n", format_rate(estimate.pack_rate),
+             format_rate(estimate.decode_rate));
 }
 
 }  // namespace

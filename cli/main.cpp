@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "codec/gdeflate.hpp"
 #include "commands.hpp"
 #include "headrace/headrace.hpp"
 #include "node/memory.hpp"
@@ -124,16 +125,22 @@ void add_pack_commands(CLI::App& app, Arguments& arguments) {
       *add_command(app, arguments, "pack", "Compress a model, so that it loads faster", run_pack);
   pack.add_option("SOURCE", arguments.path, "A safetensors file, an index or a folder")->required();
   auto* out = pack.add_option("OUT", arguments.destination, "A path or an s3:// URL");
-  pack.add_option("--codec", specific.codec, "zstd (the default), lz4 or gdeflate");
+  pack.add_option("--codec", specific.codec, "ans (the default), zstd or lz4");
   auto* estimate =
       pack.add_flag("--estimate", specific.estimate, "Write nothing, and say whether packing pays")
           ->excludes(out);
   pack.add_option("--storage-rate", specific.storage_rate, "For the estimate (default: 3GB/s)")
       ->needs(estimate);
+  pack.add_option("--device", arguments.device, "For the estimate: auto, cpu or cuda:N")
+      ->needs(estimate);
   CLI::App& unpack =
       *add_command(app, arguments, "unpack", "Give back the files that were packed", run_unpack);
   unpack.add_option("PACKED", arguments.path, "A packed file, an index or a folder")->required();
   unpack.add_option("OUT", arguments.destination, "A path or an s3:// URL")->required();
+  for (CLI::App* each : {&pack, &unpack}) {
+    each->add_flag_callback("--trust-gdeflate", codec::trust_gdeflate,
+                            "Read gdeflate files, whose decoder is not safe on crafted ones");
+  }
 }
 
 void add_commands(CLI::App& app, Arguments& arguments) {

@@ -24,6 +24,8 @@ if(HEADRACE_HAS_CUDA)
   set(CMAKE_CUDA_RUNTIME_LIBRARY None)
   # CMake before 3.25.2 does not know that nvcc has C++20.
   string(APPEND CMAKE_CUDA_FLAGS " -std=c++20")
+  # Kernels call the constexpr functions that they share with the CPU.
+  string(APPEND CMAKE_CUDA_FLAGS " --expt-relaxed-constexpr")
   set(CMAKE_CUDA_STANDARD_DEFAULT "")
 else()
   message(STATUS "Headrace is being built without CUDA: it will load into host memory only")

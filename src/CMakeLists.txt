@@ -23,7 +23,7 @@ function(headrace_objects name)
   target_include_directories(${name} SYSTEM PRIVATE
                              ${ISAL_INCLUDE_DIR} ${LZ4_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR}
                              ${URING_INCLUDE_DIR} ${CURL_INCLUDE_DIR} ${CRYPTO_INCLUDE_DIR}
-                             ${PUGIXML_INCLUDE_DIR} ${HWLOC_INCLUDE_DIR})
+                             ${PUGIXML_INCLUDE_DIR} ${HWLOC_INCLUDE_DIR} ${HWY_INCLUDE_DIR})
   target_compile_definitions(${name} PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
   headrace_target(${name})
   target_sources(headrace PRIVATE $<TARGET_OBJECTS:${name}>)
@@ -45,10 +45,10 @@ file(READ ${unpickler_path} UNPICKLER_SCRIPT)
 configure_file(format/torch/script.cpp.in unpickler_script.cpp @ONLY)
 target_sources(headrace PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/unpickler_script.cpp)
 
-# These stay objects of their own. Only the command may need hwloc, and the fuzzer replaces the
-# other two.
+# These stay objects of their own. Only the command may need hwloc, the fuzzer replaces the next
+# two, and Highway includes the last once for each instruction set.
 set_source_files_properties(tools/doctor/probe_child.cpp tools/doctor/probe_topology.cpp
-                            storage/http/backoff.cpp storage/http/http_client.cpp
+                            storage/http/backoff.cpp storage/http/http_client.cpp codec/ans_rows.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 set_target_properties(headrace PROPERTIES LINKER_LANGUAGE CXX)
@@ -57,5 +57,5 @@ target_include_directories(headrace PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DI
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(headrace PRIVATE fmt::fmt ${ISAL_LIBRARY} ${URING_LIBRARY} ${CURL_LIBRARY}
                                        ${CRYPTO_LIBRARY} ${PUGIXML_LIBRARY} ${LZ4_LIBRARY}
-                                       ${ZSTD_LIBRARY} Threads::Threads ${gpu_libraries}
-                                       ${CMAKE_DL_LIBS})
+                                       ${ZSTD_LIBRARY} ${HWY_LIBRARY} Threads::Threads
+                                       ${gpu_libraries} ${CMAKE_DL_LIBS})

@@ -16,7 +16,8 @@ list(FILTER test_sources INCLUDE REGEX "/[a-l][^/]*$")
 set_source_files_properties(${test_sources} PROPERTIES UNITY_GROUP cpp_first_half)
 if(HEADRACE_HAS_CUDA)
   target_link_libraries(headrace_tests PRIVATE CUDA::cudart_static)
-  target_compile_definitions(headrace_tests PRIVATE HEADRACE_HAS_CUDA)
+  target_compile_definitions(headrace_tests PRIVATE HEADRACE_HAS_CUDA
+                             ANS_INPUTS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/inputs/ans")
 endif()
 
 add_library(fake_cufile MODULE support/fake_cufile.cpp)

@@ -9,7 +9,8 @@ namespace headrace {
 enum class Codec : std::uint8_t {
   zstd,
   lz4,
-  gdeflate,  ///< Needs NVIDIA's nvCOMP, to write and to read.
+  gdeflate,  ///< Cannot be written. `headrace pack --trust-gdeflate` converts stored files.
+  ans,       ///< The only codec that runs on a GPU.
 };
 
 std::string_view to_string(Codec codec);

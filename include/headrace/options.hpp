@@ -33,7 +33,8 @@ struct Options {
   std::optional<std::uint64_t> pinned_budget;
   /// The most bytes of device memory held to move tensors, beyond those that the caller has.
   std::optional<std::uint64_t> scratch_budget;
-  /// The most bytes on each GPU held to decode packed files. With 0, the CPU decodes them.
+  /// The bytes that each GPU holds to decode packed files, and again to encode them. With 0, the
+  /// CPU does both.
   std::optional<std::uint64_t> decode_gpu_budget;
   /// The bytes in one read. Small budgets lower it.
   std::optional<std::uint64_t> chunk_size;

@@ -11,6 +11,7 @@
 #include "checkpoint/restore.hpp"
 #include "checkpoint/save.hpp"
 #include "checkpoint/save_queue.hpp"
+#include "codec/compressor.hpp"
 #include "headrace/headrace.hpp"
 #include "interpreter.hpp"
 #include "module.hpp"
@@ -36,7 +37,11 @@ void bind_save_request(nb::module_& module) {
       .def_rw("engine", &SaveOptions::engine)
       .def("require",
            [](SaveOptions& self, std::string_view route) { self.require = parse_route(route); })
-      .def("pack", [](SaveOptions& self, std::string_view name) { self.codec = parse_codec(name); })
+      .def("pack",
+           [](SaveOptions& self, std::string_view name) {
+             self.codec = parse_codec(name);
+             codec::check_writable(*self.codec, "codec");
+           })
       .def("order_after", [](SaveOptions& self, std::uintptr_t stream) {
         self.stream = from_address<void>(stream);
       });

@@ -33,7 +33,7 @@ def save(
         path: A file in a folder that exists; or, with `max_shard_size`, a folder.
         metadata: Strings to store with the tensors.
         max_shard_size: Bytes, or text such as "5GB". If given, writes shards and an index.
-        codec: "zstd", "lz4" or "gdeflate" packs the files, which then only Headrace can read.
+        codec: "ans", "zstd" or "lz4" packs the files, which then only Headrace can read.
         require: Sends every byte by this route, or fails. Partial blocks are exempt.
         stream: The tensors are read after the work queued on it. None means the current stream.
         engine: None means the shared engine.

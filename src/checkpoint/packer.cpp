@@ -3,91 +3,89 @@
 #include <algorithm>
 #include <deque>
 
-#include "format/packed/packed.hpp"
-#include "util/reason.hpp"
+#include "checkpoint/frame_writer.hpp"
+#include "checkpoint/gpu_encoder.hpp"
 
 namespace headrace::checkpoint {
 namespace {
 
 constexpr std::uint64_t max_pack_buffer_size = 2 * MiB;
 constexpr std::uint64_t cache_line = 64;
-// A write that makes a file longer runs alone, so blocks are reserved this far ahead.
-constexpr std::uint64_t reserve_step = 128 * MiB;
 
 // The frames [first, end). They are read into the end of a buffer, and compressed to its start.
 struct PackBatch {
   std::size_t first = 0;
   std::size_t end = 0;
   std::uint64_t plain_size = 0;
-  std::uint64_t stored_size = 0;
+  std::vector<std::span<std::byte>> stored;  // in the buffer, or in a snapshot
 };
 
-std::vector<PackBatch> plan_batches(const codec::Framing& framing, std::uint64_t buffer_size) {
-  std::vector<PackBatch> batches;
-  std::uint64_t room = 0;
-  for (std::size_t frame = 0; frame < framing.count(); ++frame) {
-    const std::uint64_t size = framing.layout(frame).plain.size;
-    if (batches.empty() || codec::max_stored_size(size) > room) {
-      batches.push_back({.first = frame});
-      room = buffer_size - cache_line;
-    }
-    room -= codec::max_stored_size(size);
-    batches.back().end = frame + 1;
-    batches.back().plain_size += size;
-  }
-  return batches;
-}
-
-// A part of a frame has no uncompressed size, so a report can count a file's bytes by route only if
-// they all take one route. A file that bypasses the page cache is therefore written in whole blocks
-// throughout. Each batch leaves its last, partial block to the next. The first and last blocks are
-// padded; the header overwrites the one padding, and the other is cut off.
 class Packer {
  public:
-  Packer(const PackSource& source, Codec codec, storage::Store& store, const WriteContext& context)
+  Packer(const PackSource& source, storage::Store& store, const WriteContext& context)
       : source_(source),
-        codec_(codec),
-        store_(store),
         context_(context),
-        ring_(context.runtime, max_pack_buffer_size),
-        batches_(plan_batches(framing_, ring_.buffer_size())),
-        index_(framing_.index_size(), '\0'),
-        end_(format::packed::packed_header_size(framing_)),
-        max_size_(end_ + framing_.data().size + framing_.count() * codec::frame_alignment),
-        block_size_(block_size()),
-        partial_block_(end_ % block_size_) {}
+        writes_remote_(store.remote() != nullptr),
+        writer_(framing_, store, context),
+        ring_(context.runtime, max_pack_buffer_size) {}
 
   std::uint64_t run() {
-    reserve_beyond(end_);
+    std::size_t next = 0;
+    for (const GpuFrames& frames : source_.on_gpus) {
+      const auto encoder = GpuEncoder::open(*frames.gpu, context_.report_builder);
+      if (!encoder) continue;
+      pack_on_cpu(next, frames.first);
+      pack_on_gpu(*encoder, frames);
+      next = frames.end;
+    }
+    pack_on_cpu(next, framing_.count());
+    return writer_.finish(source_.header());
+  }
+
+ private:
+  void pack_on_gpu(GpuEncoder& encoder, const GpuFrames& frames) {
+    encoder.run(framing_, frames.first, frames.end, *frames.pieces, context_.stream,
+                [&](const EncodedBatch& batch) {
+                  for (std::size_t i = 0; i < batch.frames.size(); ++i)
+                    writer_.set_entry(framing_.layout(batch.first + i), batch.frames[i].entry);
+                  return writer_.append(*frames.gpu, batch.stored, batch.plain_size);
+                });
+  }
+
+  void pack_on_cpu(std::size_t first, std::size_t end) {
+    if (first == end) return;
+    plan_batches(first, end);
     ring_.run(
         batches_.size(),
         {.read = [this](engine::RingBatch& batch) { source_.start_read(plain(batch), batch); },
          .transform = std::bind_front(&Packer::encode, this),
-         .write = std::bind_front(&Packer::start_writing, this),
-         .finish = std::bind_front(&Packer::count, this),
+         .write =
+             [this](engine::RingBatch& batch) {
+               const PackBatch& frames = batches_[batch.number];
+               writes_.push_back(writer_.append(frames.stored, frames.plain_size));
+             },
+         .finish =
+             [this](engine::RingBatch&) {
+               writes_.front()->wait();
+               writes_.pop_front();
+             },
          .reads_remote = source_.is_remote,
-         .writes_remote = store_.remote() != nullptr});
-    store_.shorten(end_);
-    const std::string header =
-        format::packed::packed_header(codec_, framing_, source_.header(), std::move(index_));
-    store_.write(0, std::as_bytes(std::span(header)));
-    return end_;
+         .writes_remote = writes_remote_});
   }
 
- private:
-  // What one batch's write needs until it has ended.
-  struct Write {
-    std::vector<std::byte> carried;  // the partial block that earlier batches left
-    engine::ReportBuilder report_builder{engine::ReportBuilder::Clocks::wall_until_idle};
-  };
-
-  // 1 for a file that goes to a server, or through the page cache as a small one does.
-  std::uint64_t block_size() const {
-    const bool is_small = max_size_ < ring_.pipeline().sizing().min_large_range();
-    const Route route = context_.require.value_or(is_small ? Route::cached : Route::staged);
-    const bool bypasses =
-        route == Route::staged && store_.remote() == nullptr && !store_.traits().in_memory;
-    return bypasses ? std::max(store_.traits().alignment, page_size()) : 1;
+  void plan_batches(std::size_t first, std::size_t end) {
+    batches_.clear();
+    std::uint64_t room = 0;
+    for (std::size_t frame = first; frame < end; ++frame) {
+      const std::uint64_t size = framing_.layout(frame).plain.size;
+      if (batches_.empty() || codec::max_stored_size(size) > room) {
+        batches_.push_back({.first = frame});
+        room = ring_.buffer_size() - cache_line;
+      }
+      room -= codec::max_stored_size(size);
+      batches_.back().end = frame + 1;
+      batches_.back().plain_size += size;
+    }
   }
 
   device::BufferView plain(const engine::RingBatch& batch) const {
@@ -100,90 +98,39 @@ class Packer {
   void encode(const engine::RingBatch& batch) {
     const device::BufferView view = plain(batch);
     PackBatch& frames = batches_[batch.number];
+    std::byte* out = batch.buffer.data();
     for (std::size_t frame = frames.first; frame < frames.end; ++frame) {
       const codec::Framing::FrameLayout layout = framing_.layout(frame);
-      const codec::FrameEntry entry = codec::encode_frame(
-          codec_, layout.planes, view.between(layout.plain.offset, layout.plain.end()),
-          &batch.buffer[frames.stored_size]);
-      codec::Framing::write_entry(index_, layout, entry);
-      frames.stored_size += entry.stored_size(layout.plain.size);
-    }
-  }
-
-  void start_writing(engine::RingBatch& batch) {
-    const std::span stored = batch.buffer.first(batches_[batch.number].stored_size);
-    const std::uint64_t begin = std::exchange(end_, end_ + stored.size());
-    if (end_ > reserved_) reserve_beyond(end_);
-    const std::uint64_t blocks_end = align_down(end_, block_size_);
-    const std::span now = stored.first(std::max(begin, blocks_end) - begin);
-    Write& write = writes_.emplace_back();
-    if (!now.empty()) write.carried = std::exchange(partial_block_, {});
-    std::ranges::copy(stored.subspan(now.size()), std::back_inserter(partial_block_));
-
-    std::vector<device::Piece> pieces;
-    const auto add = [&](std::uint64_t offset, std::span<std::byte> bytes) {
-      if (!bytes.empty())
-        pieces.push_back({.origin = offset, .target = bytes.data(), .count = bytes.size()});
-    };
-    add(begin - write.carried.size(), write.carried);
-    add(begin, now);
-    if (batch.number + 1 == batches_.size()) {
-      partial_block_.resize(align_up(partial_block_.size(), block_size_));
-      add(blocks_end, partial_block_);
-    }
-    batch.start(ring_.pipeline(), write.report_builder,
-                {.direction = Direction::write,
-                 .require = context_.require,
-                 .is_bulk_write = block_size_ > 1},
-                store_, pieces);
-  }
-
-  // An upload must know at once how large it could become. On tmpfs nothing is reserved, since
-  // the encoders would be idle while this thread waited for the pages.
-  void reserve_beyond(std::uint64_t offset) {
-    if (store_.traits().in_memory) return;
-    const std::uint64_t end =
-        store_.remote() != nullptr ? max_size_ : std::min(max_size_, offset + reserve_step);
-    store_.reserve({reserved_, end - reserved_});
-    reserved_ = end;
-  }
-
-  // A batch that wrote nothing, since it did not complete a block, counts with the next.
-  void count(const engine::RingBatch& batch) {
-    const Report written = writes_.front().report_builder.report();
-    writes_.pop_front();
-    for (const Reason& reason : written.fallbacks) context_.report_builder.fallback(reason);
-    for (; !written.routes.empty() && counted_ <= batch.number; ++counted_) {
-      context_.report_builder.count(written.routes.begin()->first, batches_[counted_].plain_size,
-                                    batches_[counted_].stored_size);
+      const EncodedFrame* const held = source_.encoded.empty() ? nullptr : source_.encoded[frame];
+      const codec::FrameEntry entry =
+          held != nullptr
+              ? held->entry
+              : codec::encode_frame(framing_.codec(), layout.planes,
+                                    view.between(layout.plain.offset, layout.plain.end()), out);
+      writer_.set_entry(layout, entry);
+      const std::uint64_t size = entry.stored_size(layout.plain.size);
+      std::byte* const start = held != nullptr ? held->stored : std::exchange(out, out + size);
+      if (frames.stored.empty() || std::to_address(frames.stored.back().end()) != start)
+        frames.stored.emplace_back(start, 0);
+      frames.stored.back() = {frames.stored.back().data(), start + size};
     }
   }
 
   const PackSource& source_;
   const codec::Framing& framing_ = source_.framing;
-  const Codec codec_;
-  storage::Store& store_;
   const WriteContext& context_;
+  const bool writes_remote_;
+  FrameWriter writer_;
   engine::HostRing ring_;
   std::vector<PackBatch> batches_;
-  std::string index_;  // each encoder writes its own frames' entries
-  std::uint64_t end_;
-  const std::uint64_t max_size_;
-  const std::uint64_t block_size_;
-  std::vector<std::byte> partial_block_;  // the bytes before `end_` that no write has taken
-  std::deque<Write> writes_;
-  std::uint64_t reserved_ = 0;
-  std::size_t counted_ = 0;  // batches
+  std::deque<std::unique_ptr<device::Fence>> writes_;  // end before the ring's buffers
 };
 
 }  // namespace
 
-std::uint64_t write_packed(const PackSource& source, Codec codec, storage::Store& store,
+std::uint64_t write_packed(const PackSource& source, storage::Store& store,
                            const WriteContext& context) {
-  context.report_builder.add_device(DeviceId(),
-                                    context.runtime.pipeline(DeviceId()).sizing().threads);
-  context.report_builder.not_direct(packed_reason());
-  return Packer(source, codec, store, context).run();
+  return Packer(source, store, context).run();
 }
 
 }  // namespace headrace::checkpoint

@@ -155,7 +155,8 @@ struct HeldSnapshot::State {
   State(std::vector<SaveTensor> tensors, const SaveOptions& options)
       : engine(engine::engine_or_shared(options.engine)),
         devices(devices_of(tensors)),
-        snapshot(Runtime::of(engine), std::move(tensors), options.stream, report_builder) {}
+        snapshot(Runtime::of(engine), std::move(tensors), options.stream, options.codec,
+                 report_builder) {}
 
   const pid_t process = process_id();
   const Engine engine;

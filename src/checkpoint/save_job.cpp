@@ -25,7 +25,7 @@ Error save_failure(const storage::Location& destination, const Error& cause) {
 
 void check_can_save(const storage::Location& destination, const SaveOptions& options) {
   destination.check_writable();
-  if (options.codec) codec::require_codec(*options.codec, destination.redacted());
+  if (options.codec) codec::check_writable(*options.codec, destination.redacted());
 }
 
 // Makes the options' `progress` this thread's check for cancellation.
@@ -193,7 +193,7 @@ Save start_save(const storage::Location& destination, std::vector<SaveTensor> te
       new BackgroundSave{engine::engine_or_shared(options.engine), report_builder, options.require,
                          options.codec, devices_of(tensors), std::move(write)});
   work->snapshot.emplace(Runtime::of(work->engine), std::move(tensors), options.stream,
-                         *report_builder);
+                         options.codec, *report_builder);
   const bool is_whole = work->snapshot->is_whole();
 
   auto pending = std::make_shared<PendingSave>(destination);

@@ -11,6 +11,13 @@
 
 namespace headrace::checkpoint {
 
+/// A frame of the codec `ans` that a snapshot holds in host memory.
+struct EncodedFrame {
+  codec::FrameEntry entry;
+  std::uint32_t plain_crc = 0;
+  std::byte* stored = nullptr;
+};
+
 struct SaveTensor {
   TensorInfo info;
   DeviceId device;
@@ -18,6 +25,8 @@ struct SaveTensor {
   std::vector<device::Piece> pieces;
   std::shared_ptr<void> owner;
   bool is_source = true;  ///< The pieces are the caller's own memory, and not a snapshot's.
+  /// All of the tensor, in place of `pieces`, if a snapshot holds it encoded. `owner` owns it.
+  std::span<const EncodedFrame> encoded;
 };
 
 /// Describes the tensors, in name order. Throws for a tensor that cannot be saved.

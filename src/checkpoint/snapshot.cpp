@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "checkpoint/save_queue.hpp"
+#include "checkpoint/snapshot_encoding.hpp"
 #include "engine/piece_iterator.hpp"
 #include "util/cancel.hpp"
 
@@ -61,11 +62,20 @@ std::optional<std::vector<device::Piece>> SlabWriter::add(const SaveTensor& tens
   return copy;
 }
 
+std::pair<std::span<std::byte>, bool> SlabWriter::take(std::uint64_t size,
+                                                       engine::ReportBuilder& report_builder) {
+  const std::uint64_t slab = pool_.slab_size();
+  const std::uint64_t begin = end_ % slab + size > slab ? align_up(end_, slab) : end_;
+  if (!extend_to(begin + size, report_builder)) return {};
+  end_ = begin + size;
+  return {slabs_[begin / slab]->bytes.subspan(begin % slab, size), begin % slab == 0};
+}
+
 Snapshot::Snapshot(Runtime& runtime, std::vector<SaveTensor> sources, Stream stream,
-                   engine::ReportBuilder& report_builder)
+                   std::optional<Codec> codec, engine::ReportBuilder& report_builder)
     : sources_(std::move(sources)) {
   do {
-    lay_out(runtime, report_builder);
+    lay_out(runtime, stream, codec == Codec::ans, report_builder);
   } while (!is_whole() && SaveQueue::get().wait_for_oldest(0));
   try {
     capture(runtime, stream);
@@ -77,27 +87,49 @@ Snapshot::Snapshot(Runtime& runtime, std::vector<SaveTensor> sources, Stream str
 
 Snapshot::~Snapshot() { drain(); }
 
-void Snapshot::lay_out(Runtime& runtime, engine::ReportBuilder& report_builder) {
+SlabWriter& Snapshot::writer_for(Runtime& runtime, DeviceId source, DeviceId memory) {
+  return writers_
+      .try_emplace({source.ordinal(), memory.ordinal()}, runtime.slabs(memory),
+                   runtime.pipeline(source).device())
+      .first->second;
+}
+
+// Makes the tensor stand for its plain copy in that memory, if there is room.
+bool Snapshot::place(Runtime& runtime, SaveTensor& tensor, DeviceId memory,
+                     engine::ReportBuilder& report_builder) {
+  auto copy = writer_for(runtime, tensor.device, memory).add(tensor, report_builder);
+  if (!copy) return false;
+  bytes_[place_name(tensor.device, memory)] += tensor.info.bytes();
+  tensor = {tensor.info, memory, std::move(*copy), nullptr, false};
+  return true;
+}
+
+void Snapshot::lay_out(Runtime& runtime, Stream stream, bool encodes,
+                       engine::ReportBuilder& report_builder) {
   writers_.clear();
-  tensors_.clear();
   bytes_.clear();
-  for (const SaveTensor& source : sources_) {
-    SaveTensor& tensor = tensors_.emplace_back(source);
-    if (source.pieces.empty()) continue;
-    const char* place = streamed;
-    for (const DeviceId memory : {source.device, DeviceId()}) {
-      SlabWriter& writer =
-          writers_
-              .try_emplace({source.device.ordinal(), memory.ordinal()}, runtime.slabs(memory),
-                           runtime.pipeline(source.device).device())
-              .first->second;
-      if (auto copy = writer.add(source, report_builder)) {
-        tensor = {source.info, memory, std::move(*copy), nullptr, false};
-        place = place_name(source.device, memory);
-        break;
-      }
+  tensors_ = sources_;
+  std::map<int, std::vector<SaveTensor*>> to_encode;  // by their GPU's ordinal
+  for (SaveTensor& tensor : tensors_) {
+    if (tensor.pieces.empty() || place(runtime, tensor, tensor.device, report_builder)) continue;
+    if (encodes && !tensor.device.is_host() && has_own_frames(tensor)) {
+      to_encode[tensor.device.ordinal()].push_back(&tensor);
+    } else {
+      place(runtime, tensor, DeviceId(), report_builder);
     }
-    bytes_[place] += source.info.bytes();
+  }
+  for (const auto& [ordinal, tensors] : to_encode) {
+    const DeviceId gpu = DeviceId::from_ordinal(ordinal);
+    if (const auto encoder = GpuEncoder::open(runtime.pipeline(gpu), report_builder)) {
+      const std::uint64_t stored = encode_into_slabs(
+          *encoder, tensors, stream, writer_for(runtime, gpu, DeviceId()), report_builder);
+      if (stored > 0) bytes_[place_name(gpu, DeviceId())] += stored;
+    } else {
+      for (SaveTensor* tensor : tensors) place(runtime, *tensor, DeviceId(), report_builder);
+    }
+  }
+  for (const SaveTensor& tensor : tensors_) {
+    if (tensor.is_source && !tensor.pieces.empty()) bytes_[streamed] += tensor.info.bytes();
   }
 }
 

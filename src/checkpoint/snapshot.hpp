@@ -10,6 +10,7 @@
 #include "device/slab_pool.hpp"
 #include "engine/report_builder.hpp"
 #include "engine/runtime.hpp"
+#include "headrace/codec.hpp"
 
 namespace headrace::checkpoint {
 
@@ -22,6 +23,11 @@ class SlabWriter {
   /// Reserves room for a tensor, and returns the pieces of its copy. Unset if it does not all fit.
   std::optional<std::vector<device::Piece>> add(const SaveTensor& tensor,
                                                 engine::ReportBuilder& report_builder);
+  /// Reserves room for a frame within one slab, and says whether that starts the slab. The caller
+  /// fills it. Empty if the slabs have run out.
+  std::pair<std::span<std::byte>, bool> take(std::uint64_t size,
+                                             engine::ReportBuilder& report_builder);
+  device::Device& device() const { return device_; }
   /// The copies to pass to Device::capture.
   const std::vector<device::Capture>& captures() const { return captures_; }
 
@@ -38,12 +44,14 @@ class SlabWriter {
 
 /// Each tensor is copied to its own GPU if the budget allows, or else to host memory. One that fits
 /// in neither is "streamed": it is not copied, and the save reads it from the caller's memory.
+/// With the codec `ans`, a GPU encodes its tensors on their way to host memory.
 class Snapshot {
  public:
   /// Queues the copies after the work on `stream`. If there is too little room, it first waits for
-  /// earlier saves to free theirs. The runtime must outlive the snapshot.
+  /// earlier saves to free theirs. It waits for the tensors that are encoded, since only their
+  /// sizes tell how much memory they need. The runtime must outlive the snapshot.
   Snapshot(Runtime& runtime, std::vector<SaveTensor> sources, Stream stream,
-           engine::ReportBuilder& report_builder);
+           std::optional<Codec> codec, engine::ReportBuilder& report_builder);
   Snapshot(const Snapshot&) = delete;
   Snapshot& operator=(const Snapshot&) = delete;
   ~Snapshot();
@@ -58,7 +66,11 @@ class Snapshot {
  private:
   static constexpr const char* streamed = "streamed";
 
-  void lay_out(Runtime& runtime, engine::ReportBuilder& report_builder);
+  SlabWriter& writer_for(Runtime& runtime, DeviceId source, DeviceId memory);
+  bool place(Runtime& runtime, SaveTensor& tensor, DeviceId memory,
+             engine::ReportBuilder& report_builder);
+  void lay_out(Runtime& runtime, Stream stream, bool encodes,
+               engine::ReportBuilder& report_builder);
   void capture(Runtime& runtime, Stream stream);
   void wait_for_fences();
   void drain() noexcept;

@@ -11,6 +11,8 @@
 #include "format/safetensors/new_header.hpp"
 #include "storage/memory_store.hpp"
 #include "util/cancel.hpp"
+#include "util/crc32c.hpp"
+#include "util/error.hpp"
 #include "util/reason.hpp"
 
 namespace headrace::checkpoint {
@@ -42,7 +44,7 @@ void sort_shard(NewShard& shard) {
       shard.tensors, {}, [is_upload = shard.location.is_remote()](const SaveTensor* tensor) {
         const int width = static_cast<int>(std::max(8U, bit_width(tensor->info.dtype)));
         // A snapshot leaves an empty tensor on its device, and that must not change the file.
-        if (tensor->pieces.empty()) return std::tuple(-width, INT_MIN, false);
+        if (tensor->info.bytes() == 0) return std::tuple(-width, INT_MIN, false);
         return std::tuple(-width, tensor->device.ordinal(), is_upload && tensor->is_source);
       });
 }
@@ -67,9 +69,9 @@ class ShardWriter {
   storage::Store& store() const { return *store_; }
   void reserve() { store_->reserve({0, header_.file_size()}); }
 
-  codec::Framing framing() const {
+  codec::Framing framing(Codec codec) const {
     const auto& entries = header_.entries();
-    codec::Framing framing(entries.empty() ? header_.file_size() : entries[0].offset);
+    codec::Framing framing(codec, entries.empty() ? header_.file_size() : entries[0].offset);
     for (const SaveTensor* tensor : shard_.tensors) framing.add(tensor->info);
     return framing;
   }
@@ -82,11 +84,9 @@ class ShardWriter {
       const SaveTensor& tensor = *shard_.tensors[i];
       if (tensor.is_source != of_sources.value_or(tensor.is_source) || tensor.pieces.empty())
         continue;
-      const auto [offset, first_sum] = header_.entries()[i];
-      ChecksumRecorder& recorder = recorders_.emplace_back(Extent{offset, tensor.info.bytes()},
-                                                           header_.checksums(), first_sum);
+      ChecksumRecorder& recorder = add_recorder(i);
       for (device::Piece piece : tensor.pieces) {
-        piece.origin += offset;
+        piece.origin += header_.entries()[i].offset;
         piece.sums = &recorder;
         pieces[tensor.device.ordinal()].push_back(std::move(piece));
       }
@@ -94,13 +94,28 @@ class ShardWriter {
     return pieces;
   }
 
+  /// PackSource::encoded. The frames' checksums become the header's.
+  std::vector<const EncodedFrame*> take_encoded(const codec::Framing& framing) {
+    std::vector<const EncodedFrame*> by_frame;
+    for (std::size_t i = 0; i < shard_.tensors.size(); ++i) {
+      const SaveTensor& tensor = *shard_.tensors[i];
+      if (tensor.encoded.empty()) continue;
+      by_frame.resize(framing.count());
+      ChecksumRecorder& recorder = add_recorder(i);
+      std::size_t frame = framing.frame_at(header_.entries()[i].offset);
+      for (const EncodedFrame& each : tensor.encoded) {
+        const Extent plain = framing.layout(frame).plain;
+        // Finishing a CRC a second time gives back its remainder.
+        recorder.add(plain, crc_finish(each.plain_crc, plain.size));
+        by_frame[frame++] = &each;
+      }
+    }
+    return by_frame;
+  }
+
   /// Writes all the tensors from the context's feed, in place of `take_pieces`.
   void write_from_feed(const WriteContext& context) {
-    for (std::size_t i = 0; i < shard_.tensors.size(); ++i) {
-      const auto [offset, first_sum] = header_.entries()[i];
-      recorders_.emplace_back(Extent{offset, shard_.tensors[i]->info.bytes()}, header_.checksums(),
-                              first_sum);
-    }
+    for (std::size_t i = 0; i < shard_.tensors.size(); ++i) add_recorder(i);
     std::vector<FedBytes> batch;
     std::optional<engine::Transfer> transfer;
     context.feed(shard_.tensors, [&](std::vector<FedBytes> next) {
@@ -131,6 +146,12 @@ class ShardWriter {
   }
 
  private:
+  ChecksumRecorder& add_recorder(std::size_t tensor) {
+    const auto [offset, first_sum] = header_.entries()[tensor];
+    return recorders_.emplace_back(Extent{offset, shard_.tensors[tensor]->info.bytes()},
+                                   header_.checksums(), first_sum);
+  }
+
   NewShard& shard_;
   format::safetensors::NewHeader header_;
   const std::unique_ptr<storage::Store> store_;
@@ -164,21 +185,42 @@ void write_plain(std::deque<ShardWriter>& files, bool are_last, const WriteConte
   write_tensors(files, false, context);
 }
 
-// Tensors are written into the packer's buffers as they would be into a file, so they may have any
-// device and any strides.
+// Appends the frames that lie whole within runs of neighbouring pieces.
+void add_gpu_frames(std::vector<GpuFrames>& all, GpuFrames run,
+                    std::span<const device::Piece> pieces, const codec::Framing& framing) {
+  for (auto piece = pieces.begin(); piece != pieces.end();) {
+    const std::uint64_t begin = piece->begin();
+    std::uint64_t end = begin;
+    for (; piece != pieces.end() && piece->begin() == end; ++piece) end = piece->end();
+    run.first = framing.frame_at(begin);
+    if (framing.layout(run.first).plain.offset < begin) ++run.first;
+    run.end = end == framing.data().end() ? framing.count() : framing.frame_at(end);
+    if (run.first < run.end) all.push_back(run);
+  }
+}
+
+// For the CPU to encode them, tensors are written into the packer's buffers as they would be into a
+// file, so they may have any device and any strides.
 void pack_tensors(ShardWriter& file, Codec codec, const WriteContext& context) {
   const auto pieces = file.take_pieces(std::nullopt);
+  PackSource source{.framing = file.framing(codec), .header = [&] { return file.final_header(); }};
+  source.encoded = file.take_encoded(source.framing);
   std::map<engine::Pipeline*, engine::PieceIterator> iterators;
   for (const auto& [ordinal, on_device] : pieces) {
     engine::Pipeline& pipeline = context.runtime.pipeline(DeviceId::from_ordinal(ordinal));
-    iterators.try_emplace(&pipeline, on_device, UINT64_MAX, pipeline.sizing().slot_size);
+    engine::PieceIterator& iterator =
+        iterators.try_emplace(&pipeline, on_device, UINT64_MAX, pipeline.sizing().slot_size)
+            .first->second;
+    if (codec == Codec::ans && pipeline.codec_scratch().is_enabled())
+      add_gpu_frames(source.on_gpus, {0, 0, &pipeline, &iterator}, on_device, source.framing);
   }
+  std::ranges::sort(source.on_gpus, {}, &GpuFrames::first);
   engine::ReportBuilder gathered;
   const engine::TransferConfig config{.direction = Direction::write,
                                       .require = Route::cached,
                                       .stream = context.stream,
                                       .reaches_storage = false};
-  const auto start_read = [&](const device::BufferView& buffer, engine::RingBatch& batch) {
+  source.start_read = [&](const device::BufferView& buffer, engine::RingBatch& batch) {
     batch.own_store = std::make_unique<storage::MemoryStore>(buffer);
     for (auto& [pipeline, iterator] : iterators) {
       std::vector<device::Piece> taken;
@@ -186,14 +228,19 @@ void pack_tensors(ShardWriter& file, Codec codec, const WriteContext& context) {
       if (!taken.empty()) batch.start(*pipeline, gathered, config, *batch.own_store, taken);
     }
   };
-  write_packed({file.framing(), start_read, [&] { return file.final_header(); }}, codec,
-               file.store(), context);
+  write_packed(source, file.store(), context);
   for (const Reason& reason : gathered.report().fallbacks) context.report_builder.fallback(reason);
 }
 
 }  // namespace
 
 void write_shards(std::span<NewShard> shards, const WriteContext& context) {
+  for (const NewShard& shard : shards) {
+    const auto is_encoded = [](const SaveTensor* tensor) { return !tensor->encoded.empty(); };
+    if (context.codec != Codec::ans && std::ranges::any_of(shard.tensors, is_encoded))
+      fail(ErrorKind::argument,
+           "the state was staged with the codec ans, and needs that to be saved");
+  }
   while (!shards.empty()) {
     std::deque<ShardWriter> files;
     const bool are_remote = shards.front().location.is_remote();

@@ -8,6 +8,7 @@
 #include <new>
 #include <utility>
 
+#include "codec/ans_compressor.hpp"
 #include "codec/gdeflate.hpp"
 #include "util/error.hpp"
 
@@ -15,7 +16,7 @@ namespace headrace::codec {
 namespace {
 
 // In the order of the enumeration, which files record.
-constexpr std::array<std::string_view, codec_count> codec_names{"zstd", "lz4", "gdeflate"};
+constexpr std::array<std::string_view, codec_count> codec_names{"zstd", "lz4", "gdeflate", "ans"};
 
 class Zstandard final : public Compressor {
  public:
@@ -87,18 +88,21 @@ std::string_view to_string(Codec codec) {
 }
 
 Codec parse_codec(std::string_view name) {
-  return static_cast<Codec>(parse_name(name, codec::codec_names, "codec", "zstd, lz4 or gdeflate"));
+  return static_cast<Codec>(parse_name(name, codec::codec_names, "codec", "ans, zstd or lz4"));
 }
 
 }  // namespace headrace
 
 namespace headrace::codec {
 
-void require_codec(Codec codec, std::string_view subject) {
-  if (codec == Codec::gdeflate) require_gdeflate(subject);
+void check_writable(Codec codec, std::string_view subject) {
+  if (codec != Codec::gdeflate) return;
+  fail(ErrorKind::argument, "{}: the codec gdeflate cannot be written; use ans, which is smaller",
+       subject);
 }
 
 std::unique_ptr<Compressor> make_compressor(Codec codec) {
+  if (codec == Codec::ans) return make_ans();
   if (codec == Codec::gdeflate) return make_gdeflate();
   if (codec == Codec::lz4) return std::make_unique<Lz4>();
   return std::make_unique<Zstandard>();

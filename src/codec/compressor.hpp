@@ -11,7 +11,7 @@
 
 namespace headrace::codec {
 
-inline constexpr unsigned codec_count = 3;
+inline constexpr unsigned codec_count = 4;
 
 /// What a block holds. Repeats among floats' exponents are mostly chance; in other data they are
 /// worth a search.
@@ -29,9 +29,9 @@ class Compressor {
   virtual bool decompress(std::span<const std::byte> block, std::span<std::byte> out) = 0;
 };
 
-/// Throws unless this node has what the codec needs. The message begins with `subject`.
-void require_codec(Codec codec, std::string_view subject);
-/// The codec must have passed `require_codec`.
+/// Throws unless files can be written with the codec. The message begins with `subject`.
+void check_writable(Codec codec, std::string_view subject);
+/// The codec must have passed `check_writable` or Frames::require_decoder.
 std::unique_ptr<Compressor> make_compressor(Codec codec);
 
 }  // namespace headrace::codec

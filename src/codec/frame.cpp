@@ -44,32 +44,17 @@ bool overlap(Bytes a, Bytes b) {
   return std::less()(a.data(), b.data() + b.size()) && std::less()(b.data(), a.data() + a.size());
 }
 
-// Whether a sample of the bytes is so evenly spread that no entropy code would save 1/32. The test
-// is that two of them are equal less than 7/6 times as often as by chance.
 bool looks_random(Bytes plane) {
-  constexpr std::size_t samples = 1024;
-  if (plane.size() < 8 * samples) return false;
-  const std::size_t stride = (plane.size() / samples - 1) | 1U;
+  const auto size = static_cast<std::uint32_t>(plane.size());
+  if (!NoiseTest::applies(size)) return false;
   std::array<std::uint16_t, 256> seen{};
-  std::size_t equal_pairs = 0;
-  for (std::size_t i = 0; i < samples; ++i)
-    equal_pairs += seen.at(std::to_integer<std::size_t>(plane[i * stride]))++;
-  return equal_pairs < samples * (samples - 1) / 2 / seen.size() * 7 / 6;
+  std::uint32_t equal_pairs = 0;
+  for (std::size_t i = 0; i < NoiseTest::samples; ++i)
+    equal_pairs += seen.at(std::to_integer<std::size_t>(plane[i * NoiseTest::stride(size)]))++;
+  return NoiseTest::is_noise(equal_pairs);
 }
 
 }  // namespace
-
-Extent FrameEntry::stored_plane(unsigned number, std::uint64_t plain) const {
-  const std::uint64_t whole = plain / stored_planes();
-  Extent plane;
-  for (const std::uint64_t size : std::span(sizes).first(number + 1))
-    plane = {align_up(plane.end(), frame_alignment), size == 0 ? whole : size};
-  return plane;
-}
-
-std::uint64_t FrameEntry::stored_size(std::uint64_t plain) const {
-  return align_up(stored_plane(stored_planes() - 1, plain).end(), frame_alignment);
-}
 
 FrameEntry encode_frame(Codec codec, unsigned planes, Bytes plain, std::byte* out) {
   ThreadScratch& scratch = ThreadScratch::of_thread();
@@ -83,11 +68,13 @@ FrameEntry encode_frame(Codec codec, unsigned planes, Bytes plain, std::byte* ou
     const Bytes plane = split.subspan(k * size, size);
     const auto room = std::span(scratch.stored).subspan(k * size, size);
     // Mantissas are nearly always noise. LZ4 looks only for repeats, and gives up soon by itself.
-    const bool is_noise = planes > 1 && codec != Codec::lz4 && looks_random(plane);
-    const std::size_t compressed =
-        is_noise ? 0 : scratch.compressor(codec).compress(plane, content, room);
-    // A smaller gain is not worth the time that decoding takes.
-    const bool gains = compressed > 0 && compressed < size - size / 32;
+    // Zstandard may find repeats in evenly spread bytes that are not floats.
+    const bool tests_noise = codec == Codec::ans || (codec == Codec::zstd && planes > 1);
+    const std::size_t compressed = tests_noise && looks_random(plane)
+                                       ? 0
+                                       : scratch.compressor(codec).compress(plane, content, room);
+    const bool gains =
+        compressed > 0 && compressed <= max_compressed_size(static_cast<std::uint32_t>(size));
     if (gains) entry.sizes.at(k) = static_cast<std::uint16_t>(compressed);
     kept.at(k) = gains ? room.first(compressed) : plane;
   }
@@ -102,10 +89,12 @@ FrameEntry encode_frame(Codec codec, unsigned planes, Bytes plain, std::byte* ou
   return entry;
 }
 
-bool decode_frame(Codec codec, const FrameEntry& entry, Bytes stored, std::span<std::byte> plain) {
+Verdict decode_frame(Codec codec, const FrameEntry& entry, Bytes stored,
+                     std::span<std::byte> plain) {
+  if (crc32c(stored) != entry.crc) return Verdict::wrong_checksum;
   if (entry.is_raw()) {
     std::memmove(plain.data(), stored.data(), plain.size());
-    return true;
+    return Verdict::sound;
   }
   ThreadScratch& scratch = ThreadScratch::of_thread();
   if (overlap(stored, plain)) {
@@ -120,11 +109,12 @@ bool decode_frame(Codec codec, const FrameEntry& entry, Bytes stored, std::span<
     const Bytes kept = stored.subspan(place.offset, place.size);
     const bool is_compressed = entry.sizes.at(k) > 0;
     const auto plane = split.subspan(k * size, size);
-    if (is_compressed && !scratch.compressor(codec).decompress(kept, plane)) return false;
+    if (is_compressed && !scratch.compressor(codec).decompress(kept, plane))
+      return Verdict::undecodable;
     starts.at(k) = is_compressed ? plane.data() : kept.data();
   }
   if (entry.planes > 1) merge_planes(starts, entry.planes, plain);
-  return true;
+  return Verdict::sound;
 }
 
 }  // namespace headrace::codec

@@ -12,30 +12,31 @@ namespace headrace::codec {
 class Frames {
  public:
   /// `stored` is all of the file that follows the index. Throws unless the frames fill it exactly.
-  Frames(std::string file, Codec codec, Framing framing, std::string index, Extent stored);
+  Frames(std::string file, Framing framing, std::string index, Extent stored);
 
   const Framing& framing() const { return framing_; }
-  Codec codec() const { return codec_; }
-  /// Throws unless this node has the file's codec.
+  Codec codec() const { return framing_.codec(); }
+  /// Throws unless this process can decode the file's codec.
   void require_decoder() const;
 
   /// Where the frames from `first` to `last`, inclusive, lie in the unpacked and in the packed
   /// file.
   Extent plain(std::size_t first, std::size_t last) const;
   Extent stored(std::size_t first, std::size_t last) const;
+  /// The last frame from `first` to `last` that ends by this offset of the packed file, or `first`.
+  std::size_t last_stored_by(std::size_t first, std::size_t last, std::uint64_t offset) const;
 
   FrameEntry entry(std::size_t frame) const;
-  /// Throws unless `crc` is the frame's checksum. No decoder may see a frame before this check.
-  void check(std::size_t frame, std::uint32_t crc) const;
+  /// Throws, naming the frame's tensors, unless a decoder found the frame sound.
+  void check(std::size_t frame, Verdict verdict) const;
   /// Checks and decodes one frame, or throws. `stored` and `plain` may overlap.
   void decode(std::size_t frame, std::span<const std::byte> stored,
-              std::span<std::byte> plain) const;
+              std::span<std::byte> plain) const {
+    check(frame, decode_frame(codec(), entry(frame), stored, plain));
+  }
 
  private:
-  [[noreturn]] void fail_damaged(ErrorKind kind, std::size_t frame, std::string_view how) const;
-
   std::string file_;
-  Codec codec_;
   Framing framing_;
   std::string index_;
   std::vector<std::uint64_t> bounds_;  // frame i is stored from bounds_[i] to bounds_[i + 1]

@@ -9,9 +9,6 @@
 namespace headrace::codec {
 namespace {
 
-// With this threshold, the index and the padding make no file grow by more than 0.5%.
-constexpr std::uint64_t min_bytes_for_own_frame = 8 * KiB;
-
 constexpr std::uint64_t crc_size = sizeof FrameEntry::crc;
 
 std::uint64_t entry_size(unsigned planes) { return crc_size + planes * sizeof(std::uint16_t); }
@@ -22,8 +19,8 @@ std::uint64_t frames_in(Extent plain) { return align_up(plain.size, frame_size) 
 void Framing::add(const TensorInfo& tensor) {
   const std::uint64_t bytes = tensor.bytes();
   if (bytes == 0) return;
-  const unsigned planes = planes_of(tensor.dtype);
-  const bool is_small = bytes < min_bytes_for_own_frame;
+  const unsigned planes = planes_of(tensor.dtype, codec_);
+  const bool is_small = bytes < min_bytes_for_own_frames;
   if (!is_small || !last_is_shared_ || groups_.back().plain.size + bytes > frame_size) {
     groups_.push_back({{data_.end(), 0}, planes, count(), index_size()});
   }
@@ -50,13 +47,16 @@ const Framing::TensorGroup& Framing::group_of(std::size_t frame) const {
   return *(std::ranges::upper_bound(groups_, frame, {}, &TensorGroup::first_frame) - 1);
 }
 
+Framing::FrameLayout Framing::TensorGroup::layout(std::uint64_t before) const {
+  const std::uint64_t begin = plain.offset + before * frame_size;
+  return {{begin, std::min(frame_size, plain.end() - begin)},
+          planes,
+          entry_offset + before * entry_size(planes)};
+}
+
 Framing::FrameLayout Framing::layout(std::size_t frame) const {
   const TensorGroup& group = group_of(frame);
-  const std::uint64_t before = frame - group.first_frame;
-  const std::uint64_t begin = group.plain.offset + before * frame_size;
-  return {{begin, std::min(frame_size, group.plain.end() - begin)},
-          group.planes,
-          group.entry_offset + before * entry_size(group.planes)};
+  return group.layout(frame - group.first_frame);
 }
 
 std::size_t Framing::frame_at(std::uint64_t offset) const {
@@ -75,7 +75,12 @@ FrameEntry Framing::read_entry(std::span<const char> index, const FrameLayout& p
   const auto bytes = index.subspan(position.entry_offset, entry_size(position.planes));
   FrameEntry entry{position.planes};
   std::memcpy(&entry.crc, bytes.data(), crc_size);
-  std::memcpy(entry.sizes.data(), &bytes[crc_size], bytes.size() - crc_size);
+  // Opening a file reads every entry, and a copy of unknown length would take most of that time.
+  for (std::size_t k = 0; k < max_planes; ++k) {
+    if (k < position.planes)
+      std::memcpy(&entry.sizes[k], &bytes[entry_size(static_cast<unsigned>(k))],
+                  sizeof entry.sizes[k]);
+  }
   return entry;
 }
 

@@ -1,11 +1,9 @@
 #include "codec/gdeflate.hpp"
 
 #include <array>
-#include <cstring>
-#include <vector>
+#include <atomic>
 
 #include "node/library_search.hpp"
-#include "util/arithmetic.hpp"
 #include "util/error.hpp"
 
 namespace headrace::codec {
@@ -13,15 +11,10 @@ namespace {
 
 using Size = std::size_t;
 
-constexpr Size largest_block = 64 * KiB;
-constexpr int level = 1;
+std::atomic<bool> is_gdeflate_trusted = false;
 
-// These are C++ functions in nvcomp::gdeflate, so the mangled names fix their parameters. They can
-// throw.
+// The function is C++, in nvcomp::gdeflate, so its mangled name fixes its parameters. It can throw.
 struct Calls {
-  void (*bound)(Size block, Size* bound) = nullptr;
-  void (*compress)(const void* const* in, const Size* in_sizes, Size largest, Size count,
-                   void* const* out, Size* out_sizes, int level) = nullptr;
   void (*decompress)(const void* const* in, const Size* in_sizes, Size count, void* const* out,
                      Size* room, Size* out_sizes) = nullptr;
   std::optional<std::string> failure;
@@ -32,12 +25,7 @@ Calls load() {
   constexpr std::array<std::string_view, 1> folders{"libnvcomp/lib64"};
   Calls calls;
   calls.failure = node::bind_library(node::library_candidates(names, folders), [&](void* library) {
-    const std::string prefix = "_ZN6nvcomp8gdeflate";
-    return node::find_function(library, prefix + "32compressCPUGetMaxOutputChunkSizeEmPm",
-                               calls.bound) &&
-           node::find_function(library, prefix + "11compressCPUEPKPKvPKmmmPKPvPmi",
-                               calls.compress) &&
-           node::find_function(library, prefix + "13decompressCPUEPKPKvPKmmPKPvPmSA_",
+    return node::find_function(library, "_ZN6nvcomp8gdeflate13decompressCPUEPKPKvPKmmPKPvPmSA_",
                                calls.decompress);
   });
   return calls;
@@ -50,22 +38,9 @@ const Calls& calls() {
 
 class Gdeflate final : public Compressor {
  public:
-  Gdeflate() {
-    Size bound = 0;
-    calls().bound(largest_block, &bound);
-    compressed_.resize(bound);
-  }
-
-  Size compress(std::span<const std::byte> block, Content /*content*/,
-                std::span<std::byte> out) override {
-    const void* const in = block.data();
-    const Size in_size = block.size();
-    void* const to = compressed_.data();
-    Size size = 0;
-    calls().compress(&in, &in_size, largest_block, 1, &to, &size, level);
-    if (size > out.size()) return 0;
-    std::memcpy(out.data(), to, size);
-    return size;
+  Size compress(std::span<const std::byte> /*block*/, Content /*content*/,
+                std::span<std::byte> /*out*/) override {
+    throw std::logic_error("gdeflate is never written");
   }
 
   bool decompress(std::span<const std::byte> block, std::span<std::byte> out) override {
@@ -81,19 +56,27 @@ class Gdeflate final : public Compressor {
     }
     return size == out.size();
   }
-
- private:
-  std::vector<std::byte> compressed_;
 };
 
 }  // namespace
 
-void require_gdeflate(std::string_view subject) {
+void trust_gdeflate() { is_gdeflate_trusted = true; }
+
+void require_gdeflate(std::string_view file) {
+  if (!is_gdeflate_trusted) {
+    throw Error(
+        ErrorKind::format,
+        fmt::format("{}: has the codec gdeflate, whose decoder is not safe on crafted files; "
+                    "if you trust the file, convert it, or the model or run that it belongs "
+                    "to, with 'headrace pack SOURCE OUT --trust-gdeflate'",
+                    file),
+        ErrorCause::unsupported);
+  }
   if (!calls().failure) return;
   throw Error(ErrorKind::format,
               fmt::format("{}: the codec gdeflate needs NVIDIA's nvCOMP, and libnvcomp_cpu cannot "
                           "be loaded{}; run 'pip install nvidia-libnvcomp-cu13'",
-                          subject, *calls().failure),
+                          file, *calls().failure),
               ErrorCause::unsupported);
 }
 

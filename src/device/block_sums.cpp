@@ -58,6 +58,13 @@ std::vector<Segment> segments_of(std::span<const Piece> pieces) {
   return segments;
 }
 
+void add_to_checksums(std::span<const Piece> pieces, std::span<const Segment> segments) {
+  for (const Segment& segment : segments) {
+    const Piece& piece = pieces[segment.piece];
+    piece.sums->add({piece.begin() + segment.skip, segment.size}, segment.remainder);
+  }
+}
+
 std::optional<Piece> checksum_prefix(const Piece& piece, std::uint64_t reached) {
   const std::uint64_t begin = piece.begin();
   return checksum_only_piece(piece, std::max(reached, piece.sums->block_at(begin).offset), begin);

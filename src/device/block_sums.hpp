@@ -58,6 +58,9 @@ struct Segment {
 /// The segments of the pieces that have checksums, in order.
 std::vector<Segment> segments_of(std::span<const Piece> pieces);
 
+/// Passes the computed segments of the pieces to their checksums, which may throw.
+void add_to_checksums(std::span<const Piece> pieces, std::span<const Segment> segments);
+
 /// Checksum-only pieces that complete the first and the last block of `piece`. The prefix starts no
 /// earlier than `reached`, and the suffix ends no later than `next`. Unset if empty.
 std::optional<Piece> checksum_prefix(const Piece& piece, std::uint64_t reached);

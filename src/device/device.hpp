@@ -8,8 +8,10 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stdexcept>
 
 #include "device/block_sums.hpp"
+#include "device/coded_frames.hpp"
 #include "device/piece.hpp"
 #include "headrace/tensor.hpp"
 #include "node/system.hpp"
@@ -76,7 +78,6 @@ struct DeviceTraits {
   Batching batching;
 };
 
-class DecodeLane;
 struct Gather;
 
 /// Thread-safe.
@@ -126,8 +127,23 @@ class Device {
   /// Gathers records as the next work on a caller's stream. The spans need not outlast the call.
   virtual std::unique_ptr<Fence> gather(std::span<const Gather> gathers, void* stream) = 0;
 
-  /// Throws RouteUnavailable if the device cannot decode frames. The device must outlive the lane.
-  virtual std::unique_ptr<DecodeLane> open_decode_lane() = 0;
+  /// Only a GPU has these three. This one gives `decode` its scratch, once, before the first call.
+  virtual void open_decoder(const Region& /*scratch*/) { no_codec(); }
+  /// Like `deliver`, from the plain form of frames of the codec `ans`. `stored` is exactly those
+  /// frames. Whatever they hold, only the pieces' targets are written; the caller checks the
+  /// verdicts.
+  virtual std::unique_ptr<Fence> decode(const BufferView& /*stored*/, const FrameList& /*frames*/,
+                                        const CopyList& /*list*/, CopyMode /*mode*/) {
+    no_codec();
+  }
+  /// Collects pieces that cover the frames, and encodes them with the codec `ans`.
+  virtual std::unique_ptr<Fence> encode(const EncodeBuffers& /*buffers*/,
+                                        const FrameList& /*frames*/, const CopyList& /*list*/) {
+    no_codec();
+  }
+
+ private:
+  [[noreturn]] static void no_codec() { throw std::logic_error("the host codes no frames"); }
 };
 
 }  // namespace headrace::device

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <memory>
 
-#include "codec/planes.hpp"
 #include "device/convert.hpp"
 
 namespace headrace::device {
@@ -74,17 +73,6 @@ struct Transform {
     if (layout) return layout->locate(element);
     return {element * source_width(), static_cast<std::int64_t>(element * target_width())};
   }
-};
-
-/// Elements of one frame that a device merges from their planes, converts, and stores end to end.
-/// With several planes, an element has one byte in each. With one plane, it lies there whole.
-struct MergeRun {
-  const std::byte* planes[codec::max_planes]{};  // NOLINT(*-avoid-c-arrays): kernels read it
-  std::byte* target = nullptr;
-  std::uint32_t count = 0;
-  std::uint32_t plane_count = 1;
-  Element element;
-  OverflowFlag* overflow = nullptr;  ///< Null if overflow is allowed.
 };
 
 }  // namespace headrace::device

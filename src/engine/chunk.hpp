@@ -30,6 +30,7 @@ struct Chunk {
   /// Set for a packed file. The chunk then has one extent, which covers these frames, and its
   /// pieces refer to offsets in the unpacked file.
   std::optional<codec::FrameRun> frames;
+  bool gpu_decodes = false;  ///< The device decodes the frames, and not the CPU.
 
   /// The bytes that the chunk delivers to its targets.
   std::uint64_t bytes() const;

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "engine/cpu_decode.hpp"
-#include "engine/decode_queue.hpp"
 #include "util/error.hpp"
 #include "util/reason.hpp"
 #include "util/text.hpp"
@@ -38,6 +37,20 @@ std::uint64_t storage_bytes(const Chunk& chunk, const storage::Store& store) {
   const std::uint64_t end = chunk.extents.back().end();
   const std::uint64_t file_end = std::max(store.traits().size, chunk.needed_end());
   return chunk.size() - (end - std::min(end, file_end));
+}
+
+std::vector<device::CodedFrame> coded_frames(const codec::FrameRun& run) {
+  std::vector<device::CodedFrame> frames;
+  frames.reserve(run.last - run.first + 1);
+  device::CodedFrame next;
+  for (std::size_t frame = run.first; frame <= run.last; ++frame) {
+    next.plain_size = static_cast<std::uint32_t>(run.frames->plain(frame, frame).size);
+    next.entry = run.frames->entry(frame);
+    frames.push_back(next);
+    next.plain_offset += next.plain_size;
+    next.stored_offset += run.frames->stored(frame, frame).size;
+  }
+  return frames;
 }
 
 std::uint64_t checked_bytes(const Chunk& chunk) {
@@ -132,25 +145,23 @@ void ChunkTask::copy(device::Device& device, device::CopyMode mode) {
   }
   const auto rearranged = chunk.pieces_in_slot();
   const std::vector<device::Piece>& pieces = rearranged ? *rearranged : chunk.pieces;
-  if (!segments.empty()) decoder = nullptr;
-  if (decoder != nullptr) {
-    pin_once(*lease.slot, device, state->report_builder());
-    try {
-      auto fences = decoder->start(*chunk.frames, view_of(*this), pieces);
-      fence = std::move(fences.copied);
-      decoded = std::move(fences.decoded);
-      return;
-    } catch (const RouteUnavailable& refusal) {
-      state->report_builder().fallback(refusal.reason());
-      decoder = nullptr;
-    }
-  }
-  const auto plain = chunk.frames ? decode_chunk(chunk, lease.bytes(), device.traits().id.is_host())
-                                  : view_of(*this);
-  if (!plain) return;
-  const device::BufferView& view = *plain;
+  const auto source = chunk.frames && !chunk.gpu_decodes
+                          ? decode_chunk(chunk, lease.bytes(), device.traits().id.is_host())
+                          : view_of(*this);
+  if (!source) return;
+  const device::BufferView& view = *source;
   if (lease.slot != nullptr && !view.on_device)
     pin_once(*lease.slot, device, state->report_builder());
+  if (chunk.gpu_decodes) {
+    const Extent stored = chunk.frames->stored();
+    frames = coded_frames(*chunk.frames);
+    const bool is_pinned = !view.on_device && lease.slot->pin;
+    fence = device.decode(
+        {view.between(stored.offset, stored.end()), stored.offset, false, view.on_device},
+        {chunk.frames->plain(), frames}, {pieces, segments},
+        is_pinned ? device::CopyMode::batched : device::CopyMode::async);
+    return;
+  }
   if (mode == device::CopyMode::async && !lease.subslot.empty() && lease.slot->pin)
     mode = device::CopyMode::batched;
   fence = direction() == Direction::read ? device.deliver(view, {pieces, segments}, mode)
@@ -158,16 +169,15 @@ void ChunkTask::copy(device::Device& device, device::CopyMode mode) {
 }
 
 ChunkCounts ChunkTask::account() const {
-  for (const device::Segment& segment : segments) {
-    const device::Piece& piece = chunk.pieces[segment.piece];
-    piece.sums->add({piece.begin() + segment.skip, segment.size}, segment.remainder);
-  }
+  for (std::size_t i = 0; i < frames.size(); ++i)
+    chunk.frames->frames->check(chunk.frames->first + i, frames[i].verdict);
+  device::add_to_checksums(chunk.pieces, segments);
   const ChunkCounts counts{route_taken.value_or(chunk.route),
                            state->config().only_checks ? checked_bytes(chunk) : chunk.bytes(),
                            storage_bytes(chunk, *store)};
   state->report_builder().count(counts.route, counts.bytes, counts.storage_bytes);
   if (chunk.frames)
-    state->report_builder().decoded(decoder != nullptr ? "gpu" : "cpu", counts.bytes);
+    state->report_builder().decoded(chunk.gpu_decodes ? "gpu" : "cpu", counts.bytes);
   return counts;
 }
 

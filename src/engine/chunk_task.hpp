@@ -15,8 +15,6 @@
 
 namespace headrace::engine {
 
-class DecodeQueue;
-
 enum class Step : std::uint8_t { storage, device };
 
 /// The times that a ChunkTimer records for one task.
@@ -47,12 +45,10 @@ struct ChunkTask {
   Mapping window;
   std::unique_ptr<device::Pin> window_pin;
   std::vector<device::Segment> segments;
+  std::vector<device::CodedFrame> frames;  ///< Those that the GPU decodes.
   std::unique_ptr<device::Fence> fence;
-  std::unique_ptr<device::Fence> decoded;  ///< Waited for after `fence`, if the GPU decodes.
 
-  bool gives_way = false;          ///< A mapped chunk that is to go through slots instead.
-  DecodeQueue* decoder = nullptr;  ///< GPU decoder for this chunk. Null if the CPU decodes it.
-  bool is_released = false;        ///< Whether its slot is back with the Scheduler.
+  bool gives_way = false;  ///< A mapped chunk that is to go through slots instead.
   unsigned steps_begun = 0;
   std::size_t open_accesses = 0;
   std::optional<Route> route_taken;  ///< The route that the store reported, if any.
@@ -79,7 +75,7 @@ struct ChunkTask {
   void check_route();
   /// Starts the device step. The step has ended unless this sets `fence`.
   void copy(device::Device& device, device::CopyMode mode);
-  /// After both steps: passes the segments to their checksums, which may throw, and adds the bytes
+  /// After both steps: checks the frames and the checksums, which may throw, and adds the bytes
   /// to the report.
   ChunkCounts account() const;
 };

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "engine/decode_queue.hpp"
 #include "util/threads.hpp"
 
 namespace headrace::engine {
@@ -18,9 +17,6 @@ Pipeline::Pipeline(std::unique_ptr<device::Device> device, Sizing sizing, ChunkT
     : device_(std::move(device)),
       sizing_(std::move(sizing)),
       timer_(timer),
-      decoder_(device_->traits().id.is_host() || sizing_.decode_lanes == 0
-                   ? nullptr
-                   : std::make_unique<DecodeQueue>(*device_, sizing_)),
       scheduler_(sizing_, device_->traits().numa) {
   handle_->pipeline = this;
   if (timer_.traces()) device_->time_phases();
@@ -29,13 +25,8 @@ Pipeline::Pipeline(std::unique_ptr<device::Device> device, Sizing sizing, ChunkT
       const std::lock_guard lock(mutex_);
       return scheduler_.pool_use(device_->traits().id);
     });
-    threads_.reserve(sizing_.threads + 2);
-    threads_.push_back(
-        start_thread("headrace-fence", sizing_.cpus, [this] { wait_for_fences(copying_); }));
-    if (decoder_) {
-      threads_.push_back(
-          start_thread("headrace-decode", sizing_.cpus, [this] { wait_for_fences(decoding_); }));
-    }
+    threads_.reserve(sizing_.threads + 1);
+    threads_.push_back(start_thread("headrace-fence", sizing_.cpus, [this] { wait_for_fences(); }));
     for (unsigned i = 0; i < sizing_.threads; ++i) {
       threads_.push_back(start_thread("headrace-copy", sizing_.cpus, [this] { work(); }));
     }
@@ -55,8 +46,7 @@ void Pipeline::stop() {
     stopping_ = true;
   }
   runnable_.notify_all();
-  copying_.queued.notify_all();
-  decoding_.queued.notify_all();
+  has_fence_.notify_all();
   for (std::thread& thread : threads_) thread.join();
 }
 
@@ -65,8 +55,7 @@ unsigned Pipeline::spare_threads() const {
          static_cast<unsigned>(std::min<std::size_t>(open_tasks_, sizing_.threads - 1));
 }
 
-ChunkTasks Pipeline::open(Plan plan, storage::Store& store, TransferState& state,
-                          DecodeQueue* decoder) {
+ChunkTasks Pipeline::open(Plan plan, storage::Store& store, TransferState& state) {
   ChunkTasks tasks(plan.size());
   std::ranges::generate(tasks, [] { return std::make_unique<ChunkTask>(); });
   state.open(plan);
@@ -75,7 +64,6 @@ ChunkTasks Pipeline::open(Plan plan, storage::Store& store, TransferState& state
     tasks[i]->chunk = std::move(plan[i]);
     tasks[i]->state = &state;
     tasks[i]->store = &store;
-    if (tasks[i]->chunk.frames) tasks[i]->decoder = decoder;
   }
   return tasks;
 }
@@ -83,7 +71,7 @@ ChunkTasks Pipeline::open(Plan plan, storage::Store& store, TransferState& state
 void Pipeline::submit(Plan plan, storage::Store& store, TransferState& state, bool caller_blocks) {
   const auto stream = state.config().stream;
   const bool must_wait = stream && !device_->is_idle(*stream);
-  ChunkTasks tasks = open(std::move(plan), store, state, decoder_.get());
+  ChunkTasks tasks = open(std::move(plan), store, state);
   if (must_wait) return queue_after_stream(std::move(tasks), state);
   std::unique_lock lock(mutex_);
   for (auto& task : tasks) scheduler_.push(std::move(task));
@@ -223,16 +211,17 @@ void Pipeline::take_device_step(std::unique_ptr<ChunkTask>& task) {
   if (!task->fence) return;
   const std::lock_guard lock(mutex_);
   scheduler_.delivered(*task);
-  copying_.tasks.push_back(std::move(task));
-  copying_.queued.notify_one();
+  fenced_.push_back(std::move(task));
+  has_fence_.notify_one();
 }
 
 void Pipeline::reroute(const ChunkTask& task, RouteChoice choice) {
   PlanLimits limits{sizing_.slot_size, sizing_.window_size, task.store->traits().alignment};
   if (task.chunk.frames) limits.frames = task.chunk.frames->frames;
+  if (task.chunk.gpu_decodes) limits.gpu_decoded_size = task.chunk.frames->plain().size;
   ChunkTasks tasks =
       open(make_plan(task.direction(), task.chunk.pieces, limits, [&](Extent) { return choice; }),
-           *task.store, *task.state, task.decoder);
+           *task.store, *task.state);
   const std::lock_guard lock(mutex_);
   for (auto& each : tasks) scheduler_.push(std::move(each));
   runnable_.notify_one();
@@ -261,68 +250,44 @@ void Pipeline::recover(const ChunkTask& task, const std::exception_ptr& error) {
   }
 }
 
-void Pipeline::wait_for_fences(FenceQueue& queue) {
+void Pipeline::wait_for_fences() {
   for (;;) {
     std::unique_lock lock(mutex_);
-    queue.queued.wait(lock, [&] { return stopping_ || !queue.tasks.empty(); });
-    if (queue.tasks.empty()) return;
-    auto task = std::move(queue.tasks.front());
-    queue.tasks.pop_front();
+    has_fence_.wait(lock, [&] { return stopping_ || !fenced_.empty(); });
+    if (fenced_.empty()) return;
+    auto task = std::move(fenced_.front());
+    fenced_.pop_front();
     lock.unlock();
-    bool continues = false;
     try {
-      continues = wait_for_fence(*task);
+      const auto fence = std::exchange(task->fence, nullptr);
+      fence->wait();
+      ChunkTimer::end_step(*task);
+      std::ranges::copy(fence->phases(), std::back_inserter(task->timing.phases));
     } catch (...) {
       task->state->fail(std::current_exception());
+      finish(std::move(task), false);
+      continue;
     }
-    continues ? after_fence(std::move(task)) : finish(std::move(task), false);
+    after_fence(std::move(task));
   }
-}
-
-// Returns whether the task continues. If the GPU rejects frames, they are read again as new tasks,
-// and the CPU decodes them or reports the damage.
-bool Pipeline::wait_for_fence(ChunkTask& task) {
-  const auto fence = std::exchange(task.fence, nullptr);
-  try {
-    fence->wait();
-  } catch (const RouteUnavailable& refusal) {
-    if (std::exchange(task.decoder, nullptr) == nullptr) throw;
-    task.state->report_builder().fallback(refusal.reason());
-    reroute(task, {task.chunk.route, task.chunk.not_direct});
-    return false;
-  }
-  if (!task.decoded) ChunkTimer::end_step(task);
-  std::ranges::copy(fence->phases(), std::back_inserter(task.timing.phases));
-  return true;
 }
 
 void Pipeline::after_fence(std::unique_ptr<ChunkTask> task) {
-  if (task->decoded) {
-    release(*task);
-    task->fence = std::move(task->decoded);
-    const std::lock_guard lock(mutex_);
-    decoding_.tasks.push_back(std::move(task));
-    return decoding_.queued.notify_one();
-  }
   if (task->steps_begun == 2) return finish(std::move(task), true);
   const std::lock_guard lock(mutex_);
   scheduler_.push(std::move(task));
   runnable_.notify_one();
 }
 
-void Pipeline::release(ChunkTask& task) {
-  if (std::exchange(task.is_released, true)) return;
-  task.window_pin.reset();
-  task.window = {};
-  const std::lock_guard lock(mutex_);
-  scheduler_.release(task);
-  if (scheduler_.has_runnable()) runnable_.notify_one();
-}
-
 void Pipeline::finish(std::unique_ptr<ChunkTask> task, bool delivered) {
   ChunkTimer::end_step(*task);
-  task->decoded.reset();
-  release(*task);
+  task->window_pin.reset();
+  task->window = {};
+  {
+    const std::lock_guard lock(mutex_);
+    scheduler_.release(*task);
+    if (scheduler_.has_runnable()) runnable_.notify_one();
+  }
   --open_tasks_;
   try {
     if (delivered) timer_.record(*task, task->account());

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "engine/chunk_timer.hpp"
+#include "engine/codec_scratch.hpp"
 #include "engine/scheduler.hpp"
 
 namespace headrace::engine {
@@ -18,8 +19,7 @@ namespace headrace::engine {
 ///   to read:   lease -> storage step -> device step -> wait for the fence -> release
 ///   to write:  lease -> device step -> wait for the fence -> storage step -> release
 ///
-/// Worker threads take the steps, and one more thread waits for the fences, in order. A chunk that
-/// the GPU decodes has a second fence, after the release, and another thread waits for those.
+/// Worker threads take the steps, and one more thread waits for the fences, in order.
 ///
 /// On the routes `staged`, `direct` and `remote`, a worker only starts the storage step. The
 /// store's completion queues the chunk again, and any worker continues it. The thread that ends a
@@ -53,10 +53,7 @@ class Pipeline {
 
   device::Device& device() const { return *device_; }
   const Sizing& sizing() const { return sizing_; }
-  /// The most device memory that the GPU decoder can allocate.
-  std::uint64_t decoder_bytes() const {
-    return decoder_ ? sizing_.decode_lanes * sizing_.decode_lane_size : 0;
-  }
+  CodecScratch& codec_scratch() { return codec_scratch_; }
   /// Roughly how many workers have nothing to do. At least one.
   unsigned spare_threads() const;
   /// Whether chunks are open for over half of the workers. With 16 Python threads that each read
@@ -79,18 +76,12 @@ class Pipeline {
     std::mutex mutex;
     Pipeline* pipeline = nullptr;
   };
-  /// Tasks whose fences one thread waits for, oldest first.
-  struct FenceQueue {
-    std::deque<std::unique_ptr<ChunkTask>> tasks;
-    std::condition_variable queued;
-  };
 
   void stop();
   void work();
-  void wait_for_fences(FenceQueue& queue);
-  bool wait_for_fence(ChunkTask& task);
+  void wait_for_fences();
   void after_fence(std::unique_ptr<ChunkTask> task);
-  ChunkTasks open(Plan plan, storage::Store& store, TransferState& state, DecodeQueue* decoder);
+  ChunkTasks open(Plan plan, storage::Store& store, TransferState& state);
   void queue_after_stream(ChunkTasks tasks, TransferState& state);
   void run(std::unique_ptr<ChunkTask> task, Runner runner);
   void advance(std::unique_ptr<ChunkTask>& task, Runner runner);
@@ -100,22 +91,21 @@ class Pipeline {
                       const std::vector<storage::Access>& accesses);
   void reroute(const ChunkTask& task, RouteChoice choice);
   void recover(const ChunkTask& task, const std::exception_ptr& error);
-  void release(ChunkTask& task);
   void finish(std::unique_ptr<ChunkTask> task, bool delivered);
 
   const std::unique_ptr<device::Device> device_;
   const Sizing sizing_;
   const ChunkTimer timer_;
-  const std::unique_ptr<DecodeQueue> decoder_;  // null where only the CPU decodes
+  CodecScratch codec_scratch_{*device_, sizing_.codec_scratch};
   const std::shared_ptr<WeakHandle> handle_ = std::make_shared<WeakHandle>();
   std::atomic<std::size_t> open_tasks_ = 0;
 
   std::mutex mutex_;  // guards what follows; never held during I/O or a device call
   Scheduler scheduler_;
-  FenceQueue copying_;
-  FenceQueue decoding_;
+  std::deque<std::unique_ptr<ChunkTask>> fenced_;  // oldest first
   bool stopping_ = false;
   std::condition_variable runnable_;
+  std::condition_variable has_fence_;
 
   std::vector<std::thread> threads_;
 };

@@ -83,40 +83,59 @@ Chunk cut_read(PieceIterator& remaining, const PlanLimits& limits, ReadChoices& 
   return chunk;
 }
 
-Chunk cut_frames(PieceIterator& remaining, const PlanLimits& limits, const ChooseRoute& choose) {
-  const codec::Framing& framing = limits.frames->framing();
+// The frames from the next piece's on that one slot can take.
+codec::FrameRun frames_for_slot(Extent ahead, const PlanLimits& limits) {
+  const codec::Frames& frames = *limits.frames;
+  codec::FrameRun run{&frames, frames.framing().frame_at(ahead.offset),
+                      frames.framing().frame_at(ahead.end() - 1)};
+  const auto is_too_large = [&] {
+    return limits.gpu_decoded_size > 0 ? run.plain().size > limits.gpu_decoded_size
+                                       : room_to_decode(run, limits.alignment) > limits.slot_size;
+  };
+  const std::uint64_t begin = align_down(run.stored().offset, limits.alignment);
+  run.last = frames.last_stored_by(run.first, run.last, begin + limits.slot_size);
+  while (run.last > run.first && is_too_large()) --run.last;
+  return run;
+}
+
+Chunk cut_frames(PieceIterator& remaining, const PlanLimits& limits, ReadChoices& choose) {
   const Extent ahead = remaining.ahead();
-  const std::size_t first = framing.frame_at(ahead.offset);
-  codec::FrameRun run{limits.frames, first, framing.frame_at(ahead.end() - 1)};
-  while (run.last > first && room_to_decode(run, limits.alignment) > limits.slot_size) --run.last;
-  Chunk chunk = chunk_for(choose(run.stored()));
-  run.last = framing.frame_at(remaining.take(chunk.pieces, ahead.offset, run.plain().end()) - 1);
+  codec::FrameRun run = frames_for_slot(ahead, limits);
+  const bool gpu_decodes = limits.gpu_decoded_size > 0;
+  const std::uint64_t if_warm =
+      gpu_decodes && limits.subslot_size > 0 ? limits.subslot_size : limits.cached_size;
+  Chunk chunk = chunk_for(choose(run.stored(), if_warm));
+  if (chunk.route == Route::direct &&
+      limits.frames->stored(run.first, run.first).end() > limits.whole_blocks_end) {
+    send_through_cache(chunk);
+  }
+  const auto end_by = [&](std::uint64_t offset) {
+    run.last = limits.frames->last_stored_by(run.first, run.last, offset);
+  };
+  if (chunk.route == Route::direct) end_by(limits.whole_blocks_end);
+  if (chunk.route == Route::cached && !chunk.is_cold) end_by(run.stored().offset + if_warm);
+  run.last = limits.frames->framing().frame_at(
+      remaining.take(chunk.pieces, ahead.offset, run.plain().end()) - 1);
   const std::uint64_t unit = chunk.route == Route::cached ? 1 : limits.alignment;
   const std::uint64_t begin = align_down(run.stored().offset, unit);
   chunk.extents = {{begin, align_up(run.stored().end(), unit) - begin}};
   chunk.frames = run;
+  chunk.gpu_decodes = gpu_decodes;
   return chunk;
 }
 
-// Plans a read of a packed file. Pieces that share a frame always count as close, so that the frame
-// is decoded once. A frame that no piece touches ends a chunk, however short the frame is.
-Plan plan_frames(std::span<const device::Piece> pieces, const PlanLimits& limits,
-                 const ChooseRoute& choose) {
-  const codec::Framing& framing = limits.frames->framing();
+// How many of the pieces of a packed file may share chunks. Pieces that share a frame always count
+// as close, so that the frame is decoded once. A frame that no piece touches ends a chunk, however
+// short the frame is.
+std::size_t pieces_before_skip(std::span<const device::Piece> pieces,
+                               const codec::Framing& framing) {
   const auto skips_frame = [&](const device::Piece& piece, const device::Piece& next) {
     return next.begin() > piece.end() &&
            framing.frame_at(next.begin()) > framing.frame_at(piece.end() - 1) + 1;
   };
-  Plan plan;
-  while (!pieces.empty()) {
-    std::size_t count = 1;
-    while (count < pieces.size() && !skips_frame(pieces[count - 1], pieces[count])) ++count;
-    for (PieceIterator remaining(pieces.first(count), codec::frame_size - 1, limits.slot_size);
-         !remaining.done();)
-      plan.push_back(cut_frames(remaining, limits, choose));
-    pieces = pieces.subspan(count);
-  }
-  return plan;
+  std::size_t count = 1;
+  while (count < pieces.size() && !skips_frame(pieces[count - 1], pieces[count])) ++count;
+  return count;
 }
 
 Chunk cut_write(PieceIterator& remaining, const PlanLimits& limits, const ChooseRoute& choose) {
@@ -141,7 +160,7 @@ Chunk cut_write(PieceIterator& remaining, const PlanLimits& limits, const Choose
 
 bool coalesce(Chunk& into, Chunk& chunk, const PlanLimits& limits) {
   const Extent extent = chunk.extents.front();
-  const bool fits = into.route == chunk.route && chunk.route != Route::mapped &&
+  const bool fits = into.route == chunk.route && chunk.route != Route::mapped && !chunk.frames &&
                     std::max(extent.size, into.extents.back().size) <= max_bytes_to_coalesce &&
                     extent.offset > into.extents.back().end() &&
                     into.extents.size() < max_coalesced_extents &&
@@ -154,7 +173,7 @@ bool coalesce(Chunk& into, Chunk& chunk, const PlanLimits& limits) {
 
 bool can_go_in_place(const Chunk& chunk, const PlanLimits& limits) {
   const device::Piece& piece = chunk.pieces.front();
-  if (chunk.route == Route::mapped || !limits.is_reachable ||
+  if (chunk.route == Route::mapped || chunk.frames || !limits.is_reachable ||
       !std::ranges::all_of(chunk.pieces, &device::Piece::is_copy)) {
     return false;
   }
@@ -180,21 +199,34 @@ Plan mark_in_place(Plan plan, Direction direction, const PlanLimits& limits) {
 Plan make_plan(Direction direction, std::span<const device::Piece> pieces, const PlanLimits& limits,
                const ChooseRoute& choose, const TakePlan& take_early) {
   Plan plan;
-  if (pieces.empty()) return plan;
-  if (limits.frames != nullptr) return plan_frames(pieces, limits, choose);
   const bool reads = direction == Direction::read;
   ReadChoices read_choices(choose);
   std::uint64_t planned = 0;
   std::uint64_t due = first_early_bytes;
-  for (PieceIterator remaining(pieces, reads ? max_gap : 0, limits.slot_size); !remaining.done();) {
-    if (take_early && planned >= due) {
-      take_early(mark_in_place(std::exchange(plan, {}), direction, limits));
-      due = planned + std::min(planned, max_early_bytes);
+  const auto plan_all = [&](PieceIterator remaining, const auto& cut) {
+    while (!remaining.done()) {
+      if (take_early && planned >= due) {
+        take_early(mark_in_place(std::exchange(plan, {}), direction, limits));
+        due = planned + std::min(planned, max_early_bytes);
+      }
+      Chunk chunk = cut(remaining);
+      planned += chunk.size();
+      if (plan.empty() || !coalesce(plan.back(), chunk, limits)) plan.push_back(std::move(chunk));
     }
-    Chunk chunk =
-        reads ? cut_read(remaining, limits, read_choices) : cut_write(remaining, limits, choose);
-    planned += chunk.size();
-    if (plan.empty() || !coalesce(plan.back(), chunk, limits)) plan.push_back(std::move(chunk));
+  };
+  while (limits.frames != nullptr && !pieces.empty()) {
+    const std::size_t count = pieces_before_skip(pieces, limits.frames->framing());
+    const std::uint64_t reach =
+        limits.gpu_decoded_size > 0 ? limits.gpu_decoded_size : limits.slot_size;
+    plan_all({pieces.first(count), codec::frame_size - 1, reach},
+             [&](PieceIterator& remaining) { return cut_frames(remaining, limits, read_choices); });
+    pieces = pieces.subspan(count);
+  }
+  if (!pieces.empty()) {
+    plan_all({pieces, reads ? max_gap : 0, limits.slot_size}, [&](PieceIterator& remaining) {
+      return reads ? cut_read(remaining, limits, read_choices)
+                   : cut_write(remaining, limits, choose);
+    });
   }
   return mark_in_place(std::move(plan), direction, limits);
 }

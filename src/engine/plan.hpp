@@ -31,6 +31,8 @@ struct PlanLimits {
   std::function<bool(Route, std::span<const std::byte>)> is_reachable;
   /// Set for a packed file. The pieces then refer to offsets in the unpacked file.
   const codec::Frames* frames = nullptr;
+  /// Unless 0, the GPU decodes the frames, and this bounds the plain bytes of a chunk.
+  std::uint64_t gpu_decoded_size = 0;
 };
 
 /// One read covers two ranges only if at most this many unwanted bytes lie between them.

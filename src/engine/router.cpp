@@ -36,9 +36,10 @@ RouteChoice filling(CacheFill fill, std::string_view not_direct, bool is_cold) {
 
 }  // namespace
 
-Router::Router(device::Device& device, const Sizing& sizing, const TransferConfig& config,
-               ReportBuilder& report_builder)
+Router::Router(device::Device& device, CodecScratch& codec_scratch, const Sizing& sizing,
+               const TransferConfig& config, ReportBuilder& report_builder)
     : device_(device),
+      codec_scratch_(codec_scratch),
       sizing_(sizing),
       config_(config),
       report_builder_(report_builder),
@@ -52,8 +53,11 @@ Router::Router(device::Device& device, const Sizing& sizing, const TransferConfi
 }
 
 SharedReason Router::direct_refusal(storage::Store& store) const {
-  if (!device_.traits().id.is_host() && frames_of(store) != nullptr) return share(packed_reason());
-  if (!device_.traits().id.is_host()) return store.dma_refusal(config_.direction);
+  if (!device_.traits().id.is_host()) {
+    const StoreState& known = stores_.at(&store);
+    const bool cpu_decodes = known.frames != nullptr && !known.gpu_decodes;
+    return cpu_decodes ? share(packed_reason()) : store.dma_refusal(config_.direction);
+  }
   // Never destroyed, since a transfer may start while the process exits.
   static const SharedReason* const host_memory = new SharedReason(
       share({{"host_memory", "The bytes are in host memory, and DMA reaches only a GPU.", ""}}));
@@ -64,6 +68,15 @@ void Router::admit(storage::Store& store, const codec::Frames* frames) {
   const auto require = config_.require;
   StoreState& known = stores_[&store];
   known.frames = frames;
+  if (frames != nullptr && codec_scratch_.is_enabled()) {
+    known.gpu_decodes = frames->codec() == Codec::ans;
+    if (!known.gpu_decodes) {
+      report_builder_.fallback(
+          {"cpu_codec",
+           fmt::format("Only the CPU decodes the codec {}.", to_string(frames->codec())),
+           "Pack the model again with 'headrace pack', whose default codec the GPU decodes."});
+    }
+  }
   cache_policy_.admit(store);
   auto refusal = direct_refusal(store);
   if (require == Route::direct) {
@@ -83,11 +96,25 @@ void Router::admit(storage::Store& store, const codec::Frames* frames) {
   } else if (require == Route::mapped && !can_map(store)) {
     refuse(store, Route::mapped, {"", "It serves only local files.", ""});
   } else if (require == Route::mapped && frames != nullptr) {
-    refuse(store, Route::mapped, packed_reason());
+    refuse(store, Route::mapped, {"packed", "It serves only files that are not packed.", ""});
   } else if (require == Route::staged) {
     if (const auto reason = store.uncached_refusal()) refuse(store, Route::staged, *reason);
   } else if (require == Route::mapped && config_.direction == Direction::write) {
     refuse(store, Route::mapped, {"", "It serves only reads.", ""});
+  }
+}
+
+std::uint64_t Router::open_decoder(storage::Store& store) {
+  StoreState& known = stores_.at(&store);
+  try {
+    // A chunk fills a slot if it is packed to a half or more.
+    return known.gpu_decodes ? std::min(codec_scratch_.open_decoder(), 2 * sizing_.slot_size) : 0;
+  } catch (const RouteUnavailable& refusal) {
+    if (config_.require == Route::direct) refuse(store, Route::direct, refusal.reason());
+    report_builder_.fallback(refusal.reason());
+    known.gpu_decodes = false;
+    if (known.refusal.empty()) known.refusal = report_builder_.not_direct(packed_reason());
+    return 0;
   }
 }
 

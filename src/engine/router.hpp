@@ -3,6 +3,7 @@
 #include <map>
 
 #include "engine/cache_policy.hpp"
+#include "engine/codec_scratch.hpp"
 #include "engine/sizing.hpp"
 #include "engine/transfer_state.hpp"
 #include "storage/store.hpp"
@@ -12,8 +13,8 @@ namespace headrace::engine {
 /// Chooses the route of each range for one transfer, and adds the reasons to the report.
 class Router {
  public:
-  Router(device::Device& device, const Sizing& sizing, const TransferConfig& config,
-         ReportBuilder& report_builder);
+  Router(device::Device& device, CodecScratch& codec_scratch, const Sizing& sizing,
+         const TransferConfig& config, ReportBuilder& report_builder);
 
   /// Must precede the store's first `choose`. Throws RequiredRouteError if the store cannot serve
   /// the required route.
@@ -29,6 +30,9 @@ class Router {
   const codec::Frames* frames_of(const storage::Store& store) const {
     return stores_.at(&store).frames;
   }
+  /// Readies the GPU to decode the store's frames, and returns PlanLimits::gpu_decoded_size. If the
+  /// CPU must decode them, returns 0, or throws if that rules out the required route.
+  std::uint64_t open_decoder(storage::Store& store);
 
  private:
   // What the router knows of one admitted store.
@@ -36,6 +40,7 @@ class Router {
     std::string_view refusal;  // the code of the reason why DMA is ruled out, if it is
     bool is_proven = false;
     const codec::Frames* frames = nullptr;
+    bool gpu_decodes = false;
   };
 
   SharedReason direct_refusal(storage::Store& store) const;
@@ -43,6 +48,7 @@ class Router {
   Route through_cache(storage::Store& store, Extent extent) const;
 
   device::Device& device_;
+  CodecScratch& codec_scratch_;
   const Sizing& sizing_;
   const TransferConfig& config_;
   ReportBuilder& report_builder_;

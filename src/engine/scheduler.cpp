@@ -69,8 +69,8 @@ void Scheduler::resume(std::uint64_t hold) {
 
 bool Scheduler::fits_subslot(const ChunkTask& task) const {
   const Chunk& chunk = task.chunk;
-  return chunk.route == Route::cached && task.direction() == Direction::read && !chunk.frames &&
-         chunk.size() <= sizing_.subslot_size;
+  return chunk.route == Route::cached && task.direction() == Direction::read &&
+         (!chunk.frames || chunk.gpu_decodes) && chunk.size() <= sizing_.subslot_size;
 }
 
 bool Scheduler::has_slot_for(const ChunkTask& task) {

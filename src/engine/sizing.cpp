@@ -14,11 +14,6 @@ namespace {
 constexpr unsigned max_threads_for_mapped = 3;
 // Each window has a fixed cost, which smaller ones do not earn back.
 constexpr std::uint64_t min_window_for_mapped = 32 * MiB;
-// One batch is gathered while the others are decoded. More streams would share CUDA's queues.
-constexpr std::uint64_t max_decode_lanes = 8;
-// Scratch for one chunk, in slots: its stored bytes, its planes, its merged bytes, and over three
-// times its size for Zstandard to work in.
-constexpr std::uint64_t slots_to_decode_one = 7;
 
 void place_threads(Sizing& sizing, const node::CpuAllowance& cores, const node::NumaNode& numa) {
   std::ranges::set_intersection(cores.cpus, numa.cpus, std::back_inserter(sizing.cpus));
@@ -32,13 +27,6 @@ void place_threads(Sizing& sizing, const node::CpuAllowance& cores, const node::
        fmt::format("Too few usable cores are on the GPU's NUMA node {}, so threads run on others.",
                    numa.id),
        fmt::format("Give this process cores on node {}.", numa.id)});
-}
-
-void size_decode_lanes(Sizing& sizing, std::uint64_t budget) {
-  if (budget == 0) return;
-  sizing.decode_lanes = static_cast<unsigned>(std::clamp<std::uint64_t>(
-      budget / (slots_to_decode_one * sizing.slot_size), 1, max_decode_lanes));
-  sizing.decode_lane_size = budget / sizing.decode_lanes;
 }
 
 // Subslots need room for three batches: one is copied, one waits and one is gathered. With fewer,
@@ -75,7 +63,7 @@ Sizing size_pipeline(const node::Settings& settings, const node::CpuAllowance& c
   sizing.queue_depth = static_cast<unsigned>(settings.queue_depth);
   sizing.device_slots = static_cast<unsigned>(
       std::min(settings.queue_depth, settings.scratch_budget / 4 / sizing.slot_size));
-  size_decode_lanes(sizing, settings.decode_gpu_budget);
+  sizing.codec_scratch = settings.decode_gpu_budget;
   sizing.force_direct = settings.force_cufile;
   sizing.page_cache = settings.page_cache;
   // Slots get half of the budget; or a quarter, where windows do most of the work.

@@ -32,9 +32,8 @@ struct Sizing {
   /// use the windows' share of the budget, and so are not pinned with `prefer_mapped`.
   unsigned spare_slots = 0;
   unsigned queue_depth = 0;
-  unsigned device_slots = 0;  ///< For the direct route, from the scratch budget.
-  unsigned decode_lanes = 0;  ///< Batches of frames that a GPU may hold at once.
-  std::uint64_t decode_lane_size = 0;
+  unsigned device_slots = 0;        ///< For the direct route, from the scratch budget.
+  std::uint64_t codec_scratch = 0;  ///< See CodecScratch.
   bool prefer_mapped = false;
   bool force_direct = false;
   PageCacheMode page_cache = PageCacheMode::automatic;

@@ -27,7 +27,8 @@ void reserve_runs(const Plan& plan, storage::Store& store) {
 Transfer::Transfer(Pipeline& pipeline, ReportBuilder& report_builder, const TransferConfig& config)
     : pipeline_(pipeline),
       state_(report_builder, config),
-      router_(pipeline.device(), pipeline.sizing(), state_.config(), report_builder) {}
+      router_(pipeline.device(), pipeline.codec_scratch(), pipeline.sizing(), state_.config(),
+              report_builder) {}
 
 Transfer::~Transfer() { cancel(); }
 
@@ -84,13 +85,14 @@ void Transfer::add(storage::Store& store, std::span<const device::Piece> pieces,
   pipeline_.submit(std::move(plan), store, state_, config.is_small && (will_wait || beats_worker));
 }
 
-PlanLimits Transfer::limits_for(storage::Store& store,
-                                std::span<const device::Piece> pieces) const {
+PlanLimits Transfer::limits_for(storage::Store& store, std::span<const device::Piece> pieces) {
   const Sizing& sizing = pipeline_.sizing();
   const storage::StoreTraits& file = store.traits();
   PlanLimits limits{sizing.slot_size, sizing.window_size, file.alignment};
   limits.frames = router_.frames_of(store);
-  limits.whole_blocks_end = align_down(std::max(file.size, pieces.back().end()), file.alignment);
+  if (limits.frames != nullptr) limits.gpu_decoded_size = router_.open_decoder(store);
+  const std::uint64_t end = limits.frames != nullptr ? 0 : pieces.back().end();
+  limits.whole_blocks_end = align_down(std::max(file.size, end), file.alignment);
   if (state_.config().is_small) {
     const std::uint64_t span = pieces.back().end() - pieces.front().begin();
     const std::uint64_t shares =

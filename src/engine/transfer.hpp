@@ -54,7 +54,7 @@ class Transfer {
   void cancel();
 
  private:
-  PlanLimits limits_for(storage::Store& store, std::span<const device::Piece> pieces) const;
+  PlanLimits limits_for(storage::Store& store, std::span<const device::Piece> pieces);
   void run_own_chunks();
   void fail_if_thrown(auto check);
   void throw_if_failed();

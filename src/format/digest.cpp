@@ -31,12 +31,12 @@ std::optional<std::string> verified_digest(std::string_view text) {
   return digest;
 }
 
-void check_version(std::uint64_t version, std::string_view file) {
+void check_version(std::uint64_t version, std::string_view file, std::uint64_t newest) {
   if (version == 0) fail(ErrorKind::format, "{}: has no valid format version", file);
-  if (version <= format_version) return;
+  if (version <= newest) return;
   throw Error(ErrorKind::format,
               fmt::format("{}: has format version {}, and this Headrace reads up to {}; upgrade it",
-                          file, version, format_version),
+                          file, version, newest),
               ErrorCause::unsupported);
 }
 

@@ -9,7 +9,7 @@
 
 namespace headrace::format {
 
-/// The version of the stored formats that this build writes, and the newest that it reads.
+/// The version of the headers and manifests that this build writes, and the newest that it reads.
 /// docs/formats.md describes each version.
 inline constexpr std::uint64_t format_version = 1;
 
@@ -22,7 +22,8 @@ std::string write_digest(std::string& text);
 /// The text's digest. Unset if it has none, or does not match it.
 std::optional<std::string> verified_digest(std::string_view text);
 
-/// Throws unless this build reads that format version.
-void check_version(std::uint64_t version, std::string_view file);
+/// Throws unless the version is from 1 to `newest`.
+void check_version(std::uint64_t version, std::string_view file,
+                   std::uint64_t newest = format_version);
 
 }  // namespace headrace::format

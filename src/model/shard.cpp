@@ -59,10 +59,10 @@ Reason Shard::stale_reason() const {
           "Save it again with Headrace to give it new checksums."};
 }
 
-codec::Framing Shard::framing() const {
+codec::Framing Shard::framing(Codec codec) const {
   if (!data_start)
     fail(ErrorKind::format, "{}: is not safetensors, so it cannot be packed", name());
-  codec::Framing framing(*data_start);
+  codec::Framing framing(codec, *data_start);
   for (const Entry& entry : entries) framing.add(entry.info);
   return framing;
 }

@@ -37,8 +37,8 @@ struct Shard {
   bool needs_checks() const { return checksums && !frames; }
   /// What a report says of a shard that `is_stale`.
   Reason stale_reason() const;
-  /// How the file is cut into frames, or would be. Throws unless it is safetensors or packed.
-  codec::Framing framing() const;
+  /// How the codec would cut the file into frames. Throws unless it is safetensors or packed.
+  codec::Framing framing(Codec codec) const;
 
   std::unique_ptr<storage::Store> store;
   std::unique_ptr<const codec::Frames> frames;  ///< Null unless the file is packed.

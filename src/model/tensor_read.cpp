@@ -53,7 +53,7 @@ TensorRead::TensorRead(const ReadContext& context, Selection selection, ReadDest
     const std::string& name = shard.entries[place->entry].info.name;
     if (shard.faults.contains(name)) fail_unreadable(shard.name(), name, shard.faults.at(name));
     if (shards_.insert(&shard).second) transfer_.admit(*shard.store, shard.frames.get());
-    if (shard.frames) decoder_bytes_ = pipeline_.decoder_bytes();
+    if (shard.frames) decoder_bytes_ = pipeline_.codec_scratch().size();
   }
 }
 

@@ -20,7 +20,7 @@ struct Settings {
   std::uint64_t threads = 14;
   std::uint64_t pinned_budget = 256 * MiB;
   std::uint64_t scratch_budget = 256 * MiB;
-  std::uint64_t decode_gpu_budget = 448 * MiB;
+  std::uint64_t decode_gpu_budget = 120 * MiB;
   std::uint64_t chunk_size = 4 * MiB;
   std::uint64_t queue_depth = 16;
   std::uint64_t snapshot_gpu_budget = 0;

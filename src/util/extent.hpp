@@ -9,7 +9,7 @@ struct Extent {
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
 
-  std::uint64_t end() const { return offset + size; }
+  constexpr std::uint64_t end() const { return offset + size; }
 };
 
 /// Whether a transfer reads from storage or writes to it.

@@ -67,12 +67,8 @@ inline Route common_route(std::optional<Route> so_far, Route next) {
 }
 
 inline Reason packed_reason() {
-  return {"packed", "The frames of a packed file are checked or coded by the CPU, in host memory.",
+  return {"packed", "Frames of a packed file pass through host memory, where the CPU codes them.",
           ""};
-}
-
-inline Reason rejected_frames(const std::string& cause) {
-  return {"gpu_decode_failed", cause + " for a batch of frames, so the CPU decodes those.", ""};
 }
 
 /// Why bytes that went through cuFile count as `compat` or `unconfirmed`.

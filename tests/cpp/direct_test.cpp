@@ -6,7 +6,7 @@
 #include <sys/sysmacros.h>
 
 #include "fake_cufile.hpp"
-#include "rig.hpp"
+#include "packed_rig.hpp"
 
 namespace headrace::test {
 namespace {
@@ -112,6 +112,22 @@ TEST_P(Direct, ServesSmallSlicedAndConvertedTensors) {
   Loaded loaded = load(file, chosen);
   expect_model(loaded, mixed);
   EXPECT_LE(loaded.report.bytes - loaded.report.routes[Route::direct], 2 * 4096U);
+}
+
+TEST_P(Direct, ServesPackedFilesBothWays) {
+  const TestModel packable = packable_model(random, 20);
+  const fs::path file = folder.path() / "packed";
+  const LoadOptions chosen = options(Route::direct);
+  SaveOptions packing{.require = Route::direct, .engine = chosen.engine, .codec = Codec::ans};
+  Report saved = save(on_device(packable), file, packing);
+  EXPECT_GT(saved.routes[Route::direct], saved.bytes * 9 / 10);
+  Loaded loaded = load(file, chosen);
+  expect_model(loaded, packable);
+  EXPECT_GT(loaded.report.routes[Route::direct], saved.bytes * 9 / 10);
+  EXPECT_THAT(loaded.report.decoded, ElementsAre(Key("gpu")));
+  EXPECT_EQ(fake->unaligned_calls, 0);
+  save(on_device(packable), file, {.engine = chosen.engine, .codec = Codec::zstd});
+  EXPECT_TRUE(fails([&] { load(file, chosen); }, ErrorKind::route, "the CPU codes them"));
 }
 
 TEST_P(Direct, CachedPagesArePreferredUnlessItIsRequired) {

@@ -16,7 +16,7 @@ class Packed : public PackedRig {};
 
 TEST_P(Packed, EveryCodecAndRouteGivesTheSameTensors) {
   faults.short_reads = true;
-  for (const Codec codec : {Codec::zstd, Codec::lz4}) {
+  for (const Codec codec : {Codec::ans, Codec::zstd, Codec::lz4}) {
     const Report saved = pack(model, codec);
     EXPECT_LT(fs::file_size(path), saved.bytes * 9 / 10);
     for (const Route route : {Route::staged, Route::cached}) {
@@ -24,7 +24,7 @@ TEST_P(Packed, EveryCodecAndRouteGivesTheSameTensors) {
       expect_model(loaded, model);
       EXPECT_TRUE(loaded.report.verified);
       EXPECT_THAT(loaded.report.routes, ElementsAre(Pair(route, saved.bytes)));
-      EXPECT_THAT(loaded.report.decoded, ElementsAre(Pair(decoder(), saved.bytes)));
+      EXPECT_THAT(loaded.report.decoded, ElementsAre(Pair(decoder(codec), saved.bytes)));
       EXPECT_LT(loaded.report.storage_bytes, saved.bytes);
     }
     EXPECT_EQ(verify(path, options()).bytes, saved.bytes);
@@ -52,12 +52,15 @@ TEST_P(Packed, TheFileDoesNotDependOnTheEngine) {
   settings.threads = 1;
   settings.chunk_size = 64 * KiB;
   settings.pinned_budget = MiB;
-  pack(model);
-  EXPECT_TRUE(same_values(read_file(path), first));
+  for (const std::uint64_t budget : {MiB, 0UL}) {
+    settings.decode_gpu_budget = budget;
+    pack(model);
+    EXPECT_TRUE(same_values(read_file(path), first));
+  }
 }
 
 TEST_P(Packed, SavesInTheBackground) {
-  save_async(on_device(model), path, {.engine = options().engine, .codec = Codec::zstd}).result();
+  save_async(on_device(model), path, {.engine = options().engine, .codec = Codec::ans}).result();
   const Loaded loaded = load(path, options());
   expect_model(loaded, model);
   EXPECT_THAT(loaded.report.decoded, ElementsAre(Pair(decoder(), loaded.report.bytes)));
@@ -97,7 +100,8 @@ TEST_P(Packed, AFailedWriteLeavesTheOldFile) {
   faults.before_write = [&](const storage::StoreTraits&, Extent extent) {
     if (extent.end() > first.size() / 2) throw Error(ErrorKind::storage, "bad sector", EIO);
   };
-  EXPECT_TRUE(fails([&] { pack(model, Codec::lz4); }, ErrorKind::storage, "bad sector"));
+  for (const Codec codec : {Codec::ans, Codec::lz4})
+    EXPECT_TRUE(fails([&] { pack(model, codec); }, ErrorKind::storage, "bad sector"));
   EXPECT_TRUE(same_values(read_file(path), first));
 }
 
@@ -115,7 +119,7 @@ TEST_P(Packed, ASaveInTheBackgroundWritesTheSameFile) {
   const auto tensors = on_device({random_tensor(random, {"a", DType::f32, {0, 3}}),
                                   random_tensor(random, {"b", DType::f32, {7}}),
                                   random_tensor(random, {"c", DType::f32, {0}})});
-  const SaveOptions wanted{.engine = options().engine, .codec = Codec::zstd};
+  const SaveOptions wanted{.engine = options().engine, .codec = Codec::ans};
   save(tensors, path, wanted);
   save_async(tensors, folder.path() / "later", wanted).result();
   EXPECT_TRUE(same_values(read_file(folder.path() / "later"), read_file(path)));
@@ -130,10 +134,8 @@ TEST_P(Packed, CraftedFramesStayWithinTheirMemory) {
   Stored tensor = model.end()[-3];
   tensor.info.shape = {10'000};
   tensor.bytes.resize(20'000);
-  // nvCOMP promises nothing for these.
-  if (GetParam() == Hardware::gpu) settings.decode_gpu_budget = 0;
   const LoadOptions same = options();
-  for (const Codec codec : {Codec::zstd, Codec::lz4}) {
+  for (const Codec codec : {Codec::ans, Codec::zstd, Codec::lz4}) {
     pack({tensor}, codec);
     const Bytes sound = read_file(path);
     constexpr std::size_t index = 40 + 4096;

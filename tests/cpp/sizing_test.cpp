@@ -72,7 +72,6 @@ TEST(Sizing, SlotsAndWindowsFitEveryBudget) {
     const node::Settings settings{.threads = pick(random, 1, 64),
                                   .pinned_budget = pick(random, MiB, MiB << pick(random, 0, 10)),
                                   .scratch_budget = pick(random, MiB, MiB << pick(random, 0, 10)),
-                                  .decode_gpu_budget = pick(random, 1, MiB << pick(random, 0, 10)),
                                   .chunk_size = pick(random, 128 * KiB, 256 * MiB),
                                   .queue_depth = pick(random, 1, 64)};
     const engine::Sizing sizing = engine::size_pipeline(
@@ -84,8 +83,6 @@ TEST(Sizing, SlotsAndWindowsFitEveryBudget) {
     ASSERT_LE(sizing.slots * sizing.slot_size + engine::Sizing::windows * sizing.window_size,
               settings.pinned_budget);
     ASSERT_LE(2 * sizing.slot_size, settings.scratch_budget);
-    ASSERT_GE(sizing.decode_lanes, 1U);
-    ASSERT_LE(sizing.decode_lanes * sizing.decode_lane_size, settings.decode_gpu_budget);
   }
 }
 

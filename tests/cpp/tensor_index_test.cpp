@@ -43,7 +43,7 @@ constexpr format::Format toy_format{toy_extensions, sniff_toy, parse_toy};
 Bytes toy_file(const std::vector<format::IndexEntry>& entries, const Bytes& data,
                const std::string& more_lines = "") {
   Bytes text = "TOY\n" + more_lines;
-  for (const auto& [info, offset, strides, file] : entries) {
+  for (const auto& [info, offset, strides, file, fault] : entries) {
     text += fmt::format("tensor {} {} {} {}", info.name, to_string(info.dtype), file, offset);
     for (std::size_t d = 0; d < strides.size(); ++d)
       text += fmt::format(" {} {}", info.shape[d], strides[d]);

@@ -1,5 +1,6 @@
 # With HEADRACE_FUZZ this is the fuzzer. Otherwise it is a test that replays its inputs.
-add_executable(headrace_fuzz foreign_models.cpp fuzz.cpp models.cpp replies.cpp script.cpp settings.cpp)
+add_executable(headrace_fuzz foreign_models.cpp frames.cpp fuzz.cpp models.cpp replies.cpp script.cpp
+                             settings.cpp)
 target_link_libraries(headrace_fuzz PRIVATE headrace headrace_internal)
 target_compile_options(headrace_fuzz PRIVATE -O1)
 headrace_target(headrace_fuzz)

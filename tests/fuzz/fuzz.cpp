@@ -9,10 +9,19 @@ namespace headrace::fuzz {
 
 bool accepts(std::string_view target, std::string_view input) {
   static const std::map<std::string_view, void (*)(std::string_view)> targets{
-      {"safetensors", safetensors}, {"packed", packed},    {"index", index},
-      {"manifest", manifest},       {"npy", npy},          {"config", config},
-      {"job_file", job_file},       {"http", http},        {"s3", s3},
-      {"gguf", model_file},         {"torch", model_file}, {"dcp", dcp}};
+      {"safetensors", safetensors},
+      {"packed", packed},
+      {"index", index},
+      {"manifest", manifest},
+      {"npy", npy},
+      {"config", config},
+      {"job_file", job_file},
+      {"http", http},
+      {"s3", s3},
+      {"gguf", model_file},
+      {"torch", model_file},
+      {"dcp", dcp},
+      {"ans", ans}};
   try {
     targets.at(target)(input);
     return true;

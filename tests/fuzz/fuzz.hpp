@@ -12,6 +12,7 @@ namespace headrace::fuzz {
 
 void safetensors(std::string_view input);
 void packed(std::string_view input);
+void ans(std::string_view input);
 void index(std::string_view input);
 void manifest(std::string_view input);
 void npy(std::string_view input);

@@ -50,7 +50,7 @@ class Node:
         self.models = [folder / name for name in ("plain", "checked", "packed", "sharded")]
         safetensors.torch.save_file(on_host, self.models[0])
         headrace.save(on_host, self.models[1])
-        headrace.save(on_host, self.models[2], codec="zstd")
+        headrace.save(on_host, self.models[2], codec="ans")
         headrace.save(on_host, self.models[3], max_shard_size="4MiB")
         self.content = self.models[1].read_bytes()
         self.bytes = torch.frombuffer(bytearray(self.content), dtype=torch.uint8).to(device)

@@ -121,6 +121,12 @@ def test_each_job_is_predicted_for_the_size_that_was_given(bench, folder):
     assert result["jobs"].keys() == {"cold_load", "warm_load", "save"}
     for job in result["jobs"].values():
         assert 0.79 < job["predicted_seconds"] * job["rate"] / 2**40 < 1.01
+    packed = result["packed"]
+    assert packed["ratio"] == pytest.approx(0.663, abs=0.005)
+    for name in ("cold_load", "warm_load"):
+        from_storage = result["jobs"][name]["rate"] / packed["ratio"]
+        assert packed[name]["rate"] == pytest.approx(min(from_storage, packed["max_load_rate"]))
+        assert 0.79 < packed[name]["predicted_seconds"] * packed[name]["rate"] / 2**40 < 1.01
 
 
 def test_on_tmpfs_nothing_is_cold(bench):

@@ -325,7 +325,7 @@ def test_a_state_is_refused_for_other_records_of_the_same_size(tmp_path):
         return headrace.Dataset(paths, 8, framework="np")
 
     state = dataset("first", rows, -rows).state_dict() | {"position": 8}
-    for same in (dataset("moved", rows, -rows), dataset("packed", rows, -rows, codec="zstd")):
+    for same in (dataset("moved", rows, -rows), dataset("packed", rows, -rows, codec="ans")):
         same.load_state_dict(state)
         assert (next(iter(same))["x"] == rows[8:16]).all()
     others = [(-rows, rows)]

@@ -112,7 +112,7 @@ def test_tensors_that_share_a_dimension_give_dicts(tmp_path, device, shuffle):
     ]
     safetensors.torch.save_file(parts[0], tmp_path / "0.safetensors")
     headrace.save(parts[1], tmp_path / "1.safetensors")
-    headrace.save(parts[2], tmp_path / "2.hrpack", codec="zstd")
+    headrace.save(parts[2], tmp_path / "2.hrpack", codec="ans")
     headrace.save(fields(0), tmp_path / "3.safetensors")
     got = whole(tmp_path, device, shuffle=shuffle)
     assert list(got) == sorted(wanted)
@@ -128,7 +128,7 @@ def test_tensors_that_share_a_dimension_give_dicts(tmp_path, device, shuffle):
     assert same(named["weight"], wanted["weight"])
 
 
-@pytest.mark.parametrize("codec", [None, "zstd"])
+@pytest.mark.parametrize("codec", [None, "ans"])
 def test_damage_is_raised_in_mid_epoch(path, device, codec):
     headrace.save(fields(300), path, codec=codec)
     data = headrace.Dataset(path, 7, device=device, verify=True, shuffle=True)

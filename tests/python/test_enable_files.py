@@ -150,7 +150,7 @@ def test_damage_to_a_neighbour_does_not_fail_a_tensor(path):
 
 def test_a_packed_file_stands_in_for_its_plain_one(path, device):
     packed = path.with_name(path.name + ".hrpack")
-    headrace.save(weights(), packed, codec="zstd", metadata={"a": "b"})
+    headrace.save(weights(), packed, codec="ans", metadata={"a": "b"})
     with enabled() as counts:
         for name in (path, packed):
             loaded = safetensors.torch.load_file(name, device)

@@ -39,6 +39,10 @@ def packed_tensors():
     }
 
 
+def packed_tensors_and_ids():
+    return packed_tensors() | {"ids": torch.arange(5000, dtype=torch.int32) % 300}
+
+
 def values():
     return [
         [None, True, 2**70, 0.1, float("-inf"), 1j, "é", b"\x00", bytearray(b"a")],
@@ -62,12 +66,39 @@ def test_this_version_has_samples(path):
 @pytest.mark.parametrize(
     ("name", "wanted"),
     [("model.safetensors", tensors), ("sharded", small_tensors), ("packed/sharded", small_tensors)]
-    + [(f"packed/{codec}.hrpack", packed_tensors) for codec in ("zstd", "lz4", "gdeflate")],
+    + [(f"packed/{codec}.hrpack", packed_tensors) for codec in ("zstd", "lz4")]
+    + [("../packed-v2/ans.hrpack", packed_tensors_and_ids)],
 )
 def test_models(name, wanted, golden, device):
     loaded = headrace.load(golden / name, device, verify=True)
     assert loaded.metadata == {"note": "golden"}
     files.assert_same(loaded, wanted())
+
+
+@pytest.mark.parametrize("action", ["pack", "unpack"])
+def test_gdeflate_is_converted_only_on_request(action, run, tmp_path):
+    stored, out = VERSIONS[0] / "packed/gdeflate.hrpack", tmp_path / "out"
+    advice = "headrace pack SOURCE OUT --trust-gdeflate"
+    with pytest.raises(headrace.Error, match=advice):
+        headrace.load(stored, "cpu")
+    assert (advice in run(action, stored, out).stderr, out.exists()) == (True, False)
+    done = run(action, stored, out, "--trust-gdeflate")
+    assert done.returncode == 0, done.stderr
+    loaded = headrace.load(out, "cpu", verify=True)
+    assert loaded.metadata == {"note": "golden"}
+    files.assert_same(loaded, packed_tensors())
+
+
+def test_a_gdeflate_run_is_not_taken_for_damaged_and_can_be_converted(run, tmp_path):
+    folder = shutil.copytree(VERSIONS[0].with_name("run-gdeflate"), tmp_path / "run")
+    before = sorted(folder.rglob("*"))
+    with pytest.raises(headrace.Error, match="--trust-gdeflate"):
+        headrace.Checkpoints(folder).restore({})
+    assert sorted(folder.rglob("*")) == before
+    done = run("pack", folder, folder, "--trust-gdeflate")
+    assert done.returncode == 0, done.stderr
+    assert headrace.Checkpoints(folder).restore(state := {}).step == 1
+    assert torch.equal(state["w"], torch.arange(4000.0) % 7)
 
 
 def test_a_run(golden):

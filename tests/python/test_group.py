@@ -42,7 +42,7 @@ def test_ranks_under_torchrun(web, world, where):
     other = tensors | {"layers.1.norm": -tensors["layers.1.norm"]}
     safetensors.torch.save_file(other, folder / "other", metadata)
     headrace.save(tensors, folder / "checked", metadata=metadata)
-    headrace.save(tensors, folder / "packed", metadata=metadata, codec="zstd")
+    headrace.save(tensors, folder / "packed", metadata=metadata, codec="ans")
     damaged = bytearray((folder / "checked").read_bytes())
     damaged[-5_000_000] ^= 1
     (folder / "damaged").write_bytes(damaged)

@@ -163,7 +163,7 @@ SAVERS = {
     "safetensors": safetensors.numpy.save_file,
     "carried checksums": save_with_carried_checksums,
     "headrace": headrace.save,
-    "packed": functools.partial(headrace.save, codec="zstd"),
+    "packed": functools.partial(headrace.save, codec="ans"),
 }
 
 

@@ -73,7 +73,7 @@ def test_a_file_of_any_name_and_form_loads_offline(hub, web, cache, monkeypatch,
     path.parent.mkdir()
     tensors = {"w": torch.randn(3 if kind == "tiny" else MiB)}
     if kind == "packed":
-        headrace.save(tensors, path := path.with_suffix(".hrpack"), codec="zstd")
+        headrace.save(tensors, path := path.with_suffix(".hrpack"), codec="ans")
     else:
         safetensors.torch.save_file(tensors, path, {"a": "x" * (1 if kind == "tiny" else 300_000)})
     assert list(load("hf://org/repo@refs/pr/1/odd").report.routes) == ["remote"]

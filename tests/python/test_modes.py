@@ -38,7 +38,7 @@ def copy(run):
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o400, 0o664])
-@pytest.mark.parametrize("options", [{}, {"codec": "zstd"}])
+@pytest.mark.parametrize("options", [{}, {"codec": "ans"}])
 def test_a_replaced_file_keeps_its_mode(path, mode, options):
     headrace.save(TENSORS, path)
     assert mode_of(path) == 0o644

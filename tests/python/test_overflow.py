@@ -44,7 +44,7 @@ def test_load_into_fails_from_the_first_value_that_does_not_fit(
         headrace.load_into(targets, path)
 
 
-@pytest.mark.parametrize("codec", [None, "zstd"])
+@pytest.mark.parametrize("codec", [None, "ans"])
 @pytest.mark.parametrize("is_strided", [False, True])
 def test_only_what_is_delivered_counts(codec, is_strided, path, device):
     values = torch.zeros(300, 400)

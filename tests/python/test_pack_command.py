@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -84,8 +85,8 @@ def test_the_other_commands_take_it(folder, run, tmp_path):
 
 
 def test_to_a_bucket_and_back(folder, bucket, run, tmp_path):
-    report_of(run("pack", "--json", folder, f"{bucket.url}/zstd"))
-    report_of(run("pack", "--json", "--codec", "lz4", f"{bucket.url}/zstd", f"{bucket.url}/lz4"))
+    report_of(run("pack", "--json", folder, f"{bucket.url}/ans"))
+    report_of(run("pack", "--json", "--codec", "lz4", f"{bucket.url}/ans", f"{bucket.url}/lz4"))
     assert_same(headrace.load(f"{bucket.url}/lz4", "cpu"), mixed())
     report_of(run("unpack", "--json", f"{bucket.url}/lz4", f"{bucket.url}/plain"))
     assert run("cp", f"{bucket.url}/plain", tmp_path / "back").returncode == 0
@@ -247,20 +248,20 @@ def test_what_cannot_be_done_is_named(folder, run, tmp_path):
 @pytest.fixture
 def run_alone(path, tmp_path):
     """Runs the command away from Python's packages. `path` is a model that needs nvCOMP."""
-    headrace.save(mixed(), path, codec="gdeflate")
+    shutil.copy(Path(__file__).parent / "golden/v1/packed/gdeflate.hrpack", path)
     alone = shutil.copy(PROGRAM, tmp_path)
 
     def run(*arguments, **variables):
         return subprocess.run([alone, *arguments], capture_output=True, text=True, env=variables)
 
-    if run("load", path).returncode == 0:
+    if run("pack", "--trust-gdeflate", path, tmp_path / "out").returncode == 0:
         pytest.skip("nvCOMP is installed for the whole system")
     return run
 
 
 def test_gdeflate_names_what_it_needs(run_alone, path, tmp_path):
-    for arguments in (["load", path], ["pack", "--codec", "gdeflate", path, tmp_path / "out"]):
-        assert "pip install nvidia-libnvcomp" in run_alone(*arguments).stderr
+    done = run_alone("pack", "--trust-gdeflate", path, tmp_path / "out")
+    assert "pip install nvidia-libnvcomp" in done.stderr
     assert run_alone("inspect", path).returncode == 0
 
 
@@ -269,7 +270,13 @@ def test_nvcomp_is_found_where_pip_installed_it_with_a_target(run_alone, path, t
     target.mkdir()
     package = importlib.metadata.distribution("nvidia-libnvcomp-cu13")
     (target / "nvidia").symlink_to(package.locate_file("nvidia"))
-    done = run_alone("load", path, PYTHONPATH=f"{tmp_path}/absent::{target}")
+    done = run_alone(
+        "unpack",
+        "--trust-gdeflate",
+        path,
+        tmp_path / "out",
+        PYTHONPATH=f"{tmp_path}/absent::{target}",
+    )
     assert done.returncode == 0, done.stderr
 
 
@@ -282,8 +289,13 @@ def test_the_estimate(path, run, tmp_path):
     sizes = report_of(run("pack", "--json", path, tmp_path / "packed"))
     slow = estimate("1MB/s")
     assert slow["ratio"] == pytest.approx(sizes["packed_bytes"] / sizes["original_bytes"], abs=0.01)
+    assert slow["load_rate"] == pytest.approx(1e6 / slow["ratio"])
+    fast = estimate("900TB/s")
+    assert fast["load_rate"] == fast["max_load_rate"] < 900e12
+    assert slow["decoder"] == ("cpu" if slow["device"] == "cpu" else "gpu")
     assert slow["sampled_bytes"] < slow["bytes"]
-    assert (slow["pays"], estimate("900TB/s")["pays"]) == (True, False)
+    assert slow["pays"]
+    assert fast["device"] != "cpu" or not fast["pays"]
     headrace.save({"noise": noise}, path)
     assert (estimate("1MB/s")["pays"], estimate("1MB/s")["ratio"]) == (False, 1)
     assert run("pack", "--estimate", path).stdout.startswith("Packing does not pay")

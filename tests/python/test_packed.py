@@ -13,15 +13,15 @@ from servers import MiB, engine
 
 import headrace
 
-CODECS = ["zstd", "lz4", "gdeflate"]
+CODECS = ["ans", "zstd", "lz4"]
 
 
 def weights(*shape, seed=0):
     return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * 0.02).bfloat16()
 
 
-def decoder(device):
-    return "cpu" if device == "cpu" else "gpu"
+def decoder(device, codec="ans"):
+    return "gpu" if device != "cpu" and codec == "ans" else "cpu"
 
 
 def mixed(device="cpu"):
@@ -63,9 +63,10 @@ def test_any_file_comes_back_byte_for_byte(original, codec, run, tmp_path):
     assert done.returncode == 0, done.stderr
     done = run("unpack", tmp_path / "packed", tmp_path / "back")
     assert done.returncode == 0, done.stderr
-    copies = [(tmp_path / "back").read_bytes()]
-    if codec != "gdeflate":
-        copies.append(packed_format.unpack((tmp_path / "packed").read_bytes()))
+    copies = [
+        (tmp_path / "back").read_bytes(),
+        packed_format.unpack((tmp_path / "packed").read_bytes()),
+    ]
     assert [copy == original for copy in copies] == [True] * len(copies)
 
 
@@ -78,7 +79,7 @@ def test_every_pattern_of_16_bits(codec, dtype, path, device):
     assert report.storage_bytes < report.bytes * 0.8
     loaded = headrace.load(path, device)
     assert_same(loaded, tensors)
-    assert list(loaded.report.decoded) == [decoder(device)]
+    assert list(loaded.report.decoded) == [decoder(device, codec)]
 
 
 @settings(max_examples=40)
@@ -91,11 +92,11 @@ def test_any_file_loads_as_its_original_does(original, codec, run, path, tmp_pat
     wanted = {name for name, dtype in dtypes.items() if dtype in WHOLE_BYTE_DTYPES}.__contains__
     loaded = headrace.load(tmp_path / "packed", device, names=wanted)
     assert_same(loaded, headrace.load(path, "cpu", names=wanted))
-    assert loaded.report.decoded.get(decoder(device), 0) == loaded.report.bytes
+    assert loaded.report.decoded.get(decoder(device, codec), 0) == loaded.report.bytes
 
 
 def test_no_budget_keeps_frames_from_the_gpu(path, device):
-    headrace.save(mixed(), path, codec="zstd")
+    headrace.save(mixed(), path, codec="ans")
     loaded = headrace.load(path, device, engine=engine(decode_gpu_budget=0))
     assert_same(loaded, mixed())
     assert list(loaded.report.decoded) == ["cpu"]
@@ -103,13 +104,13 @@ def test_no_budget_keeps_frames_from_the_gpu(path, device):
 
 def test_it_holds_the_file_that_a_plain_save_writes(path, tmp_path, device):
     headrace.save(mixed(device), path, metadata={"a": "b"})
-    headrace.save_async(mixed(device), tmp_path / "p", metadata={"a": "b"}, codec="zstd").result()
+    headrace.save_async(mixed(device), tmp_path / "p", metadata={"a": "b"}, codec="ans").result()
     is_same = packed_format.unpack((tmp_path / "p").read_bytes()) == path.read_bytes()
     assert is_same
 
 
 def test_every_reader_takes_it(path, device):
-    headrace.save(mixed(), path, metadata={"a": "b"}, codec="zstd")
+    headrace.save(mixed(), path, metadata={"a": "b"}, codec="ans")
     loaded = headrace.load(path, device, verify=True)
     assert_same(loaded, mixed())
     assert loaded.metadata == {"a": "b"}
@@ -125,9 +126,36 @@ def test_every_reader_takes_it(path, device):
         assert_same(file.get_tensors(), mixed())
 
 
-def test_normal_weights_shrink_to_seven_tenths(path):
-    report = headrace.save({"w": weights(2048, 2048)}, path, codec="zstd")
-    assert path.stat().st_size <= 0.70 * report.bytes
+@pytest.mark.parametrize(("codec", "ratio"), [("ans", 0.665), ("zstd", 0.70)])
+def test_normal_weights_shrink_by_a_third(codec, ratio, path, device):
+    report = headrace.save({"w": weights(2048, 2048).to(device)}, path, codec=codec)
+    assert path.stat().st_size <= ratio * report.bytes
+
+
+def test_token_ids_take_little_more_than_their_bits(path, device):
+    ids = torch.randint(2**15, (MiB,), device=device)
+    report = headrace.save({"ids": ids}, path, codec="ans")
+    assert path.stat().st_size <= 0.27 * report.bytes
+
+
+def test_a_snapshot_of_a_gpu_is_held_encoded(path, device):
+    tensors = {"w": weights(2048, 2048).to(device), "t": weights(2048, 1000).to(device).T}
+    wanted = {name: each.cpu().clone() for name, each in tensors.items()}
+    saving = headrace.save_async(tensors, path, codec="ans")
+    for each in tensors.values():
+        each.zero_()
+    report = saving.result()
+    share = sum(report.snapshot.values()) / report.bytes
+    assert share == (1 if device == "cpu" else pytest.approx(0.66, abs=0.01))
+    assert_same(headrace.load(path, device), wanted)
+
+
+def test_gdeflate_is_not_written(path):
+    with pytest.raises(ValueError, match="gdeflate cannot be written; use ans"):
+        headrace.save(mixed(), path, codec="gdeflate")
+    with pytest.raises(ValueError, match="gdeflate cannot be written; use ans"):
+        headrace.Checkpoints(path, codec="gdeflate")
+    assert not path.exists()
 
 
 def test_integers_are_searched_for_short_repeats(path):
@@ -153,7 +181,7 @@ def test_any_flipped_bit_or_cut_is_an_error(path, run, tmp_path):
     (tmp_path / "plain").write_bytes(framed(header, b"\x80\x3f" * 4099 + b"abc"))
     assert run("pack", tmp_path / "plain", path).returncode == 0
     sound = path.read_bytes()
-    assert len(sound) < 400
+    assert len(sound) < 900
     named = set()
     flips = [(at, 1 << bit) for at in range(len(sound)) for bit in range(8)]
     flipped = [sound[:at] + bytes([sound[at] ^ bit]) + sound[at + 1 :] for at, bit in flips]
@@ -168,7 +196,7 @@ def test_any_flipped_bit_or_cut_is_an_error(path, run, tmp_path):
 @pytest.mark.parametrize(
     ("at", "value", "message"),
     [
-        (8, 2, "upgrade"),
+        (8, 3, "upgrade"),
         (12, 9, "codec number 9"),
         (20, 2**28, "stray"),
         (24, 2**26, "truncated"),
@@ -196,7 +224,7 @@ def test_a_header_with_a_right_checksum_cannot_ask_for_a_huge_index(path):
 
 def test_a_selection_passes_over_short_frames(path, device):
     tensors = {f"t{number:02}": weights(5000 if number % 2 else 20_000) for number in range(40)}
-    whole = headrace.save(tensors, path, codec="zstd").storage_bytes
+    whole = headrace.save(tensors, path, codec="ans").storage_bytes
     wanted = {name: each for name, each in tensors.items() if len(each) == 5000}
     loaded = headrace.load(path, device, names=list(wanted), require="cached")
     assert_same(loaded, wanted)
@@ -207,18 +235,18 @@ def test_a_selection_passes_over_short_frames(path, device):
 def test_a_save_beside_its_original_warns(name, tmp_path):
     headrace.save({"old": torch.ones(1)}, tmp_path / f"{name.split('.')[0]}.safetensors")
     with pytest.warns(match="in place of this save"):
-        headrace.save(mixed(), tmp_path / name, codec="zstd")
+        headrace.save(mixed(), tmp_path / name, codec="ans")
     assert list(headrace.load(tmp_path, "cpu")) == ["old"]
 
 
 def test_a_subfolder_of_its_name_does_not_hide_it(tmp_path):
     (tmp_path / "model").mkdir()
-    headrace.save(mixed(), tmp_path / "model.hrpack", codec="zstd")
+    headrace.save(mixed(), tmp_path / "model.hrpack", codec="ans")
     assert_same(headrace.load(tmp_path, "cpu"), mixed())
 
 
 def test_a_sharded_save_replaces_one_of_the_other_form(tmp_path):
-    for codec in ("zstd", None, "lz4", "zstd"):
+    for codec in ("ans", None, "lz4", "zstd"):
         headrace.save(mixed(), tmp_path, max_shard_size="300KB", codec=codec)
         shards = [each.suffix for each in tmp_path.iterdir() if each.suffix != ".json"]
         assert set(shards) == {".hrpack" if codec else ".safetensors"}
@@ -231,7 +259,7 @@ def test_checkpoints(tmp_path, device, drives, run):
     for drive in drives:
         (tmp_path / drive).mkdir()
     steps = headrace.Checkpoints(
-        tmp_path / "run", keep=2, drives=[tmp_path / each for each in drives], codec="zstd"
+        tmp_path / "run", keep=2, drives=[tmp_path / each for each in drives], codec="ans"
     )
     for step in (1, 2, 3, 3):
         steps.save(step, {"tensors": mixed(device), "step": step}).result()
@@ -250,8 +278,8 @@ def test_checkpoints(tmp_path, device, drives, run):
 @pytest.mark.parametrize("budget", ["1MiB", "256MiB"])
 def test_a_bucket_gets_what_a_drive_gets(bucket, path, device, budget):
     tensors, own = {"w": weights(15 * MiB).to(device)}, engine(pinned_budget=budget)
-    headrace.save(tensors, f"{bucket.url}/m", codec="zstd", engine=own)
-    headrace.save(tensors, path, codec="zstd")
+    headrace.save(tensors, f"{bucket.url}/m", codec="ans", engine=own)
+    headrace.save(tensors, path, codec="ans")
     is_same = bucket.get("m") == path.read_bytes()
     assert is_same
     assert_same(headrace.load(f"{bucket.url}/m", device, engine=own), tensors)
@@ -264,7 +292,7 @@ def test_a_bucket_gets_what_a_drive_gets(bucket, path, device, budget):
 
 
 def test_a_wrong_codec_is_named_at_once(path):
-    with pytest.raises(ValueError, match="unknown codec 'zip'; use zstd"):
+    with pytest.raises(ValueError, match="unknown codec 'zip'; use ans"):
         headrace.save(mixed(), path, codec="zip")
     with pytest.raises(ValueError, match="unknown codec"):
         headrace.Checkpoints(path, codec="")

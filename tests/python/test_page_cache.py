@@ -180,7 +180,7 @@ def test_a_packed_save_takes_one_route(tmp_path, path, order, budget):
     }
     packed = tmp_path / "model.hrpack"
     options = headrace.Options(pinned_budget=budget)
-    report = headrace.save(tensors, packed, codec="zstd", engine=headrace.Engine(options))
+    report = headrace.save(tensors, packed, codec="ans", engine=headrace.Engine(options))
     assert report.routes == {"staged": len(order) * (5 * MIB + 3)}
     header_size = packed.stat().st_size - report.storage_bytes
     assert 0 < header_size < 8192

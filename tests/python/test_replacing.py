@@ -15,9 +15,9 @@ import headrace.dcp
 
 LAYOUTS = {
     "whole": ("/model.safetensors", {}),
-    "packed": ("/model.safetensors.hrpack", {"codec": "zstd"}),
+    "packed": ("/model.safetensors.hrpack", {"codec": "ans"}),
     "sharded": ("", {"max_shard_size": 100}),
-    "packed shards": ("", {"max_shard_size": 100, "codec": "zstd"}),
+    "packed shards": ("", {"max_shard_size": 100, "codec": "ans"}),
 }
 
 

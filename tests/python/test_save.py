@@ -133,7 +133,7 @@ def test_a_model_that_another_loader_would_take_is_mentioned(path):
         headrace.save({"t": torch.ones(2)}, path)
     (path.parent / "pytorch_model.bin").touch()
     with pytest.warns(UserWarning, match="also holds pytorch_model.bin,"):
-        headrace.save({"t": torch.ones(3)}, f"{path}.hrpack", codec="zstd")
+        headrace.save({"t": torch.ones(3)}, f"{path}.hrpack", codec="ans")
 
 
 def test_the_umask_decides_and_a_link_is_replaced_not_followed(path, tmp_path):
@@ -261,7 +261,7 @@ pending = headrace.save_async({"t": tensor}, path, engine=engine)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("codec", [None, "zstd"])
+@pytest.mark.parametrize("codec", [None, "ans"])
 def test_an_engine_can_be_dropped_while_a_graph_is_captured(codec, python, path):
     before = f"""
 tensor = torch.ones(4 << 20, device="cuda")

@@ -141,7 +141,7 @@ class Downloads:
         self.download_weights_from_hf(name, cache_dir, [file], revision, subfolder)
 
 
-@pytest.mark.parametrize("codec", [None, "zstd"])
+@pytest.mark.parametrize("codec", [None, "ans"])
 def test_vllm_downloads_a_name_into_its_own_folder_from_one_commit(plugin, tmp_path, codec):
     tensors = {"w": torch.tensor(5), "v": torch.ones(9)}
     headrace.save(tensors, tmp_path / "repo", max_shard_size=8, codec=codec)

@@ -4,7 +4,6 @@
 
 #include <cstring>
 
-#include "codec/compressor.hpp"
 #include "device/host/host_device.hpp"
 #include "storage/store.hpp"
 #include "util/arithmetic.hpp"
@@ -24,11 +23,6 @@ bool within(const std::map<const std::byte*, std::uint64_t>& ranges, const std::
   if (after == ranges.begin()) return false;
   --after;
   return address < after->first + after->second;
-}
-
-// About what nvCOMP asks for Zstandard.
-std::uint64_t work_size_for(const device::DecodeDemand& demand) {
-  return 3 * demand.plane_bytes + 7 * KiB * demand.planes + sizeof(device::MergeRun) * demand.runs;
 }
 
 // A conversion on the host flags an overflow with the revealed address of its target, in
@@ -63,21 +57,6 @@ class CallbackPin final : public device::Pin {
 };
 
 }  // namespace
-
-class DeferredGpu::Lane final : public device::DecodeLane {
- public:
-  explicit Lane(DeferredGpu& gpu) : gpu_(gpu) {}
-
-  std::uint64_t work_size(Codec /*codec*/, const device::DecodeDemand& demand) const override {
-    return work_size_for(demand);
-  }
-  std::unique_ptr<device::Fence> launch(const device::DecodeBatch& batch) override {
-    return gpu_.queue(Step::decode, {}, {}, device::CopyMode::async, &batch);
-  }
-
- private:
-  DeferredGpu& gpu_;
-};
 
 class DeferredGpu::Front final : public device::Device {
  public:
@@ -139,7 +118,7 @@ class DeferredGpu::Front final : public device::Device {
       });
     }
     const auto queue = [this, calls] {
-      return gpu_.queue(Step::call, {}, {}, device::CopyMode::async, nullptr, [calls] {
+      return later([calls] {
         for (const auto& call : calls) call();
       });
     };
@@ -150,15 +129,35 @@ class DeferredGpu::Front final : public device::Device {
       return std::exception_ptr();
     }));
   }
-  std::unique_ptr<device::DecodeLane> open_decode_lane() override {
-    const std::lock_guard lock(gpu_.mutex_);
-    if (gpu_.faults_.has_no_decoder) throw RouteUnavailable({"no_nvcomp", "A test says so.", ""});
-    return std::make_unique<Lane>(gpu_);
+  void open_decoder(const Region& scratch) override {
+    EXPECT_EQ(decoder_scratch_.data, nullptr);
+    decoder_scratch_ = scratch;
+  }
+  std::unique_ptr<device::Fence> decode(const device::BufferView& stored,
+                                        const device::FrameList& frames,
+                                        const device::CopyList& list,
+                                        device::CopyMode /*mode*/) override {
+    EXPECT_LE(frames.plain.size, device::max_decoded_size(decoder_scratch_.size));
+    return later([=, this, pieces = std::vector(list.pieces.begin(), list.pieces.end())] {
+      gpu_.decode(stored, frames, {Step::deliver, {}, pieces, list.segments}, decoder_scratch_);
+    });
+  }
+  std::unique_ptr<device::Fence> encode(const device::EncodeBuffers& buffers,
+                                        const device::FrameList& frames,
+                                        const device::CopyList& list) override {
+    return later([=, this, pieces = std::vector(list.pieces.begin(), list.pieces.end())] {
+      gpu_.encode(buffers, frames, {Step::collect, {}, pieces, list.segments});
+    });
   }
 
  private:
+  std::unique_ptr<device::Fence> later(std::function<void()> call) {
+    return gpu_.queue(Step::call, {}, {}, device::CopyMode::async, std::move(call));
+  }
+
   DeferredGpu& gpu_;
   device::DeviceTraits traits_;
+  Region decoder_scratch_;
 };
 
 DeferredGpu::DeferredGpu(std::uint64_t seed)
@@ -235,7 +234,6 @@ std::unique_ptr<device::Pin> DeferredGpu::pin(const device::BufferView& memory) 
 std::unique_ptr<device::Fence> DeferredGpu::queue(Step step, const device::BufferView& source,
                                                   const device::CopyList& list,
                                                   device::CopyMode mode,
-                                                  const device::DecodeBatch* batch,
                                                   std::function<void()> call) {
   std::unique_lock lock(mutex_);
   waiting_.push_back({step,
@@ -243,7 +241,6 @@ std::unique_ptr<device::Fence> DeferredGpu::queue(Step step, const device::Buffe
                       {list.pieces.begin(), list.pieces.end()},
                       list.segments,
                       faults_.failing_delivery-- == 0,
-                      batch,
                       std::move(call),
                       {}});
   ++usage_.unfinished;
@@ -266,9 +263,7 @@ void DeferredGpu::run() {
     std::swap(waiting_[random_() % waiting_.size()], waiting_.back());
     Delivery delivery = std::move(waiting_.back());
     waiting_.pop_back();
-    const auto batch_time = faults_.batch_time;
     lock.unlock();
-    if (delivery.step == Step::decode) std::this_thread::sleep_for(batch_time);
     std::exception_ptr error;
     try {
       perform(delivery);
@@ -285,7 +280,7 @@ void DeferredGpu::perform(Delivery& delivery) {
   --usage_.unfinished;
   if (delivery.fails) throw Error(ErrorKind::device, "the pretended GPU failed");
   if (delivery.step == Step::call) return delivery.call();
-  delivery.step == Step::decode ? decode(*delivery.batch) : move(delivery);
+  move(delivery);
 }
 
 void DeferredGpu::move(Delivery& delivery) {
@@ -320,51 +315,46 @@ std::span<std::byte> DeferredGpu::reveal(const std::byte* address, std::size_t s
   return {reveal(const_cast<std::byte*>(address)), size};
 }
 
-void DeferredGpu::decode(const device::DecodeBatch& batch) {
-  const auto poison = [&](const std::byte* address, std::size_t size) {
-    std::ranges::fill(reveal(address, size), std::byte{0xa5});
-  };
-  ++usage_.batches;
-  usage_.largest_batch = std::max(usage_.largest_batch, batch.chunks);
-  EXPECT_EQ(batch.demand.planes, batch.planes.size());
-  EXPECT_EQ(batch.demand.runs, batch.runs.size());
-  ASSERT_LE(work_size_for(batch.demand), batch.spare.size());
-  poison(batch.spare.data(), work_size_for(batch.demand));
-  for (const auto& [stored, plain] : batch.planes) poison(plain.data(), plain.size());
-  bool is_sound = !faults_.rejects_batches;
-  const auto compressor = codec::make_compressor(batch.codec);
-  for (const auto& [stored, plain] : batch.planes) {
-    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(stored.data()) % codec::frame_alignment, 0U);
-    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(plain.data()) % codec::frame_alignment, 0U);
-    is_sound = is_sound && compressor->decompress(reveal(stored.data(), stored.size()),
-                                                  reveal(plain.data(), plain.size()));
+void DeferredGpu::decode(device::BufferView stored, const device::FrameList& frames, Delivery rest,
+                         const Region& scratch) {
+  if (stored.on_device) {
+    stored.bytes = reveal(stored.bytes.data(), stored.bytes.size());
+  } else {
+    EXPECT_TRUE(faults_.refuse_slots || within(pins_, stored.bytes.data()))
+        << "a slot is not pinned";
   }
-  for (const device::MergeRun& run : batch.runs) merge(run);
-  for (const auto& [plain, pieces] : batch.deliveries) {
-    ++usage_.unfused_chunks;
-    Delivery rest{Step::deliver, plain, pieces};
-    move(rest);
+  const auto plain = reveal(scratch.data, frames.plain.size);
+  for (device::CodedFrame& frame : frames.frames) {
+    frame.verdict = codec::decode_frame(
+        Codec::ans, frame.entry,
+        stored.bytes.subspan(frame.stored_offset, frame.entry.stored_size(frame.plain_size)),
+        plain.subspan(frame.plain_offset, frame.plain_size));
   }
-  if (!is_sound) throw RouteUnavailable(rejected_frames("The pretended GPU gave an error"));
+  std::ranges::fill(stored.bytes, std::byte{0xa5});
+  rest.source = {{scratch.data, plain.size()}, frames.plain.offset, false, true};
+  move(rest);
 }
 
-void DeferredGpu::merge(const device::MergeRun& run) {
-  const auto [from, to, from_width, to_width] = run.element;
-  std::vector<std::byte> merged(std::size_t{run.count} * from_width);
-  codec::PlaneStarts starts{};
-  for (unsigned k = 0; k < run.plane_count; ++k)
-    starts.at(k) = reveal(run.planes[k], merged.size() / run.plane_count).data();
-  if (run.plane_count == 1) {
-    std::memcpy(merged.data(), starts[0], merged.size());
-  } else {
-    EXPECT_EQ(run.plane_count, from_width);
-    codec::merge_planes(starts, run.plane_count, merged);
+void DeferredGpu::encode(const device::EncodeBuffers& buffers, const device::FrameList& frames,
+                         Delivery first) {
+  ASSERT_LE(frames.frames.size(), device::max_encoded_frames);
+  ASSERT_LE(frames.plain.size, buffers.plain.size());
+  ASSERT_GE(buffers.work.size(), buffers.plain.size() + device::EncodeBuffers::work_extra);
+  first.source = {buffers.plain, frames.plain.offset, false, true};
+  move(first);
+  std::ranges::fill(
+      reveal(buffers.work.data(), frames.plain.size + device::EncodeBuffers::work_extra),
+      std::byte{0xa5});
+  const auto plain = reveal(buffers.plain.data(), frames.plain.size);
+  auto room = reveal(buffers.stored.data(), buffers.stored.size());
+  for (device::CodedFrame& frame : frames.frames) {
+    ASSERT_LE(codec::max_stored_size(frame.plain_size), room.size());
+    frame.entry =
+        codec::encode_frame(Codec::ans, frame.entry.planes,
+                            plain.subspan(frame.plain_offset, frame.plain_size), room.data());
+    room = room.subspan(frame.entry.stored_size(frame.plain_size));
   }
-  const device::Piece piece{.target = reveal(run.target, std::size_t{run.count} * to_width).data(),
-                            .transform = {from, to, nullptr, run.overflow},
-                            .count = from == to ? merged.size() : run.count};
-  host_->deliver({merged}, {{&piece, 1}}, device::CopyMode::async);
-  to_device_address(run.overflow, contents_, reveal_offset());
+  usage_.encoded_frames += frames.frames.size();
 }
 
 void DeferredGpu::gather(device::Gather gather) {

@@ -2,8 +2,8 @@
 //
 // Its memory faults when the host touches it. It runs deliveries late, in seeded order, and
 // afterwards poisons their source. It fails the test if a source is unpinned, or a target is
-// freed, while a delivery still needs it. It decodes batches of frames as late, in poisoned
-// scratch.
+// freed, while a delivery still needs it. It codes frames as late, with the CPU's codec, and
+// poisons the scratch that a GPU would use.
 #pragma once
 
 #include <condition_variable>
@@ -13,7 +13,7 @@
 #include <random>
 #include <thread>
 
-#include "device/decode_batch.hpp"
+#include "device/device.hpp"
 #include "device/record_gather.hpp"
 #include "util/handles.hpp"
 
@@ -31,9 +31,7 @@ class DeferredGpu {
     std::uint64_t peak_allocated = 0;
     std::uint64_t peak_pinned = 0;
     std::size_t unfinished = 0;  ///< Deliveries.
-    std::size_t batches = 0;
-    std::size_t largest_batch = 0;  ///< In chunks.
-    std::size_t unfused_chunks = 0;
+    std::size_t encoded_frames = 0;
   };
 
   struct Faults {
@@ -42,9 +40,6 @@ class DeferredGpu {
     int failing_delivery = -1;  ///< Counted from 0.
     std::uint64_t capacity = arena_size;
     std::shared_future<void> hold_mappings;  ///< No mapping is pinned until it is ready.
-    bool has_no_decoder = false;
-    bool rejects_batches = false;  ///< After it has scribbled on their targets.
-    std::chrono::milliseconds batch_time{0};
   };
 
   explicit DeferredGpu(std::uint64_t seed);
@@ -64,15 +59,13 @@ class DeferredGpu {
  private:
   static constexpr std::uint64_t arena_size = std::uint64_t{4} << 30U;
   class Front;
-  class Lane;
-  enum class Step : std::uint8_t { deliver, collect, sum, decode, call };
+  enum class Step : std::uint8_t { deliver, collect, sum, call };
   struct Delivery {
     Step step = Step::deliver;
     device::BufferView source;
     std::vector<device::Piece> pieces;
     std::span<device::Segment> segments;
     bool fails = false;
-    const device::DecodeBatch* batch = nullptr;
     std::function<void()> call;
     std::promise<std::exception_ptr> done;
   };
@@ -81,13 +74,14 @@ class DeferredGpu {
   std::unique_ptr<device::Pin> pin(const device::BufferView& memory);
   std::unique_ptr<device::Fence> queue(Step step, const device::BufferView& source,
                                        const device::CopyList& list, device::CopyMode mode,
-                                       const device::DecodeBatch* batch = nullptr,
                                        std::function<void()> call = {});
   void run();
   void perform(Delivery& delivery);
   void move(Delivery& delivery);
-  void decode(const device::DecodeBatch& batch);
-  void merge(const device::MergeRun& run);
+  void decode(device::BufferView stored, const device::FrameList& frames, Delivery rest,
+              const Region& scratch);
+  void encode(const device::EncodeBuffers& buffers, const device::FrameList& frames,
+              Delivery first);
   void gather(device::Gather gather);
   /// Fails the test unless all of it is allocated.
   std::span<std::byte> reveal(const std::byte* address, std::size_t size) const;

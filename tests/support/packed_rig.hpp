@@ -22,7 +22,7 @@ inline TestModel packable_model(Random& random, unsigned tensors) {
 
 class PackedRig : public Rig {
  protected:
-  Report pack(const TestModel& tensors, Codec codec = Codec::zstd) {
+  Report pack(const TestModel& tensors, Codec codec = Codec::ans) {
     return save(on_device(tensors), path, {.engine = options().engine, .codec = codec});
   }
 
@@ -36,7 +36,9 @@ class PackedRig : public Rig {
     }
   }
 
-  static std::string decoder() { return GetParam() == Hardware::host ? "cpu" : "gpu"; }
+  static std::string decoder(Codec codec = Codec::ans) {
+    return GetParam() != Hardware::host && codec == Codec::ans ? "gpu" : "cpu";
+  }
 
   const TestModel model = packable_model(random, 40);
   const fs::path path = folder.path() / "model.hrpack";

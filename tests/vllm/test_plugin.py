@@ -85,7 +85,7 @@ def test_a_published_model_by_its_name():
 
 
 def test_another_source_and_options(folder, tmp_path):
-    headrace.save(headrace.load(folder, "cpu"), tmp_path / "packed", codec="zstd")
+    headrace.save(headrace.load(folder, "cpu"), tmp_path / "packed", codec="ans")
     extra = {"source": str(tmp_path / "packed"), "verify": True, "options": {"threads": 1}}
     config = config_of(folder)
     assert weights(loader_for(**extra), config) == weights(loader_for("auto"), config)

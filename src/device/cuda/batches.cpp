@@ -7,20 +7,6 @@
 #include "util/arithmetic.hpp"
 
 namespace headrace::device::cuda {
-
-// One delivery in a batch.
-// NOLINTNEXTLINE(misc-use-internal-linkage): a class that the header declares holds one
-struct BatchedDelivery {
-  struct Copy {
-    std::span<const std::byte> from;
-    std::byte* to;
-  };
-
-  std::vector<Copy> copies;
-  std::vector<GpuSegment> gpu_segments;
-  std::exception_ptr error;
-};
-
 namespace {
 
 constexpr bool has_batches = CUDART_VERSION >= 13000;
@@ -28,18 +14,16 @@ constexpr bool has_batches = CUDART_VERSION >= 13000;
 // the count, is slower.
 constexpr Batching batching{.size = MiB, .count = 16};
 
-bool queue_as_one([[maybe_unused]] std::span<const BatchedDelivery> members,
+bool queue_as_one([[maybe_unused]] std::span<const MemberCopy> copies,
                   [[maybe_unused]] cudaStream_t stream) {
 #if CUDART_VERSION >= 13000
   std::vector<void*> targets;
   std::vector<const void*> sources;
   std::vector<std::size_t> sizes;
-  for (const BatchedDelivery& member : members) {
-    for (const auto& [from, to] : member.copies) {
-      targets.push_back(to);
-      sources.push_back(from.data());
-      sizes.push_back(from.size());
-    }
+  for (const MemberCopy& copy : copies) {
+    targets.push_back(copy.to);
+    sources.push_back(copy.from.data());
+    sizes.push_back(copy.from.size());
   }
   cudaMemcpyAttributes in_order{};
   in_order.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
@@ -53,23 +37,11 @@ bool queue_as_one([[maybe_unused]] std::span<const BatchedDelivery> members,
   return false;
 }
 
-// Queues each member's copies by themselves, so that one transfer's bad address does not fail
-// another's.
-void queue_separately(std::span<BatchedDelivery> members, cudaStream_t stream) {
-  for (BatchedDelivery& member : members) {
-    try {
-      for (const auto& [from, to] : member.copies) queue_copy(from, to, stream);
-    } catch (...) {
-      member.error = std::current_exception();
-      member.gpu_segments.clear();
-    }
-  }
-}
-
 }  // namespace
 
 struct CudaBatches::Batch {
-  std::vector<BatchedDelivery> members;
+  std::vector<BatchMember> members;
+  std::uint64_t scratch = 0;
   std::once_flag started;
   std::once_flag ended;
   std::unique_ptr<CudaFence> fence;
@@ -102,7 +74,7 @@ class CudaBatches::MemberFence final : public Fence {
   std::size_t index_;
 };
 
-Batching CudaBatches::batching_on(int ordinal) {
+Batching batching_on(int ordinal) {
   int has_same_addresses = 0;
   check_cuda(cudaDeviceGetAttribute(&has_same_addresses,
                                     cudaDevAttrCanUseHostPointerForRegisteredMem, ordinal),
@@ -111,36 +83,39 @@ Batching CudaBatches::batching_on(int ordinal) {
   return has_batches && has_same_addresses != 0 ? batching : Batching();
 }
 
-std::unique_ptr<Fence> CudaBatches::deliver(const BufferView& source, const CopyList& list) {
-  BatchedDelivery member{.gpu_segments = segments_in_targets(list)};
-  for (const Piece& piece : list.pieces)
-    member.copies.push_back({source.between(piece.begin(), piece.end()), piece.first_target()});
+void queue_member_copies(std::span<const MemberCopy> copies, bool as_one, cudaStream_t stream) {
+  if (as_one && copies.size() > 1 && queue_as_one(copies, stream)) return;
+  // One transfer's bad address must not fail another's.
+  for (const auto& [member, from, to] : copies) {
+    try {
+      if (!member->error) queue_copy(from, to, stream);
+    } catch (...) {
+      member->error = std::current_exception();
+    }
+  }
+}
+
+std::unique_ptr<Fence> CudaBatches::add(BatchMember member) {
   std::unique_lock lock(mutex_);
-  const auto batch = gathering_ ? gathering_ : std::make_shared<Batch>();
+  const bool fits = gathering_ && gathering_->scratch + member.scratch <= scratch_;
+  const auto overfull = fits ? nullptr : gathering_;
+  const auto batch = fits ? gathering_ : std::make_shared<Batch>();
   batch->members.reserve(batching.count);  // nothing may throw once the fence exists
   auto fence = std::make_unique<MemberFence>(*this, batch, batch->members.size());
+  batch->scratch += member.scratch;
   batch->members.push_back(std::move(member));
   const bool is_full = batch->members.size() == batching.count;
   gathering_ = is_full ? nullptr : batch;
   lock.unlock();
+  if (overfull) start(*overfull);
   if (is_full) start(*batch);
   return fence;
 }
 
 void CudaBatches::start(Batch& batch) {
-  const auto queue = [&members = batch.members](CudaFence& fence, cudaStream_t stream) {
-    if (members.size() == 1 || !queue_as_one(members, stream)) queue_separately(members, stream);
-    fence.end_phase("copy");
-    std::vector<GpuSegment> gpu_segments;
-    for (const BatchedDelivery& each : members)
-      std::ranges::copy(each.gpu_segments, std::back_inserter(gpu_segments));
-    fence.sum(gpu_segments);
-  };
   std::call_once(batch.started, [&] {
     try {
-      cudaStream_t stream = choose_stream_(std::ranges::any_of(
-          batch.members, [](const BatchedDelivery& each) { return !each.gpu_segments.empty(); }));
-      batch.fence = fences_.timed(stream, [&](CudaFence& fence) { queue(fence, stream); });
+      batch.fence = queue_(batch.members);
     } catch (...) {
       batch.error = std::current_exception();
     }

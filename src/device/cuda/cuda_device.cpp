@@ -3,9 +3,10 @@
 #include <atomic>
 #include <mutex>
 
+#include "device/cuda/ans_kernels.hpp"
 #include "device/cuda/batches.hpp"
 #include "device/cuda/context.hpp"
-#include "device/cuda/decode_lane.hpp"
+#include "device/cuda/decoder.hpp"
 #include "device/cuda/fence.hpp"
 #include "device/cuda/gather.hpp"
 #include "device/cuda/moves.hpp"
@@ -59,9 +60,10 @@ class CudaDevice final : public Device {
       : ordinal_(ordinal),
         scratch_size_(scratch_size),
         traits_{DeviceId::cuda(ordinal), node::numa_node_of(pci_address_of_gpu(ordinal)),
-                CudaBatches::batching_on(ordinal)} {
+                batching_on(ordinal)} {
     const OnGpu on_gpu(ordinal_);
     for (Lane& lane : lanes_) lane.stream = make_stream();
+    encode_stream_ = make_stream();
   }
 
   const DeviceTraits& traits() const override { return traits_; }
@@ -142,8 +144,29 @@ class CudaDevice final : public Device {
     });
   }
 
-  std::unique_ptr<DecodeLane> open_decode_lane() override {
-    return open_nvcomp_lane(ordinal_, fences_);
+  void open_decoder(const Region& scratch) override {
+    const OnGpu on_gpu(ordinal_);
+    decoder_.emplace(fences_, scratch, traits_.batching.size > 0);
+  }
+
+  std::unique_ptr<Fence> decode(const BufferView& stored, const FrameList& frames,
+                                const CopyList& list, CopyMode mode) override {
+    return decoder_->decode(stored, frames, list, mode);
+  }
+
+  // The tensors are collected first, so that the checksums and both passes of the encoder see the
+  // same bytes, even if another stream changes the tensors.
+  std::unique_ptr<Fence> encode(const EncodeBuffers& buffers, const FrameList& frames,
+                                const CopyList& list) override {
+    cudaStream_t stream = encode_stream_.get();
+    const BufferView plain{buffers.plain, frames.plain.offset, false, true};
+    std::vector<CodedFrame*> addresses;
+    for (CodedFrame& frame : frames.frames) addresses.push_back(&frame);
+    return fences_.fenced(stream, [&](CudaFence& fence) {
+      queue_kernels(Direction::write, plain, list.pieces, stream);
+      fence.sum(segments_in_view(plain, list));
+      check_cuda(launch_encode(fence.share_frames(addresses), buffers, stream), "launch a kernel");
+    });
   }
 
  private:
@@ -168,7 +191,8 @@ class CudaDevice final : public Device {
     const bool is_one_copy = !sums && pieces.size() == 1 && pieces[0].is_copy();
     const auto groups = is_one_copy ? std::vector<Group>() : group_pieces(pieces, scratch_size_);
     if (std::ranges::none_of(groups, &Group::by_kernel)) {
-      if (mode == CopyMode::batched) return batches_.deliver(view, list);
+      if (mode == CopyMode::batched)
+        return batches_.add({view, {pieces.begin(), pieces.end()}, list.segments});
       if (!sums) return copy_each(direction, view, pieces, mode);
     }
     Lane& lane = next_lane();
@@ -183,6 +207,31 @@ class CudaDevice final : public Device {
           fence.sum(segments_in_targets(own));
         }
       }
+    });
+  }
+
+  // The members' sources are pinned, and their pieces are plain copies.
+  std::unique_ptr<CudaFence> queue_batch(std::span<BatchMember> members) {
+    std::vector<MemberCopy> copies;
+    bool sums = false;
+    for (BatchMember& member : members) {
+      sums = sums || !member.segments.empty();
+      for (const Piece& piece : member.pieces) {
+        copies.push_back(
+            {&member, member.source.between(piece.begin(), piece.end()), piece.first_target()});
+      }
+    }
+    cudaStream_t stream = sums ? next_lane().stream.get() : copy_stream(Direction::read);
+    return fences_.timed(stream, [&](CudaFence& fence) {
+      queue_member_copies(copies, members.size() > 1, stream);
+      fence.end_phase("copy");
+      std::vector<GpuSegment> gpu_segments;
+      for (const BatchMember& member : members) {
+        if (member.error) continue;
+        std::ranges::copy(segments_in_targets({member.pieces, member.segments}),
+                          std::back_inserter(gpu_segments));
+      }
+      fence.sum(gpu_segments);
     });
   }
 
@@ -245,10 +294,9 @@ class CudaDevice final : public Device {
       [] { return make_pinned_words(sizeof(OverflowFlag) / sizeof(std::uint32_t)); }};
   std::array<Lane, 2> lanes_;
   std::atomic<std::size_t> turn_ = 0;
-  CudaBatches batches_{fences_, [this](bool has_kernels) {
-                         return has_kernels ? next_lane().stream.get()
-                                            : copy_stream(Direction::read);
-                       }};
+  CudaBatches batches_{std::bind_front(&CudaDevice::queue_batch, this)};
+  CudaStream encode_stream_;
+  std::optional<CudaDecoder> decoder_;
 };
 
 }  // namespace

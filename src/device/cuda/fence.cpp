@@ -28,7 +28,11 @@ std::vector<GpuSegment> segments_in_view(const BufferView& view, const CopyList&
 }
 
 CudaFence::Pools::Pools()
-    : events(make_event), remainders([] { return make_pinned_words(SumBatch::capacity); }) {}
+    : events(make_event),
+      remainders([] { return make_pinned_words(SumBatch::capacity); }),
+      frame_tables([] {
+        return make_pinned_words(max_encoded_frames * sizeof(CodedFrame) / sizeof(std::uint32_t));
+      }) {}
 
 CudaFence::CudaFence(int ordinal, cudaStream_t stream, Pools& pools)
     : ordinal_(ordinal), stream_(stream), pools_(pools), event_(pools.events.take()) {}
@@ -36,6 +40,7 @@ CudaFence::CudaFence(int ordinal, cudaStream_t stream, Pools& pools)
 CudaFence::~CudaFence() {
   pools_.events.give_back(std::move(event_));
   for (Sums& sums : sums_) pools_.remainders.give_back(std::move(sums.remainders));
+  for (FrameTable& table : frame_tables_) pools_.frame_tables.give_back(std::move(table.memory));
 }
 
 void CudaFence::sum(std::span<const GpuSegment> gpu_segments) {
@@ -52,6 +57,14 @@ void CudaFence::sum(std::span<const GpuSegment> gpu_segments) {
     end_phase("checksum kernel");
     gpu_segments = gpu_segments.subspan(some.size());
   }
+}
+
+std::span<CodedFrame> CudaFence::share_frames(std::span<CodedFrame* const> frames) {
+  frames = frames.first(std::min(frames.size(), max_encoded_frames));
+  frame_tables_.push_back({{frames.begin(), frames.end()}, pools_.frame_tables.take()});
+  const std::span copies(frame_tables_.back().copies(), frames.size());
+  std::ranges::transform(frames, copies.begin(), [](const CodedFrame* frame) { return *frame; });
+  return copies;
 }
 
 void CudaFence::end_phase(const char* name) {
@@ -74,6 +87,10 @@ void CudaFence::wait() {
   for (const auto& [gpu_segments, remainders] : sums_) {
     for (std::size_t i = 0; i < gpu_segments.size(); ++i)
       gpu_segments[i].segment->remainder = remainders.get()[i];
+  }
+  for (const FrameTable& table : frame_tables_) {
+    for (std::size_t i = 0; i < table.originals.size(); ++i)
+      *table.originals[i] = table.copies()[i];
   }
 }
 

@@ -46,13 +46,14 @@ struct GpuSegment {
 std::vector<GpuSegment> segments_in_targets(const CopyList& list);
 std::vector<GpuSegment> segments_in_view(const BufferView& view, const CopyList& list);
 
-/// Marks the end of some work on one stream, and holds the checksums that the work computes.
+/// Marks the end of some work on one stream, and holds the results that the work computes.
 class CudaFence final : public Fence {
  public:
   struct Pools {
     Pools();
     ReusePool<CudaEvent> events;
     ReusePool<PinnedWords> remainders;
+    ReusePool<PinnedWords> frame_tables;
   };
 
   CudaFence(int ordinal, cudaStream_t stream, Pools& pools);
@@ -62,6 +63,9 @@ class CudaFence final : public Fence {
 
   /// Queues kernels that compute the segments' remainders. `wait` stores them in the segments.
   void sum(std::span<const GpuSegment> gpu_segments);
+  /// Copies up to `max_encoded_frames` of the frames to memory that a kernel can read and write.
+  /// `wait` copies them back.
+  std::span<CodedFrame> share_frames(std::span<CodedFrame* const> frames);
   /// Times the work that is queued from now on. `idle` is a stream with no work.
   void start_timing(cudaStream_t idle) { stopwatch_.emplace(stream_, idle); }
   /// Names the work queued since the previous phase, if the fence is timed.
@@ -76,11 +80,19 @@ class CudaFence final : public Fence {
     PinnedWords remainders;
   };
 
+  struct FrameTable {
+    std::vector<CodedFrame*> originals;
+    PinnedWords memory;
+
+    CodedFrame* copies() const { return reinterpret_cast<CodedFrame*>(memory.get()); }
+  };
+
   int ordinal_;
   cudaStream_t stream_;
   Pools& pools_;
   CudaEvent event_;
   std::vector<Sums> sums_;
+  std::vector<FrameTable> frame_tables_;
   std::optional<CudaStopwatch> stopwatch_;
 };
 

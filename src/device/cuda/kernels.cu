@@ -54,14 +54,12 @@ __device__ void store(std::byte* at, T value) {
   for (unsigned i = 0; i < sizeof(T); ++i) bytes[i] = copy[i];
 }
 
-// `fetch` returns the source element, as the type of its argument.
-template <class Fetch>
-__device__ void cast_element(Fetch fetch, std::byte* target, Element element,
+__device__ void cast_element(const std::byte* source, std::byte* target, Element element,
                              OverflowFlag* overflow) {
   float value = 0;
   visit_cast_source(element.from, element.to, [&](auto format) {
     using Format = decltype(format);
-    const auto bits = fetch(typename Format::Bits{});
+    const auto bits = load<typename Format::Bits>(source);
     value = format.decode(bits);
     if (overflow != nullptr && overflows<Format>(bits, overflow_limit(element.to)))
       *overflow = reinterpret_cast<std::uintptr_t>(target);
@@ -71,10 +69,7 @@ __device__ void cast_element(Fetch fetch, std::byte* target, Element element,
 
 __device__ void move_element(const std::byte* source, std::byte* target, Element element,
                              OverflowFlag* overflow) {
-  if (element.from != element.to) {
-    return cast_element([&](auto bits) { return load<decltype(bits)>(source); }, target, element,
-                        overflow);
-  }
+  if (element.from != element.to) return cast_element(source, target, element, overflow);
   switch (element.from_width) {
     case 1:
       return store(target, load<std::uint8_t>(source));
@@ -107,46 +102,6 @@ __device__ void move_run(const DenseRun run, OverflowFlag* overflow) {
 // Each row of the grid takes one run.
 __global__ void scatter(const __grid_constant__ DenseBatch batch) {
   move_run(batch.runs[blockIdx.y], batch.overflow);
-}
-
-template <class Word>
-__device__ void merge_run(const MergeRun& run) {
-  // Copied to registers, since the compiler must assume that any store of bytes could change `run`.
-  const std::byte* planes[sizeof(Word)];
-  for (unsigned k = 0; k < sizeof(Word); ++k) planes[k] = run.planes[k];
-  std::byte* const target = run.target;
-  const std::uint32_t count = run.count;
-  const Element element = run.element;
-  OverflowFlag* const overflow = run.overflow;
-  for (std::uint32_t i = thread_index(); i < count; i += thread_count()) {
-    const Word word = codec::merge_word<Word>(planes, i);
-    if (element.from == element.to) {
-      store(target + i * sizeof word, word);
-    } else {
-      cast_element(
-          [&](auto bits) {
-            const std::uint64_t wide = word;
-            memcpy(&bits, &wide, sizeof bits);
-            return bits;
-          },
-          target + i * element.to_width, element, overflow);
-    }
-  }
-}
-
-// Each row of the grid takes one run.
-__global__ void merge(const MergeRun* runs) {
-  const MergeRun& run = runs[blockIdx.y];
-  switch (run.plane_count) {
-    case 1:
-      return move_run({run.planes[0], run.target, run.count, run.element}, run.overflow);
-    case 2:
-      return merge_run<std::uint16_t>(run);
-    case 4:
-      return merge_run<std::uint32_t>(run);
-    default:
-      return merge_run<std::uint64_t>(run);
-  }
 }
 
 // `stored` holds the box from `skipped` bytes past its element 0.
@@ -208,18 +163,6 @@ cudaError_t launch_transforms(Direction direction, std::byte* stored, std::uint6
     if (runs == DenseBatch::capacity) flush();
   }
   flush();
-  return cudaGetLastError();
-}
-
-cudaError_t launch_merges(std::span<const MergeRun> runs, cudaStream_t stream) {
-  constexpr std::size_t max_rows = 65535;
-  constexpr unsigned blocks_for_a_frame = 8;
-  cudaGetLastError();  // an earlier call's failure is not this one's
-  for (std::size_t done = 0; done < runs.size(); done += max_rows) {
-    const dim3 grid(blocks_for_a_frame,
-                    static_cast<unsigned>(std::min(runs.size() - done, max_rows)));
-    merge<<<grid, block_threads, 0, stream>>>(runs.data() + done);
-  }
   return cudaGetLastError();
 }
 

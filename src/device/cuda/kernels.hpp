@@ -16,7 +16,4 @@ namespace headrace::device::cuda {
 cudaError_t launch_transforms(Direction direction, std::byte* stored, std::uint64_t offset,
                               std::span<const Piece> pieces, cudaStream_t stream);
 
-/// Queues kernels that merge planes into elements. `runs` must be in GPU memory.
-cudaError_t launch_merges(std::span<const MergeRun> runs, cudaStream_t stream);
-
 }  // namespace headrace::device::cuda

@@ -11,7 +11,6 @@
 #include <cstring>
 #include <future>
 
-#include "device/decode_batch.hpp"
 #include "device/gpu.hpp"
 #include "device/overflow.hpp"
 #include "node/memory.hpp"
@@ -309,10 +308,6 @@ class HostDevice final : public Device {
   std::unique_ptr<Fence> gather(std::span<const Gather> gathers, void* /*stream*/) override {
     std::ranges::for_each(gathers, gather_on_host);
     return nullptr;
-  }
-
-  std::unique_ptr<DecodeLane> open_decode_lane() override {
-    throw RouteUnavailable(packed_reason());
   }
 
  private:

@@ -16,10 +16,13 @@ namespace {
 // This is absurd as the length of a safetensors header, and a transfer as text would change it.
 constexpr std::string_view packed_magic = "\x89HRPACK\n";
 
+// Version 2 adds the codec `ans`. Files with another codec stay readable by earlier releases.
+constexpr std::uint32_t version_of(Codec codec) { return codec == Codec::ans ? 2 : 1; }
+
 // The magic number, the version and the last word keep their places in every version.
 struct Preamble {
   std::array<char, packed_magic.size()> mark{};
-  std::uint32_t version = format_version;
+  std::uint32_t version = 0;
   std::uint32_t codec = 0;
   std::uint64_t data_size = 0;
   std::uint32_t header_size = 0;
@@ -51,7 +54,7 @@ Preamble parse_preamble(std::string_view start, std::uint64_t file_size, std::st
   Preamble preamble;
   std::memcpy(&preamble, start.data(), sizeof preamble);
   check_section(crc_of(preamble) == preamble.own_crc, "preamble", file);
-  check_version(preamble.version, file);
+  check_version(preamble.version, file, version_of(Codec::ans));
   if (preamble.codec >= codec::codec_count) {
     throw Error(ErrorKind::format,
                 fmt::format("{}: has codec number {}, which this Headrace lacks; upgrade it", file,
@@ -81,7 +84,7 @@ safetensors::FileHeader parse_packed_header(const FileProbe& file) {
                 file.name);
   parsed.header = safetensors::parse_header(json, preamble.data_size, file.name);
 
-  codec::Framing framing(parsed.text.size());
+  codec::Framing framing(static_cast<Codec>(preamble.codec), parsed.text.size());
   for (const safetensors::StoredTensor& tensor : parsed.header.tensors) framing.add(tensor.info);
   const std::uint64_t end = packed_header_size(framing);
   check_not_truncated(end, file.size, file.name);
@@ -90,9 +93,8 @@ safetensors::FileHeader parse_packed_header(const FileProbe& file) {
                           framing.index_size() + framing.count() * sizeof(std::uint64_t));
   std::string index = file.read({index_offset(framing), end - index_offset(framing)});
   check_section(crc_of(index) == preamble.index_crc, "index", file.name);
-  parsed.frames = std::make_unique<codec::Frames>(
-      std::string(file.name), static_cast<Codec>(preamble.codec), std::move(framing),
-      std::move(index), Extent{end, file.size - end});
+  parsed.frames = std::make_unique<codec::Frames>(std::string(file.name), std::move(framing),
+                                                  std::move(index), Extent{end, file.size - end});
   return parsed;
 }
 
@@ -125,10 +127,11 @@ safetensors::FileHeader parse_file_header(const FileProbe& file) {
                                   : safetensors::parse_safetensors_header(file);
 }
 
-std::string packed_header(Codec codec, const codec::Framing& framing, std::string_view header,
+std::string packed_header(const codec::Framing& framing, std::string_view header,
                           std::string index) {
   index.resize(packed_header_size(framing) - index_offset(framing));
-  Preamble preamble{.codec = static_cast<std::uint32_t>(codec),
+  Preamble preamble{.version = version_of(framing.codec()),
+                    .codec = static_cast<std::uint32_t>(framing.codec()),
                     .data_size = framing.data().size,
                     .header_size = static_cast<std::uint32_t>(header.size()),
                     .header_crc = crc_of(header),

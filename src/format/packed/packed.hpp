@@ -18,7 +18,7 @@ safetensors::FileHeader parse_file_header(const FileProbe& file);
 std::uint64_t packed_header_size(const codec::Framing& framing);
 
 /// All the bytes before the first frame. `header` is the original file up to its data.
-std::string packed_header(Codec codec, const codec::Framing& framing, std::string_view header,
+std::string packed_header(const codec::Framing& framing, std::string_view header,
                           std::string index);
 
 }  // namespace headrace::format::packed

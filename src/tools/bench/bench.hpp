@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "headrace/load.hpp"
+#include "tools/decoder_trial.hpp"
 
 namespace headrace::tools::bench {
 
@@ -78,6 +79,13 @@ struct JobResult {
   std::optional<double> model_seconds;  ///< The predicted time for SurveyOptions::model.
 };
 
+/// A load of BF16 weights that are packed with `ans`, predicted from a JobResult and the decoder.
+struct PackedPrediction {
+  std::string job;  ///< "cold_load" or "warm_load".
+  double rate = 0;
+  std::optional<double> model_seconds;
+};
+
 struct ModelSize {
   std::uint64_t bytes = 0;
   std::uint64_t tensors = 0;  ///< 0 if unknown.
@@ -106,6 +114,8 @@ struct Survey {
   std::vector<Measurement> measurements;
   std::vector<Knee> knees;
   std::vector<JobResult> jobs;
+  DecoderTrial decoder;
+  std::vector<PackedPrediction> packed;
   std::map<std::string, std::string> unavailable;  ///< By subject, why it was not measured.
   std::map<std::string, std::uint64_t> tuning;     ///< Options that suit this node.
 };

@@ -116,6 +116,12 @@ double predict_seconds(const JobResult& job, const ScratchTimes& times, std::uin
   return fixed + (seconds - fixed) * scale;
 }
 
+PackedPrediction predict_packed(const JobResult& job, const DecoderTrial& decoder) {
+  PackedPrediction packed{job.job, decoder.predict(job.rate)};
+  if (job.model_seconds) packed.model_seconds = *job.model_seconds * job.rate / packed.rate;
+  return packed;
+}
+
 std::map<std::string, std::uint64_t> tuning_for(const Survey& survey, unsigned cores) {
   std::map<std::string, std::uint64_t> options;
   tune_drive(survey, options);

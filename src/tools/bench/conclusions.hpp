@@ -31,4 +31,7 @@ double predict_seconds(const JobResult& job, const ScratchTimes& times, std::uin
 /// The options that suit this node, derived from the survey's knees and ceilings.
 std::map<std::string, std::uint64_t> tuning_for(const Survey& survey, unsigned cores);
 
+/// `job` is a load of plain bytes.
+PackedPrediction predict_packed(const JobResult& job, const DecoderTrial& decoder);
+
 }  // namespace headrace::tools::bench

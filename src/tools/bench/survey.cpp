@@ -128,6 +128,7 @@ class SurveyRunner {
     for (JobResult& each : result_.jobs) {
       find_bottleneck(each, result_.ceilings);
       each.model_seconds = model_.predict(each);
+      if (each.job != "save") result_.packed.push_back(predict_packed(each, result_.decoder));
     }
     result_.tuning = tuning_for(result_, cores_);
     return std::move(result_);
@@ -172,6 +173,9 @@ class SurveyRunner {
     warm_up();
     result_.jobs.push_back(model_.load_warm());
     result_.jobs.push_back(save);
+    const FrameSample weights = sample_of_weights(result_.file_size);
+    result_.decoder = try_decoder(Runtime::of(Engine::shared()).pipeline(options_.device),
+                                  Codec::ans, {&weights, 1});
   }
 
   // Reads the file in order on one thread, which gives the page cache its usual large folios.

@@ -50,7 +50,7 @@ std::uint64_t pack_shard(const model::Shard& shard, Codec codec, storage::Store&
     return text;
   };
   const std::uint64_t size = checkpoint::write_packed(
-      {shard.framing(), start_read, header, shard.store->remote() != nullptr}, codec, out, context);
+      {shard.framing(codec), start_read, header, shard.store->remote() != nullptr}, out, context);
   if (shard.is_stale) context.report_builder.fallback(shard.stale_reason());
   for (const Reason& reason : read_report.report().fallbacks)
     context.report_builder.fallback(reason);
@@ -115,7 +115,7 @@ class Repacker {
   }
 
   void pack(const model::Shard& shard, Codec codec, storage::Store& out) {
-    const Extent data = shard.framing().data();
+    const Extent data = shard.framing(codec).data();
     copier_.start_progress(data.size);
     packed_bytes_ += pack_shard(shard, codec, out, copier_.context);
     original_bytes_ += data.end();
@@ -142,7 +142,7 @@ class Repacker {
 
 RepackResult pack_files(const storage::Location& source, const storage::Location& destination,
                         Codec codec, const CopyProgress& progress) {
-  codec::require_codec(codec, destination.redacted());
+  codec::check_writable(codec, destination.redacted());
   return Repacker(progress, codec).run(source, destination);
 }
 

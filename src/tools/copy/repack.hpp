@@ -29,13 +29,16 @@ struct PackEstimate {
   double ratio = 1;        ///< The packed size divided by the original size.
   double pack_rate = 0;    ///< On one core.
   double decode_rate = 0;  ///< On one core.
-  unsigned threads = 1;    ///< The threads that a load decodes on.
-  double load_rate = 0;    ///< Of the packed model, from storage of the given rate.
-  bool pays = false;       ///< Whether the packed model would load clearly faster.
+  unsigned threads = 1;    ///< Of a load.
+  bool decodes_on_gpu = false;
+  double max_load_rate = 0;  ///< Of the packed model, from host memory. It is measured.
+  double load_rate = 0;      ///< Of the packed model, from storage of the given rate.
+  bool pays = false;         ///< Whether the packed model would load clearly faster.
 };
 
-/// Estimates from a sample of its frames whether a model would load faster if it were packed.
-PackEstimate estimate_packing(const storage::Location& source, Codec codec, double storage_rate,
-                              const CopyProgress& progress);
+/// Estimates from a sample of its frames whether a model would load to the device faster if it were
+/// packed.
+PackEstimate estimate_packing(const storage::Location& source, Codec codec, DeviceId device,
+                              double storage_rate, const CopyProgress& progress);
 
 }  // namespace headrace::tools::copy
