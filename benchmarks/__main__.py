@@ -10,7 +10,8 @@ from pathlib import Path
 from . import page_cache, tables
 from .cases import CASES, Case
 from .models import Models
-from .trial import Outcome, describe_node, fresh_process, run_trial
+from .processes import fresh_process
+from .trial import Outcome, describe_node, run_trial
 
 
 def parse_arguments() -> argparse.Namespace:

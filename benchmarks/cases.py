@@ -65,10 +65,17 @@ CASES = {
     "pretrained-cold": Case(
         "`from_pretrained`, cold", "disk", 0.85, PRETRAINED, "llama", cold=True
     ),
-    "packed-cold": Case("packed, cold", "disk", 1.35, model="packed", cold=True),
-    "packed-first": Case("packed, page cache, first load", "link", 0.6, model="packed"),
+    "packed-first": Case("packed, page cache, first load", "link", 1.05, model="packed"),
     "packed-later": Case(
-        "packed, page cache, later loads", "link", 0.6, model="packed", earlier_loads=1
+        "packed, page cache, later loads", "link", 1.25, model="packed", earlier_loads=1
+    ),
+    "packed-convert": Case("packed, converted to F16", "link", None, "Headrace, to F16", "packed"),
+    "packed-safe-open": Case(
+        "packed, `get_tensor` loop", "link", None, "Headrace, safe_open", "packed"
+    ),
+    "packed-small": Case("packed, 50,000 tensors of 64 KiB", "link", None, model="packed small"),
+    "packed-huge": Case(
+        "packed, first load of five times the model", "link", 1.35, model="packed huge"
     ),
     "huge": Case("page cache, first load of five times the model", "link", 0.9, model="huge"),
 }

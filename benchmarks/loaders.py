@@ -136,6 +136,7 @@ LOADERS: dict[str, Callable[[], Load]] = {
     "Headrace": headrace_load,
     "Headrace, NumPy": functools.partial(headrace_load, framework="np"),
     "Headrace, to BF16": functools.partial(headrace_load, dtype=torch.bfloat16),
+    "Headrace, to F16": functools.partial(headrace_load, dtype=torch.float16),
     "Headrace, safe_open": headrace_loop,
     "Headrace, from_pretrained": functools.partial(pretrained, True),
     "transformers": functools.partial(pretrained, False),

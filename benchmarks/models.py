@@ -15,6 +15,8 @@ import torch
 
 import headrace
 
+from .processes import fresh_process
+
 Shapes = dict[str, tuple[int, ...]]
 # Clears the low bits of each value, so that it is exact in BF16, and its top exponent bit, so
 # that it is finite. One checksum then serves a load that converts.
@@ -108,17 +110,15 @@ def write_model(stem: Path, shapes: Shapes, shards: int) -> Model:
     return Model(list(map(str, files)), size, {k: v for part in written for k, v in part.items()})
 
 
-def write_weights(path: Path, layers: int, codec: str | None = None) -> Model:
+def write_weights(
+    path: Path, shapes: Shapes, codec: str | None = None, device: str = "cpu"
+) -> Model:
     """BF16 from N(0, 0.02), which packs as trained weights do."""
-
-    def draw(shape: tuple[int, ...]) -> torch.Tensor:
-        values = numpy.random.default_rng().standard_normal(shape, numpy.float32)
-        return torch.from_numpy(values).mul_(0.02).bfloat16()
-
-    shapes = decoder(layers)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        tensors = dict(zip(shapes, threads.map(draw, shapes.values()), strict=True))
-        checksums = dict(zip(shapes, threads.map(checksum, tensors.values()), strict=True))
+    tensors = {
+        name: torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02)
+        for name, shape in shapes.items()
+    }
+    checksums = {name: checksum(each) for name, each in tensors.items()}
     return Model([str(path)], headrace.save(tensors, path, codec=codec).bytes, checksums)
 
 
@@ -177,15 +177,14 @@ class Models:
             with ThreadPoolExecutor() as threads:
                 copies = threads.map(lambda path: shutil.copy(path, self._in_memory), large.files)
             return dataclasses.replace(large, files=list(map(str, copies)))
-        if kind == "packed":
-            return write_weights(stem, self._layers, "zstd")
         if kind == "llama":
             return write_llama(stem, self._layers)
-        if kind == "small":
-            return write_model(stem, {f"experts.{i}.weight": (128, 256) for i in range(50_000)}, 1)
-        if kind == "huge":
-            return write_model(stem, decoder(5 * self._layers), 10)
-        shapes = decoder(self._layers)
+        shapes = decoder(self._layers * (5 if kind.endswith("huge") else 1))
+        if kind.endswith("small"):
+            shapes = {f"experts.{i}.weight": (128, 256) for i in range(50_000)}
+        if kind.startswith("packed"):
+            with fresh_process() as process:  # this one keeps no memory on the GPU
+                return process.submit(write_weights, stem, shapes, "ans", "cuda").result()
         if kind == "tenth":
             shapes = {name: (shape[0] // 40 * 4, *shape[1:]) for name, shape in shapes.items()}
-        return write_model(stem, shapes, 2)
+        return write_model(stem, shapes, {"small": 1, "huge": 10}.get(kind, 2))

@@ -1,7 +1,7 @@
 """Measures the packed size of bf16 weights, and the rates of packing and loading them.
 
-It loads into host memory, and prints Markdown tables. Loads to the GPU are among the cases of
-`python -m benchmarks`.
+It loads into host memory, and prints Markdown tables. `python -m benchmarks.gpu_codec` measures
+the GPU.
 """
 
 import argparse
@@ -20,12 +20,13 @@ import torch
 import headrace
 
 from . import ceilings, page_cache
-from .models import Model, write_weights
+from .models import Model, decoder, write_weights
+from .real_tensors import real_tensors
 from .servers.process import find_program
 from .tables import table
 from .trial import take_turns
 
-CODECS = ("zstd", "lz4", "gdeflate")
+CODECS = ("ans", "zstd", "lz4")
 
 
 def command(*arguments: object, cores: int | None = None) -> Any:
@@ -42,6 +43,16 @@ def sizes(files: dict[str, Path], out: Path) -> str:
         packed = [command("pack", "--codec", codec, file, out) for codec in CODECS]
         rows.append([name, *(f"{p['packed_bytes'] / p['original_bytes']:.4f}" for p in packed)])
     return table(["packed size", *CODECS], rows)
+
+
+def one_core(plain: Path, repeats: int) -> str:
+    rows = []
+    for codec in CODECS:
+        line = ["pack", "--estimate", "--device", "cpu", "--codec", codec, plain]
+        estimates = [command(*line) for _ in range(repeats)]
+        rates = [[each[key] / 1e9 for each in estimates] for key in ("pack_rate", "decode_rate")]
+        rows.append([codec, *map(spread, rates)])
+    return table(["one core", "encodes, GB/s (range)", "decodes"], rows)
 
 
 def by_cores(plain: Path, packed: Path, in_memory: Path, repeats: int) -> str:
@@ -108,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.packing", description=__doc__)
     parser.add_argument("--folder", default="/var/tmp", help="on a drive")
     parser.add_argument("--layers", type=int, default=4, help="of half a GB each")
-    parser.add_argument("--real", type=Path, help="a safetensors file whose size to measure too")
+    parser.add_argument("--real", action="store_true", help="also sizes of models from the hub")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     with (
@@ -116,13 +127,15 @@ def main() -> None:
         tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory,
     ):
         plain, noise, packed = (Path(on_drive, name) for name in ("plain", "noise", "packed"))
-        model = write_weights(plain, arguments.layers)
+        model = write_weights(plain, decoder(arguments.layers))
         random_bytes = torch.randint(256, (1 << 28,), dtype=torch.uint8)
         headrace.save({"noise": random_bytes.view(torch.bfloat16)}, noise)
         files = {"N(0, 0.02)": plain, "random bits": noise}
-        if arguments.real:
-            files[str(arguments.real)] = arguments.real
+        for name, tensors in real_tensors() if arguments.real else ():
+            files[name] = Path(on_drive, f"{len(files)}")
+            headrace.save(tensors, files[name])
         print(sizes(files, packed), end="\n\n")
+        print(one_core(plain, arguments.repeats), end="\n\n")
         command("pack", plain, packed)
         print(by_cores(plain, packed, Path(in_memory), arguments.repeats), end="\n\n")
         print(loads(model, packed, arguments.repeats))

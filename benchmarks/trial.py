@@ -4,14 +4,12 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import json
-import multiprocessing
 import os
 import platform
 import re
 import sys
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -33,14 +31,6 @@ class Outcome:
     peak_bytes: int = 0  #: By which PyTorch's GPU memory passed the model's size, at most.
     routes: dict[str, int] = dataclasses.field(default_factory=dict)
     decoded: dict[str, int] = dataclasses.field(default_factory=dict)
-
-
-def fresh_process(*preloaded: str) -> ProcessPoolExecutor:
-    # Forked from a server that has imported PyTorch, but has not started CUDA or any loader.
-    # The first call starts it, and may name more modules that are slow to import.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "benchmarks.trial", *preloaded])
-    return ProcessPoolExecutor(1, context)
 
 
 def take_turns(trials: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:
@@ -112,7 +102,6 @@ def describe_node() -> str:
         "instanttensor",
         "runai-model-streamer",
         "nvidia-cufile",
-        "nvidia-libnvcomp-cu13",
         "kvikio-cu13",
     ):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from .. import ceilings, page_cache
 from ..models import Model
+from ..processes import fresh_process
 from ..tables import table
-from ..trial import describe_node, fresh_process
+from ..trial import describe_node
 from . import trials
 from .shards import RECORD, Shards, write_shards
 

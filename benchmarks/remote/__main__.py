@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from .. import page_cache
-from ..models import Model, decoder, write_model
+from ..models import Model, decoder, write_model, write_weights
+from ..processes import fresh_process
 from ..servers.minio import run_minio
 from ..servers.process import find_program, free_port, serving
 from ..tables import table
-from ..trial import fresh_process, take_turns
+from ..trial import take_turns
 from . import loaders
 from .loaders import rate_of, with_headrace
 
@@ -51,6 +52,19 @@ def from_s3(model: Model, urls: list[str]) -> Trials:
         "boto3, then safetensors": loaders.with_boto3,
     }
     return {name: alone(rate_of, way, urls, model, {}) for name, way in ways.items()}
+
+
+def packed_from_s3(minio: Any, folder: Path, layers: int) -> Trials:
+    trials = {}
+    for form, codec in {"packed": "ans", "plain": None}.items():
+        with fresh_process() as process:
+            arguments = (folder / form, decoder(layers), codec, loaders.DEVICE)
+            model = process.submit(write_weights, *arguments).result()
+        minio.client().upload_file(model.files[0], "models", form)
+        os.remove(model.files[0])
+        trials[form] = alone(rate_of, with_headrace, [f"s3://models/{form}"], model, {})
+    os.sync()
+    return trials
 
 
 def from_cache(model: Model, urls: list[str], folder: Path, is_warm: bool) -> Trials:
@@ -101,6 +115,7 @@ def measure(folder: Path, layers: int) -> Iterator[tuple[str, Callable[[], Trial
         os.sync()
         urls = [f"s3://models/{Path(file).name}" for file in model.files]
         yield "S3", lambda: from_s3(model, urls)
+        yield "packed, S3", lambda: packed_from_s3(minio, folder, layers)
         yield "cache, warm", lambda: from_cache(model, urls, folder / "cache", True)
         yield "cache, cold", lambda: from_cache(model, urls, folder / "cache", False)
         yield (

@@ -16,9 +16,10 @@ import headrace
 from .. import page_cache
 from ..cases import CASES
 from ..models import Model
+from ..processes import fresh_process
 from ..saving.bench import Bench, timed
 from ..tables import table
-from ..trial import fresh_process, run_trial
+from ..trial import run_trial
 
 COMMAND = shutil.which("headrace", path=sysconfig.get_path("scripts")) or "headrace"
 HOPS = ("disk_write", "disk_write_small_pages", "disk_read", "disk_read_small_pages")

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from .. import ceilings, page_cache
 from ..models import Model
+from ..processes import fresh_process
 from ..tables import table
-from ..trial import describe_node, fresh_process, take_turns
+from ..trial import describe_node, take_turns
 from . import programs
 from .files import Files
 from .programs import Program

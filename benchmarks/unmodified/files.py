@@ -14,7 +14,7 @@ import torch
 import headrace
 
 from ..models import Model, decoder, write_llama, write_model
-from ..trial import fresh_process
+from ..processes import fresh_process
 
 _GGUF_TOKENS = 150_000
 
