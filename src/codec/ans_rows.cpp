@@ -76,8 +76,6 @@ HWY_INLINE auto divide_roughly(hn::Vec<PushLanes> state, hn::Vec<PushLanes> freq
   return low_bits(hn::BitCast(PushLanes(), rounded), 23);
 }
 
-}  // namespace
-
 Word* push_rows(const Ranges& ranges, std::span<const std::uint8_t> plane, States& states,
                 Word* stream) {
   const PushLanes ints;
@@ -177,6 +175,7 @@ std::size_t pop_rows(const Ranges& ranges, std::span<std::uint8_t> plane, States
   return static_cast<std::size_t>(in - stream.data());
 }
 
+}  // namespace
 }  // namespace headrace::codec::ans::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

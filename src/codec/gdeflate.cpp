@@ -68,7 +68,7 @@ void require_gdeflate(std::string_view file) {
         ErrorKind::format,
         fmt::format("{}: has the codec gdeflate, whose decoder is not safe on crafted files; "
                     "if you trust the file, convert it, or the model or run that it belongs "
-                    "to, with 'headrace pack SOURCE OUT --trust-gdeflate'",
+                    "to, with 'headrace pack SOURCE OUT --trust-gdeflate', where OUT may be SOURCE",
                     file),
         ErrorCause::unsupported);
   }
