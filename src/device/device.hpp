@@ -121,6 +121,10 @@ class Device {
   /// Computes only the segments' checksums, for plain copies whose bytes are in their targets
   /// already.
   virtual std::unique_ptr<Fence> sum(const CopyList& list) = 0;
+  /// Like `sum`, but as the next work on a caller's stream. A segment may have any size.
+  virtual std::unique_ptr<Fence> sum_on_stream(const CopyList& list, void* /*stream*/) {
+    return sum(list);
+  }
   /// Collects as the next work on a caller's stream, so that later work on the stream may change
   /// the tensors. The fence marks that place in the stream, even if there is nothing to collect.
   virtual std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* stream) = 0;

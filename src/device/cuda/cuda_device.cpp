@@ -125,6 +125,11 @@ class CudaDevice final : public Device {
                          [&](CudaFence& fence) { fence.sum(segments_in_targets(list)); });
   }
 
+  std::unique_ptr<Fence> sum_on_stream(const CopyList& list, void* stream) override {
+    return fences_.fenced(static_cast<cudaStream_t>(stream),
+                          [&](CudaFence& fence) { fence.sum(segments_in_targets(list)); });
+  }
+
   std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* stream_handle) override {
     auto* stream = static_cast<cudaStream_t>(stream_handle);
     return fences_.fenced(stream, [&](CudaFence&) {
