@@ -99,7 +99,7 @@ ConvertPlan plan_conversion(const model::ModelReader& model, const ConvertOption
   if (selection.size() == 0) fail(ErrorKind::format, "{}: holds no tensor", model.name());
   // transformers before version 5 refuses a file without this key.
   const Metadata source_metadata = model.metadata().value_or(Metadata{{"format", "pt"}});
-  ConvertPlan plan{.metadata = source_metadata};
+  ConvertPlan plan{.metadata = options.metadata.value_or(source_metadata)};
   const std::string type_key(format::gguf::tensor_type_prefix);
   std::erase_if(plan.metadata,
                 [&](const auto& entry) { return entry.first.starts_with(type_key); });
@@ -113,6 +113,7 @@ ConvertPlan plan_conversion(const model::ModelReader& model, const ConvertOption
   for (std::size_t i = 0; i < selection.size(); ++i) {
     TensorInfo info = selection.results[i];
     const auto type = source_metadata.find(type_key + info.name);
+    if (options.new_names.contains(info.name)) info.name = options.new_names.at(info.name);
     if (info.name.starts_with(prefix)) {
       info.name.erase(0, prefix.size());
       has_prefix = true;

@@ -16,6 +16,10 @@ struct ConvertOptions {
   std::string prefix;
   /// As in SaveOptions.
   std::optional<std::uint64_t> max_shard_size;
+  /// New names for tensors, by their stored names.
+  std::map<std::string, std::string> new_names;
+  /// If set, it is written in place of the source's metadata.
+  std::optional<Metadata> metadata;
 };
 
 /// Writes the tensors and the metadata of any source as safetensors with checksums, and commits
