@@ -12,21 +12,34 @@
 
 namespace headrace {
 
+namespace checkpoint {
+struct Run;
+}  // namespace checkpoint
+
 struct CheckpointOptions {
   /// How many steps stay after a save. Stale steps and steps known to be damaged do not count,
-  /// and steps with a higher number than the saved one always stay. Unset keeps all.
+  /// and steps with a higher number than the saved one always stay. Unset means 1 if `keep_every`
+  /// or `keep_best` is set, and otherwise all.
   std::optional<std::uint64_t> keep;
   /// Folders to spread each step's tensors over, one on each drive. The step links to them.
   /// A run in S3 has none.
   std::vector<std::filesystem::path> drives;
+  /// Steps whose number is a multiple of this stay too.
+  std::optional<std::uint64_t> keep_every;
+  /// This many steps with the lowest metrics stay too.
+  std::optional<std::uint64_t> keep_best;
+  /// A second folder, which gets a copy of each committed step and has the same retention. A save's
+  /// `result` waits for the copy, and reports its failure as the fallback "mirror_failed". The next
+  /// save does not wait for it.
+  std::optional<std::filesystem::path> mirror;
 };
 
 struct Restored {
   std::uint64_t step = 0;
   std::filesystem::path folder;  ///< The step's folder, which `load` can read too.
   Metadata metadata;
-  /// The report's `fallbacks` name what was passed over: "damaged_step", "stale_step" and
-  /// "foreign_checkpoint".
+  /// The report's `fallbacks` name what was passed over: "damaged_step", "stale_step",
+  /// "foreign_checkpoint" and "mirror_failed".
   Report report;
 };
 
@@ -38,10 +51,11 @@ class Checkpoints {
 
   /// Saves a step as save_async would, once this run's previous save has ended. It replaces a step
   /// of that number, and removes what crashed saves left. `max_shard_size` does not apply.
+  /// `metric` ranks the step for `keep_best`.
   Save save(std::uint64_t step, const std::map<std::string, Tensor>& tensors,
-            const SaveOptions& options = {}) const;
+            const SaveOptions& options = {}, std::optional<double> metric = std::nullopt) const;
 
-  /// The numbers of the committed steps, ascending.
+  /// The numbers of the committed steps, in the folder or the mirror, ascending.
   std::vector<std::uint64_t> steps(const std::optional<Engine>& engine = std::nullopt) const;
 
   /// Fills the targets from that step, or else from the last committed step that is not damaged.
@@ -54,10 +68,17 @@ class Checkpoints {
                                   std::optional<std::uint64_t> step = std::nullopt,
                                   const LoadOptions& options = {}) const;
 
-  /// The folder that a step has, or would have.
-  std::filesystem::path folder_of(std::uint64_t step) const;
+  /// The folder that a step has, or would have. It is the mirror's if only the mirror has the step.
+  std::filesystem::path folder_of(std::uint64_t step,
+                                  const std::optional<Engine>& engine = std::nullopt) const;
+
+  /// Removes a step from the folder and the mirror, once this run's saves have ended. Returns
+  /// whether either had the step.
+  bool remove(std::uint64_t step, const std::optional<Engine>& engine = std::nullopt) const;
 
  private:
+  friend struct checkpoint::Run;
+
   std::string folder_;  // an absolute path or a URL
   CheckpointOptions options_;
 };

@@ -18,6 +18,7 @@ void bind_dataset(nb::module_& module);
 void bind_file(nb::module_& module);
 /// Binds saves, Checkpoints, and what headrace.dcp needs.
 void bind_save(nb::module_& module);
+void bind_checkpoints(nb::module_& module);
 /// These two bind what `headrace.enable()` needs.
 void bind_hooks(nb::module_& module);
 void bind_methods(nb::module_& module);

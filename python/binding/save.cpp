@@ -8,7 +8,6 @@
 
 #include "bytes.hpp"
 #include "checkpoint/ranks.hpp"
-#include "checkpoint/restore.hpp"
 #include "checkpoint/save.hpp"
 #include "checkpoint/save_queue.hpp"
 #include "codec/compressor.hpp"
@@ -22,7 +21,6 @@ namespace headrace::python {
 namespace {
 
 using checkpoint::HeldSnapshot;
-using checkpoint::RestoreTargets;
 
 storage::Location parse_location_bytes(const nb::bytes& text) {
   return storage::Location::parse(path_from(text));
@@ -42,6 +40,7 @@ void bind_save_request(nb::module_& module) {
              self.codec = parse_codec(name);
              codec::check_writable(*self.codec, "codec");
            })
+      .def("never_poll", [](SaveOptions& self) { self.progress = [](auto...) {}; })
       .def("order_after", [](SaveOptions& self, std::uintptr_t stream) {
         self.stream = from_address<void>(stream);
       });
@@ -84,71 +83,6 @@ void bind_saves(nb::module_& module) {
   module.def("save_async", save_binding(save_async));
 }
 
-// What Python's Checkpoints holds.
-struct BoundRun {
-  Checkpoints checkpoints;
-  storage::Location folder;
-};
-
-// RestoreTargets that call the two Python functions, which must outlive the result. _native.pyi has
-// their signatures.
-RestoreTargets python_restore_targets(const nb::callable& plan, const nb::callable& supply) {
-  const auto call_plan = [&plan](const checkpoint::OpenStep& step) {
-    const nb::gil_scoped_acquire gil;
-    const nb::object named =
-        plan(bytes_from(step.folder.text()), step.reader->metadata().value_or(Metadata()),
-             info_tuples(step.reader->tensors()), Report(step.verification));
-    RestoreTargets::Conversions conversions;
-    for (const auto& [name, dtype] :
-         nb::cast<std::vector<std::pair<std::string, std::string>>>(named))
-      conversions.emplace_back(name, dtype_from(dtype));
-    return conversions;
-  };
-  const auto call_supply = [&supply](const RestoreTargets::Fill& fill) {
-    const nb::gil_scoped_acquire gil;
-    supply(nb::cpp_function([&fill](const Views& views) {
-      return without_gil([&] { return fill(tensors_from(views)); });
-    }));
-  };
-  return {call_plan, call_supply};
-}
-
-void bind_checkpoints(nb::module_& module) {
-  using namespace nb::literals;
-  nb::class_<BoundRun>(module, "Checkpoints")
-      .def(
-          "__init__",
-          [](BoundRun* self, const nb::bytes& folder, std::optional<std::uint64_t> keep,
-             const std::vector<nb::bytes>& drives) {
-            new (self) BoundRun{Checkpoints(path_from(folder), {keep, source_from(drives).paths()}),
-                                parse_location_bytes(folder).absolute()};
-          },
-          "folder"_a, "keep"_a.none(), "drives"_a)
-      .def(
-          "steps",
-          [](const BoundRun& self, const std::optional<Engine>& engine) {
-            return without_gil([&] { return self.checkpoints.steps(engine); });
-          },
-          "engine"_a.none())
-      .def("save",
-           [](const BoundRun& self, std::uint64_t step, const Views& views,
-              const SaveOptions& request) {
-             return without_gil(
-                 [&] { return self.checkpoints.save(step, tensors_from(views), request); });
-           })
-      .def(
-          "restore",
-          [](const BoundRun& self, std::optional<std::uint64_t> step, const LoadOptions& request,
-             const nb::callable& plan, const nb::callable& supply) {
-            const RestoreTargets targets = python_restore_targets(plan, supply);
-            const auto restored = without_gil(
-                [&] { return checkpoint::restore_step(self.folder, step, targets, request); });
-            return restored ? std::optional(std::pair(restored->step, restored->report))
-                            : std::nullopt;
-          },
-          "step"_a.none(), "request"_a, "plan"_a, "supply"_a);
-}
-
 void bind_ranks(nb::module_& module) {
   nb::class_<HeldSnapshot>(module, "HeldSnapshot")
       .def("__init__",
@@ -161,29 +95,32 @@ void bind_ranks(nb::module_& module) {
         const storage::Location file = parse_location_bytes(text);
         return without_gil([&] { return self.save(keys, file, request); });
       });
-  module.def("check_vacant", [](const nb::bytes& text, const SaveOptions& request) {
-    const storage::Location folder = parse_location_bytes(text);
-    without_gil([&] { checkpoint::check_vacant(folder, request.engine); });
-  });
+  module.def("check_vacant",
+             [](const nb::bytes& text, bool overwrites, const SaveOptions& request) {
+               const checkpoint::RankFolder folder{parse_location_bytes(text), overwrites};
+               without_gil([&] { checkpoint::check_vacant(folder, request.engine); });
+             });
   module.def("find_manifest", [](const nb::bytes& text, const LoadOptions& request) {
     const storage::Location source = parse_location_bytes(text);
     const auto found =
         without_gil([&] { return checkpoint::find_manifest(source, request.engine); });
     return found ? std::optional(bytes_from(found->text())) : std::nullopt;
   });
-  module.def("new_rank_file", [](const nb::bytes& text) {
+  module.def("new_rank_file", [](const nb::bytes& text, const SaveOptions& request) {
     const storage::Location folder = parse_location_bytes(text);
-    return bytes_from(without_gil([&] { return checkpoint::new_rank_file(folder); }).text());
+    return bytes_from(
+        without_gil([&] { return checkpoint::new_rank_file(folder, request); }).text());
   });
-  module.def("commit_ranks", [](const nb::bytes& text, const checkpoint::RankFiles& files,
-                                const std::vector<InfoTuple>& infos, const SaveOptions& request) {
-    const storage::Location folder = parse_location_bytes(text);
-    std::vector<TensorInfo> tensors;
-    tensors.reserve(infos.size());
-    for (const auto& [name, dtype, shape] : infos)
-      tensors.push_back({name, dtype_from(dtype), shape});
-    without_gil([&] { checkpoint::commit_ranks(folder, files, tensors, request); });
-  });
+  module.def("commit_ranks",
+             [](const nb::bytes& text, bool overwrites, const std::vector<std::string>& files,
+                const std::vector<InfoTuple>& infos, const SaveOptions& request) {
+               const checkpoint::RankFolder folder{parse_location_bytes(text), overwrites};
+               std::vector<TensorInfo> tensors;
+               tensors.reserve(infos.size());
+               for (const auto& [name, dtype, shape] : infos)
+                 tensors.push_back({name, dtype_from(dtype), shape});
+               without_gil([&] { checkpoint::commit_ranks(folder, files, tensors, request); });
+             });
 }
 
 }  // namespace

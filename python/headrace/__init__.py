@@ -36,6 +36,7 @@ from ._pending import Save
 from ._report import Report
 from ._safe_open import safe_open
 from ._save import save, save_async
+from ._state.kinds import PerRank
 from ._stats import Stats, stats
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "NotFoundError",
     "Options",
     "OutOfMemoryError",
+    "PerRank",
     "Report",
     "Restored",
     "RouteError",
@@ -85,12 +87,13 @@ _watch_to_empty()
 if TYPE_CHECKING:
     from . import dcp as dcp
     from . import flax as flax
+    from . import lightning as lightning
     from . import numpy as numpy
     from . import torch as torch
     from . import transformers as transformers
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        if name in ("dcp", "flax", "numpy", "torch", "transformers"):
+        if name in ("dcp", "flax", "lightning", "numpy", "torch", "transformers"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -43,6 +43,13 @@ def path_of(path: Path) -> bytes:
         raise ArgumentError(f"the path cannot be used: {error}") from None
 
 
+def absolute_path_of(path: Path) -> bytes:
+    """Anything like a URL is left alone, for the engine to check."""
+    location = path_of(path)
+    is_url = b":/" in location[:7] or b"://" in location
+    return location if is_url else os.path.abspath(os.path.expanduser(location))
+
+
 def count_of(value: Any, what: str) -> int:
     """A float such as 5e9 counts, if it is whole."""
     with contextlib.suppress(TypeError):

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
 
 from . import _native
@@ -29,7 +30,8 @@ class Save:
         self._job = job
         self._log_lock = threading.RLock()
         self._is_logged = False
-        if not (_start_watcher(native, held, self._finish) and is_ordered):
+        self._is_asked = False
+        if not (_start_watcher(native, held, self._finish_unasked) and is_ordered):
             self.wait_staged()
 
     def wait_staged(self) -> None:
@@ -47,8 +49,16 @@ class Save:
         A failure that nobody asks for is raised by the next save. If there is none, the failure is
         printed at exit, and the exit status is 1.
         """
+        self._is_asked = True
         self.wait_staged()
         return warn_about(self._finish())
+
+    def _finish_unasked(self) -> None:
+        """Warns of a mirror that falls behind, since most programs never ask for a result."""
+        for reason in self._finish().fallbacks:
+            if reason["code"] == "mirror_failed" and not self._is_asked:
+                with contextlib.suppress(Warning):  # where warnings are errors, `result` raises it
+                    warnings.warn(reason["message"], stacklevel=1)
 
     def _finish(self) -> Report:
         """Waits for the report. The first thread that gets it logs it, before any returns."""

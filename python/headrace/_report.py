@@ -71,6 +71,8 @@ WARNED_CODES = {
     "damaged_step",
     "stale_step",
     "foreign_checkpoint",
+    "mirror_failed",
+    "other_world_size",
     "shadowed",
     "sweep_failed",
 }

@@ -107,7 +107,7 @@ class Sources:
     def __init__(self) -> None:
         self.views: dict[str, View] = {}
         self.held: list[object] = []
-        self._places: set[tuple[type[Framework], int]] = set()
+        self.places: set[tuple[type[Framework], int]] = set()
 
     @classmethod
     def of(cls, tensors: Mapping[str, Any]) -> "Sources":
@@ -121,7 +121,7 @@ class Sources:
     def add(self, name: str, framework: type[Framework], view: View, owner: object) -> None:
         self.views[name] = view
         self.held.append(owner)
-        self._places.add((framework, view.ordinal))
+        self.places.add((framework, view.ordinal))
 
     def save(self, path: Path, request: _native.SaveRequest, stream: object) -> Report:
         self.order(request, stream)
@@ -135,6 +135,6 @@ class Sources:
         Returns whether later work on them is ordered after the save's snapshot too.
         """
         # An immutable framework has no stream to name, and may donate a buffer at any time.
-        return order_after_streams(request, self._places, stream) and all(
-            framework.allocates for framework, _ in self._places
+        return order_after_streams(request, self.places, stream) and all(
+            framework.allocates for framework, _ in self.places
         )

@@ -10,6 +10,7 @@
 #include "format/safetensors/new_header.hpp"
 #include "model/folder.hpp"
 #include "model/shard.hpp"
+#include "node/json_text.hpp"
 #include "storage/local/file_system.hpp"
 #include "util/cancel.hpp"
 #include "util/error.hpp"
@@ -19,19 +20,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view torch_metadata_name = ".metadata";
-
 // Where the ranks' files are before and after the commit. On a drive they wait in a hidden folder,
 // and are renamed as PyTorch's Hugging Face reader expects. A bucket cannot rename, so there they
 // are named like a step's shards from the start.
 struct RankLayout {
-  explicit RankLayout(const storage::Location& given) : folder(given.absolute()) {}
-
-  std::string final_name(const RankFiles& files, std::size_t i) const {
-    return renames ? format::rank_shard_name(i + 1) : files[i].first;
-  }
+  explicit RankLayout(const RankFolder& given)
+      : folder(given.folder.absolute()), overwrites(given.overwrites) {}
 
   const storage::Location folder;
+  const bool overwrites;
   const bool renames = folder.is_local();
   const storage::Location waiting = renames ? folder / format::ranks_folder_name : folder;
 };
@@ -48,80 +45,72 @@ void refuse_occupied(const RankLayout& layout, storage::Backend& storage) {
   const storage::Location& folder = layout.folder;
   if (layout.renames && !storage.exists(folder)) return;
   storage.check_not_shadowed(folder);
-  const bool was_begun = layout.renames && storage.exists(layout.waiting);
-  for (const std::string& name :
-       layout.renames ? storage.visible_names(folder) : storage.names_if_any(folder)) {
-    const bool is_rank_file = layout.renames ? was_begun && format::is_rank_shard_name(name)
-                                             : format::state_shards.generation_of(name).has_value();
-    if ((format::plain_name(name).ends_with(format::safetensors_extension) && !is_rank_file) ||
-        name == format::manifest_name || name == torch_metadata_name) {
+  const bool may_have_rank_files =
+      layout.renames && (storage.exists(layout.waiting) ||
+                         (layout.overwrites && storage.exists(folder / format::manifest_name)));
+  for (const std::string& name : storage.names_if_any(folder)) {
+    const std::string_view plain = format::plain_name(name);
+    const bool is_rank_file = layout.renames
+                                  ? may_have_rank_files && format::is_rank_shard_name(plain)
+                                  : format::state_shards.generation_of(name).has_value();
+    if ((plain.ends_with(format::safetensors_extension) && !is_rank_file) ||
+        (name == format::manifest_name && !layout.overwrites)) {
       fail_occupied(folder, name);
     }
   }
-  if (layout.renames && storage.exists(folder / torch_metadata_name))
-    fail_occupied(folder, torch_metadata_name);
+  if (!layout.overwrites && storage.exists(folder / format::dcp_metadata_name))
+    fail_occupied(folder, format::dcp_metadata_name);
 }
 
-// Removes the files of a commit that failed or was cut short.
+// Removes the files of a commit that failed, was cut short or has been replaced.
 void sweep_rank_files(const RankLayout& layout, Commit& commit) {
   const storage::Location& folder = layout.folder;
   storage::Backend& storage = commit.storage();
   if (!layout.renames)
     return sweep_steps({describe_step(folder, storage.names_if_any(folder), storage)}, commit);
-  if (storage.exists(folder / format::manifest_name)) return;
-  SweepPlan plan{.folder = folder, .were_listed = false};
+  SweepPlan plan{.folder = folder, .were_listed = storage.exists(folder / format::manifest_name)};
   for (const std::string& name : storage.visible_names(folder)) {
-    if (format::is_rank_shard_name(name)) plan.candidates.insert(name);
+    if (format::is_rank_shard_name(format::plain_name(name))) plan.candidates.insert(name);
+  }
+  if (plan.were_listed) {
+    for (const auto& file : read_manifest(folder, storage).files)
+      plan.live.insert({file.name, format::packed_name(file.name)});
   }
   commit.sweep(plan);
 }
 
-model::Shard open_rank_file(const storage::Location& file, storage::Backend& storage) {
-  if (file.is_remote() || storage.exists(file))
-    return model::Shard(storage.open(file, storage::Opening::immutable), Verify::always);
-  throw Error(
-      ErrorKind::not_found,
-      fmt::format("{}: a rank's file is missing; all ranks must see one folder", file.redacted()),
-      ENOENT);
+// Removes what PyTorch's FileSystemWriter wrote, which the manifest now hides from Headrace.
+void remove_stock_checkpoint(const storage::Location& folder, const Commit& commit) {
+  storage::Backend& storage = commit.storage();
+  if (!storage.exists(folder / format::dcp_metadata_name)) return;
+  storage.remove(folder / format::dcp_metadata_name);
+  const auto names = model::ending_in(storage.names_if_any(folder), ".distcp");
+  commit.remove(folder, {names.begin(), names.end()}, {});
 }
 
-// Builds the manifest from the headers of the ranks' files.
-format::Manifest rank_manifest(const RankLayout& layout, const RankFiles& files,
-                               const std::vector<TensorInfo>& tensors, const Metadata& metadata,
-                               storage::Backend& storage) {
-  format::Manifest manifest{.tensors = tensors};
-  manifest.metadata = metadata;
-  std::unordered_map<std::string_view, std::size_t> indices;
-  for (const TensorInfo& tensor : tensors) {
-    format::safetensors::check_storable(tensor);
-    indices.emplace(tensor.name, indices.size());
-  }
-  std::vector<std::vector<model::Shard::Entry>> entries(files.size());
-  manifest.files.resize(files.size());
-  model::for_each_file_at(layout.folder, files.size(), [&](std::size_t i) {
-    model::Shard shard = open_rank_file(layout.waiting / files[i].first, storage);
-    manifest.files[i] = {layout.final_name(files, i), shard.digest};
-    entries[i] = std::move(shard.entries);
-    check_cancelled();
-  });
-  for (std::size_t i = 0; i < files.size(); ++i) {
-    const auto& corners = files[i].second;
-    for (const model::Shard::Entry& entry : entries[i]) {
-      const auto index = indices.find(entry.info.name);
-      if (index == indices.end() || !corners.contains(entry.info.name) ||
-          tensors[index->second].dtype != entry.info.dtype) {
-        fail(ErrorKind::argument, "the ranks do not agree on tensor {}", quote(entry.info.name));
-      }
-      manifest.files[i].tiles.push_back(
-          {index->second, {corners.at(entry.info.name), entry.info.shape}});
+// On a drive, the files get the lowest numbers that no file of an older checkpoint has.
+std::vector<WrittenFile> add_rank_files(const RankLayout& layout,
+                                        const std::vector<std::string>& names, Commit& commit,
+                                        const WriteContext& context) {
+  std::vector<WrittenFile> files;
+  std::size_t number = 0;
+  for (const std::string& name : names) {
+    WrittenFile& file = files.emplace_back(
+        WrittenFile{std::string(format::plain_name(name)), layout.waiting / name});
+    for (bool is_taken = layout.renames; is_taken;) {
+      file.name = format::rank_shard_name(++number);
+      is_taken = context.storage().exists(layout.folder / file.name) ||
+                 context.storage().exists(layout.folder / format::packed_name(file.name));
     }
+    commit.add_written_file(file.location, layout.folder / context.file_name(file.name));
   }
-  return manifest;
+  return files;
 }
 
-void publish_rank_files(const RankLayout& layout, const RankFiles& files,
+void publish_rank_files(const RankLayout& layout, const std::vector<std::string>& names,
                         const std::vector<TensorInfo>& tensors, const Metadata& metadata,
                         const WriteContext& context) {
+  using IfExists = storage::Transaction::IfExists;
   const storage::Location& folder = layout.folder;
   storage::Backend& storage = context.storage();
   storage.make_folders(folder);
@@ -130,19 +119,19 @@ void publish_rank_files(const RankLayout& layout, const RankFiles& files,
   // Without one, the check comes after the files are added, so that a refusal sweeps them.
   if (commit.is_exclusive()) refuse_occupied(layout, storage);
   const auto publish = [&] {
-    for (std::size_t i = 0; i < files.size(); ++i)
-      commit.add_written_file(layout.waiting / files[i].first,
-                              folder / layout.final_name(files, i));
+    std::vector<WrittenFile> files = add_rank_files(layout, names, commit, context);
     if (!commit.is_exclusive()) refuse_occupied(layout, storage);
-    const std::string text = format::manifest_text(
-        rank_manifest(layout, files, tensors, metadata, storage), folder.redacted());
+    read_headers(files, storage);
+    const std::string text =
+        format::manifest_text(manifest_of(files, metadata, tensors), folder.redacted());
     try {
       commit.publish_with_listing(folder / format::manifest_name, text,
-                                  storage::Transaction::IfExists::fail);
+                                  layout.overwrites ? IfExists::replace : IfExists::fail);
     } catch (const Error& error) {
       if (error.cause() != ErrorCause::already_exists) throw;
       fail_occupied(folder, format::manifest_name);
     }
+    if (layout.overwrites) remove_stock_checkpoint(folder, commit);
   };
   commit.run_between_sweeps([&] { sweep_rank_files(layout, commit); }, publish);
   if (std::error_code ignored; layout.renames) fs::remove_all(layout.waiting.path(), ignored);
@@ -150,30 +139,83 @@ void publish_rank_files(const RankLayout& layout, const RankFiles& files,
 
 // After a failed commit. Without a manifest, the hidden folder stays, since it shows the next save
 // that any renamed files are leftovers.
-void remove_waiting_files(const RankLayout& layout, const RankFiles& files) {
+void remove_waiting_files(const RankLayout& layout, const std::vector<std::string>& files) {
   std::error_code ignored;
-  for (const auto& [name, corners] : files) fs::remove(layout.waiting.path() / name, ignored);
+  for (const std::string& name : files) fs::remove(layout.waiting.path() / name, ignored);
   if (fs::exists(layout.folder.path() / format::manifest_name, ignored))
     fs::remove(layout.waiting.path(), ignored);
 }
 
 }  // namespace
 
-void check_vacant(const storage::Location& folder, const std::optional<Engine>& engine) {
+void read_headers(std::span<WrittenFile> files, storage::Backend& storage) {
+  if (files.empty()) return;
+  model::for_each_file_at(files[0].location, files.size(), [&](std::size_t i) {
+    WrittenFile& file = files[i];
+    if (file.location.is_local() && !storage.exists(file.location)) {
+      throw Error(ErrorKind::not_found,
+                  fmt::format("{}: a rank's file is missing; all ranks must see one folder",
+                              file.location.redacted()),
+                  ENOENT);
+    }
+    model::Shard shard(storage.open(file.location, storage::Opening::immutable), Verify::always);
+    file.digest = shard.digest;
+    for (model::Shard::Entry& entry : shard.entries) file.tiles.push_back(std::move(entry.info));
+    file.metadata = std::move(shard.metadata).value_or(Metadata());
+    check_cancelled();
+  });
+}
+
+format::Manifest manifest_of(std::span<const WrittenFile> files, const Metadata& metadata,
+                             const std::vector<TensorInfo>& expected) {
+  format::Manifest manifest{.metadata = metadata};
+  std::unordered_map<std::string, std::size_t> indices;
+  const auto index_of = [&](const TensorInfo& tensor) {
+    const auto [found, is_new] = indices.emplace(tensor.name, indices.size());
+    if (is_new) {
+      format::safetensors::check_storable(tensor);
+      manifest.tensors.push_back(tensor);
+    }
+    const TensorInfo& known = manifest.tensors[found->second];
+    if (known.dtype != tensor.dtype || known.shape != tensor.shape)
+      fail(ErrorKind::argument, "the ranks do not agree on tensor {}", quote(tensor.name));
+    return found->second;
+  };
+  for (const TensorInfo& tensor : expected) index_of(tensor);
+  for (const WrittenFile& file : files) {
+    const auto text = file.metadata.find("DCP_SHARDING_INFO");
+    const auto places = node::parse_json_object(text == file.metadata.end() ? "{}" : text->second,
+                                                file.location.redacted(), ErrorKind::format);
+    manifest.files.push_back({file.name, file.digest});
+    for (TensorInfo tensor : file.tiles) {
+      format::Box box{Shape(tensor.shape.size()), tensor.shape};
+      if (const auto place = places.find(tensor.name); place != places.end()) {
+        box.corner = place->at("saved_offsets").get<Shape>();
+        tensor.shape = place->at("whole_shape").get<Shape>();
+      }
+      manifest.files.back().tiles.push_back({index_of(tensor), std::move(box)});
+    }
+  }
+  return manifest;
+}
+
+void check_vacant(const RankFolder& folder, const std::optional<Engine>& engine) {
   const RankLayout layout(folder);
   layout.folder.check_writable();
   refuse_occupied(layout, Runtime::of(engine::engine_or_shared(engine)).storage());
 }
 
-storage::Location new_rank_file(const storage::Location& folder) {
-  const RankLayout layout(folder);
-  if (!layout.renames)
-    return layout.waiting / format::state_shards.name(format::unique_token(), 1, 1);
+storage::Location new_rank_file(const storage::Location& folder, const SaveOptions& options) {
+  const RankLayout layout({folder});
+  if (!layout.renames) {
+    const std::string name = format::state_shards.name(format::unique_token(), 1, 1);
+    return layout.waiting / (options.codec ? format::packed_name(name) : name);
+  }
   storage::local::make_folders(layout.waiting.path());
   return layout.waiting / (format::unique_token() + ".part");
 }
 
-void commit_ranks(const storage::Location& folder, const RankFiles& files,
+void commit_ranks(const RankFolder& folder, const std::vector<std::string>& files,
                   const std::vector<TensorInfo>& tensors, const SaveOptions& options) {
   const RankLayout layout(folder);
   try {

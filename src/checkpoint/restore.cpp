@@ -14,25 +14,63 @@
 namespace headrace::checkpoint {
 namespace {
 
-// Opens a step, and throws unless all of it matches its checksums.
-OpenStep open_verified(const StepFolder& step, const LoadOptions& options) {
-  const std::filesystem::path manifest = (step.folder / format::manifest_name).text();
-  auto reader = std::make_unique<const model::ModelReader>(Source(manifest), options);
-  const Report read = model::verify_model(*reader, options, true);
-  // No byte was delivered, so only the cost counts.
-  Report verification{.storage_bytes = read.storage_bytes,
-                      .seconds = read.seconds,
-                      .cpu_seconds = read.cpu_seconds,
-                      .verified = true,
-                      .page_cache = read.page_cache};
-  return {step.number, step.folder, std::move(reader), std::move(verification)};
+// The metadata in the header of a rank's first shard.
+Metadata metadata_of_rank(const StepFolder& step, const RankGroup& ranks,
+                          storage::Backend& storage) {
+  for (const auto& [name, generation] : step.generations) {
+    if (!generation.is_live || generation.shards.empty()) continue;
+    const auto names = format::NumberedName::parse(generation.shards[0]).value();
+    const storage::Location file =
+        step.folder / names.name(ranks.rank * (names.count / ranks.size) + 1);
+    return model::Shard(storage.open(file, storage::Opening::immutable), Verify::always)
+        .metadata.value_or(Metadata());
+  }
+  fail(ErrorKind::not_found, "{}: has lost its shards", step.folder.redacted());
 }
 
-// The steps that a restore may consider, the last committed first. A committed step of unknown
-// order is damaged, and goes before the others so that it is reported.
-std::vector<StepFolder> candidates_in(const storage::Location& run,
-                                      std::optional<std::uint64_t> number,
-                                      storage::Backend& storage) {
+OpenStep open_step(const StepFolder& step, const LoadOptions& options, const RankGroup& ranks) {
+  const std::filesystem::path manifest = (step.folder / format::manifest_name).text();
+  auto reader = std::make_unique<const model::ModelReader>(Source(manifest), options);
+  Metadata metadata = reader->metadata().value_or(Metadata());
+  if (ranks.size == 1) reader->open_all();  // a rank of many needs few of the files
+  const auto saved_by = metadata.find(ranks_key);
+  if (ranks.rank > 0 && saved_by != metadata.end() &&
+      saved_by->second == std::to_string(ranks.size)) {
+    for (auto& [key, value] : metadata_of_rank(step, ranks, reader->runtime().storage()))
+      metadata[key] = std::move(value);
+  }
+  return {step.folder, std::move(reader), std::move(metadata)};
+}
+
+// Throws unless all that the plan reads matches its checksums, and fits its new dtype.
+Report verify_plan(const model::ModelReader& reader, const RestoreTargets::Plan& plan,
+                   LoadOptions options) {
+  if (plan.reads) {
+    options.filter = [&](const std::string& name) { return plan.reads->contains(name); };
+    options.slices = *plan.reads;
+  }
+  const Report read = plan.reads ? model::verify_selected(reader, options)
+                                 : model::verify_model(reader, options, true);
+  model::check_ranges(reader, plan.conversions, options);
+  // No byte was delivered, so only the cost counts.
+  return {.storage_bytes = read.storage_bytes,
+          .seconds = read.seconds,
+          .cpu_seconds = read.cpu_seconds,
+          .verified = true,
+          .page_cache = read.page_cache};
+}
+
+bool reads_whole_step(const model::ModelReader& reader, const RestoreTargets::Plan& plan) {
+  return !plan.reads || std::ranges::all_of(reader.tensors(), [&](const TensorInfo& tensor) {
+    const auto read = plan.reads->find(tensor.name);
+    return tensor.bytes() == 0 || (read != plan.reads->end() && read->second.empty());
+  });
+}
+
+// The steps in one folder that a restore may consider.
+std::vector<StepFolder> steps_to_consider(const storage::Location& run,
+                                          std::optional<std::uint64_t> number,
+                                          storage::Backend& storage) {
   auto steps = number ? std::vector{read_step(run, *number, storage)} : list_steps(run, storage);
   for (const StepFolder& step : steps) {
     try {
@@ -43,9 +81,31 @@ std::vector<StepFolder> candidates_in(const storage::Location& run,
     }
   }
   std::erase_if(steps, [](const StepFolder& step) { return step.state == StepState::uncommitted; });
+  return steps;
+}
+
+// The steps of the run and its mirror, the last committed first, and the run's copy of a step
+// before the mirror's. A committed step of unknown order is damaged, and goes before the others so
+// that it is reported.
+std::vector<StepFolder> candidates_in(const Run& run, std::optional<std::uint64_t> number,
+                                      std::vector<Reason>& skipped, storage::Backend& storage) {
+  auto steps = steps_to_consider(run.folder, number, storage);
+  try {
+    if (run.mirror) {
+      const auto mirrored = steps_to_consider(*run.mirror, number, storage);
+      std::ranges::for_each(mirrored, commit_after);
+      steps.insert(steps.begin(), mirrored.begin(), mirrored.end());
+      order_steps(steps);
+    }
+  } catch (const Error& error) {
+    if (std::ranges::count(steps, StepState::committed, &StepFolder::state) == 0) throw;
+    skipped.push_back({"mirror_failed",
+                       fmt::format("The mirror was not searched for steps: {}.", error.what()),
+                       ""});
+  }
   if (number && steps.empty()) {
-    throw Error(ErrorKind::not_found, fmt::format("{}: has no step {}", run.redacted(), *number),
-                ENOENT);
+    throw Error(ErrorKind::not_found,
+                fmt::format("{}: has no step {}", run.folder.redacted(), *number), ENOENT);
   }
   std::ranges::reverse(steps);
   std::ranges::stable_partition(steps, [](const StepFolder& step) {
@@ -74,7 +134,9 @@ std::vector<std::string> stale_names(const std::vector<StepFolder>& steps,
                                      std::uint64_t min_number) {
   std::vector<std::string> names;
   for (const StepFolder& step : steps) {
-    if (step.is_stale && step.number >= min_number) names.push_back(step.folder.name());
+    if (step.is_stale && step.number >= min_number &&
+        std::ranges::count(names, step.folder.name()) == 0)
+      names.push_back(step.folder.name());
   }
   return names;
 }
@@ -86,7 +148,7 @@ void report_higher_steps(std::vector<Reason>& reasons, const storage::Location& 
                          storage::Backend& storage) {
   for (const StepFolder& step : steps) {
     if (step.state == StepState::no_shards && step.number > restored &&
-        read_step(run, step.number, storage).state == StepState::no_shards) {
+        !has_changed(step, storage)) {
       reasons.push_back(passed_over(step, missing_manifest(step)));
     }
   }
@@ -115,68 +177,104 @@ void report_higher_steps(std::vector<Reason>& reasons, const storage::Location& 
   throw with_message(latest, latest.what() + advice);
 }
 
-// Whether another process has committed, replaced or dropped the step since it was listed.
-bool has_changed(const storage::Location& run, const StepFolder& listed,
-                 storage::Backend& storage) {
-  const StepFolder now = read_step(run, listed.number, storage);
-  return now.state != listed.state || now.commit_order != listed.commit_order;
+// Lists the candidates on every rank, once this process's saves to the run have ended.
+std::vector<StepFolder> agree_on_candidates(const Run& run, std::optional<std::uint64_t> number,
+                                            std::vector<Reason>& skipped, const RankGroup& ranks,
+                                            storage::Backend& storage) {
+  ranks.together([&] {
+    SaveQueue& queue = SaveQueue::get();
+    run.mirror ? queue.wait_until_done(run.folder) : queue.wait_for_earlier(run.folder);
+  });
+  std::vector<StepFolder> candidates;
+  const auto views = ranks.share([&] {
+    candidates = candidates_in(run, number, skipped, storage);
+    std::string view;
+    for (const StepFolder& step : candidates)
+      view += fmt::format("{}-{} ", step.number, step.commit_order.value_or(0));
+    return view;
+  });
+  if (std::cmp_less(std::ranges::count(views, views[0]), views.size())) {
+    fail(ErrorKind::storage,
+         "{}: the ranks see different steps there; all must see one folder, to which no other job "
+         "is saving",
+         run.folder.redacted());
+  }
+  return candidates;
 }
 
-// Opens the numbered step, or else the last committed one that is neither stale nor damaged.
-std::optional<OpenStep> find_step(const storage::Location& run, std::optional<std::uint64_t> number,
-                                  LoadOptions options) {
+struct VerifiedStep {
+  OpenStep step;
+  Restored restored;
+};
+
+VerifiedStep verify_step(const StepFolder& candidate, const RestoreTargets& targets,
+                         const LoadOptions& options, const RankGroup& ranks) {
+  if (candidate.state != StepState::committed) throw missing_manifest(candidate);
+  OpenStep step;
+  ranks.together([&] { step = open_step(candidate, options, ranks); });
+  const RestoreTargets::Plan plan = targets.plan(step);
+  Restored restored{candidate.number, step.folder.text(), step.metadata};
+  ranks.together([&] { restored.report = verify_plan(*step.reader, plan, options); });
+  if (reads_whole_step(*step.reader, plan))
+    record_damage(candidate, false, step.reader->runtime().storage());
+  return {std::move(step), std::move(restored)};
+}
+
+// Takes the numbered step, or else the last committed one that is neither stale nor damaged.
+std::optional<VerifiedStep> find_step(const Run& run, std::optional<std::uint64_t> number,
+                                      const RestoreTargets& targets, LoadOptions options,
+                                      const RankGroup& ranks) {
   options.verify = Verify::always;
   const auto scope = model::preparation_scope(options);
-  SaveQueue::get().wait_for_earlier(run);
   const Engine engine = engine::engine_or_shared(options.engine);
   storage::Backend& storage = Runtime::of(engine).storage();
-  const auto candidates = candidates_in(run, number, storage);
   std::vector<Reason> skipped;
+  const auto candidates = agree_on_candidates(run, number, skipped, ranks, storage);
   std::optional<Error> latest_damage;
   for (const StepFolder& candidate : candidates) {
     if (candidate.is_stale) continue;
-    OpenStep step;
+    VerifiedStep found;
     try {
-      if (candidate.state != StepState::committed) throw missing_manifest(candidate);
-      step = open_verified(candidate, options);
+      found = verify_step(candidate, targets, options, ranks);
     } catch (const Error& error) {
       if (!is_damage(error)) throw;
-      if (error.kind() == ErrorKind::not_found && has_changed(run, candidate, storage))
-        return find_step(run, number, options);
-      record_damage(candidate, true, storage);
+      if (ranks.size == 1 && error.kind() == ErrorKind::not_found &&
+          has_changed(candidate, storage))
+        return find_step(run, number, targets, options, ranks);
+      if (ranks.rank == 0) record_damage(candidate, true, storage);
       if (!latest_damage) latest_damage = error;
       skipped.push_back(passed_over(candidate, error));
       continue;
     }
     // The manifest could not be read a moment ago, so the step's place in the order is unknown.
-    if (!candidate.commit_order && !number) return find_step(run, number, options);
-    record_damage(candidate, false, storage);
-    if (!number) report_higher_steps(skipped, run, candidates, candidate.number, storage);
-    step.verification.fallbacks = std::move(skipped);
-    return step;
+    if (!candidate.commit_order && !number) return find_step(run, number, targets, options, ranks);
+    if (!number) report_higher_steps(skipped, run.folder, candidates, candidate.number, storage);
+    found.restored.report.fallbacks = std::move(skipped);
+    return found;
   }
   if (latest_damage) fail_all_damaged(*latest_damage, candidates);
-  refuse_foreign_checkpoints(run, storage);
+  refuse_foreign_checkpoints(run.folder, storage);
+  if (run.mirror) refuse_foreign_checkpoints(*run.mirror, storage);
   return std::nullopt;
 }
 
 }  // namespace
 
-std::optional<Restored> restore_step(const storage::Location& run,
-                                     std::optional<std::uint64_t> number,
-                                     const RestoreTargets& targets, const LoadOptions& options) {
-  const std::optional<OpenStep> step = find_step(run, number, options);
-  if (!step) return std::nullopt;
-  const model::ModelReader& reader = *step->reader;
-  model::check_ranges(reader, targets.plan(*step), options);
-  Restored restored{step->number, step->folder.text(), reader.metadata().value_or(Metadata()),
-                    step->verification};
-  targets.supply([&](const std::map<std::string, Tensor>& round) {
-    Report report = model::fill_targets(reader, round, options);
-    restored.report.merge(report);
+std::optional<Restored> restore_step(const Run& run, std::optional<std::uint64_t> number,
+                                     const RestoreTargets& targets, const LoadOptions& options,
+                                     const RankGroup& ranks) {
+  std::optional<VerifiedStep> found = find_step(run, number, targets, options, ranks);
+  if (!found) return std::nullopt;
+  const auto fill = [&](const std::map<std::string, Tensor>& round,
+                        const RestoreTargets::Slices& slices) {
+    LoadOptions sliced = options;
+    sliced.slices.insert(slices.begin(), slices.end());
+    Report report = model::fill_targets(*found->step.reader, round, sliced);
+    found->restored.report.merge(report);
     return report;
-  });
-  return restored;
+  };
+  targets.supply(found->restored.report, fill);
+  return std::move(found->restored);
 }
 
 }  // namespace headrace::checkpoint

@@ -75,9 +75,7 @@ std::optional<std::uint64_t> order_from_names(const StepFolder& step) {
 }
 
 void find_live_generations(StepFolder& step, storage::Backend& storage) {
-  const storage::Location path = step.folder / format::manifest_name;
-  const format::Manifest manifest =
-      format::parse_manifest(model::read_listing(path, storage), path.redacted());
+  const format::Manifest manifest = read_manifest(step.folder, storage);
   step.commit_order = 0;
   for (const format::Manifest::File& file : manifest.files) {
     const auto generation = format::step_shard_of(file.name);
@@ -103,7 +101,10 @@ std::vector<StepFolder> local_steps(const storage::Location& run, storage::Backe
   return steps;
 }
 
-void mark_stale_steps(std::vector<StepFolder>& steps) {
+}  // namespace
+
+void order_steps(std::vector<StepFolder>& steps) {
+  std::ranges::stable_sort(steps, {}, &StepFolder::position);
   std::uint64_t lowest_later = std::numeric_limits<std::uint64_t>::max();
   for (StepFolder& step : std::views::reverse(steps)) {
     if (!step.commit_order) continue;
@@ -112,7 +113,22 @@ void mark_stale_steps(std::vector<StepFolder>& steps) {
   }
 }
 
-}  // namespace
+bool has_changed(const StepFolder& listed, storage::Backend& storage) {
+  const StepFolder now = read_step(listed.folder.parent(), listed.number, storage);
+  return now.state != listed.state || now.commit_order != listed.commit_order;
+}
+
+bool is_known_damaged(const StepFolder& step) {
+  return step.failure || std::ranges::any_of(step.generations, [](const auto& each) {
+           return each.second.is_live &&
+                  (each.second.has_damaged_marker || each.second.shards.empty());
+         });
+}
+
+format::Manifest read_manifest(const storage::Location& folder, storage::Backend& storage) {
+  const storage::Location path = folder / format::manifest_name;
+  return format::parse_manifest(model::read_listing(path, storage), path.redacted());
+}
 
 bool is_damage(const Error& error) {
   switch (error.kind()) {
@@ -181,9 +197,7 @@ std::vector<StepFolder> list_steps(const storage::Location& run, storage::Backen
   } else {
     steps = local_steps(run, storage);
   }
-  std::ranges::sort(
-      steps, {}, [](const StepFolder& step) { return std::pair(step.commit_order, step.number); });
-  mark_stale_steps(steps);
+  order_steps(steps);
   return steps;
 }
 

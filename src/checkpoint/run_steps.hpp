@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "engine/runtime.hpp"
+#include "format/manifest.hpp"
 
 namespace headrace::checkpoint {
 
@@ -40,22 +41,34 @@ struct StepFolder {
   std::map<std::string, Generation> generations;  ///< By name.
   /// Unset if no shard or manifest is left to tell it. 0 in version 1 of the layout.
   std::optional<std::uint64_t> commit_order;
-  /// A lower step was committed later, as after a rollback. Only `list_steps` sets this.
+  /// A lower step was committed later, as after a rollback. Only `order_steps` sets this.
   bool is_stale = false;
   /// The folder is a symbolic link, perhaps to another run's step, and must not be written to.
   bool is_link = false;
   /// Why the folder could not be listed, or a manifest that was needed could not be read.
   std::exception_ptr failure;
+
+  /// Sorts steps from the first committed to the last.
+  auto position() const { return std::pair(commit_order, number); }
 };
 
 /// Every step's folder, in commit order and oldest first. Steps that have no order come first, by
 /// number. Empty if the run does not exist.
 std::vector<StepFolder> list_steps(const storage::Location& run, storage::Backend& storage);
+/// Sorts steps as `list_steps` does, and marks the stale ones. Equal steps keep their order.
+void order_steps(std::vector<StepFolder>& steps);
+/// Whether another save has committed, replaced or dropped the step since it was listed.
+bool has_changed(const StepFolder& listed, storage::Backend& storage);
+/// Whether the names of a committed step's files show that it is damaged.
+bool is_known_damaged(const StepFolder& step);
 /// One step's folder, which need not exist.
 StepFolder read_step(const storage::Location& run, std::uint64_t number, storage::Backend& storage);
 /// Describes any folder that holds these sorted names as a step.
 StepFolder describe_step(const storage::Location& folder, std::vector<std::string> names,
                          storage::Backend& storage);
+
+/// The manifest in a folder.
+format::Manifest read_manifest(const storage::Location& folder, storage::Backend& storage);
 
 /// The numbers of the committed steps, ascending.
 std::vector<std::uint64_t> committed_steps(const storage::Location& run, storage::Backend& storage);

@@ -151,6 +151,14 @@ std::vector<SaveTensor> model_tensors(const std::map<std::string, Tensor>& tenso
 
 }  // namespace
 
+void save_texts(const std::map<std::string, std::string>& texts, const storage::Location& folder,
+                const SaveOptions& options) {
+  run_save(folder, {}, options, std::nullopt, [&](const auto&, const WriteContext& context) {
+    for (const auto& [name, text] : texts)
+      Commit(folder, name, context).write_text(folder / name, text);
+  });
+}
+
 struct HeldSnapshot::State {
   State(std::vector<SaveTensor> tensors, const SaveOptions& options)
       : engine(engine::engine_or_shared(options.engine)),

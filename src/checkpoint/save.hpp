@@ -19,6 +19,10 @@ namespace headrace::checkpoint {
 Report save_bare(const std::map<std::string, Tensor>& tensors, const std::filesystem::path& path,
                  const SaveOptions& options);
 
+/// Writes small files into a folder that exists, each atomically and durably.
+void save_texts(const std::map<std::string, std::string>& texts, const storage::Location& folder,
+                const SaveOptions& options);
+
 /// A snapshot from which the caller later picks tensors to write, and names them. PyTorch's
 /// distributed checkpoints need this, since they plan a save after they have copied the state.
 class HeldSnapshot {

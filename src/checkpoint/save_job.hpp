@@ -4,7 +4,7 @@
 // into a Snapshot (snapshot.hpp). Background saves take turns in the SaveQueue (save_queue.hpp). A
 // blocking save waits for those, but does not join the queue, so other saves may overlap it. Each
 // save calls its SaveFunction, which adds files to a Commit (commit.hpp), writes them (writer.hpp)
-// and publishes them. save.cpp has the SaveFunctions for models, checkpoints.cpp that for the steps
+// and publishes them. save.cpp has the SaveFunctions for models, step_save.cpp that for the steps
 // of a run, and bare_save.cpp that for the hook of safetensors. The one in ranks.cpp gets no
 // tensors, and only commits the files that many ranks have written. A save to memory needs no
 // Commit, and so calls the writer directly.

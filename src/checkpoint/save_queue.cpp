@@ -56,11 +56,26 @@ void SaveQueue::mark_sources_read(PendingSave& save) {
   changed_.notify_all();
 }
 
-void SaveQueue::end(const std::shared_ptr<PendingSave>& save) {
+void SaveQueue::set_epilogue(std::function<void(Report&)> epilogue) {
   const std::lock_guard lock(mutex_);
+  running_.front()->epilogue = std::move(epilogue);
+}
+
+void SaveQueue::end(const std::shared_ptr<PendingSave>& save) {
+  std::unique_lock lock(mutex_);
   std::erase(running_, save);
-  if (save->error) failed_.push_back(save);
   save->are_sources_read = true;
+  save->is_written = true;
+  if (save->error) {
+    failed_.push_back(save);
+  } else if (save->epilogue) {
+    in_epilogue_.push_back(save);
+    changed_.notify_all();
+    lock.unlock();
+    std::exchange(save->epilogue, nullptr)(save->report);
+    lock.lock();
+    std::erase(in_epilogue_, save);
+  }
   save->is_done = true;
   changed_.notify_all();
 }
@@ -70,14 +85,24 @@ void SaveQueue::wait(const std::atomic<bool>& milestone) {
   wait_cancellably(changed_, lock, [&] { return milestone.load(); });
 }
 
-void SaveQueue::wait_for_earlier(const std::optional<storage::Location>& destination) {
+void SaveQueue::wait_for_each(const Saves& saves, std::atomic<bool> PendingSave::* milestone,
+                              const std::optional<storage::Location>& destination) {
   std::unique_lock lock(mutex_);
-  const auto earlier = running_;
+  const std::vector earlier(saves.begin(), saves.end());
   lock.unlock();
   for (const auto& save : earlier) {
     if (!destination || save->destination.canonical() == destination->canonical())
-      wait(save->is_done);
+      wait((*save).*milestone);
   }
+}
+
+void SaveQueue::wait_for_earlier(const std::optional<storage::Location>& destination) {
+  wait_for_each(running_, &PendingSave::is_written, destination);
+}
+
+void SaveQueue::wait_until_done(const std::optional<storage::Location>& destination) {
+  wait_for_earlier(destination);
+  wait_for_each(in_epilogue_, &PendingSave::is_done, destination);
 }
 
 bool SaveQueue::wait_for_oldest(std::size_t allowed) {
@@ -85,7 +110,7 @@ bool SaveQueue::wait_for_oldest(std::size_t allowed) {
   if (running_.size() <= allowed) return false;
   const auto oldest = running_.front();
   lock.unlock();
-  wait(oldest->is_done);
+  wait(oldest->is_written);
   return true;
 }
 
@@ -121,7 +146,7 @@ bool ends_with_unseen_error(const Save& save) {
 
 bool finish_saves() {
   const auto scope = CancelScope::uninterruptible();
-  SaveQueue::get().wait_for_earlier();
+  SaveQueue::get().wait_until_done();
   return SaveQueue::get().print_unseen_errors();
 }
 

@@ -33,14 +33,18 @@ struct PendingSave {
   /// The save's progress. Both are set before the save starts.
   std::uint64_t bytes = 0;
   std::function<std::uint64_t()> bytes_written;
-  /// The two milestones, which only the SaveQueue sets. After the first, the caller's tensors are
-  /// no longer read. After the second, `error` and `report` do not change.
+  /// The milestones, which only the SaveQueue sets. After the first, the caller's tensors are no
+  /// longer read. After the second, the next save may write. After the third, `error` and `report`
+  /// do not change.
   std::atomic<bool> are_sources_read = false;
+  std::atomic<bool> is_written = false;
   std::atomic<bool> is_done = false;
   std::optional<Error> error;
   Report report;
   std::atomic<bool> is_error_seen = false;
   CancelSource cancel_source;
+  /// Runs between the last two milestones, unless the save has failed. It must not throw.
+  std::function<void(Report&)> epilogue;
   /// The queue's mutex guards these two.
   bool is_error_printed = false;
   bool stops_next_save = true;  ///< Whether the next save throws this one's unseen error.
@@ -62,13 +66,18 @@ class SaveQueue {
   /// Waits until all saves that were added before this one have ended.
   void wait_for_turn(const PendingSave& save);
   void mark_sources_read(PendingSave& save);
-  /// The save's report or its error must be set.
+  /// Gives an epilogue to the save whose turn it is. Only that save's thread may call this.
+  void set_epilogue(std::function<void(Report&)> epilogue);
+  /// Ends the save's turn, and runs its epilogue. The save's report or its error must be set.
   void end(const std::shared_ptr<PendingSave>& save);
 
   /// Waits for one of a save's milestones.
   void wait(const std::atomic<bool>& milestone);
-  /// Waits for the saves that are under way now, or for those of them that have this destination.
+  /// Waits until the saves that are under way now, or those of them that have this destination,
+  /// are written.
   void wait_for_earlier(const std::optional<storage::Location>& destination = std::nullopt);
+  /// Like `wait_for_earlier`, but also waits for the epilogues.
+  void wait_until_done(const std::optional<storage::Location>& destination = std::nullopt);
   /// If more than `allowed` saves are under way, waits for the oldest one only, and returns true.
   bool wait_for_oldest(std::size_t allowed);
 
@@ -78,10 +87,16 @@ class SaveQueue {
   bool print_unseen_errors();
 
  private:
+  using Saves = std::deque<std::shared_ptr<PendingSave>>;
+
+  void wait_for_each(const Saves& saves, std::atomic<bool> PendingSave::* milestone,
+                     const std::optional<storage::Location>& destination);
+
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::shared_ptr<PendingSave>> running_;
-  std::deque<std::shared_ptr<PendingSave>> failed_;
+  Saves running_;
+  Saves in_epilogue_;
+  Saves failed_;
 };
 
 /// Waits for a save's end, and returns whether it has an unseen error. It cannot be cancelled.

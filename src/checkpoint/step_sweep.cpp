@@ -1,6 +1,7 @@
 #include "checkpoint/step_sweep.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
 
 #include "format/manifest.hpp"
@@ -62,31 +63,6 @@ void sweep_step(const StepFolder& step, Commit& commit) {
   if (step.state != StepState::committed) commit.storage().remove_empty_folder(step.folder);
 }
 
-// The step's folder stays if the user keeps a file in it.
-void remove_step(const StepFolder& step, Commit& commit) {
-  storage::Backend& storage = commit.storage();
-  if (step.is_link) return storage.remove(step.folder);
-  FileNames shards;
-  FileNames markers;
-  for (const auto& [name, generation] : step.generations) {
-    if (!generation.is_live && generation.has_uncommitted_marker) continue;  // of another save
-    commit.write_marker(step.folder / format::uncommitted_marker_name(name));
-    shards.insert(generation.shards.begin(), generation.shards.end());
-    markers.insert(format::uncommitted_marker_name(name));
-    if (generation.has_damaged_marker) markers.insert(format::damaged_marker_name(name));
-  }
-  storage.remove(step.folder / format::manifest_name);
-  commit.remove(step.folder, shards, markers);
-  storage.remove_empty_folder(step.folder);
-}
-
-bool is_known_damaged(const StepFolder& step) {
-  return step.failure || std::ranges::any_of(step.generations, [](const auto& each) {
-           return each.second.is_live &&
-                  (each.second.has_damaged_marker || each.second.shards.empty());
-         });
-}
-
 // Finds a damaged manifest and a missing or truncated shard, but reads no tensor.
 bool has_valid_headers(const StepFolder& step, Runtime& runtime) {
   try {
@@ -97,6 +73,42 @@ bool has_valid_headers(const StepFolder& step, Runtime& runtime) {
     if (is_damage(error)) record_damage(step, true, runtime.storage());
     return false;
   }
+}
+
+double read_metric(const StepFolder& step, storage::Backend& storage) {
+  try {
+    return parse_number<double>(read_manifest(step.folder, storage).metadata[metric_key])
+        .value_or(NAN);
+  } catch (const Error& error) {
+    if (!is_damage(error)) throw;  // the step may be the best
+    return NAN;
+  }
+}
+
+// The numbers of the `count` steps with the lowest metrics. Of equal steps, the lower one is best.
+std::set<std::uint64_t> best_steps(const std::vector<StepFolder>& earlier, const StepFolder& saved,
+                                   std::uint64_t count, Metrics& metrics, Runtime& runtime) {
+  Metrics present;
+  std::map<std::pair<double, std::uint64_t>, const StepFolder*> ranked;
+  const auto rank = [&](const StepFolder& step) {
+    if (step.state != StepState::committed || is_known_damaged(step)) return;
+    const auto known = metrics.find(step.position());
+    const double metric = present[step.position()] =
+        known == metrics.end() ? read_metric(step, runtime.storage()) : known->second;
+    if (!std::isnan(metric)) ranked[{metric, step.number}] = &step;
+  };
+  for (const StepFolder& step : earlier) {
+    if (step.number != saved.number) rank(step);
+  }
+  rank(saved);
+  metrics = std::move(present);
+  std::set<std::uint64_t> best;
+  for (std::uint64_t sound = 0; const auto& [key, step] : ranked) {
+    if (sound == count) break;
+    best.insert(step->number);
+    if (sound >= max_inspected_steps || has_valid_headers(*step, runtime)) ++sound;
+  }
+  return best;
 }
 
 // Calls `action` for every step, even if it fails for some, and then throws the last failure.
@@ -131,16 +143,41 @@ void sweep_steps(const std::vector<StepFolder>& steps, Commit& commit) {
   try_each(steps, [&](const StepFolder& step) { sweep_step(step, commit); });
 }
 
-void drop_old_steps(const std::vector<StepFolder>& earlier, std::uint64_t saved, std::uint64_t keep,
-                    Commit& commit, Runtime& runtime) {
+void remove_step(const StepFolder& step, Commit& commit) {
+  storage::Backend& storage = commit.storage();
+  if (step.is_link) return storage.remove(step.folder);
+  FileNames shards;
+  FileNames markers;
+  for (const auto& [name, generation] : step.generations) {
+    if (!generation.is_live && generation.has_uncommitted_marker) continue;  // of another save
+    commit.write_marker(step.folder / format::uncommitted_marker_name(name));
+    shards.insert(generation.shards.begin(), generation.shards.end());
+    markers.insert(format::uncommitted_marker_name(name));
+    if (generation.has_damaged_marker) markers.insert(format::damaged_marker_name(name));
+  }
+  storage.remove(step.folder / format::manifest_name);
+  commit.remove(step.folder, shards, markers);
+  storage.remove_empty_folder(step.folder);
+}
+
+void drop_old_steps(const std::vector<StepFolder>& earlier, const StepFolder& saved,
+                    const CheckpointOptions& options, Metrics& metrics, Commit& commit,
+                    Runtime& runtime) {
   const auto is_droppable = [&](const StepFolder& step) {
-    return step.state == StepState::committed && step.number < saved;
+    return step.state == StepState::committed && step.number < saved.number;
   };
+  const std::uint64_t keep = options.keep.value();
   if (std::cmp_less(std::ranges::count_if(earlier, is_droppable), keep)) return;
+  const auto best = options.keep_best
+                        ? best_steps(earlier, saved, *options.keep_best, metrics, runtime)
+                        : std::set<std::uint64_t>();
   std::uint64_t kept = 1;
   try_each(std::views::reverse(earlier), [&](const StepFolder& step) {
     if (!is_droppable(step)) return;
     if (kept >= keep) {
+      if (best.contains(step.number) ||
+          (options.keep_every && step.number % *options.keep_every == 0))
+        return;
       // In a bucket, or by hand, the step may have been replaced or removed since the listing.
       const StepFolder now = read_step(step.folder.parent(), step.number, runtime.storage());
       if (is_droppable(now) && now.commit_order == step.commit_order) remove_step(now, commit);

@@ -6,10 +6,12 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "checkpoint/commit.hpp"
 #include "checkpoint/run_steps.hpp"
+#include "headrace/checkpoints.hpp"
 
 namespace headrace::checkpoint {
 
@@ -20,8 +22,18 @@ void record_damage(const StepFolder& step, bool is_damaged, storage::Backend& st
 /// Removes what failed saves, replaced saves and unfinished removals left in these steps' folders.
 void sweep_steps(const std::vector<StepFolder>& steps, Commit& commit);
 
-/// Applies `keep` after the commit of step `saved`. `earlier` is the run's listing from before it.
-void drop_old_steps(const std::vector<StepFolder>& earlier, std::uint64_t saved, std::uint64_t keep,
-                    Commit& commit, Runtime& runtime);
+/// Removes a step's files. Its folder stays if the user keeps a file in it.
+void remove_step(const StepFolder& step, Commit& commit);
+
+/// The key of a step's metric in its manifest's metadata.
+inline constexpr const char* metric_key = "headrace.metric";
+/// The metrics of a run's steps, by their position. It is NaN for a step that has none.
+using Metrics = std::map<decltype(StepFolder().position()), double>;
+
+/// Applies `keep`, `keep_every` and `keep_best` after the commit of step `saved`. `earlier` is the
+/// run's listing from before it. `metrics` spares the next call from reading the manifests again.
+void drop_old_steps(const std::vector<StepFolder>& earlier, const StepFolder& saved,
+                    const CheckpointOptions& options, Metrics& metrics, Commit& commit,
+                    Runtime& runtime);
 
 }  // namespace headrace::checkpoint

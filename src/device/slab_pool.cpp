@@ -4,10 +4,13 @@
 #include <bit>
 
 #include "util/arithmetic.hpp"
+#include "util/cancel.hpp"
 #include "util/reason.hpp"
 
 namespace headrace::device {
 namespace {
+
+constexpr std::size_t reserving_threads = 8;
 
 // A huge slab might not be pinned, and small slabs waste less of a small budget.
 std::uint64_t slab_size_for(std::uint64_t budget) {
@@ -49,8 +52,36 @@ Slab SlabPool::make(Device& device) const {
                             "The host has less room than snapshot_host_budget grants.",
                             "Lower that option."});
   }
+  // Pinning holds a lock that stalls the CUDA calls of other threads, so page faults come first.
+  if (!slab.serves.is_host()) {
+    for (std::size_t at = 0; at < slab.bytes.size(); at += 4 * KiB) slab.bytes[at] = {};
+  }
   slab.pin = device.pin({slab.bytes});
   return slab;
+}
+
+void SlabPool::reserve(Device& device, std::uint64_t bytes) {
+  const auto count = [&](const std::list<Slab>& slabs) {
+    return static_cast<std::uint64_t>(std::ranges::count(slabs, device.traits().id, &Slab::serves));
+  };
+  const std::lock_guard one_at_a_time(reserve_mutex_);
+  const auto missing = [&] {
+    const std::uint64_t wanted = align_up(bytes, slab_size_) / slab_size_;
+    return std::min(wanted - std::min(wanted, count(free_) + count(leased_)),
+                    max_slabs_ - free_.size() - leased_.size());
+  };
+  // Page faults take most of the time, so several threads make slabs.
+  std::uint64_t begun = 0;
+  parallel_for(reserving_threads, [&](std::size_t) {
+    for (std::unique_lock lock(mutex_); begun < missing(); --begun) {
+      ++begun;
+      lock.unlock();
+      check_cancelled();
+      Slab slab = make(device);
+      lock.lock();
+      if (free_.size() + leased_.size() < max_slabs_) free_.push_back(std::move(slab));
+    }
+  });
 }
 
 std::shared_ptr<const Slab> SlabPool::lease(Device& device) {

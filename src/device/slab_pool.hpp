@@ -35,6 +35,9 @@ class SlabPool {
   /// before the pool ends. Null if the budget is spent. Throws RouteUnavailable if the memory
   /// cannot be allocated or pinned.
   std::shared_ptr<const Slab> lease(Device& device);
+  /// Allocates slabs for the device until they could hold this many bytes, or the budget is spent.
+  /// It does not hold up `lease`, and can be cancelled. Throws as `lease` does.
+  void reserve(Device& device, std::uint64_t bytes);
   /// Frees the slabs that are not leased.
   void trim();
 
@@ -44,6 +47,7 @@ class SlabPool {
   const Place place_;
   const std::uint64_t slab_size_;
   const std::uint64_t max_slabs_;
+  std::mutex reserve_mutex_;
   mutable std::mutex mutex_;
   std::list<Slab> free_;
   std::list<Slab> leased_;

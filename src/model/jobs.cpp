@@ -37,6 +37,65 @@ Report match_and_fill(const ReadContext& context, const std::map<std::string, Te
   return report;
 }
 
+// Whole checksum blocks of one stored tensor.
+struct EntryRange {
+  const Shard* shard = nullptr;
+  std::size_t entry = 0;
+  Extent extent;
+};
+
+// The blocks of a place from the subtensor's first row there to its last.
+EntryRange rows_in(const ModelReader::Place* place, const Subtensor* subtensor) {
+  const Shard& shard = place->shard();
+  const Shard::Entry& entry = shard.entries[place->entry];
+  const auto [offset, size] = entry.extent;
+  if (subtensor->ranges.empty() || size == 0 || !shard.checksums || bit_width(entry.info.dtype) < 8)
+    return {&shard, place->entry, entry.extent};
+  const IndexRange rows = subtensor->ranges[0];
+  const std::uint64_t corner = place->box == nullptr ? 0 : place->box->corner[0];
+  const auto offset_of = [&](std::uint64_t row) {
+    return (std::clamp(row, corner, corner + entry.info.shape[0]) - corner) *
+           (size / entry.info.shape[0]);
+  };
+  const std::uint64_t block = shard.checksums->block_size;
+  const std::uint64_t begin = align_down(offset_of(rows.start), block);
+  const std::uint64_t end = align_up(offset_of(rows.start + rows.count * rows.step), block);
+  return {&shard, place->entry, {offset + begin, std::min(size, end) - begin}};
+}
+
+Report verify_ranges(const ModelReader& model, const LoadOptions& options, bool precedes_load,
+                     std::span<const EntryRange> ranges) {
+  engine::ReportBuilder report_builder;
+  model.describe(report_builder);
+  std::deque<ChecksumVerifier> verifiers;
+  PiecesByShard pieces;
+  std::uint64_t total = 0;
+  for (const auto& [shard, entry, extent] : ranges) {
+    if (extent.size == 0) continue;
+    device::Piece& piece = pieces.of(*shard).emplace_back(
+        device::Piece{.origin = extent.offset, .count = extent.size});
+    if (shard->checksums)
+      piece.sums = &verifiers.emplace_back(*shard, entry, shard->entries[entry].info.name);
+    total += extent.size;
+  }
+  const auto scope = progress_scope({model, options, report_builder}, total);
+  engine::TransferConfig config{.only_checks = true, .expected_bytes = total};
+  if (!precedes_load) {
+    config.require = options.require;
+    config.cache_footprint = [&] { return cache_footprint(model); };
+  } else if (options.require != Route::staged && options.require != Route::direct) {
+    config.fills_cache = true;
+    // Each rank on the node may be restoring files of its own.
+    config.cache_footprint = [&] { return total * node::ranks_on_node(); };
+  }
+  engine::Transfer transfer(model.runtime().pipeline(DeviceId()), report_builder, config);
+  for (const Shard* shard : pieces.shards()) transfer.admit(*shard->store, shard->frames.get());
+  pieces.start(transfer);
+  transfer.wait();
+  for (const ChecksumVerifier& verifier : verifiers) verifier.check_complete();
+  return report_builder.report();
+}
+
 }  // namespace
 
 Loaded load_tensors(const ModelReader& model, const LoadOptions& options) {
@@ -69,38 +128,30 @@ Report fill_targets(const ModelReader& model, const std::map<std::string, Tensor
 
 Report verify_model(const ModelReader& model, const LoadOptions& options, bool precedes_load,
                     std::pair<std::size_t, std::size_t> entries) {
-  engine::ReportBuilder report_builder;
-  model.describe(report_builder);
-  std::deque<ChecksumVerifier> verifiers;
-  PiecesByShard pieces;
-  std::uint64_t total = 0;
+  std::vector<EntryRange> ranges;
   for (const Shard* shard : model.shards()) {
-    for (std::size_t i = entries.first; i < std::min(entries.second, shard->entries.size()); ++i) {
-      const auto [offset, size] = shard->entries[i].extent;
-      if (size == 0) continue;
-      device::Piece& piece =
-          pieces.of(*shard).emplace_back(device::Piece{.origin = offset, .count = size});
-      if (shard->checksums)
-        piece.sums = &verifiers.emplace_back(*shard, i, shard->entries[i].info.name);
-      total += size;
+    for (std::size_t i = entries.first; i < std::min(entries.second, shard->entries.size()); ++i)
+      ranges.push_back({shard, i, shard->entries[i].extent});
+  }
+  return verify_ranges(model, options, precedes_load, ranges);
+}
+
+Report verify_selected(const ModelReader& model, const LoadOptions& options) {
+  const Selection selection =
+      select_tensors(model, NameFilter(model, options), options, std::nullopt);
+  std::vector<const ModelReader::Place*> places;
+  std::vector<const Subtensor*> wanted;  // one for each place
+  for (const Subtensor& subtensor : selection.subtensors) {
+    for (const ModelReader::Place& place : model.places(subtensor.tensor)) {
+      if (!overlaps(subtensor, place)) continue;
+      places.push_back(&place);
+      wanted.push_back(&subtensor);
     }
   }
-  const auto scope = progress_scope({model, options, report_builder}, total);
-  engine::TransferConfig config{.only_checks = true, .expected_bytes = total};
-  if (!precedes_load) {
-    config.require = options.require;
-    config.cache_footprint = [&] { return cache_footprint(model); };
-  } else if (options.require != Route::staged && options.require != Route::direct) {
-    config.fills_cache = true;
-    // Each rank on the node may be restoring files of its own.
-    config.cache_footprint = [&] { return total * node::ranks_on_node(); };
-  }
-  engine::Transfer transfer(model.runtime().pipeline(DeviceId()), report_builder, config);
-  for (const Shard* shard : pieces.shards()) transfer.admit(*shard->store, shard->frames.get());
-  pieces.start(transfer);
-  transfer.wait();
-  for (const ChecksumVerifier& verifier : verifiers) verifier.check_complete();
-  return report_builder.report();
+  model.open(places);
+  std::vector<EntryRange> ranges(places.size());
+  std::ranges::transform(places, wanted, ranges.begin(), rows_in);
+  return verify_ranges(model, options, true, ranges);
 }
 
 }  // namespace headrace::model

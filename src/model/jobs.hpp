@@ -31,6 +31,10 @@ Report verify_model(const ModelReader& model, const LoadOptions& options,
                     bool precedes_load = false,
                     std::pair<std::size_t, std::size_t> entries = {0, SIZE_MAX});
 
+/// Like `verify_model` with `precedes_load`, but only for the rows of the tensors that the options'
+/// `names`, `filter` and `slices` select. It opens only the files that hold those.
+Report verify_selected(const ModelReader& model, const LoadOptions& options);
+
 /// Throws if a named tensor holds a finite value that overflows the dtype given for it. Only the
 /// tensors whose stored dtype has a wider range are read, on the host and in bounded memory. The
 /// options' `names`, `filter` and `slices` apply, and names that the model lacks are skipped.

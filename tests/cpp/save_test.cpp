@@ -212,6 +212,21 @@ TEST_P(Saving, CheckpointsPassOverDamageAndTouchNoTargetForIt) {
   EXPECT_TRUE(same_values(download(target), model[1].bytes));
 }
 
+TEST_P(Saving, AMirrorKeepsTheSameStepsAndRestoresThem) {
+  const CheckpointOptions kept{.keep_every = 3, .keep_best = 1, .mirror = folder.path() / "mirror"};
+  const Checkpoints run(folder.path() / "run", kept);
+  const TestModel model = even_model(1, 1000);
+  for (std::uint64_t step = 1; step <= 5; ++step)
+    run.save(step, on_device(model), saving(), step == 2 ? 0 : 1).result();
+  const Checkpoints elsewhere(folder.path() / "elsewhere", kept);
+  EXPECT_THAT(elsewhere.steps(), ElementsAre(2, 3, 5));
+  EXPECT_TRUE(run.remove(5));
+  EXPECT_FALSE(run.remove(5));
+  const Tensors targets = on_device({random_tensor(random, model[0].info)});
+  EXPECT_EQ(elsewhere.restore(targets, std::nullopt, options())->folder, elsewhere.folder_of(3));
+  EXPECT_TRUE(same_values(download(targets.begin()->second.memory), model[0].bytes));
+}
+
 TEST_P(Saving, ARestoreAsksForItsStepToBeCachedAsHugePages) {
   std::atomic<std::uint64_t> asked = 0;
   faults.before_fill = [&](Extent extent) { asked += extent.size; };

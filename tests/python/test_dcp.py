@@ -279,3 +279,44 @@ def test_a_load_keeps_to_the_version_that_it_planned_for(path):
     state = {name: torch.zeros(3) for name in saved}
     dcp.load(state, storage_reader=Reader(path), planner=Replacing())
     files.assert_same(state, saved)
+
+
+@pytest.mark.parametrize("place", ["drive", "bucket"])
+def test_overwrite_replaces_a_checkpoint_and_leaves_nothing_of_it(place, tmp_path, request):
+    bucket = place == "bucket" and request.getfixturevalue("bucket")
+    folder = f"{bucket.url}/step" if bucket else tmp_path
+    if not bucket:
+        dcp.save({"old": torch.ones(3)}, storage_writer=dcp.FileSystemWriter(folder))
+    for value, codec in enumerate([None, "ans", "zstd", None]):
+        writer = Writer(folder, overwrite=True, codec=codec)
+        dcp.async_save({"t": torch.full((3,), value), "n": value}, storage_writer=writer).result()
+        state = _load_state_dict_from_keys(storage_reader=Reader(folder))
+        assert (state["t"].tolist(), state["n"]) == ([value] * 3, value)
+        manifest, shard = sorted(bucket.listed() if bucket else os.listdir(folder))
+        assert manifest.endswith("headrace.json")
+        assert shard.endswith(".hrpack" if codec else ".safetensors")
+
+
+def test_overwrite_spares_a_model(path):
+    headrace.save({"t": torch.ones(1)}, path)
+    with pytest.raises(dcp.CheckpointException, match="already holds"):
+        dcp.save({"t": torch.zeros(1)}, storage_writer=Writer(path.parent, overwrite=True))
+
+
+def test_a_background_commit_does_not_call_into_python(tmp_path):
+    calls = []
+
+    class Watched(Writer):
+        def finish(self, metadata, results):
+            sys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_name))
+            try:
+                super().finish(metadata, results)
+            finally:
+                sys.setprofile(None)
+
+    dcp.save({"t": torch.ones(1)}, storage_writer=Watched(tmp_path / "on the main thread"))
+    assert "_on_progress" in calls
+    calls.clear()
+    dcp.async_save({"t": torch.ones(1)}, storage_writer=Watched(tmp_path / "behind")).result()
+    assert calls
+    assert "_on_progress" not in calls

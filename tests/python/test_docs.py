@@ -158,6 +158,7 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_api_page_names_all_that_is_public():
     modules = [headrace, headrace.torch, headrace.numpy, headrace.transformers, headrace.dcp]
+    modules.append(headrace.lightning)
     public = {name for module in modules for name in module.__all__}
     public |= {header.name for header in ROOT.glob("include/headrace/*.hpp")}
     assert {name for name in public if not re.search(rf"\b{name}\b", PAGES["docs/api.md"])} == set()

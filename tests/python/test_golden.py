@@ -1,6 +1,8 @@
 """What each released format version wrote must open for good. Never write these files again."""
 
+import argparse
 import collections
+import http
 import pathlib
 import random
 import shutil
@@ -10,11 +12,16 @@ import jax
 import numpy
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
+from torch.testing._internal.two_tensor import TwoTensor
+from training_ranks import succeed
 
 import headrace
 
 VERSIONS = sorted((pathlib.Path(__file__).parent / "golden").glob("v*"))
+GROUP_SAMPLES = VERSIONS[0].with_name("run-ranks")
 
 
 def tensors():
@@ -135,3 +142,34 @@ def test_two_ranks(golden):
     state = _load_state_dict_from_keys(storage_reader=headrace.dcp.Reader(golden / "ranks"))
     assert state["nested"] == {"step": 7}
     assert torch.equal(state["matrix"], tensors()["matrix"])
+
+
+def unusual_values():
+    return [
+        argparse.Namespace(status=http.HTTPStatus.OK),
+        torch.tensor([1 + 2j], dtype=torch.complex128),
+        TwoTensor(torch.ones(2), torch.zeros(2)),
+    ]
+
+
+def restore_own_values(folder):
+    state = {"rng": random.Random(), "frozen": torch.zeros(1)}
+    headrace.Checkpoints(GROUP_SAMPLES / "run", group=dist.group.WORLD).restore(state)
+    rank = dist.get_rank()
+    assert state["rng"].random() == random.Random(rank).random()
+    assert (state["own"].value.tolist(), state["frozen"].tolist()) == ([rank], [0])
+    assert torch.equal(state["matrix"], tensors()["matrix"])
+    assert repr(state["values"]) == repr(unusual_values())
+
+
+def test_a_step_of_a_group(tmp_path):
+    succeed(restore_own_values, 2, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_unusual_tensors_of_the_dcp_writer_and_of_lightning():
+    state = {"t": torch.zeros(1, dtype=torch.complex128)}
+    dcp.load(state, storage_reader=headrace.dcp.Reader(GROUP_SAMPLES / "wrapped"))
+    assert state["t"].tolist() == [1 + 2j]
+    checkpoint = headrace.lightning.CheckpointIO().load_checkpoint(GROUP_SAMPLES / "lightning.ckpt")
+    assert repr(checkpoint["values"]) == repr(unusual_values())

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from .dtypes import COMMON_NAMES, stored_name
 _F4_PAIR = getattr(torch, COMMON_NAMES["F4"], None)
 # PyTorch's allocator rounds sizes up to _ROUNDING, and has a separate pool up to _LARGEST_SMALL.
 _ROUNDING, _LARGEST_SMALL = 512, 1 << 20
+_ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
+_stored_name = functools.cache(stored_name)
 
 
 class Torch(Framework):
@@ -78,12 +81,15 @@ class Torch(Framework):
 
     @classmethod
     def view(cls, tensor: Any) -> View:
-        if tensor.device.type not in ("cpu", "cuda"):
+        is_cuda = tensor.is_cuda
+        if not (is_cuda or tensor.is_cpu):
             hint = "; pass its module to load_into, which gives it memory" if tensor.is_meta else ""
             raise ArgumentError(f"it is on the device {tensor.device}{hint}")
         if not is_plain(tensor):
             hint = (
-                "; a DTensor needs load_into or headrace.dcp" if hasattr(tensor, "to_local") else ""
+                "; a DTensor needs load_into, Checkpoints or headrace.dcp"
+                if hasattr(tensor, "to_local")
+                else ""
             )
             raise ArgumentError(
                 f"it is not a plain tensor, but a sparse, quantized, lazy or wrapped one{hint}"
@@ -91,11 +97,11 @@ class Torch(Framework):
         address, width = tensor.data_ptr(), tensor.element_size()
         if address == tensor.storage_offset() * width and tensor.numel():
             raise ArgumentError("its storage has been freed")
-        dtype, shape = stored_name(tensor.dtype), stored_sizes(tensor.shape, tensor.dtype)
+        dtype, shape = _stored_name(tensor.dtype), stored_sizes(tensor.shape, tensor.dtype)
         strides = [stride * width for stride in tensor.stride()]
         if dtype == "F4" and not shape:
             shape, strides = [2], [1]
-        ordinal = tensor.device.index if tensor.is_cuda else HOST
+        ordinal = tensor.get_device() if is_cuda else HOST
         return View(address, dtype, shape, strides, ordinal)
 
     @classmethod
@@ -146,15 +152,29 @@ def native_sizes(shape: Sequence[int], dtype: torch.dtype | None) -> list[int]:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
+    is_subclass = type(tensor) not in _ORDINARY_TYPES
     return not (
-        torch.nn.parameter.is_lazy(tensor)
-        or hasattr(tensor, "__tensor_flatten__")
+        (is_subclass and torch.nn.parameter.is_lazy(tensor))
+        or (is_subclass and hasattr(tensor, "__tensor_flatten__"))
         or tensor.layout != torch.strided
         or tensor.is_nested
         or tensor.is_quantized
         or tensor.is_conj()
         or tensor.is_neg()
     )
+
+
+def inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:
+    """The tensors that a wrapper subclass, such as a DTensor, is made of, by their attributes."""
+    named = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    return {name: each for name, each in named.items() if isinstance(each, torch.Tensor)}
+
+
+def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensor itself, or else the innermost tensors that it wraps."""
+    if not hasattr(type(tensor), "__tensor_flatten__"):
+        return [tensor]
+    return [part for each in inner_tensors(tensor).values() for part in plain_parts(each)]
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[object, int]:
@@ -179,7 +199,8 @@ def editing_prefixes(model: torch.nn.Module) -> list[str]:
         f"{name}." if name else ""
         for name, module in model.named_modules(remove_duplicate=False)
         if any_outside("torch.nn.modules.", [module.load_state_dict, module._load_from_state_dict])
-        or module._load_state_dict_pre_hooks
+        # The hooks of FSDP and of activation checkpointing leave the values as they are.
+        or any_outside("torch.distributed.", module._load_state_dict_pre_hooks.values())
     ]
 
 

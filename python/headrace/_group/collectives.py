@@ -1,7 +1,8 @@
-"""The collectives of one load, which turn a failure on any rank into an error on all."""
+"""The collectives of one job, which turn a failure on any rank into an error on all."""
 
 import contextlib
-from collections.abc import Iterator
+import pickle
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ import torch.distributed as dist
 from .._errors import ArgumentError, Error
 
 _READY, _WAITING, _FAILED = range(3)
+BROKE_OFF = "the group broke off, as it does when a rank dies or does not join in"
 
 
 class Collectives:
     """One rank's view of a group. With no group there is one rank, and no collective call."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, carry: Callable[[bytes], list[bytes]] | None = None) -> None:
+        """`carry` gathers the messages of `gather` by another way than the group's own backend."""
         is_group = dist.is_available() and isinstance(group, dist.ProcessGroup)
         if group is not None and not is_group:
             raise ArgumentError(
@@ -23,6 +26,7 @@ class Collectives:
                 f"torch.distributed.group.WORLD, not {group!r}"
             )
         self._group = group
+        self._carry = carry
         self.rank = dist.get_rank(group) if is_group else 0
         self.size = dist.get_world_size(group) if is_group else 1
         self._backend = str(dist.get_backend_config(group)) if is_group else ""
@@ -43,7 +47,9 @@ class Collectives:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value. Raises if any has failed."""
         everyone = [(value, _describe(self._failure), self.gpu is not None)] * self.size
-        if self.size > 1:
+        if self._carry:
+            everyone = list(map(pickle.loads, self._carry(pickle.dumps(everyone[0]))))
+        elif self.size > 1:
             with self._collective():
                 dist.all_gather_object(everyone, everyone[0], self._group)
         if self._failure is not None:
@@ -56,7 +62,11 @@ class Collectives:
                     error.errno = errno
                 raise error
         have_gpus = all(has_gpu for _, _, has_gpu in everyone)
-        if "nccl" in self._backend and (have_gpus or "gloo" not in self._backend):
+        if (
+            "nccl" in self._backend
+            and not self._carry
+            and (have_gpus or "gloo" not in self._backend)
+        ):
             self.buffer_device = self.gpu or torch.device("cuda", torch.cuda.current_device())
         return [each for each, _, _ in everyone]
 
@@ -89,8 +99,7 @@ class Collectives:
             with torch.cuda.device(self.gpu) if self.gpu else contextlib.nullcontext():
                 yield
         except RuntimeError as error:
-            cause = f"the group broke off, as it does when a rank dies or does not join in: {error}"
-            raise self._failure or Error(cause) from error
+            raise self._failure or Error(f"{BROKE_OFF}: {error}") from error
 
 
 def _describe(failure: BaseException | None) -> tuple[Any, str, int | None] | None:

@@ -27,27 +27,39 @@ def local_shard(
     name: str, whole: Any, stored: list[int] | None
 ) -> tuple[torch.Tensor, list[slice]]:
     """The memory of this rank's shard of a DTensor, and where that lies in the stored tensor."""
-    from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
-
-    if any(placement.is_partial() for placement in whole.placements):
-        raise ArgumentError(f"the target {name!r} cannot be filled: it is a partial DTensor")
     if stored is not None and stored != (shape := stored_sizes(whole.shape, whole.dtype)):
         raise MismatchError(f"tensor {name!r} has shape {stored}, but its target has {shape}")
     local = whole.detach().to_local()
-    chunks = [
-        item.tensor_data.chunk
-        for item in create_default_local_save_plan({name: whole.detach()}, False).items
-        if item.tensor_data
-    ]
-    if not chunks:  # this rank is not in its mesh
+    try:
+        corner = corner_of(whole)
+    except ArgumentError as error:
+        raise ArgumentError(f"the target {name!r} cannot be filled: {error}") from None
+    if corner is None:
         shape = [0, *whole.shape[1:]] if whole.ndim else []
         return local.new_empty(shape), [slice(0, 0)] if shape else []
-    if len(chunks) > 1 or chunks[0].sizes != local.shape or _is_interleaved(whole):
-        raise ArgumentError(
-            f"the target {name!r} cannot be filled: its part, by {whole.placements}, is not one box"
-        )
-    starts, sizes = (stored_sizes(each, whole.dtype) for each in (chunks[0].offsets, local.shape))
-    return local, [slice(at, at + size) for at, size in zip(starts, sizes, strict=True)]
+    sizes = stored_sizes(local.shape, whole.dtype)
+    return local, [slice(at, at + size) for at, size in zip(corner, sizes, strict=True)]
+
+
+def corner_of(whole: Any) -> list[int] | None:
+    """The index at which this rank's shard of a DTensor begins, as DCP's planner finds it.
+
+    None if this rank is not in the DTensor's mesh. The result depends only on `whole._spec`.
+    """
+    from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+
+    if any(placement.is_partial() for placement in whole.placements):
+        raise ArgumentError("it is a partial DTensor")
+    chunks = [
+        item.tensor_data.chunk
+        for item in create_default_local_save_plan({"": whole}, False).items
+        if item.tensor_data
+    ]
+    if not chunks:
+        return None
+    if len(chunks) > 1 or chunks[0].sizes != whole._local_tensor.shape or _is_interleaved(whole):
+        raise ArgumentError(f"its part, by {whole.placements}, is not one box")
+    return stored_sizes(chunks[0].offsets, whole.dtype)
 
 
 def _is_interleaved(whole: Any) -> bool:

@@ -5,12 +5,13 @@ A node is the JSON value that stands for one value of the state.
 
 import base64
 import collections
+import dataclasses
 import importlib
 import math
 import pathlib
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 #: A subclass comes before its base.
 MAPPINGS: dict[str, type[Any]] = {
@@ -36,6 +37,33 @@ _NEVER_STATEFUL = {
     *MAPPINGS.values(),
     *COLLECTIONS.values(),
 }
+
+
+#: Wrappers whose state is that of the object in one of their attributes.
+_WRAPPERS = (
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel", "DataParallel", "module"),
+    ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
+)
+_NAMESPACES = (("argparse", "Namespace"), ("types", "SimpleNamespace"))
+_GENERATORS = (
+    ("torch", "Generator"),
+    ("random", "Random"),
+    ("numpy.random", "Generator"),
+    ("numpy.random", "RandomState"),
+)
+_Value = TypeVar("_Value")
+
+
+@dataclasses.dataclass
+class PerRank(Generic[_Value]):
+    """A part of a state that differs between ranks, and so is saved for each of them.
+
+    A restore fills `value` in place, or replaces it if it is immutable.
+    """
+
+    value: _Value
 
 
 def split(node: Any) -> tuple[str, Any]:
@@ -119,6 +147,51 @@ LEAVES: dict[str, Callable[[Any], Any]] = {
     "torch_dtype": _torch_dtype,
     "torch_device": lambda name: importlib.import_module("torch").device(name),
 }
+
+
+def unwrapped(value: Any) -> Any:
+    """The object inside any wrappers of torch.compile, DDP and accelerate."""
+    for module, name, attribute in _WRAPPERS:
+        if isinstance(value, loaded_type(module, name)):
+            return unwrapped(getattr(value, attribute))
+    return value
+
+
+def is_generator(value: Any) -> bool:
+    return any(
+        value is sys.modules.get(module, NotImplemented)
+        or isinstance(value, loaded_type(module, n))
+        for module, n in _GENERATORS
+    )
+
+
+def is_record_type(kind: type) -> bool:
+    """Whether its instances are *records*: dataclasses and namespaces."""
+    return dataclasses.is_dataclass(kind) or any(
+        issubclass(kind, loaded_type(*each)) for each in _NAMESPACES
+    )
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The attributes of a record. None for any other value."""
+    if not is_record_type(type(value)):
+        return None
+    declared = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    names = [each.name for each in declared if hasattr(value, each.name)]
+    return {name: getattr(value, name) for name in names} if declared else dict(vars(value))
+
+
+def class_name(value: Any) -> str:
+    return f"{type(value).__module__}:{type(value).__qualname__}"
+
+
+def loaded_class(name: str) -> Any:
+    """The class with that `class_name`, or `object` if it is not imported. It runs no code."""
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else object
 
 
 class Stateful(NamedTuple):

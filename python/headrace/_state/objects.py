@@ -76,13 +76,18 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+def group_mismatch(optimizer: Any, saved_groups: Any) -> str | None:
+    now = [len(group["params"]) for group in optimizer.param_groups]
+    then = [len(group.get("params", ())) for group in saved_groups]
+    return None if now == then else f"its groups have {now} parameters, but had {then}"
+
+
 def optimizer_mismatch(optimizer: Any, saved: Mapping[str, Any]) -> str | None:
     """Why a stock optimizer cannot take this state, whose tensors need not be filled yet."""
     groups = [group["params"] for group in optimizer.param_groups]
     numbers = [group.get("params", ()) for group in saved.get("param_groups", ())]
-    now, then = list(map(len, groups)), list(map(len, numbers))
-    if now != then:
-        return f"its groups have {now} parameters, but had {then}"
+    if cause := group_mismatch(optimizer, saved.get("param_groups", ())):
+        return cause
     if not type(optimizer).__module__.startswith("torch.optim."):
         return None
     for group, group_numbers in zip(groups, numbers, strict=True):

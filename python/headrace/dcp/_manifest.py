@@ -2,25 +2,51 @@
 
 import base64
 import io
+import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._errors import ArgumentError, FormatError
-from .._state.encode import encode_state
+from .._state.encode import EncodedState
 from .._state.restore import StateRestorer
 
 _PLANNER = "dcp.planner"
 _VALUE = "dcp.value."
+_WRAPPED = "dcp.wrapped"
 
 
-def to_metadata(values: Mapping[str, bytes], planner_data: Any) -> dict[str, str]:
-    text, sources = encode_state(planner_data)
-    if sources.views:
+class WrappedChunk(NamedTuple):
+    """One rank's part of a complex128 tensor or a tensor subclass, which is stored as a state."""
+
+    offsets: list[int]
+    sizes: list[int]
+    text: str  #: The state's JSON.
+    names: list[str]  #: The stored tensors that the JSON names.
+
+
+class WrappedTensor(NamedTuple):
+    dtype: str
+    shape: list[int]
+    chunks: list[WrappedChunk]
+
+
+def to_metadata(
+    values: Mapping[str, bytes], wrapped: Mapping[str, WrappedTensor], planner_data: Any
+) -> dict[str, str]:
+    planner = EncodedState(planner_data)
+    if planner.sources.views:
         raise ArgumentError("the planner's own data holds tensors, which cannot be saved")
     encoded = {_VALUE + name: base64.b64encode(data).decode() for name, data in values.items()}
-    return {_PLANNER: text} | encoded
+    return {_PLANNER: planner.text} | encoded | ({_WRAPPED: json.dumps(wrapped)} if wrapped else {})
+
+
+def wrapped_in(metadata: Mapping[str, str]) -> dict[str, WrappedTensor]:
+    return {
+        name: WrappedTensor(dtype, shape, [WrappedChunk(*each) for each in chunks])
+        for name, (dtype, shape, chunks) in json.loads(metadata.get(_WRAPPED, "{}")).items()
+    }
 
 
 def values_in(metadata: Mapping[str, str]) -> dict[str, bytes]:

@@ -30,6 +30,8 @@ from .._load_into import fill
 from .._progress import Job
 from .._report import Report, merge_reports, report_from, warn_about
 from .._slices import Box, TensorSlice, to_native
+from .._state.kinds import LEAVES
+from .._state.restore import read_new
 from . import _manifest
 
 
@@ -58,6 +60,7 @@ class Reader(StorageReader):
         self._stream = stream
         self._engine = engine
         self._values: dict[str, bytes] = {}
+        self._wrapped: dict[str, _manifest.WrappedTensor] = {}
         self._failure: Error | None = None
         self._opened: _native.ModelReader | None = None  # from read_metadata until read_data
         #: The report of this rank's last load.
@@ -112,8 +115,14 @@ class Reader(StorageReader):
         else:
             names, paths = list(self._values), _manifest.planner_data_in(metadata, self._name())
         entries: dict[str, Any] = {name: BytesStorageMetadata() for name in names}
+        self._wrapped = _manifest.wrapped_in(metadata)
+        for name, (dtype_name, shape, chunks) in self._wrapped.items():
+            parts = [ChunkStorageMetadata(*map(torch.Size, chunk[:2])) for chunk in chunks]
+            properties = TensorProperties(LEAVES["torch_dtype"](dtype_name))
+            entries[name] = TensorStorageMetadata(properties, torch.Size(shape), parts)
+        inner = {n for each in self._wrapped.values() for chunk in each.chunks for n in chunk.names}
         host = Torch("cpu")
-        for name, stored, shape in tensors:
+        for name, stored, shape in (each for each in tensors if each[0] not in inner):
             dtype = host.native_dtype(stored)
             size = torch.Size(native_sizes(shape, dtype))
             # As one chunk: the engine finds the tiles that a box needs, faster than the planner.
@@ -147,6 +156,8 @@ class Reader(StorageReader):
             for method in ("resolve_tensor", "commit_tensor")
         )
         items = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
+        wrapped = [item for item in items if item.storage_index.fqn in self._wrapped]
+        items = [item for item in items if item.storage_index.fqn not in self._wrapped]
         with Job("load", self._source) as job:
             if batches:
                 self._read_in_rounds(source, items, planner)
@@ -154,6 +165,8 @@ class Reader(StorageReader):
                 for item in items:
                     self._read_one(source, item, planner)
                 self.report = warn_about(report_from(source.report()))
+            if wrapped:
+                self._read_wrapped(source, wrapped, planner)
         if self.report:
             job.finish(self.report)
         for item, value in values:
@@ -197,9 +210,31 @@ class Reader(StorageReader):
         report = warn_about(
             fill(targets, request, self._stream, lambda views: source.fill(views, request))
         )
+        self._add_report(report)
+        for item, target in zip(items, targets.values(), strict=True):
+            planner.commit_tensor(item, target)
+
+    def _add_report(self, report: Report) -> None:
         report = dataclasses.replace(report, unexpected=[])  # other rounds and ranks read those
         self.report = report if self.report is None else merge_reports([self.report, report])
-        for item, target in zip(items, targets.values(), strict=True):
+
+    def _read_wrapped(
+        self, source: _native.ModelReader, items: list[ReadItem], planner: LoadPlanner
+    ) -> None:
+        """Makes each stored chunk on the host, and lets the target copy what it needs of that."""
+        stored = {each[0]: each for each in source.tensors()}
+        for item in items:
+            chunks = self._wrapped[item.storage_index.fqn].chunks
+            chunk = next(c for c in chunks if c.offsets == list(item.storage_index.offset or ()))
+            request = self._request(dict.fromkeys(chunk.names, ()))
+            infos = [stored[name] for name in chunk.names]
+            value, reports = read_new(source, self._name(), infos, chunk.text, request)
+            for report in reports:
+                self._add_report(report)
+            for dim, (at, size) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
+                value = value if size == value.shape[dim] else value.narrow(dim, at, size)
+            target = planner.resolve_tensor(item).detach()
+            target.copy_(value.to(target.device))
             planner.commit_tensor(item, target)
 
     def _read_one(self, source: _native.ModelReader, item: ReadItem, planner: LoadPlanner) -> None:

@@ -10,10 +10,11 @@ import torch
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from .. import _native
-from .._engine import Engine
 from .._errors import ArgumentError
 from .._report import Report, report_from
-from .._save import Sources, make_save_request, source_of
+from .._save import Sources, source_of
+from .._state.encode import EncodedState
+from .._state.wrapped import is_complex128, is_subclass
 
 _SECONDS_TO_START = 30
 _SECONDS_TO_PLAN = 600
@@ -26,12 +27,13 @@ class StateSnapshot:
     picks is then found in the snapshot by its address and layout.
     """
 
-    def __init__(self, state: Mapping[str, Any], engine: Engine | None, stream: object) -> None:
+    def __init__(
+        self, state: Mapping[str, Any], request: _native.SaveRequest, stream: object
+    ) -> None:
         self._sources = Sources()
         self.has_nested_tensors = False
         with torch.no_grad():
             self.state = {key: self._copy(value, key, False) for key, value in state.items()}
-        request = make_save_request(engine)
         is_ordered = self._sources.order(request, stream)
         native = _native.HeldSnapshot(self._sources.views, request)
         if not is_ordered:
@@ -104,8 +106,10 @@ class StateSnapshot:
         if type(value) in (torch.Tensor, torch.nn.Parameter):
             value = value.detach()  # keeps this memory if the original is given other memory
         for local in _local_tensors(value):
-            framework, view, owner = source_of(local, name)
-            self._sources.add(view.identity(), framework, view, owner)
+            is_wrapped = is_subclass(local) or is_complex128(local)
+            for part in EncodedState(local, root=str(name)).sources.held if is_wrapped else [local]:
+                framework, view, owner = source_of(part, name)
+                self._sources.add(view.identity(), framework, view, owner)
         return value
 
 

@@ -2,8 +2,8 @@
 
 import collections
 import io
-import json
 import os
+import threading
 from typing import Any
 
 import torch
@@ -13,27 +13,26 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from .. import _native
-from .._arguments import Path, path_of, text_of
+from .._arguments import Path, absolute_path_of, text_of
 from .._engine import Engine
 from .._errors import ArgumentError
 from .._frameworks.dtypes import stored_name
 from .._frameworks.torch import stored_sizes
-from .._report import Report, merge_reports
-from .._save import make_save_request, save
+from .._group.save_plan import sharding_info
+from .._report import Report, merge_reports, warn_about
+from .._save import Sources, make_save_request
+from .._state.encode import EncodedState
+from .._state.wrapped import is_complex128, is_subclass
 from . import _manifest
 from ._future import watch_async_save
 from ._snapshot import StateSnapshot
 
 
-def _absolute(path: Path) -> bytes:
-    """Makes a path absolute. Anything like a URL is left alone, for the engine to check."""
-    location = path_of(path)
-    is_url = b":/" in location[:7] or b"://" in location
-    return location if is_url else os.path.abspath(os.path.expanduser(location))
-
-
 class Writer(StorageWriter):
-    """Writes a checkpoint to a folder that all ranks see, and that holds none yet.
+    """Writes a checkpoint to a folder that all ranks see.
+
+    A checkpoint that is there is an error, or with `overwrite` is replaced atomically. `codec`
+    packs the files, as in `headrace.save`.
 
     It is also the stager of `async_save`, and takes a snapshot as `headrace.save_async` does. One
     writer makes one save at a time.
@@ -41,8 +40,19 @@ class Writer(StorageWriter):
 
     _synchronize_after_execute = True
 
-    def __init__(self, path: Path, *, stream: object = None, engine: Engine | None = None) -> None:
-        self._folder = _absolute(path)
+    def __init__(
+        self,
+        path: Path,
+        overwrite: bool = False,
+        *,
+        codec: str | None = None,
+        stream: object = None,
+        engine: Engine | None = None,
+    ) -> None:
+        make_save_request(engine, codec=codec)  # rejects a wrong name before the first save
+        self._overwrite = bool(overwrite)
+        self._codec = codec
+        self._folder = absolute_path_of(path)
         self._stream = stream
         self._engine = engine
         self._snapshot: StateSnapshot | None = None
@@ -58,7 +68,7 @@ class Writer(StorageWriter):
         if not self._is_snapshot_new:
             self.close()  # an earlier save must end in its own folder
         if checkpoint_id is not None:
-            self._folder = _absolute(checkpoint_id)
+            self._folder = absolute_path_of(checkpoint_id)
 
     @property
     def should_synchronize_after_execute(self) -> bool:
@@ -66,7 +76,7 @@ class Writer(StorageWriter):
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         self.close()
-        self._snapshot = StateSnapshot(state_dict, self._engine, self._stream)
+        self._snapshot = StateSnapshot(state_dict, self._request(), self._stream)
         self._is_snapshot_new = True
         return self._snapshot.state
 
@@ -102,7 +112,7 @@ class Writer(StorageWriter):
             if not kwargs.get("use_collectives", True):
                 raise ArgumentError("a commit needs word from every rank; leave use_collectives on")
             if is_coordinator:
-                _native.check_vacant(self._folder, make_save_request(self._engine, None))
+                _native.check_vacant(self._folder, self._overwrite, self._request())
         except BaseException:
             if self._snapshot is not None:
                 self._snapshot.release()
@@ -124,6 +134,13 @@ class Writer(StorageWriter):
         done.set_result(results)
         return done
 
+    def _request(self, metadata: dict[str, str] | None = None) -> _native.SaveRequest:
+        request = make_save_request(self._engine, metadata, codec=self._codec)
+        # Each check for Ctrl-C takes the GIL from the training loop, and only one thread gets it.
+        if threading.current_thread() is not threading.main_thread():
+            request.never_poll()
+        return request
+
     def _write(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
         flattens = getattr(planner, "flatten_state_dict", True)
         if self._snapshot is not None and self._snapshot.has_nested_tensors and not flattens:
@@ -144,47 +161,57 @@ class Writer(StorageWriter):
         return results
 
     def _write_file(self, file: list[tuple[WriteItem, torch.Tensor]]) -> list[WriteResult]:
-        tensors = {text_of(item.index.fqn, "a name"): tensor for item, tensor in file}
-        corners = {
-            item.index.fqn: stored_sizes(item.tensor_data.chunk.offsets, tensor.dtype)
-            for item, tensor in file
-            if item.tensor_data
-        }
-        sharding = json.dumps({name: {"saved_offsets": at} for name, at in corners.items()})
-        metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": sharding}
-        path = _native.new_rank_file(self._folder)
+        path = _native.new_rank_file(self._folder, self._request())
+        tensors: dict[str, Any] = {}
+        places: dict[str, Any] = {}
+        results = []
+        for item, tensor in file:
+            name, chunk = text_of(item.index.fqn, "a name"), None
+            assert item.tensor_data is not None
+            offsets = list(item.tensor_data.chunk.offsets)
+            if is_subclass(tensor) or is_complex128(tensor):
+                state = EncodedState(tensor, root=f"{name}@{offsets}")
+                parts = dict(zip(state.sources.views, state.sources.held, strict=True))
+                chunk = _manifest.WrappedChunk(offsets, list(tensor.shape), state.text, list(parts))
+                tensors |= parts
+                places |= {
+                    key: ([0] * len(v.shape), v.shape) for key, v in state.sources.views.items()
+                }
+            else:
+                tensors[name] = tensor
+                places[name] = [
+                    stored_sizes(n, tensor.dtype) for n in (offsets, item.tensor_data.size)
+                ]
+            results.append(WriteResult(item.index, tensor.nbytes, (os.path.basename(path), chunk)))
+        request = self._request({"format": "pt", "DCP_VERSION": "1.0"} | sharding_info(places))
         if self._snapshot is None:
-            report = save(
-                tensors, path, metadata=metadata, stream=self._stream, engine=self._engine
-            )
+            report = warn_about(Sources.of(tensors).save(path, request, self._stream))
         else:
-            report = self._snapshot.save(tensors, path, make_save_request(self._engine, metadata))
+            report = self._snapshot.save(tensors, path, request)
         self.report = report if self.report is None else merge_reports([self.report, report])
-        name = os.path.basename(path).decode()
-        return [
-            WriteResult(item.index, tensor.nbytes, (name, corners[item.index.fqn]))
-            for item, tensor in file
-        ]
+        return results
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         values: dict[str, bytes] = {}
-        files: dict[str, dict[str, list[int]]] = collections.defaultdict(dict)
+        files: dict[str, None] = {}
+        chunks = collections.defaultdict(list)
         for result in (result for of_rank in results for result in of_rank):
             if isinstance(result.storage_data, bytes):
                 values[result.index.fqn] = result.storage_data
+                continue
+            file, chunk = result.storage_data
+            files[file.decode()] = None
+            if chunk:
+                chunks[result.index.fqn].append(chunk)
+        tensors, wrapped = [], {}
+        for name, each in metadata.state_dict_metadata.items():
+            if not isinstance(each, TensorStorageMetadata):
+                continue
+            dtype = each.properties.dtype
+            if name in chunks:
+                dtype_name = str(dtype).removeprefix("torch.")
+                wrapped[name] = _manifest.WrappedTensor(dtype_name, list(each.size), chunks[name])
             else:
-                name, corner = result.storage_data
-                files[name][result.index.fqn] = corner
-        tensors = [
-            (
-                name,
-                stored_name(each.properties.dtype),
-                stored_sizes(each.size, each.properties.dtype),
-            )
-            for name, each in metadata.state_dict_metadata.items()
-            if isinstance(each, TensorStorageMetadata)
-        ]
-        request = make_save_request(
-            self._engine, _manifest.to_metadata(values, metadata.planner_data)
-        )
-        _native.commit_ranks(self._folder, list(files.items()), tensors, request)
+                tensors.append((name, stored_name(dtype), stored_sizes(each.size, dtype)))
+        request = self._request(_manifest.to_metadata(values, wrapped, metadata.planner_data))
+        _native.commit_ranks(self._folder, self._overwrite, list(files), tensors, request)

@@ -43,7 +43,7 @@ def check(scenario):
         assert len(left) == scenario.files, left
         assert not list(scenario.root.rglob(".headrace*"))
     else:
-        assert isinstance(scenario, scenarios.Distributed)
+        assert type(scenario) is scenarios.Distributed
     return found
 
 
@@ -115,7 +115,7 @@ def lose_power(scenario):
 def main():
     sys.unraisablehook = lambda failure: (print(repr(failure), file=sys.stderr), os._exit(1))
     scenario = scenarios.ALL[sys.argv[1]](Path(sys.argv[2]))
-    faults = (kill, fill_the_disk, lose_power)
+    faults = [kill, fill_the_disk] + [lose_power] * (not hasattr(scenario, "has_other_writers"))
     print(json.dumps({fault.__name__: list(fault(scenario)) for fault in faults}))
 
 

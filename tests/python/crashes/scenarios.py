@@ -1,6 +1,9 @@
 """Saves to interrupt. Each sets a folder up, saves version 2, and tells which version is there."""
 
 import contextlib
+import ctypes
+import fcntl
+import os
 import warnings
 
 import numpy
@@ -110,8 +113,77 @@ class SameStep(Rotation):
         return self.restore(1)
 
 
+class Mirrored(Rotation):
+    files = 8
+
+    def __init__(self, root):
+        self.root = root
+        self.run = headrace.Checkpoints(root / "run", 2, mirror=root / "mirror")
+
+    def found(self):
+        mirror = Rotation(self.root)
+        mirror.run = headrace.Checkpoints(self.root / "mirror")
+        found = super().found()
+        assert mirror.found() <= found
+        return found
+
+
+class Group(Rotation):
+    """Version 2 is saved by this process as rank 0, and by a rank 1 that nothing interrupts."""
+
+    # The model of a loss of power sees only this process's syncs.
+    has_other_writers = True
+
+    def __init__(self, root):
+        import torch.distributed
+
+        from headrace._group import channels, save_plan  # noqa: F401 - or each fork would
+
+        super().__init__(root)
+        self.dist, self.lock = torch.distributed, root.with_name("lock")
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+    def save(self, version):
+        if version != 2:
+            self.save_alone(version)
+            return
+        meeting = self.root.with_name(os.urandom(8).hex())
+        with self.lock.open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if (partner := os.fork()) == 0:
+                try:
+                    ctypes.CDLL(None).watch_calls(None)
+                    self.save_as(1, meeting)
+                finally:
+                    os._exit(0)
+        try:
+            self.save_as(0, meeting)
+        finally:
+            os.waitpid(partner, 0)
+
+    def save_alone(self, version):
+        super().save(version)
+        if version == 3 and self.run.steps() == [2, 3]:  # which leaves as many files as otherwise
+            super().save(2)
+            super().save(3)
+
+    def save_as(self, rank, meeting):
+        self.dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+        try:
+            run = headrace.Checkpoints(self.root / "run", 2, group=self.dist.group.WORLD)
+            run.save(2, tensors(2)).result()
+        finally:
+            self.dist.destroy_process_group()
+
+    def found(self):
+        with self.lock.open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # waits for a rank 1 that has lost its rank 0
+        return super().found()
+
+
 class Distributed(FirstSharded):
     files = 2
+    overwrites = False
 
     def __init__(self, root):
         super().__init__(root)
@@ -121,16 +193,30 @@ class Distributed(FirstSharded):
         import torch
         import torch.distributed.checkpoint as dcp
 
-        if version == 3 and self.found() == 2:
+        if version == 3 and not self.overwrites and self.found() == 2:
             return
         state = {name: torch.from_numpy(each) for name, each in tensors(version).items()}
         try:
-            dcp.save(state, storage_writer=self.writer(self.root / "new/model"), no_dist=True)
+            writer = self.writer(self.root / "new/model", self.overwrites)
+            dcp.save(state, storage_writer=writer, no_dist=True)
         except dcp.CheckpointException as error:
             raise error.failures[0][0] from None
 
 
+class Overwritten(Distributed):
+    overwrites = True
+
+    def set_up(self):
+        self.save(1)
+
+    def found(self):
+        return version_at(self.root / "new/model")
+
+
 ALL = {
     each.__name__: each
-    for each in (OneFile, Sharded, FirstSharded, Rotation, Drives, SameStep, Distributed)
+    for each in (
+        *(OneFile, Sharded, FirstSharded, Distributed, Overwritten),
+        *(Rotation, Drives, SameStep, Mirrored, Group),
+    )
 }

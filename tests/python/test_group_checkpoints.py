@@ -1,0 +1,273 @@
+"""Checkpoints with a group. Each function that takes a `folder` runs on every rank."""
+
+import os
+import signal
+import time
+
+import files
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from training_ranks import LAST_STEP, launch, succeed, take_step, train, trainer, whole_tensors
+
+import headrace
+from headrace import PerRank
+
+
+def in_group(folder, *arguments, **options):
+    return headrace.Checkpoints(folder, *arguments, group=dist.group.WORLD, **options)
+
+
+def from_all(value):
+    dist.all_gather_object(values := [None] * dist.get_world_size(), value)
+    return values
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_training_resumes_bit_for_bit_after_a_kill(kind, device, tmp_path):
+    for name in ("unbroken", "killed"):
+        (tmp_path / name).mkdir()
+    unbroken, killed = tmp_path / "unbroken", tmp_path / "killed"
+    succeed(train, 2, unbroken, kind, device, device=device)
+    assert -signal.SIGKILL in launch(train, 2, killed, kind, device, 4, device=device)
+    succeed(train, 2, killed, kind, device, device=device)
+    assert (killed / "resumed").read_text() in ("2", "4")
+    ends = [torch.load(unbroken / f"end-{rank}") for rank in range(2)]
+    assert not torch.equal(ends[0]["seen"], ends[1]["seen"])
+    for rank, end in enumerate(ends):
+        files.assert_same(torch.load(killed / f"end-{rank}"), end)
+    # The last save was still under way when the ranks destroyed their group.
+    assert headrace.Checkpoints(killed / "run").steps() == [4, LAST_STEP]
+
+
+def restore_elsewhere(folder, kind, device="cpu"):
+    state = trainer(kind, device, seed=1)
+    run = (
+        in_group(folder / "run") if dist.is_initialized() else headrace.Checkpoints(folder / "run")
+    )
+    random_state = torch.get_rng_state()
+    with pytest.warns(UserWarning, match="saved by 4 ranks.*'rng'.*'seen'"):
+        restored = run.restore(state)
+    assert "other_world_size" in [reason["code"] for reason in restored.report.fallbacks]
+    assert torch.equal(random_state, torch.get_rng_state())
+    assert not state["seen"].value.any()
+    wanted = torch.load(folder / "end-0")
+    assert state["loss"] == wanted.pop("loss").item()
+    del wanted["seen"]
+    files.assert_same(whole_tensors(state), wanted)
+    take_step(state)
+
+
+@pytest.mark.parametrize("kind", ["fsdp", "fsdp and tp"])
+def test_a_step_of_four_ranks_restores_on_two_and_in_one_process(kind, device, tmp_path):
+    succeed(train, 4, tmp_path, kind, "cpu")
+    succeed(restore_elsewhere, 2, tmp_path, "fsdp", device, device=device)
+    restore_elsewhere(tmp_path, "plain", device)
+
+
+def replicas_are_written_once_and_shared(folder):
+    rank = dist.get_rank()
+    torch.manual_seed(0)
+    norm = torch.nn.BatchNorm1d(8000)
+    saved = {"huge": torch.randn(1001, 1000), "many": list(torch.randn(30, 10_000)), "norm": norm}
+    mesh = init_device_mesh("cpu", (2, 2))
+    half = torch.randn(601, 2000)
+    saved["hybrid"] = distribute_tensor(half, mesh, [Replicate(), Shard(0)])
+    saved["tp only"] = distribute_tensor(
+        half[:50], init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))["b"], [Shard(1)]
+    )
+    saved["complex"] = distribute_tensor(
+        torch.randn(5, 2, dtype=torch.cdouble), mesh, [Shard(0)] * 2
+    )
+    saved["empty"] = distribute_tensor(torch.ones(0, 3), mesh, [Replicate(), Shard(0)])
+    norm.running_mean += rank + 1
+    run = in_group(folder / "shared")
+    for step in (1, 2):
+        sizes = from_all(run.save(step, saved).result().bytes)
+        loaded = headrace.load(run.path(step), "cpu", verify=True)
+        assert sum(sizes) == sum(each.nbytes for each in loaded.values())
+        assert max(sizes) < 1.15 * min(sizes)
+        assert torch.equal(loaded["huge"], saved["huge"])
+        assert torch.equal(loaded["hybrid"], half)
+        assert torch.equal(loaded["tp only"], half[:50])
+        assert torch.equal(torch.view_as_complex(loaded["complex"]), saved["complex"].full_tensor())
+        assert (loaded["norm.running_mean"] == 1).all()
+        saved["huge"] = torch.randn(1200, 1000)  # the next save needs a new plan
+
+    target = distribute_tensor(half * 0, init_device_mesh("cpu", (4,)), [Shard(0)])
+    report = run.restore({"hybrid": target}, strict=False).report
+    assert torch.equal(target.full_tensor(), half)
+    assert report.storage_bytes < 2.4 * target.to_local().nbytes
+
+
+def each_rank_gets_its_own_values(folder, **options):
+    rank, norm = dist.get_rank(), torch.nn.BatchNorm1d(2)
+    norm.running_mean += rank
+    own = {"n": rank, "t": torch.full((rank + 1,), rank)} if rank != 2 else None
+    saved = {"norm": norm, "again": PerRank(norm), "own": PerRank(own), "plain": f"rank {rank}"}
+    run = in_group(folder, 1, keep_best=1, **options)
+    for step in (1, 2, 3):
+        run.save(step, saved | {"same": torch.arange(50_000)}, metric=step).result()
+    dist.barrier()  # only rank 0's result waits for the mirror
+    assert run.steps() == [1, 3]
+    state = {"norm": (fresh := torch.nn.BatchNorm1d(2)), "again": PerRank(fresh)}
+    assert run.restore(state).step == 3
+    assert (state["plain"], repr(state["own"].value)) == (f"rank {rank}", repr(own))
+    assert (fresh.running_mean == rank).all()
+    assert torch.equal(state["same"], torch.arange(50_000))
+
+
+def damage_that_one_rank_reads_turns_all_back(folder):
+    mesh, run = init_device_mesh("cpu", (4,)), in_group(folder / "damaged")
+    state = {"w": distribute_tensor(torch.zeros(8, 100), mesh, [Shard(0)])}
+    for step in (1, 2):
+        state["w"] += 1
+        run.save(step, state).result()
+    if dist.get_rank() == 0:
+        (shard,) = run.path(2).glob("*-00003-of-*")
+        shard.write_bytes(shard.read_bytes()[:-1] + b"\x55")
+    with pytest.warns(UserWarning, match="Step 2 was passed over: rank 2 failed"):
+        assert run.restore(state).step == 1
+    assert (state["w"].to_local() == 1).all()
+
+
+def a_failure_on_one_rank_is_raised_on_all(folder):
+    rank, run = dist.get_rank(), in_group(folder / "failing")
+    state = {"w": torch.ones(3)}
+    partial = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (4,)), [Partial()])
+    run.save(1, state).result()
+    for step, odd, text in (
+        (2, {"x": object()}, "'x' is of type object"),
+        (2, {"x": torch.ones(1)}, "ranks 0 and 3 differ in 'x'.*PerRank"),
+        (2, {"x": partial}, "'x' cannot be saved: it is a partial DTensor"),
+        (3, {}, "rank 0 is to save step 2.*rank 3 to save step 3"),
+    ):
+        with pytest.raises(headrace.ArgumentError, match=text):
+            run.save(step if rank == 3 else 2, state | (odd if rank == 3 else {}))
+    with pytest.raises(
+        headrace.ArgumentError, match="rank 1 failed"
+    ):  # after the ranks have planned
+        run.save(2, state | {"text": "x" * (100_000_001 if rank == 1 else 1)}).result()
+    if rank == 0:
+        (folder / "failing/step-000000002").symlink_to(folder)
+    with pytest.raises(headrace.StorageError, match=r"rank 0 failed.*is a link"):
+        run.save(2, state).result()
+    if rank == 0:
+        (folder / "failing/step-000000002").unlink()
+    with pytest.raises(headrace.MismatchError, match=r"shape \[4\]"):
+        run.restore(target := {"w": torch.zeros(4 if rank == 1 else 3)})
+    assert not target["w"].any()
+    run.save(5, state).result()
+    assert sorted(os.listdir(folder / "failing")) == ["step-000000001", "step-000000005"]
+    dist.barrier()
+    run.remove(1)
+    assert run.steps() == [5]
+
+
+def ranks_without_a_group_are_told_of_it(folder):
+    rank, run = dist.get_rank(), headrace.Checkpoints(f"{folder}/alone")
+    dist.barrier()
+    try:
+        outcome = run.save(1, {"rank": rank}).result() and rank
+    except headrace.ArgumentError as error:
+        outcome = "group=" in str(error) and "told"
+    outcomes = from_all(outcome)
+    run.restore(state := {})
+    assert [each for each in outcomes if each != "told"] == [state["rank"]]
+    if state["rank"] == rank:
+        run.save(1, {"rank": rank}).result()
+    sharded = distribute_tensor(
+        torch.ones(8), init_device_mesh("cpu", (len(outcomes),)), [Shard(0)]
+    )
+    with pytest.raises(headrace.ArgumentError, match=r"'w' is a DTensor.*group="):
+        run.save(2, {"w": sharded})
+
+
+def other_optimizers_get_their_shards(folder):
+    from test_states_as_they_are import eight_bit_adam
+
+    run = in_group(folder / "optimizers")
+    mesh = init_device_mesh("cpu", (4,))
+    weight = torch.nn.Parameter(distribute_tensor(torch.ones(256, 64), mesh, [Shard(0)]))
+    saved, fresh = eight_bit_adam(weight, dist.get_rank()), eight_bit_adam(weight)
+    factors = {"rows": (weight.sum(1, True), Shard(0)), "columns": (weight[:1], Replicate())}
+    for name, (factor, placement) in factors.items():  # as Adafactor keeps them
+        saved.state[weight][name] = factor.detach().redistribute(placements=[placement])
+    run.save(2, [saved])
+    run.restore([fresh])
+    for name, (factor, placement) in factors.items():
+        assert fresh.state[weight][name].placements == (placement,)
+        assert torch.equal(fresh.state[weight][name].full_tensor(), factor.full_tensor())
+    assert fresh.state[weight]["exp_avg"].placements == weight.placements
+    assert torch.equal(*(each.state[weight]["exp_avg"].to_local().codes for each in (saved, fresh)))
+
+
+def many_cases(folder):
+    replicas_are_written_once_and_shared(folder)
+    drives = [folder / "a", folder / "b"]
+    each_rank_gets_its_own_values(folder / "own", codec="ans", drives=drives, mirror=folder / "2")
+    each_rank_gets_its_own_values(folder / "plain")
+    assert in_group(folder / "lost", mirror=folder / "2").restore(state := {}).step == 3
+    assert state["plain"] == f"rank {dist.get_rank()}"
+    damage_that_one_rank_reads_turns_all_back(folder)
+    a_failure_on_one_rank_is_raised_on_all(folder)
+    ranks_without_a_group_are_told_of_it(folder)
+
+
+def test_what_four_ranks_do_together(tmp_path):
+    succeed(many_cases, 4, tmp_path)
+
+
+def test_sharded_optimizer_state_of_other_shapes_and_types(tmp_path):
+    pytest.importorskip("torchao")
+    succeed(other_optimizers_get_their_shards, 4, tmp_path)
+
+
+def in_a_bucket(folder, url):
+    each_rank_gets_its_own_values(f"{url}/own")
+    ranks_without_a_group_are_told_of_it(url)
+
+
+def test_ranks_save_to_a_bucket(bucket, tmp_path):
+    succeed(in_a_bucket, 3, tmp_path, bucket.url)
+    assert sum(name.startswith("own/") for name in bucket.listed()) == 2 * (3 + 1)
+
+
+def lose_a_rank(folder, victim):
+    """The others stay alive until all have raised, so that no exit can be what tells them."""
+    from headrace._group.channels import channels_of
+
+    rank, run = dist.get_rank(), in_group(folder / "run", 1)
+    run.save(1, {"w": torch.ones(100_000)}).result()
+    if rank == victim:
+        channel, calls = channels_of(dist.group.WORLD).saves, []
+        exchange = channel._exchange
+
+        def die_after_writing(*arguments):
+            if calls and arguments[1] == calls[0]:  # and not a longer round of the first message
+                os.kill(os.getpid(), signal.SIGKILL)
+            calls.append(arguments[1])
+            return exchange(*arguments)
+
+        channel._exchange = die_after_writing
+    with pytest.raises(headrace.StorageError, match="broke off"):
+        run.save(2, {"w": torch.zeros(100_000)}).result()
+    (folder / f"raised-{rank}").touch()
+    deadline = time.monotonic() + 60
+    while len(list(folder.glob("raised-*"))) < 3:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_rank_that_dies_leaves_the_earlier_step_and_the_others_raise(victim, tmp_path):
+    statuses = launch(lose_a_rank, 4, tmp_path, victim)
+    assert statuses == [-signal.SIGKILL * (rank == victim) for rank in range(4)]
+    run = headrace.Checkpoints(tmp_path / "run", 1)
+    state = {}
+    assert run.restore(state).step == 1
+    assert state["w"].all()
+    run.save(3, state).result()
+    assert os.listdir(tmp_path / "run") == ["step-000000003"]
