@@ -1,0 +1,1 @@
+"""Checkpoints in a training loop, from several ranks, and their planning."""
