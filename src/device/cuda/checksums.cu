@@ -9,7 +9,7 @@ __global__ void __launch_bounds__(crc_threads)
     sum(const __grid_constant__ SumBatch batch, std::uint32_t* remainders) {
   const std::uint32_t remainder =
       block_remainder(batch.starts[blockIdx.x], batch.sizes[blockIdx.x], 0);
-  if (threadIdx.x == 0) remainders[blockIdx.x] = remainder;
+  if (threadIdx.x == 0 && remainders != nullptr) remainders[blockIdx.x] = remainder;
 }
 
 }  // namespace

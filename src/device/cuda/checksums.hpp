@@ -17,7 +17,7 @@ struct SumBatch {
   unsigned count;
 };
 
-/// Queues a kernel that writes the CRC32C remainder of each range.
+/// Queues a kernel that writes the CRC32C remainder of each range, unless `remainders` is null.
 cudaError_t launch_sums(const SumBatch& batch, std::uint32_t* remainders, cudaStream_t stream);
 
 }  // namespace headrace::device::cuda

@@ -5,6 +5,7 @@
 
 #include "device/cuda/ans_kernels.hpp"
 #include "device/cuda/batches.hpp"
+#include "device/cuda/checksums.hpp"
 #include "device/cuda/context.hpp"
 #include "device/cuda/decoder.hpp"
 #include "device/cuda/fence.hpp"
@@ -18,6 +19,8 @@
 
 namespace headrace::device::cuda {
 namespace {
+
+constexpr std::uint64_t max_unbroken_copies = 256 * MiB;
 
 std::span<Segment> segments_in(const CopyList& list, const Group& group) {
   const auto first_of = [&](const Piece* piece) {
@@ -133,7 +136,15 @@ class CudaDevice final : public Device {
   std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* stream_handle) override {
     auto* stream = static_cast<cudaStream_t>(stream_handle);
     return fences_.fenced(stream, [&](CudaFence&) {
+      std::uint64_t unbroken = 0;
       for (const auto& [view, pieces] : captures) {
+        // The copy engine serves no other stream, not even to read a loss, until this one waits for
+        // a kernel. An event does not have that effect.
+        if (unbroken >= max_unbroken_copies) {
+          check_cuda(launch_sums({.count = 1}, nullptr, stream), "launch a kernel");
+          unbroken = 0;
+        }
+        unbroken += view.on_device ? 0 : view.bytes.size();
         for (const Group& group : group_pieces(pieces, view.bytes.size())) {
           group.by_kernel ? queue_kernels(Direction::write, view, group.pieces, stream)
                           : queue_copies(Direction::write, view, group.pieces, stream);
