@@ -48,7 +48,10 @@ SlotPool& Scheduler::pool_of(const ChunkTask& task) {
 
 void Scheduler::push(std::unique_ptr<ChunkTask> task) {
   Queue& queue = task->steps_begun > 0 ? begun_ : queue_of(*task);
-  queue.waiting.push_back(std::move(task));
+  const auto is_urgent = [](const auto& each) { return each->state->config().is_urgent; };
+  auto& waiting = queue.waiting;
+  const auto place = is_urgent(task) ? std::ranges::find_if_not(waiting, is_urgent) : waiting.end();
+  waiting.insert(place, std::move(task));
 }
 
 std::uint64_t Scheduler::hold(ChunkTasks tasks) {

@@ -24,6 +24,8 @@ struct TransferConfig {
   std::optional<void*> stream;
   /// The transfer's latency matters more than its rate. See Pipeline for what that changes.
   bool is_small = false;
+  /// The transfer is a small look-up, whose chunks go ahead of other transfers' chunks.
+  bool is_urgent = false;
   /// All pieces are checksum-only, and the bytes that they check count as delivered.
   bool only_checks = false;
   /// False for a copy within the process, which the counters leave out.
