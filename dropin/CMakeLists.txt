@@ -1,7 +1,7 @@
 # The drop-in is two libraries: the preloaded libcufile.so.0, and the core that it opens at the
 # first call. They are installed in a private folder, so that no program loads them by accident.
 if(HEADRACE_HAS_CUDA)
-  set(stream_sources bounce_buffer.cpp late_copy.cu streams.cpp)
+  set(stream_sources streams.cpp)
 else()
   set(stream_sources no_streams.cpp)
 endif()

@@ -48,7 +48,7 @@ struct Process {
   ReopenedFiles reopened;
   FileRegistry files;
   BufferRegistry buffers;
-  /// Runs batch entries, and the file I/O of stream calls.
+  /// Runs batch entries.
   BlockingPool pool{"headrace-dropin", 64};
   std::atomic<long> opens = 0;
   /// Whether the driver is open as the program sees it. Registering a file also opens it.

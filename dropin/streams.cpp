@@ -2,12 +2,15 @@
 #include <algorithm>
 #include <map>
 
-#include "bounce_buffer.hpp"
 #include "calls.hpp"
+#include "device/bounce_buffer.hpp"
+#include "device/cuda/context.hpp"
 #include "process.hpp"
 
 namespace headrace::dropin {
 namespace {
+
+using device::BounceBuffer;
 
 struct Streams {
   std::mutex mutex;
@@ -23,6 +26,15 @@ unsigned flags_of(void* stream) {
   const std::lock_guard lock(streams().mutex);
   const auto found = streams().flags.find(stream);
   return found == streams().flags.end() ? 0 : found->second;
+}
+
+// Lists one copy, and returns its host memory.
+std::byte* set_copy(BounceBuffer& bounce, std::byte* device_memory, size_t size) {
+  std::byte* const host_memory =
+      bounce.memory() + reinterpret_cast<std::uintptr_t>(device_memory) % BounceBuffer::alignment;
+  bounce.clear_copies();
+  bounce.add_copy(device_memory, host_memory, size);
+  return host_memory;
 }
 
 struct Arguments {
@@ -53,13 +65,13 @@ class Operation {
   void read_step(BounceBuffer& bounce) {
     std::byte* target = begin();
     const size_t before = transferred_;
-    attempt([&] { return Region{bounce.set_copy(target, 0), step_size()}; });
-    bounce.set_copy(target, transferred_ - before);
+    attempt([&] { return Region{set_copy(bounce, target, 0), step_size()}; });
+    set_copy(bounce, target, transferred_ - before);
   }
 
   void prepare_write_step(BounceBuffer& bounce) {
     std::byte* source = begin();
-    host_bytes_ = bounce.set_copy(source, step_size());
+    host_bytes_ = set_copy(bounce, source, step_size());
   }
 
   void write_step() {
@@ -125,10 +137,10 @@ void queue(const std::shared_ptr<Operation>& operation, Direction direction, Bou
     left -= max_size;
     if (direction == Direction::read) {
       bounce.enqueue_blocking([operation, &bounce] { operation->read_step(bounce); });
-      bounce.enqueue_copy(true, max_size);
+      bounce.enqueue_copies(true, max_size);
     } else {
       bounce.enqueue([operation, &bounce] { operation->prepare_write_step(bounce); });
-      bounce.enqueue_copy(false, max_size);
+      bounce.enqueue_copies(false, max_size);
       bounce.enqueue_blocking([operation] { operation->write_step(); });
     }
   } while (left > 0);
@@ -169,7 +181,7 @@ Status submit(void* handle, const Arguments& call, void* stream) {
 
   const auto operation =
       std::make_shared<Operation>(std::move(file), call, flags_of(stream), device);
-  const auto bounce = BounceBuffer::lease(static_cast<cudaStream_t>(stream));
+  const auto bounce = device::lease_bounce_buffer(stream);
   if (device.is_host()) {
     bounce->enqueue_blocking([operation] { operation->transfer_whole(); });
   } else {

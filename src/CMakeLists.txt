@@ -30,7 +30,7 @@ function(headrace_objects name)
 endfunction()
 
 headrace_objects(headrace_data_path util node codec format format/* telemetry device device/* storage
-                 storage/local storage/cufile engine model checkpoint dataset)
+                 storage/local storage/cufile engine model table checkpoint dataset)
 # The other backends wait for servers, and the tools touch no tensor's bytes. They build in half the
 # time at -O1.
 file(GLOB backends RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS storage/*)

@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -26,21 +25,17 @@ from .shards import RECORD, Shards, write_shards
 
 FEATURES, HIDDEN, SHARDS, TEST_RECORDS = 128, 256, 10, 100_000
 SEPARATION = 3.1  # the length of a class's mean, in standard deviations of the noise
-PERMUTATION, VERSION_1, DEFAULT = "a true permutation", "version 1 states", "the default"
-ORDERS = (PERMUTATION, VERSION_1, DEFAULT)
+PERMUTATION, BLOCKS, DEFAULT = "a true permutation", "blocks of 220 KB", "the default"
+ORDERS = (PERMUTATION, BLOCKS, DEFAULT)
 
 
 def shuffled(
-    order: str, files: list[str], record_bytes: int, batch: int, device: str, seed: int = 0
+    order: str, files: list[str], batch: int, device: str, seed: int = 0
 ) -> headrace.Dataset:
-    data = headrace.Dataset(files, batch, device=device, shuffle=True, seed=seed)
-    if order == VERSION_1:
-        state = data.state_dict()
-        block = max(1, min(4_000_000 // record_bytes, state["records"] // 1024))
-        window = min(128_000_000 // record_bytes, state["records"])
-        old = {"version": 1, "shuffle": 1, "block_records": block, "window_records": window}
-        data.load_state_dict(state | old)
-    return data
+    block = 220_000 if order == BLOCKS else None
+    return headrace.Dataset(
+        files, batch, device=device, shuffle=True, seed=seed, shuffle_block_bytes=block
+    )
 
 
 def record_numbers(
@@ -59,14 +54,12 @@ def record_numbers(
         order, seed = run
         if order == PERMUTATION:
             return torch.as_tensor(numpy.random.default_rng(seed).permutation(records))
-        state = shuffled(order, sparse, arguments.record_bytes, 1, "cpu", seed).state_dict()
+        state = shuffled(order, sparse, 1, "cpu", seed).state_dict()
         data = headrace.Dataset(numbered, 1 << 16, device="cpu", shuffle=True, seed=seed)
         data.load_state_dict(state | {"contents_checksum": data.state_dict()["contents_checksum"]})
         return torch.cat(list(data))
 
-    runs = list(itertools.product(ORDERS, range(arguments.seeds)))
-    with ThreadPoolExecutor() as threads:
-        return dict(zip(runs, threads.map(numbers, runs), strict=True))
+    return {run: numbers(run) for run in itertools.product(ORDERS, range(arguments.seeds))}
 
 
 def sorted_samples(classes: int, count: int, device: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -146,7 +139,7 @@ def rate(shards: Shards, order: str, is_cached: bool, device: str) -> float:
     """GB/s of one epoch in batches of 16 MiB, from making the dataset until the device is idle."""
     (page_cache.fill if is_cached else page_cache.drop)(shards.files)
     start = time.perf_counter()
-    batches = shuffled(order, shards.files, RECORD, (16 << 20) // RECORD, device)
+    batches = shuffled(order, shards.files, (16 << 20) // RECORD, device)
     total = torch.stack([batch.view(torch.int64).sum() for batch in batches]).sum().cpu()
     seconds = time.perf_counter() - start
     shards.check(total)
@@ -156,7 +149,7 @@ def rate(shards: Shards, order: str, is_cached: bool, device: str) -> float:
 def rate_rows(shards: Shards, arguments: argparse.Namespace) -> Iterator[tuple[str, str, str]]:
     rate(shards.first(1), DEFAULT, True, arguments.device)  # starts the engine
     for is_cached in (True, False):
-        rates: dict[str, list[float]] = {VERSION_1: [], DEFAULT: []}
+        rates: dict[str, list[float]] = {BLOCKS: [], DEFAULT: []}
         for order in [*rates] * arguments.repeats:
             rates[order].append(rate(shards, order, is_cached, arguments.device))
         for order, figures in rates.items():
@@ -180,7 +173,7 @@ def main() -> None:
     parser.add_argument(
         "--record-bytes", type=int, default=RECORD, help="of the records to train on"
     )
-    parser.add_argument("--classes", nargs="+", type=int, default=[100, 1000])
+    parser.add_argument("--classes", nargs="+", type=int, default=[100, 2000, 10_000])
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--rate-gigabytes", type=float, default=4, help="to read for each rate")

@@ -43,7 +43,7 @@ struct Conversion {
 struct DatasetOptions {
   /// Unset means the current GPU.
   std::optional<DeviceId> device;
-  bool shuffle = false;
+  bool shuffle = false;  ///< With a `shuffle_block_bytes` of 1, it is Python's shuffle="full".
   std::uint64_t seed = 0;
   /// If unset, `rank` and `world_size` come from `set_group`, or else from RANK and WORLD_SIZE in
   /// the environment, or else are 0 and 1.
@@ -61,8 +61,17 @@ struct DatasetOptions {
   /// Conversions by field name, which override `conversion`.
   std::map<std::string, Conversion> conversions;
 
+  /// If not empty, one for each path of the shards: that source's share of each epoch's records.
+  std::vector<double> weights;
+  /// Adds two tensors to each batch of tokens: `cu_seqlens`, the I32 offsets in the flattened batch
+  /// at which documents begin, and then its size; and `max_seqlen`, an I64 scalar on the host.
+  bool documents = false;
+  /// The token that ends each document, for shards that do not say where documents begin.
+  std::optional<std::uint64_t> end_token;
+
   /// The size of a block, whose neighbouring records are read together when they are shuffled.
-  /// Unset means a 1,200th of a window, up to 320 KB, or what a loaded state used.
+  /// Blocks of one record make a true permutation. Unset means what a loaded state used, or else
+  /// what docs/datasets.md says.
   std::optional<std::uint64_t> shuffle_block_bytes;
   /// The size of a shuffle window, whose blocks' records are permuted together. Unset means 256
   /// MiB, or what a loaded state used.
@@ -110,8 +119,9 @@ class Dataset {
   ~Dataset();
 
   /// The tensors of one record as they are delivered, sorted by name. An array's field has no name.
+  /// With `documents`, the two further tensors of a batch follow, and that field is "tokens".
   const std::vector<TensorInfo>& fields() const;
-  /// The number of batches in one epoch of one rank. With `largest_batch` it is an upper bound.
+  /// The number of batches in a whole epoch of one rank. With `largest_batch` it is an upper bound.
   std::uint64_t batches() const;
 
   /// Returns a tensor for each field, or nothing at the end of the epoch; the call after that
@@ -138,6 +148,7 @@ class Dataset {
   /// no batch. Worker `next` would give the next batch.
   void follow_workers(const DatasetState& start, const std::vector<DatasetState>& workers,
                       std::uint64_t next);
+  /// The state may be of any world size. The ranks then share what remained of its epoch.
   void load_state_dict(const DatasetState& state);
 
   DatasetState state_dict() const;

@@ -18,6 +18,10 @@
 
 namespace headrace {
 
+namespace engine {
+class OrderedRead;
+}  // namespace engine
+
 enum class OpenMode : std::uint8_t {
   read,    ///< "r"
   create,  ///< "w": makes or empties the file. It can be read too.
@@ -32,8 +36,7 @@ struct FileRange {
 
 struct TransferOptions {
   /// No byte moves before the work now queued on this stream has ended. Null means a GPU's default
-  /// stream, and no stream for host memory. Unset waits for nothing. Later work on the stream does
-  /// not wait for the transfer.
+  /// stream, and no stream for host memory. Unset waits for nothing.
   std::optional<Stream> stream = Stream();
   /// Sends every byte by this route, or fails. Partial blocks are exempt in a write, and so is the
   /// file's last block in a direct read.
@@ -41,6 +44,9 @@ struct TransferOptions {
   /// Says that `result` follows at once, so that the calling thread may start the work of a small
   /// transfer.
   bool will_wait = false;
+  /// For a read: work that is queued on `stream` afterwards waits for the bytes. The stream goes on
+  /// after a failure too. With no stream, the call itself waits.
+  bool ordered = false;
 };
 
 /// A read or write in progress. It keeps the file open and the buffers' owners alive. Any thread
@@ -63,8 +69,10 @@ class [[nodiscard]] FileTransfer {
 
  private:
   friend class File;
+  friend class Table;
   struct State;
   explicit FileTransfer(std::unique_ptr<State> state);
+  FileTransfer(std::unique_ptr<engine::OrderedRead> ordered, std::vector<std::uint64_t> counts);
   std::unique_ptr<State> state_;
 };
 
@@ -101,6 +109,8 @@ class File {
   struct State;
   FileTransfer start(bool writes, std::span<const FileRange> ranges,
                      const TransferOptions& options) const;
+  FileTransfer read_ordered(std::span<const FileRange> ranges,
+                            const TransferOptions& options) const;
   std::shared_ptr<State> state_;
 };
 

@@ -15,5 +15,6 @@
 #include "headrace/report.hpp"
 #include "headrace/save.hpp"
 #include "headrace/stats.hpp"
+#include "headrace/table.hpp"
 #include "headrace/tensor.hpp"
 #include "headrace/version.hpp"

@@ -5,6 +5,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "allocator.hpp"
+#include "dataset/shard_list.hpp"
+#include "engine/runtime.hpp"
 #include "headrace/dataset.hpp"
 #include "interpreter.hpp"
 #include "module.hpp"
@@ -27,6 +29,9 @@ void bind_options(nb::module_& module) {
       .def_rw("largest_batch", &DatasetOptions::largest_batch)
       .def_rw("shuffle_block_bytes", &DatasetOptions::shuffle_block_bytes)
       .def_rw("shuffle_window_bytes", &DatasetOptions::shuffle_window_bytes)
+      .def_rw("weights", &DatasetOptions::weights)
+      .def_rw("documents", &DatasetOptions::documents)
+      .def_rw("end_token", &DatasetOptions::end_token)
       .def_rw("memory_budget", &DatasetOptions::memory_budget)
       .def(
           "cut",
@@ -62,6 +67,15 @@ void open(Dataset* self, const std::vector<nb::bytes>& paths, std::uint64_t batc
 void bind_dataset(nb::module_& module) {
   bind_options(module);
   module.def("matches_glob", matches_glob);
+  module.def("list_shards", [](const std::vector<nb::bytes>& paths, const LoadOptions& request) {
+    const Source source = source_from(paths);
+    const Engine engine = engine::engine_or_shared(request.engine);
+    const dataset::ShardList list = without_gil(
+        [&] { return dataset::list_shards(source, true, Runtime::of(engine).storage()); });
+    nb::list files;
+    for (const storage::Location& file : list.files) files.append(bytes_from(file.text()));
+    return files;
+  });
   nb::class_<Dataset>(module, "Dataset")
       .def("__init__", open)
       .def("names",
@@ -76,7 +90,9 @@ void bind_dataset(nb::module_& module) {
              nb::list batch;
              for (const Tensor& tensor :
                   without_gil([&] { return self.next(from_address<void>(stream)); })) {
-               batch.append(to_python(tensor));
+               batch.append(tensor.shape.empty()  // only max_seqlen is a scalar
+                                ? nb::int_(*reinterpret_cast<std::int64_t*>(tensor.memory.data))
+                                : to_python(tensor));
              }
              return batch;
            })

@@ -5,65 +5,12 @@
 
 #include "buffers.hpp"
 #include "headrace/headrace.hpp"
-#include "interpreter.hpp"
+#include "held_transfer.hpp"
 #include "module.hpp"
 #include "values.hpp"
 
 namespace headrace::python {
 namespace {
-
-// A FileTransfer for Python. Once the outcome is known it keeps only that, and releases the buffers
-// and the file. The GIL guards it. The engine's threads never need the GIL, so the destructor may
-// wait for them with the GIL held.
-class HeldTransfer {
- public:
-  HeldTransfer(nb::object buffers, FileTransfer transfer)
-      : counts_(transfer.counts()),
-        running_(std::make_shared<Running>(Running{std::move(buffers), std::move(transfer)})) {}
-
-  const std::vector<std::uint64_t>& counts() const { return counts_; }
-  bool done() const { return !running_ || running_->transfer.done(); }
-
-  bool has_succeeded() {
-    if (running_ && done()) store_outcome([&] { return running_->transfer.result(); });
-    return !running_ && !error_;
-  }
-
-  void wait() {
-    if (const auto running = running_) {
-      store_outcome([&] { return without_gil([&] { return running->transfer.result(); }); });
-    }
-    if (error_) std::rethrow_exception(error_);
-  }
-
-  Report report() const { return report_; }
-
-  void cancel() {
-    if (const auto running = running_) without_gil([&] { running->transfer.cancel(); });
-    has_succeeded();
-  }
-
- private:
-  struct Running {
-    nb::object buffers;
-    FileTransfer transfer;
-  };
-
-  template <class Wait>
-  void store_outcome(Wait wait) {
-    try {
-      report_ = wait();
-    } catch (const Error&) {
-      error_ = std::current_exception();
-    }
-    running_.reset();
-  }
-
-  std::vector<std::uint64_t> counts_;
-  std::shared_ptr<Running> running_;
-  Report report_;
-  std::exception_ptr error_;
-};
 
 struct HeldRegistration {
   nb::object buffer;
@@ -71,10 +18,12 @@ struct HeldRegistration {
 };
 
 HeldTransfer start(const File& file, bool writes, const nb::list& pairs, nb::handle memory_of,
-                   std::optional<std::uintptr_t> stream, std::optional<std::string_view> require) {
+                   std::optional<std::uintptr_t> stream, std::optional<std::string_view> require,
+                   bool ordered) {
   const RunningJob running;  // finding the memory runs Python code
   const Ranges ranges(pairs, memory_of, !writes);
   TransferOptions options{from_address<void>(stream ? *stream : ranges.current_stream())};
+  options.ordered = ordered;
   if (require) options.require = parse_route(*require);
   return {ranges.owners(), without_gil([&] {
             return writes ? file.writev(ranges.all(), options) : file.readv(ranges.all(), options);
@@ -110,7 +59,7 @@ void bind_file(nb::module_& module) {
       .def("size", &File::size)
       .def("sync", &File::sync, releases_gil)
       .def("start", start, "writes"_a, "pairs"_a, "memory_of"_a, "stream"_a.none(),
-           "require"_a.none())
+           "require"_a.none(), "ordered"_a)
       .def("register", [](const File& self, const nb::tuple& memory) {
         const Region region = region_from(memory);
         return HeldRegistration{memory, without_gil([&] { return self.register_buffer(region); })};

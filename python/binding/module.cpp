@@ -88,6 +88,7 @@ void bind(nb::module_& module) {
   bind_model(module);
   bind_dataset(module);
   bind_file(module);
+  bind_table(module);
   bind_save(module);
   bind_hooks(module);
   bind_methods(module);

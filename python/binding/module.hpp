@@ -16,6 +16,8 @@ void bind_model(nb::module_& module);
 void bind_dataset(nb::module_& module);
 /// Binds File, Transfer, and the functions that find a buffer's memory.
 void bind_file(nb::module_& module);
+/// Must follow `bind_file`.
+void bind_table(nb::module_& module);
 /// Binds saves, Checkpoints, and what headrace.dcp needs.
 void bind_save(nb::module_& module);
 void bind_checkpoints(nb::module_& module);

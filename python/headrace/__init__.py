@@ -33,11 +33,13 @@ from ._load import Tensors, load
 from ._load_into import load_into
 from ._module.emptied import watch_to_empty as _watch_to_empty
 from ._pending import Save
+from ._prepare import prepare
 from ._report import Report
 from ._safe_open import safe_open
 from ._save import save, save_async
 from ._state.kinds import PerRank
 from ._stats import Stats, stats
+from ._table import Table
 
 __all__ = [
     "ArgumentError",
@@ -63,6 +65,7 @@ __all__ = [
     "Save",
     "Stats",
     "StorageError",
+    "Table",
     "TensorSpec",
     "Tensors",
     "Verdict",
@@ -73,6 +76,7 @@ __all__ = [
     "load",
     "load_into",
     "open",
+    "prepare",
     "safe_open",
     "save",
     "save_async",

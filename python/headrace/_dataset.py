@@ -1,18 +1,25 @@
 import dataclasses
+import functools
+import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from . import _frameworks, _native
-from ._arguments import FrameworkName, Route, Source, Verify, count_of, make_request, size_of
+from ._arguments import FrameworkName, Path, Route, Source, Verify, count_of, make_request, size_of
 from ._dataset_arguments import (
     batch_range,
     flag_of,
     set_conversions,
     set_cut,
+    set_documents,
+    set_shuffle,
     shard_paths,
     state_of,
+    weights_of,
 )
+from ._dataset_loaders import share_state_with_loader
 from ._dataset_processes import ProcessTracker
+from ._dataset_trainer import adapt_trainer
 from ._engine import Engine
 from ._errors import ArgumentError
 from ._frameworks.base import stream_handle
@@ -51,13 +58,15 @@ class Dataset:
 
     Each `for` loop is one pass over the current epoch, and one that finishes advances the epoch.
     A batch is a tensor, or for safetensors shards a dict of tensors. It is filled by the next work
-    on the stream. Other threads may ask for the state or the report meanwhile.
+    on the stream. Other threads may ask for the state or the report meanwhile. A dataset can be
+    pickled, and can be given to Lightning, to transformers' Trainer, or to a DataLoader.
 
     Args:
-        shards: A file, a folder, a glob, or a list of those; each may be a URL.
+        shards: A file, a folder, a glob, or a list of those; each may be a URL. A dict of
+            them to weights mixes them in those proportions.
         batch_size: A number, or (min, max) for batches of as many records as are ready.
         device: As for `load`. The same holds for `framework`, `verify`, `require` and `engine`.
-        shuffle: Fills each window with blocks from all over the shards, and mixes its records.
+        shuffle: "full" is a true permutation. True may read a few neighbouring records together.
         seed: Determines the shuffle, together with the epoch. It must be equal on every rank.
         rank: This and `world_size` default to those of PyTorch's or JAX's group when a loop
             starts, or else to RANK and WORLD_SIZE in the environment.
@@ -72,8 +81,10 @@ class Dataset:
         header: The bytes to skip in each raw file.
         overlap: How much of its first dimension a record shares with the next.
         drop_partial: Leaves out what follows a file's last whole record.
+        documents: Adds `cu_seqlens` and `max_seqlen` to each batch of tokens. For shards that do
+            not say where documents begin, it is the token that ends each.
         shuffle_block_bytes: The size of a block, whose neighbouring records are read together.
-            None means a 1,200th of a window, up to 320 KB, or what a loaded state used.
+            None means what docs/datasets.md says, or what a loaded state used.
         shuffle_window_bytes: The size of a window, whose blocks' records are permuted together.
             None means 256 MiB, or what a loaded state used.
         memory_budget: The most bytes on the device for records that are read ahead.
@@ -84,12 +95,12 @@ class Dataset:
 
     def __init__(
         self,
-        shards: Source,
+        shards: Source | Mapping[Path, float],
         batch_size: int | tuple[int, int],
         *,
         device: object = None,
         framework: FrameworkName = "pt",
-        shuffle: bool = False,
+        shuffle: bool | Literal["full"] = False,
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
@@ -103,6 +114,7 @@ class Dataset:
         header: int = 0,
         overlap: int = 0,
         drop_partial: bool = False,
+        documents: bool | int = False,
         shuffle_block_bytes: int | str | None = None,
         shuffle_window_bytes: int | str | None = None,
         memory_budget: int | str | None = None,
@@ -111,19 +123,20 @@ class Dataset:
         stream: object = None,
         engine: Engine | None = None,
     ) -> None:
+        arguments = locals().copy()
         options = _native.DatasetOptions()
+        paths = shard_paths(shards)
+        if isinstance(shards, Mapping):
+            options.weights = weights_of(shards)
         min_batch, options.largest_batch = batch_range(batch_size)
-        options.shuffle = flag_of(shuffle, "shuffle")
+        set_shuffle(options, shuffle, shuffle_block_bytes, shuffle_window_bytes)
+        set_documents(options, documents)
         options.drop_last = flag_of(drop_last, "drop_last")
         options.seed = count_of(seed, "seed")
         if rank is not None:
             options.rank = count_of(rank, "rank")
         if world_size is not None:
             options.world_size = count_of(world_size, "world_size")
-        if shuffle_block_bytes is not None:
-            options.shuffle_block_bytes = size_of(shuffle_block_bytes, "shuffle_block_bytes")
-        if shuffle_window_bytes is not None:
-            options.shuffle_window_bytes = size_of(shuffle_window_bytes, "shuffle_window_bytes")
         if memory_budget is not None:
             options.memory_budget = size_of(memory_budget, "memory_budget")
         set_cut(options, record_shape, stored_dtype, header, overlap, drop_partial)
@@ -133,21 +146,34 @@ class Dataset:
         request = make_request(verify=verify, require=require, engine=engine)
         self._adapter = _frameworks.named(framework)(device)
         self._adapter.prepare(request, None)
-        self._native = _native.Dataset(shard_paths(shards), min_batch, options, request)
+        self._native = _native.Dataset(paths, min_batch, options, request)
         self._processes = ProcessTracker(self._native, options.world_size)
         self._names = self._native.names()
         self._stream = stream
-        self._has_length = options.largest_batch == min_batch
+        self._batch_size = min_batch if options.largest_batch == min_batch else None
+        del arguments["self"], arguments["stream"]
+        arguments["shards"] = shards if isinstance(shards, Mapping) else paths
+        self._arguments = arguments
+        _fit_frameworks()
         self._processes.check_caller()
         self._processes.update()
         warn_about(self.report)
 
     def __len__(self) -> int:
         """The number of batches in an epoch, which is equal on every rank."""
-        if not self._has_length:
+        _fit_frameworks()  # a trainer that was imported later asks for the length first
+        share_state_with_loader(self, sys._getframe(1))
+        if self._batch_size is None:
             raise TypeError("with a range of batch sizes, the number of batches is not known")
         self._processes.update()
         return self._native.batches()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy opens the shards again, and has this dataset's position but not its stream."""
+        return functools.partial(Dataset, **self._arguments), (), self._processes.to_pickle()
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._processes.unpickle(*state)
 
     def __bool__(self) -> bool:
         self._processes.update()
@@ -171,7 +197,9 @@ class Dataset:
                 if not batch:
                     return
                 if not adapter.allocates:
-                    batch = list(map(adapter.adopt, batch))
+                    batch = [
+                        each if isinstance(each, int) else adapter.adopt(each) for each in batch
+                    ]
                 yield batch[0] if is_array else dict(zip(self._names, batch, strict=True))
         finally:
             if processes.running is own:
@@ -199,12 +227,29 @@ class Dataset:
         return self._processes.state()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Makes the next pass resume from `state`. Raises if the order or the records differ."""
+        """Makes the next pass resume from `state`. It may be of any world size. Raises if the
+        records or their order differ otherwise."""
         self._processes.update()
         self._native.load_state_dict(state_of(state))
         self._processes.note_choice(keeps_epoch=False)
+
+    def _skip_batches(self, count: int) -> None:
+        """Makes the next pass start after that many batches of the epoch."""
+        if self._batch_size is None:
+            raise ArgumentError("with a range of batch sizes, a count of batches is no position")
+        state = self.state_dict()
+        share = state["records"] // state["world_size"]
+        self.load_state_dict(state | {"position": min(share, count * self._batch_size)})
 
     @property
     def report(self) -> DatasetReport:
         """The report of the running pass, or else of the latest one."""
         return DatasetReport(**self._native.report().fields())
+
+
+def _fit_frameworks() -> None:
+    """Makes the frameworks that have been imported take a Dataset for what it is."""
+    if iterable := getattr(sys.modules.get("torch.utils.data"), "IterableDataset", None):
+        iterable.register(Dataset)
+    if hasattr(trainer := sys.modules.get("transformers.trainer"), "Trainer"):
+        adapt_trainer(trainer, Dataset)

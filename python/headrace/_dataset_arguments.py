@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from . import _native
-from ._arguments import Source, count_of, paths_of, text_of
+from ._arguments import Path, Source, count_of, paths_of, size_of, text_of
 from ._errors import ArgumentError
 from ._frameworks.dtypes import stored_name
 
@@ -19,14 +19,46 @@ def batch_range(batch_size: Any) -> tuple[int, int]:
     return count_of(batch_size[0], "batch_size"), count_of(batch_size[1], "batch_size")
 
 
-def shard_paths(shards: Source) -> list[bytes]:
-    if isinstance(shards, Mapping):
-        raise ArgumentError(
-            "shards must be a path or a list of paths, not a dict; sources cannot be given weights"
-        )
+def shard_paths(shards: Source | Mapping[Path, float]) -> list[bytes]:
     paths = paths_of(shards)
     # A set's order differs between processes, and all ranks must number the records alike.
     return sorted(paths) if isinstance(shards, Set) else paths
+
+
+def weights_of(shards: Mapping[Path, float]) -> list[float]:
+    if not all(_is_number(weight, numbers.Real) for weight in shards.values()):
+        raise ArgumentError(f"each source's weight must be a number; they are {[*shards.values()]}")
+    return [float(weight) for weight in shards.values()]
+
+
+def shape_of(shape: int | Iterable[int], what: str) -> list[int]:
+    if isinstance(shape, str | bytes | Mapping | Set):
+        raise ArgumentError(f"{what} must be a number or a tuple, not {shape!r}")
+    sizes = shape if isinstance(shape, Iterable) else [shape]
+    return [count_of(size, f"each size of {what}") for size in sizes]
+
+
+def set_shuffle(
+    options: _native.DatasetOptions, shuffle: object, block: object, window: object
+) -> None:
+    if isinstance(shuffle, str):
+        if shuffle != "full":
+            raise ArgumentError(f"shuffle must be True, False or 'full', not {shuffle!r}")
+        if block is not None or window is not None:
+            raise ArgumentError("shuffle='full' has no blocks or windows, so give no size of them")
+        shuffle, block = True, 1
+    options.shuffle = flag_of(shuffle, "shuffle")
+    if block is not None:
+        options.shuffle_block_bytes = size_of(block, "shuffle_block_bytes")
+    if window is not None:
+        options.shuffle_window_bytes = size_of(window, "shuffle_window_bytes")
+
+
+def set_documents(options: _native.DatasetOptions, documents: object) -> None:
+    if _is_number(documents, numbers.Integral):
+        options.documents, options.end_token = True, count_of(documents, "the token of documents")
+    else:
+        options.documents = flag_of(documents, "documents")
 
 
 def flag_of(value: Any, what: str) -> bool:
@@ -47,17 +79,14 @@ def set_cut(
 ) -> None:
     header, overlap = count_of(header, "header"), count_of(overlap, "overlap")
     drop_partial = flag_of(drop_partial, "drop_partial")
-    if isinstance(record_shape, str | bytes | Mapping | Set):
-        raise ArgumentError(f"record_shape must be a number or a tuple, not {record_shape!r}")
     if record_shape is None:
         if stored_dtype is not None or header or overlap or drop_partial:
             raise ArgumentError(
                 "stored_dtype, header, overlap and drop_partial need a record_shape"
             )
         return
-    sizes = record_shape if isinstance(record_shape, Iterable) else [record_shape]
     options.cut(
-        [count_of(size, "each size of record_shape") for size in sizes],
+        shape_of(record_shape, "record_shape"),
         _dtype_name(stored_dtype),
         header,
         overlap,

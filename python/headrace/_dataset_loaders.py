@@ -5,14 +5,17 @@ module finds their objects on the call stack, and reads their progress from them
 """
 
 import collections
+import contextlib
+import fcntl
 import marshal
 import mmap
-import multiprocessing
+import multiprocessing.reduction
+import os
 import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -73,6 +76,16 @@ def is_called_by_loader() -> bool:
     )
 
 
+def share_state_with_loader(dataset: Any, caller: FrameType) -> None:
+    """Lightning saves only a loader's state. It asks a DataLoader for its length beforehand, so if
+    that is the caller, the loader gets its dataset's methods."""
+    if not module_of(caller).startswith("torch.utils."):
+        return
+    loader = caller.f_locals.get("self")
+    if getattr(loader, "dataset", None) is dataset and not hasattr(loader, "state_dict"):
+        vars(loader).update(state_dict=dataset.state_dict, load_state_dict=dataset.load_state_dict)
+
+
 class Lookahead:
     """The batch that a calling Lightning trainer fetches early, if its loader has no length."""
 
@@ -95,7 +108,6 @@ class Loader:
     def __init__(self, iterator: Any) -> None:
         self.workers: int = iterator._num_workers
         self.max_tasks: int = iterator._prefetch_factor * self.workers
-        self.lock = multiprocessing.get_context("fork").RLock()
         self.loops = 0
         #: These are called before each loop that reuses persistent workers.
         self.on_restart: list[Callable[[], None]] = []
@@ -106,7 +118,7 @@ class Loader:
 
     @staticmethod
     def forking() -> "Loader | None":
-        """The loader that is starting a worker, if the caller is one."""
+        """The loader that is forking or spawning a worker, if the caller is one."""
         for frame in frames():
             iterator = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
             if "_index_queues" in getattr(iterator, "__dict__", ()):
@@ -153,32 +165,53 @@ class Channel:
     """
 
     def __init__(self, loader: Loader) -> None:
-        self.loader = loader
+        self.loader = loader  #: A spawned worker has none.
         self.followed: Progress | None = None
-        self._memory = mmap.mmap(-1, _SLOT_BYTES * (loader.workers + 1))
+        self._open(os.memfd_create("headrace-dataset"), loader.workers, loader.max_tasks)
+
+    def __getstate__(self) -> tuple[Any, int, int]:
+        descriptor = multiprocessing.reduction.DupFd(self._descriptor)
+        return descriptor, self.loader.workers, self.loader.max_tasks
+
+    def __setstate__(self, state: tuple[Any, int, int]) -> None:
+        self._open(state[0].detach(), *state[1:])
+
+    def _open(self, descriptor: int, workers: int, max_tasks: int) -> None:
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        os.ftruncate(descriptor, _SLOT_BYTES * (workers + 1))
+        self._descriptor, self._workers, self._memory = (
+            descriptor,
+            workers,
+            mmap.mmap(descriptor, 0),
+        )
         # Only a worker uses the rest.
         self._worker_loop: FrameType | None = None
         self._fetcher: object = None
         self._start = b""
-        self._history = collections.deque[tuple[int, bytes]](maxlen=loader.max_tasks + 2)
+        self._history = collections.deque[tuple[int, bytes]](maxlen=max_tasks + 2)
 
-    def _slot(self, number: int) -> memoryview:
-        return memoryview(self._memory)[number * _SLOT_BYTES : (number + 1) * _SLOT_BYTES]
+    @contextlib.contextmanager
+    def _slot(self, number: int) -> Iterator[memoryview]:
+        fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
+        try:
+            yield memoryview(self._memory)[number * _SLOT_BYTES : (number + 1) * _SLOT_BYTES]
+        finally:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
     def _write(self, slot: int, value: Any) -> None:
         content = marshal.dumps(value)
-        with self.loader.lock:
-            self._slot(slot)[: len(content)] = content
+        with self._slot(slot) as memory:
+            memory[: len(content)] = content
 
     def _read(self, slot: int) -> Any:
-        with self.loader.lock:
-            return marshal.loads(self._slot(slot)) if self._slot(slot)[0] else None
+        with self._slot(slot) as memory:
+            return marshal.loads(memory) if memory[0] else None
 
     def send_start(self, state: State) -> None:
-        self._write(self.loader.workers, state)
+        self._write(self._workers, state)
 
     def sent_start(self) -> State | None:
-        state: State | None = self._read(self.loader.workers)
+        state: State | None = self._read(self._workers)
         return state
 
     def enter_loop(self) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import multiprocessing.context
 import os
 import sys
 import weakref
@@ -109,8 +110,25 @@ class ProcessTracker:
         if epoch > self._dataset.state_dict()["epoch"]:
             self._dataset.set_epoch(epoch)
 
-    def start_pass(self) -> object:
-        """Returns the new pass's token."""
+    def to_pickle(self) -> tuple[Any, ...]:
+        """The arguments of `unpickle`. A spawned worker gets what a forked one inherits."""
+        loader = multiprocessing.context.get_spawning_popen() and Loader.forking()
+        if not loader:
+            return self.state(), self._got_state, None, None
+        self.prepare_fork(loader)
+        self._check_position()
+        self.rewind()
+        return self._dataset.state_dict(), True, self._group, self._to_parent
+
+    def unpickle(
+        self, state: State, got_state: bool, group: tuple[int, int] | None, parent: Channel | None
+    ) -> None:
+        if group:
+            self._dataset.set_group(*group)
+        self._dataset.load_state_dict(state)
+        self._got_state, self._to_parent = got_state, parent
+
+    def _check_position(self) -> None:
         # Lightning's count of steps does not give the position, which also depends on the wrapper
         # and on the number of workers that the earlier run had.
         if not self._got_state and lightning_lost_position():
@@ -120,6 +138,10 @@ class ProcessTracker:
                 "dataset) state_dict and load_state_dict methods that call the Dataset's. A "
                 "checkpoint that was saved before that change then restarts its epoch"
             )
+
+    def start_pass(self) -> object:
+        """Returns the new pass's token."""
+        self._check_position()
         channel = self._to_parent if _current_worker() else None
         self.rewind()
         if channel and channel.enter_loop():

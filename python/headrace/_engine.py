@@ -79,4 +79,9 @@ class Engine:
             options = Options()
         if not isinstance(options, Options):
             raise ArgumentError(f"options must be a headrace.Options, not {type(options).__name__}")
+        self._options = options
         self._native = _native.Engine(options._to_native())
+
+    def __reduce__(self) -> tuple[type["Engine"], tuple[Options]]:
+        """A copy is a new engine with the same options."""
+        return Engine, (self._options,)

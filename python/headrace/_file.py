@@ -70,7 +70,8 @@ class File:
 
     A buffer is any contiguous host or GPU memory that offers the buffer protocol, the CUDA array
     interface or DLPack. No byte moves before the work now queued on `stream` has ended; None means
-    the buffer's current one. `require` sends every byte by that route, or fails.
+    the buffer's current one. With `ordered`, work that is queued there after a read waits for its
+    bytes. `require` sends every byte by that route, or fails.
     """
 
     def __init__(self, native: _native.File) -> None:
@@ -88,10 +89,16 @@ class File:
         return self._native is None
 
     def read(
-        self, buffer: Any, offset: int = 0, *, stream: object = None, require: Route | None = None
+        self,
+        buffer: Any,
+        offset: int = 0,
+        *,
+        stream: object = None,
+        require: Route | None = None,
+        ordered: bool = False,
     ) -> FileTransfer:
         """Starts filling the buffer from that offset. It stops short at the end of the file."""
-        return self._start(False, [(buffer, offset)], stream, require)
+        return self._start(False, [(buffer, offset)], stream, require, ordered)
 
     def write(
         self, buffer: Any, offset: int = 0, *, stream: object = None, require: Route | None = None
@@ -104,9 +111,10 @@ class File:
         *,
         stream: object = None,
         require: Route | None = None,
+        ordered: bool = False,
     ) -> FileTransfer:
         """Reads pairs of a buffer and an offset, in any order. Nearby ones share a read."""
-        return self._start(False, _listed(ranges), stream, require)
+        return self._start(False, _listed(ranges), stream, require, ordered)
 
     def writev(
         self,
@@ -147,11 +155,16 @@ class File:
         return native
 
     def _start(
-        self, writes: bool, ranges: list[tuple[Any, int]], stream: object, require: Any
+        self,
+        writes: bool,
+        ranges: list[tuple[Any, int]],
+        stream: object,
+        require: Any,
+        ordered: bool = False,
     ) -> FileTransfer:
         handle = stream if stream is None else named_stream(stream)
         route = require if require is None else text_of(require, "require")
-        native = self._opened().start(writes, ranges, memory_of, handle, route)
+        native = self._opened().start(writes, ranges, memory_of, handle, route, bool(ordered))
         if not writes:
             _tell_autograd(ranges)
         return FileTransfer(native, self if self._outstanding.add(native) else None)

@@ -140,6 +140,9 @@ class DatasetOptions:
     shuffle_block_bytes: int | None
     shuffle_window_bytes: int | None
     memory_budget: int | None
+    weights: Sequence[float]
+    documents: bool
+    end_token: int | None
     def cut(
         self, shape: Sequence[int], dtype: str | None, header: int, overlap: int, drops: bool, /
     ) -> None: ...
@@ -198,8 +201,32 @@ class File:
         memory_of: Callable[[Any, bool], Memory],
         stream: int | None,
         require: str | None,
+        ordered: bool,
     ) -> Transfer: ...
     def register(self, memory: Memory, /) -> Registration: ...
+
+class Table:
+    def __init__(
+        self,
+        paths: Sequence[bytes],
+        name: str | None,
+        request: Request,
+        is_writable: bool,
+        raw: tuple[list[int], str, int] | None,
+        /,
+    ) -> None: ...
+    @staticmethod
+    def of_reader(reader: Reader, name: str, request: Request, /) -> Table: ...
+    def info(self) -> tuple[str, tuple[int, ...]]: ...
+    def allocate(self, index_shape: Sequence[int], /) -> tuple[Any, View]: ...
+    def move(self, writes: bool, index: View, rows: Sequence[View], stream: int, /) -> None: ...
+    def gather_ordered(
+        self, index: View, rows: Sequence[View], stream: int, owners: object, /
+    ) -> Transfer: ...
+    def sync(self) -> None: ...
+    def report(self) -> Report: ...
+
+def list_shards(paths: Sequence[bytes], request: Request, /) -> list[bytes]: ...
 
 class SaveRequest:
     metadata: dict[str, str]

@@ -1,3 +1,6 @@
+import functools
+import importlib
+import math
 import operator
 from typing import Any
 
@@ -18,6 +21,7 @@ from ._engine import Engine
 from ._errors import ArgumentError, BadIndexError
 from ._progress import Job
 from ._report import Report, report_from, warn_about
+from ._table import gather
 
 
 class safe_open:
@@ -47,6 +51,7 @@ class safe_open:
         adapter = _frameworks.named(framework)
         self._adapter = adapter(adapter.usual_device() if device is None else device)
         self._adapter.prepare(request, dtype)
+        self._request = request
         self._stream = stream
         self._paths = paths_of(filename)
         # Closing only drops this, so a read on another thread keeps the reader until it ends.
@@ -120,9 +125,23 @@ class LazyTensor:
         """The stored dtype's name in safetensors, such as "BF16"."""
         return self._dtype
 
+    @functools.cached_property
+    def _table(self) -> _native.Table:
+        return _native.Table.of_reader(self._reader, self._name, self._file._request)
+
     def __getitem__(self, index: Any) -> Any:
-        bounds, after = _split_index(index, self._name, self._shape)
-        tensor = self._file._read(self._reader, self._name, bounds)
+        first, *rest = index if isinstance(index, tuple) and index else (index,)
+        if _names_rows(first) and self._shape and _native.bit_width(self._dtype) >= 8:
+            tensor = gather(self._table, self._file._adapter, first, None, self._file._stream)
+            if not rest:
+                return tensor
+            # The rows' numbers take the index's place, so that it combines with the rest as before.
+            shape = tensor.shape[: tensor.ndim - len(self._shape) + 1]
+            tensor = tensor.reshape(math.prod(shape), *self._shape[1:])
+            after = (_numbered(shape, tensor), *rest)
+        else:
+            bounds, after = _split_index(index, self._name, self._shape)
+            tensor = self._file._read(self._reader, self._name, bounds)
         if isinstance(after, tuple) and not after:
             return tensor
         try:
@@ -131,11 +150,27 @@ class LazyTensor:
             raise BadIndexError(f"tensor {self._name!r}: {error}") from None
 
 
+def _names_rows(item: Any) -> bool:
+    """Whether an item of an index is a flat list or a tensor of integers, and so not a mask."""
+    if isinstance(item, list | range):
+        return bool(item) and all(_is_basic(each) and hasattr(each, "__index__") for each in item)
+    kind = str(getattr(item, "dtype", ""))
+    # PyTorch takes a tensor of bytes for a mask.
+    is_integer = "int" in kind and kind != "torch.uint8"
+    return is_integer and _frameworks.is_tensor(item) and item.ndim > 0
+
+
+def _numbered(shape: tuple[int, ...], like: Any) -> Any:
+    """0, 1, 2 and so on in that shape, as a tensor that can index `like`."""
+    library = importlib.import_module("torch" if hasattr(like, "is_cuda") else "numpy")
+    return library.arange(math.prod(shape)).reshape(shape)
+
+
 def _split_index(index: Any, name: str, shape: list[int]) -> tuple[list[Bounds], Any]:
     """Splits an index into the slices to read, and an index to apply afterwards or else ()."""
     items = list(index) if isinstance(index, tuple) else [index]
     if not all(map(_is_basic, items)):
-        return [], index  # lists and masks pick from the whole tensor
+        return [], index  # masks, and lists after the first item, pick from the whole tensor
 
     spare = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
     ellipses = [at for at, item in enumerate(items) if item is Ellipsis]

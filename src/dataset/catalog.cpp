@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "dataset/documents.hpp"
 #include "dataset/raw_file.hpp"
 #include "dataset/shard_list.hpp"
 #include "storage/backend.hpp"
@@ -46,6 +47,7 @@ ShardSummary summarize_shard(const storage::Location& location, const DatasetOpt
   const RecordFile file(runtime.open(location), options, [&](const format::FileProbe& raw) {
     return layout = find_raw_layout(raw, location, options, runtime.storage());
   });
+  if (options.documents) document_finder(file, layout, options, runtime.storage());
   const auto& tensors = file.tensors();
   return {file.store().traits(),
           records_of(file),
@@ -75,14 +77,21 @@ void check_same_fields(const ShardSummary& shard, const ShardSummary& first) {
        described(other, first.stored));
 }
 
+[[noreturn]] void fail_changed(const storage::Store& store) {
+  throw Error(ErrorKind::storage,
+              fmt::format("{}: was changed after the dataset was made; make that again",
+                          store.traits().name),
+              ErrorCause::changed);
+}
+
 }  // namespace
 
 Catalog::Catalog(const Source& source, const DatasetOptions& options, const Runtime& runtime)
     : options_(options), runtime_(runtime), bounds_{0} {
   const CancelScope scope(options.poll);
   if (options.cut) check_cut(*options.cut);
-  const std::vector<storage::Location> files =
-      list_shards(source, options.cut.has_value(), runtime.storage());
+  const ShardList list = list_shards(source, options.cut.has_value(), runtime.storage());
+  const std::vector<storage::Location>& files = list.files;
   std::vector<ShardSummary> summaries(files.size());
   storage::for_each_file(files[0].is_remote(), files.size(), [&](std::size_t i) {
     check_cancelled();
@@ -107,6 +116,10 @@ Catalog::Catalog(const Source& source, const DatasetOptions& options, const Runt
     is_checked_ = is_checked_ && shard.is_checked;
     if (!stale_reason_) stale_reason_ = shard.stale_reason;
   }
+  for (std::size_t i = 0; const std::size_t end : list.source_ends) {
+    source_bounds_.push_back(source_bounds_.back());
+    for (; i < end; ++i) source_bounds_.back() += summaries[i].records;
+  }
   sizes_checksum_ = crc32c(std::as_bytes(std::span(bounds_)));
   contents_checksum_ = crc32c(std::as_bytes(std::span(samples)));
   stored_ = first.stored;
@@ -120,26 +133,25 @@ void Catalog::describe(engine::ReportBuilder& report_builder) const {
   if (stale_reason_) report_builder.fallback(*stale_reason_);
 }
 
-Catalog::ShardRange Catalog::locate(std::uint64_t record) const {
-  const auto end = std::ranges::upper_bound(bounds_, record);
-  return {static_cast<std::size_t>(end - bounds_.begin() - 1), record - end[-1], *end - record};
+std::unique_ptr<storage::Store> Catalog::open_store(std::size_t shard) const {
+  const ShardEntry& listed = shards_[shard];
+  auto store = runtime_.open(listed.location);
+  if (store->traits().version != listed.version || store->traits().size != listed.size)
+    fail_changed(*store);
+  return store;
 }
 
 std::unique_ptr<RecordFile> Catalog::open(std::size_t shard) const {
   const ShardEntry& listed = shards_[shard];
-  auto store = runtime_.open(listed.location);
-  const storage::StoreTraits now = store->traits();
-  if (now.version == listed.version && now.size == listed.size) {
-    auto file = std::make_unique<RecordFile>(
-        std::move(store), options_, [&](const format::FileProbe&) { return listed.layout; });
-    if (file->records() == bounds_[shard + 1] - bounds_[shard] &&
-        std::ranges::equal(records_of(*file), stored_, is_same)) {
-      return file;
-    }
-  }
-  throw Error(ErrorKind::storage,
-              fmt::format("{}: was changed after the dataset was made; make that again", now.name),
-              ErrorCause::changed);
+  auto file = std::make_unique<RecordFile>(open_store(shard), options_,
+                                           [&](const format::FileProbe&) { return listed.layout; });
+  if (file->records() != bounds_[shard + 1] - bounds_[shard] ||
+      !std::ranges::equal(records_of(*file), stored_, is_same))
+    fail_changed(file->store());
+  file->remember_checks(listed.verified);
+  if (options_.documents)
+    file->find_documents = document_finder(*file, listed.layout, options_, runtime_.storage());
+  return file;
 }
 
 }  // namespace headrace::dataset

@@ -1,6 +1,7 @@
 // The list of a dataset's shards, and where each record is in them.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -27,6 +28,8 @@ class Catalog {
 
   const std::vector<Field>& fields() const { return fields_; }
   std::uint64_t records() const { return bounds_.back(); }
+  /// The first record of each of the source's paths, and then `records()`.
+  const std::vector<std::uint64_t>& source_bounds() const { return source_bounds_; }
   /// The stored size of one record. Never 0.
   std::uint64_t record_bytes() const { return record_bytes_; }
   std::uint64_t file_bytes() const { return file_bytes_; }
@@ -42,8 +45,12 @@ class Catalog {
   void describe(engine::ReportBuilder& report_builder) const;
 
   /// The records from `record` to the end of its shard.
-  ShardRange locate(std::uint64_t record) const;
-  /// Reopens a shard. Throws if it has changed since the catalog was made.
+  ShardRange locate(std::uint64_t record) const {
+    const auto end = std::ranges::upper_bound(bounds_, record);
+    return {static_cast<std::size_t>(end - bounds_.begin() - 1), record - end[-1], *end - record};
+  }
+  /// These reopen a shard, and throw if it has changed since the catalog was made.
+  std::unique_ptr<storage::Store> open_store(std::size_t shard) const;
   std::unique_ptr<RecordFile> open(std::size_t shard) const;
 
  private:
@@ -52,12 +59,15 @@ class Catalog {
     std::string version;
     std::uint64_t size = 0;
     format::RawLayout layout;  // used only if the file is raw
+    // For each column. Only the thread that opens the shard changes the list.
+    mutable std::vector<std::unique_ptr<table::VerifiedBlocks>> verified;
   };
 
   const DatasetOptions& options_;
   const Runtime& runtime_;
   std::vector<ShardEntry> shards_;     // none is empty, unless it is the only one
   std::vector<std::uint64_t> bounds_;  // shard i has records bounds_[i] to bounds_[i + 1]
+  std::vector<std::uint64_t> source_bounds_{0};
   std::vector<TensorInfo> stored_;
   std::vector<Field> fields_;
   std::uint64_t record_bytes_ = 0;

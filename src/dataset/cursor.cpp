@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "util/crc32c.hpp"
 #include "util/error.hpp"
 #include "util/text.hpp"
 
 namespace headrace::dataset {
 namespace {
 
-constexpr std::uint64_t state_version = 2;
+constexpr std::uint64_t state_version = 3;
 
 // The rank and world size from the environment. A launcher that sets only WORLD_SIZE, as Lightning
 // does, creates a process group before the first pass, which then calls `set_group`.
@@ -55,6 +56,54 @@ std::string span_key(std::string_view name, std::size_t number) {
   return number == 0 ? std::string(name) : fmt::format("{}_{}", name, number);
 }
 
+// The start of the keys of a state that describe one Resize.
+std::string resize_prefix(std::size_t number) { return fmt::format("resize_{}_", number + 1); }
+
+void add_spans(DatasetState& state, const std::string& prefix, const Spans& spans) {
+  for (std::size_t i = 0; i < spans.size(); ++i) {
+    state.insert({{span_key(prefix + "epoch", i), spans[i].epoch},
+                  {span_key(prefix + "position", i), spans[i].first},
+                  {span_key(prefix + "end", i), spans[i].end}});
+  }
+}
+
+// The spans that have an end. A state that was saved without workers has none.
+Spans listed_spans(const DatasetState& state, const std::string& prefix) {
+  Spans spans;
+  for (std::size_t i = 0; state.contains(span_key(prefix + "end", i)); ++i) {
+    spans.push_back({entry_of(state, span_key(prefix + "epoch", i)),
+                     entry_of(state, span_key(prefix + "position", i)),
+                     state.at(span_key(prefix + "end", i))});
+  }
+  return spans;
+}
+
+void check_span(const Span& span, std::uint64_t share_size) {
+  if (span.first > span.end || span.end > share_size)
+    fail(ErrorKind::argument, "the state's position {} is past the end of an epoch", span.first);
+}
+
+void add_sizes(DatasetState& state, const std::string& prefix, const OrderConfig& config) {
+  state.insert({{prefix + "world_size", config.world_size},
+                {prefix + "shuffle", static_cast<std::uint64_t>(config.shuffle)},
+                {prefix + "block_records", config.block},
+                {prefix + "window_records", Order(config, 0).windows().window}});
+}
+
+// `config` with the values that `add_sizes` has saved. Whether it shuffles stays as it is.
+OrderConfig with_sizes(OrderConfig config, const DatasetState& state, const std::string& prefix) {
+  const auto count = [&](const char* key) {
+    return std::max<std::uint64_t>(1, entry_of(state, prefix + key));
+  };
+  config.world_size = count("world_size");
+  if (config.shuffle == Shuffle::none) return config;
+  const bool is_random = count("shuffle") == static_cast<unsigned>(Shuffle::random_blocks);
+  config.shuffle = is_random ? Shuffle::random_blocks : Shuffle::stratified;
+  config.block = count("block_records");
+  config.window = count("window_records");
+  return config;
+}
+
 [[noreturn]] void fail_other_order(std::string_view differences) {
   fail(ErrorKind::mismatch,
        "the state is of another order of records: {}give the same shards and arguments, or begin "
@@ -67,14 +116,12 @@ std::string span_key(std::string_view name, std::size_t number) {
 Cursor::Cursor(const DatasetConfig& config)
     : config_(&config),
       group_(needs_group(config.options) ? launcher_group() : GroupMember()),
-      shuffle_(config.options.shuffle ? Shuffle::stratified : Shuffle::none),
-      default_block_(records_in(default_block_bytes, config.catalog)),
-      default_window_(records_in(window_bytes_for(config.options), config.catalog)) {
+      world_size_(config.options.world_size.value_or(group_.count)) {
   check_world();
 }
 
 void Cursor::check_world() const {
-  if (config_->largest_batch > config_->batch && world_size() > 1) {
+  if (config_->largest_batch > config_->batch && world_size_ > 1) {
     fail(ErrorKind::argument,
          "a range of batch sizes needs world_size 1, as ranks would get different numbers of "
          "batches");
@@ -83,7 +130,7 @@ void Cursor::check_world() const {
 }
 
 std::uint64_t Cursor::rank() const {
-  const std::uint64_t size = world_size();
+  const std::uint64_t size = world_size_;
   const auto given = config_->options.rank;
   if (given) check_rank(*given, size);
   if (given || size == 1) return given.value_or(0);
@@ -95,42 +142,95 @@ std::uint64_t Cursor::rank() const {
 OrderConfig Cursor::order_config(std::uint64_t rank) const {
   const DatasetOptions& options = config_->options;
   const Catalog& catalog = config_->catalog;
-  OrderConfig config{catalog.records(), rank, world_size(), shuffle_};
-  if (shuffle_ == Shuffle::none) return config;
+  OrderConfig config{config_->records, rank, world_size_};
+  if (!options.shuffle) return config;
+  config.shuffle = saved_ ? saved_->shuffle : Shuffle::stratified;
   config.seed = options.seed;
-  config.window = options.shuffle_window_bytes ? records_in(*options.shuffle_window_bytes, catalog)
-                                               : default_window_;
-  config.block = options.shuffle_block_bytes ? records_in(*options.shuffle_block_bytes, catalog)
-                                             : default_block_;
-  config.block = shortened_block(config, options.shuffle_block_bytes.has_value());
+  const bool keeps_window = saved_ && !options.shuffle_window_bytes;
+  config.window =
+      keeps_window
+          ? saved_->window
+          : records_in(options.shuffle_window_bytes.value_or(window_bytes_for(options)), catalog);
+  config.block = saved_ && !options.shuffle_block_bytes
+                     ? saved_->block
+                     : block_records(config, catalog.record_bytes(), catalog.is_remote(),
+                                     options.shuffle_block_bytes);
+  // Single records come in a random order already.
+  if (config.block == 1 && !saved_ && !options.shuffle_window_bytes) config.window = 1;
   return config;
 }
 
-// The position at which the rank's last batch ends, if its first batch begins at `first`.
-std::uint64_t Cursor::end_of_share(std::uint64_t first) const {
-  const std::uint64_t size = config_->catalog.records() / world_size();
+Order Cursor::order_of(OrderConfig config, std::uint64_t epoch,
+                       std::span<const Resize> resizes) const {
+  if (resizes.empty() || resizes.back().spans.back().epoch != epoch) {
+    const auto& sources = config_->mixture;
+    return {config, epoch,
+            sources.empty() ? nullptr : std::make_shared<Mixture>(sources, config, epoch)};
+  }
+  const auto& [earlier, spans] = resizes.back();
+  std::vector<Remainder::Part> parts;
+  for (std::size_t i = 0; i < spans.size(); ++i) {
+    const bool is_known = i > 0 && spans[i].epoch == spans[i - 1].epoch;
+    parts.push_back({is_known
+                         ? parts.back().order
+                         : order_of(earlier, spans[i].epoch, resizes.first(resizes.size() - 1)),
+                     spans[i].first, spans[i].end});
+    check_span(spans[i], parts.back().order.size());
+  }
+  auto remainder = std::make_shared<Remainder>(std::move(parts));
+  config.window = Order(config, 0).windows().window;  // as a state has it
+  config.records = remainder->size();
+  if (config.shuffle != Shuffle::none) config.shuffle = Shuffle::random_blocks;
+  return {config, epoch, std::move(remainder)};
+}
+
+std::uint64_t Cursor::share_size(std::uint64_t epoch) const {
+  return order_of(order_config(), epoch, resizes_).size();
+}
+
+// The position at which the last batch of a share ends, if the first batch begins at `first`.
+std::uint64_t Cursor::end_of_share(std::uint64_t size, std::uint64_t first) const {
   const bool is_cut = config_->options.drop_last && config_->largest_batch == config_->batch;
-  return size - (is_cut ? (size - first) % config_->batch : 0);
+  return size - (is_cut && first < size ? (size - first) % config_->batch : 0);
 }
 
 std::uint64_t Cursor::batches() const {
-  return align_up(end_of_share(0), config_->batch) / config_->batch;
+  return align_up(end_of_share(config_->records / world_size_, 0), config_->batch) / config_->batch;
 }
 
 // What remains to be delivered from `state` on. Throws if a span is not within the rank's share.
 Spans Cursor::spans_in(const DatasetState& state) const {
-  const std::uint64_t size = config_->catalog.records() / world_size();
-  Spans spans;
-  for (std::size_t i = 0; i == 0 || state.contains(span_key("end", i)); ++i) {
-    const std::uint64_t first = entry_of(state, span_key("position", i));
-    const std::uint64_t end = state.contains(span_key("end", i))
-                                  ? state.at(span_key("end", i))
-                                  : end_of_share(std::min(first, size));
-    if (first > end || end > size)
-      fail(ErrorKind::argument, "the state's position {} is past the end of an epoch", first);
-    spans.push_back({entry_of(state, span_key("epoch", i)), first, end});
+  Spans spans = listed_spans(state, "");
+  if (spans.empty()) {
+    const std::uint64_t epoch = entry_of(state, "epoch");
+    const std::uint64_t first = entry_of(state, "position");
+    spans.push_back({epoch, first, end_of_share(share_size(epoch), first)});
   }
+  for (const Span& span : spans) check_span(span, share_size(span.epoch));
   return spans;
+}
+
+std::vector<Resize> Cursor::resizes_in(const DatasetState& state) const {
+  std::vector<Resize> resizes;
+  for (std::string prefix; state.contains((prefix = resize_prefix(resizes.size())) + "end");)
+    resizes.push_back({with_sizes(order_config(), state, prefix), listed_spans(state, prefix)});
+  return resizes;
+}
+
+// Gives what remains of the epoch to another number of ranks.
+void Cursor::resize(std::uint64_t world_size) {
+  if (world_size == world_size_) return;
+  if (position_ > 0 || rest_ != Rest::epoch) {
+    Spans spans{{epoch_, position_, rest_ == Rest::epoch ? share_size(epoch_) : end_}};
+    spans.insert(spans.end(), later_.begin(), later_.end());
+    epoch_ = spans.back().epoch;
+    resizes_.push_back({order_config(), std::move(spans)});
+    position_ = 0;
+    rest_ = Rest::epoch;
+    later_.clear();
+  }
+  world_size_ = world_size;
+  saved_.reset();
 }
 
 // Narrows the spans to one worker's consecutive batches. The first workers get the leftover
@@ -167,17 +267,18 @@ void Cursor::set_spans(Spans spans) {
   position_ = spans[0].first;
   end_ = spans[0].end;
   later_.assign(spans.begin() + 1, spans.end());
+  if (!resizes_.empty() && resizes_.back().spans.back().epoch < epoch_) resizes_.clear();
 }
 
 EpochPlan Cursor::plan_epoch() {
   const OrderConfig config = order_config(rank());
   rewind();
-  if (rest_ == Rest::epoch) end_ = end_of_share(position_);
+  if (rest_ == Rest::epoch) end_ = end_of_share(share_size(epoch_), position_);
   if (worker_ && rest_ != Rest::worker_spans) {
     set_spans(share_of(spans_in(state()), *worker_));
     rest_ = Rest::worker_spans;
   }
-  return {{config, epoch_}, config.world_size, position_, end_};
+  return {order_of(config, epoch_, resizes_), config.world_size, position_, end_};
 }
 
 bool Cursor::start_next_span() {
@@ -193,6 +294,7 @@ bool Cursor::start_next_span() {
 void Cursor::reach(std::uint64_t position) {
   position_ = position;
   origin_ = Origin::pass;
+  loaded_.clear();
 }
 
 void Cursor::rewind() {
@@ -213,19 +315,22 @@ void Cursor::set_epoch(std::uint64_t epoch) {
   origin_ = Origin::start;
   rest_ = Rest::epoch;
   later_.clear();
+  loaded_.clear();
+  resizes_.clear();
 }
 
 void Cursor::set_group(GroupMember group) {
   check_rank(group.number, group.count);
   Cursor next = *this;
   next.group_ = group;
-  next.rank();
-  if (next.world_size() != world_size()) {
-    next.check_world();
-    if (origin_ == Origin::state && (position_ > 0 || rest_ != Rest::epoch))
-      fail_other_order(fmt::format("world_size was {} and is {}; ", world_size(), group.count));
+  const std::uint64_t size = config_->options.world_size.value_or(group.count);
+  if (size != world_size_) {
     next.rewind();
+    next.resize(size);
+    if (!loaded_.empty()) next.load(loaded_);
+    next.check_world();
   }
+  next.rank();
   *this = next;
 }
 
@@ -245,6 +350,8 @@ void Cursor::follow_workers(const DatasetState& start, const std::vector<Dataset
                             std::uint64_t next) {
   constexpr std::uint64_t max_lag = 64;  // in epochs; it bounds the size of a state
   if (workers.empty()) fail(ErrorKind::argument, "there are no workers to follow");
+  loaded_.clear();
+  resizes_ = resizes_in(start);
   std::vector<Spans> shares;
   std::uint64_t last_epoch = 0;
   for (const DatasetState& own : workers) {
@@ -258,7 +365,8 @@ void Cursor::follow_workers(const DatasetState& start, const std::vector<Dataset
     std::ranges::copy(shares[worker.number], std::back_inserter(spans));
     // Workers that repeat the dataset without end start their epochs at different times.
     for (std::uint64_t lag = std::min(max_lag, last_epoch - spans.back().epoch); lag-- > 0;)
-      spans.push_back(share_of({{last_epoch - lag, 0, end_of_share(0)}}, worker)[0]);
+      spans.push_back(share_of(
+          {{last_epoch - lag, 0, end_of_share(share_size(last_epoch - lag), 0)}}, worker)[0]);
   }
   set_spans(std::move(spans));
   origin_ = Origin::pass;
@@ -269,28 +377,54 @@ void Cursor::follow_workers(const DatasetState& start, const std::vector<Dataset
 // The state entries that determine the order, apart from the epoch and the rank.
 DatasetState Cursor::order_entries() const {
   const OrderConfig config = order_config();
-  return {{"records", config.records},
-          {"shards_checksum", config_->catalog.sizes_checksum()},
-          {"contents_checksum", config_->catalog.contents_checksum()},
-          {"world_size", config.world_size},
-          {"shuffle", static_cast<std::uint64_t>(config.shuffle)},
-          {"seed", config.seed},
-          {"block_records", config.block},
-          {"window_records", Order(config, 0).windows().window}};
+  DatasetState entries{{"records", config.records},
+                       {"shards_checksum", config_->catalog.sizes_checksum()},
+                       {"contents_checksum", config_->catalog.contents_checksum()},
+                       {"mixture_checksum", crc32c(std::as_bytes(std::span(config_->mixture)))},
+                       {"seed", config.seed}};
+  add_sizes(entries, "", config);
+  return entries;
 }
 
 DatasetState Cursor::state() const {
   DatasetState state = order_entries();
   state.insert({{"version", state_version}, {"epoch", epoch_}, {"position", position_}});
-  if (rest_ != Rest::epoch) state["end"] = end_;
-  for (std::size_t i = 0; i < later_.size(); ++i) {
-    state.insert({{span_key("epoch", i + 1), later_[i].epoch},
-                  {span_key("position", i + 1), later_[i].first},
-                  {span_key("end", i + 1), later_[i].end}});
+  if (rest_ != Rest::epoch) {
+    Spans spans{{epoch_, position_, end_}};
+    spans.insert(spans.end(), later_.begin(), later_.end());
+    add_spans(state, "", spans);
+  }
+  for (std::size_t i = 0; i < resizes_.size(); ++i) {
+    add_sizes(state, resize_prefix(i), resizes_[i].config);
+    add_spans(state, resize_prefix(i), resizes_[i].spans);
   }
   if (worker_ && rest_ == Rest::worker_spans)
     state.insert({{"worker", worker_->number}, {"workers", worker_->count}});
   return state;
+}
+
+// Throws unless the state has this cursor's order.
+void Cursor::check_order(const DatasetState& state) const {
+  const std::uint64_t version = state.at("version");
+  DatasetState entries = order_entries();
+  if (version == 1) entries.erase("contents_checksum");
+  if (state.contains("workers")) {
+    entries.insert({{"worker", worker_ ? worker_->number : 0},  //
+                    {"workers", worker_ ? worker_->count : 1}});
+  }
+  std::string differences;
+  for (const auto& [key, own] : entries) {
+    const bool is_mixture = key == "mixture_checksum";
+    const std::uint64_t saved = is_mixture && version < 3 ? 0 : entry_of(state, key);
+    if (saved == own) continue;
+    if (key == "contents_checksum") {
+      differences += "the shards hold other records, or are in another order; ";
+    } else {
+      differences += is_mixture ? "the sources have other weights; "
+                                : fmt::format("{} was {} and is {}; ", key, saved, own);
+    }
+  }
+  if (!differences.empty()) fail_other_order(differences);
 }
 
 void Cursor::load(const DatasetState& state) {
@@ -302,35 +436,23 @@ void Cursor::load(const DatasetState& state) {
   Cursor next = *this;
   next.origin_ = Origin::state;
   next.rest_ = state.contains("end") ? Rest::spans : Rest::epoch;
-  for (const Shuffle kind : {Shuffle::random_blocks, Shuffle::stratified}) {
-    if (shuffle_ == Shuffle::none || entry_of(state, "shuffle") != static_cast<unsigned>(kind))
-      continue;
-    next.shuffle_ = kind;
-    next.default_block_ = std::max<std::uint64_t>(1, entry_of(state, "block_records"));
-    next.default_window_ = std::max<std::uint64_t>(1, entry_of(state, "window_records"));
+  next.saved_.reset();
+  if (entry_of(state, "shuffle") != 0) next.saved_ = with_sizes(order_config(), state, "");
+  // A worker's own state has only its share of what remained, so it needs the same ranks.
+  if (!state.contains("workers")) {
+    next.world_size_ = std::max<std::uint64_t>(1, entry_of(state, "world_size"));
+  } else if (next.rest_ == Rest::spans) {
+    next.rest_ = Rest::worker_spans;
   }
-
-  DatasetState entries = next.order_entries();
-  if (version == 1) entries.erase("contents_checksum");
-  if (state.contains("workers")) {
-    entries.insert({{"worker", worker_ ? worker_->number : 0},  //
-                    {"workers", worker_ ? worker_->count : 1}});
-    if (next.rest_ == Rest::spans) next.rest_ = Rest::worker_spans;
-  }
-  std::string differences;
-  for (const auto& [key, own] : entries) {
-    const std::uint64_t saved = entry_of(state, key);
-    if (saved == own) continue;
-    differences += key == "contents_checksum"
-                       ? "the shards hold other records, or are in another order; "
-                       : fmt::format("{} was {} and is {}; ", key, saved, own);
-  }
-  if (!differences.empty()) fail_other_order(differences);
-  const Spans spans = spans_in(state);
+  next.check_order(state);
+  next.resizes_ = resizes_in(state);
+  const Spans spans = next.spans_in(state);
   next.epoch_ = spans[0].epoch;
   next.position_ = spans[0].first;
   next.end_ = spans[0].end;
   next.later_.assign(spans.begin() + 1, spans.end());
+  next.resize(world_size_);
+  next.loaded_ = state;
   *this = next;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "dataset/dataset_config.hpp"
@@ -23,6 +24,12 @@ struct Span {
   std::uint64_t end = 0;
 };
 using Spans = std::vector<Span>;
+
+/// What the ranks of another world size had left of an epoch, and the order that they had.
+struct Resize {
+  OrderConfig config;
+  Spans spans;  ///< The last one's epoch is that in which the next ranks deliver them all.
+};
 
 /// What one pass delivers: the positions from `first` up to `end` of `order`.
 struct EpochPlan {
@@ -68,12 +75,16 @@ class Cursor {
     worker_spans,  // the same, but already this worker's share
   };
 
-  std::uint64_t world_size() const { return config_->options.world_size.value_or(group_.count); }
   std::uint64_t rank() const;
   OrderConfig order_config(std::uint64_t rank = 0) const;
+  Order order_of(OrderConfig config, std::uint64_t epoch, std::span<const Resize> resizes) const;
+  std::uint64_t share_size(std::uint64_t epoch) const;
   void check_world() const;
+  void check_order(const DatasetState& state) const;
+  std::vector<Resize> resizes_in(const DatasetState& state) const;
+  void resize(std::uint64_t world_size);
   DatasetState order_entries() const;
-  std::uint64_t end_of_share(std::uint64_t first) const;
+  std::uint64_t end_of_share(std::uint64_t size, std::uint64_t first) const;
   Spans spans_in(const DatasetState& state) const;
   Spans share_of(Spans spans, GroupMember worker) const;
   void set_spans(Spans spans);
@@ -81,10 +92,11 @@ class Cursor {
   const DatasetConfig* config_;
   GroupMember group_;
   std::optional<GroupMember> worker_;
-  // A loaded state overrides these three, so that a resumed run keeps its order.
-  Shuffle shuffle_;
-  std::uint64_t default_block_;
-  std::uint64_t default_window_;
+  std::uint64_t world_size_;
+  // The shuffle, block and window of a loaded state, so that a resumed run keeps its order.
+  std::optional<OrderConfig> saved_;
+  DatasetState loaded_;  // until the cursor moves, as the world size may be known only later
+  std::vector<Resize> resizes_;  // of this epoch, oldest first
 
   std::uint64_t epoch_ = 0;
   std::uint64_t position_ = 0;

@@ -58,6 +58,11 @@ Dataset::Dataset(const Source& shards, std::uint64_t batch_size, DatasetOptions 
   for (const dataset::Field& field : config.catalog.fields())
     state_->fields.push_back(field.delivered);
   if (config.options.allocator) config.options.allocator->admit(state_->fields);
+  if (config.options.documents) {
+    if (state_->fields[0].name.empty()) state_->fields[0].name = "tokens";
+    state_->fields.push_back({"cu_seqlens", DType::i32, {}});
+    state_->fields.push_back({"max_seqlen", DType::i64, {}});
+  }
   engine::ReportBuilder nothing;
   nothing.add_device(config.device, 0);
   config.catalog.describe(nothing);

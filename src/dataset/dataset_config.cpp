@@ -18,6 +18,12 @@ DatasetOptions checked(DatasetOptions options, std::uint64_t batch) {
   return options;
 }
 
+std::uint64_t epoch_records(const Catalog& catalog, std::span<const MixedSource> mixture) {
+  std::uint64_t records = mixture.empty() ? catalog.records() : 0;
+  for (const MixedSource& source : mixture) records += source.taken;
+  return records;
+}
+
 }  // namespace
 
 void check_rank(std::uint64_t rank, std::uint64_t world_size) {
@@ -32,7 +38,9 @@ DatasetConfig::DatasetConfig(const Source& shards, std::uint64_t batch_size,
       largest_batch(options.largest_batch.value_or(batch)),
       device(options.device ? *options.device : DeviceId::current_gpu()),
       engine(engine::engine_or_shared(options.engine)),
-      catalog(shards, options, Runtime::of(engine)) {}
+      catalog(shards, options, Runtime::of(engine)),
+      mixture(mix_sources(catalog.source_bounds(), options.weights)),
+      records(epoch_records(catalog, mixture)) {}
 
 std::uint64_t DatasetConfig::ring_capacity(const Order& order) const {
   const std::uint64_t window = order.windows().window;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dataset/catalog.hpp"
-#include "dataset/order.hpp"
+#include "dataset/record_maps.hpp"
 #include "engine/cache_policy.hpp"
 
 namespace headrace::dataset {
@@ -27,6 +27,8 @@ struct DatasetConfig {
   const DeviceId device;
   const Engine engine;
   const Catalog catalog;
+  const std::vector<MixedSource> mixture;  ///< Empty if there are no weights.
+  const std::uint64_t records;             ///< In an epoch of all ranks.
 };
 
 }  // namespace headrace::dataset

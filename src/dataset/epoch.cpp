@@ -44,6 +44,7 @@ Epoch::Epoch(const DatasetConfig& config, const EpochPlan& plan, bool fills_cach
       first_(plan.first),
       end_(plan.end),
       ring_(make_ring()),
+      cache_filler_(config, plan, report_builder_),
       // The fence delays reads: memory fresh from an allocator may still be in use by queued
       // kernels.
       prefetcher_({config.catalog, order_, ring_, pipeline_, report_builder_,
@@ -59,9 +60,10 @@ Ring Epoch::make_ring() const {
   std::vector<TensorInfo> buffers;
   for (const Field& field : config_.catalog.fields())
     buffers.push_back({field.delivered.name, DType::u8, {capacity * field.bytes()}});
-  return {capacity,
-          allocate(config_, pipeline_.device(), buffers, "records read ahead", "memory_budget")
-              .tensors};
+  return {
+      capacity,
+      allocate(config_, pipeline_.device(), buffers, "records read ahead", "memory_budget").tensors,
+      decltype(Ring::documents)(config_.options.documents ? capacity : 0)};
 }
 
 std::vector<Tensor> Epoch::next(Stream stream) {
@@ -80,6 +82,7 @@ std::vector<Tensor> Epoch::next(Stream stream) {
   }
   auto [batch, is_from_allocator] =
       allocate(config_, pipeline_.device(), batch_infos_, "a batch", "batch_size");
+  if (config_.options.documents) add_documents(batch, begin, device_stream(stream));
   auto fence = gather(begin, batch, device_stream(stream));
   // Memory that the engine allocated is not ordered by any stream, so wait for the gather here.
   if (fence && !is_from_allocator) std::exchange(fence, nullptr)->wait();
@@ -91,7 +94,7 @@ std::vector<Tensor> Epoch::next(Stream stream) {
 // Waits for the records before `position`. Only the time in which the consumer's stream is idle
 // counts as waiting, because a consumer that has run ahead of its GPU work loses nothing.
 void Epoch::wait_for(std::uint64_t position, Stream stream) {
-  if (prefetcher_.ready() >= position) return;
+  if (prefetcher_.ready() >= position && !cache_filler_.is_filling()) return;
   const auto begun = Clock::now();
   const auto idle_since = std::make_shared<std::atomic<Clock::time_point>>(begun);
   if (device::Device& device = pipeline_.device(); !device.is_idle(stream)) {
@@ -100,8 +103,19 @@ void Epoch::wait_for(std::uint64_t position, Stream stream) {
   }
   const CancelScope scope(config_.options.poll);
   prefetcher_.wait_for(position);
+  const auto idle_seconds = [&](Clock::time_point end) {
+    return in_seconds(end - std::min(idle_since->load(), end));
+  };
+  const auto arrived = Clock::now();
+  // Late in an epoch, filling would read more than the rest of the epoch does.
+  if (end_ - position > order_.size() / 4) cache_filler_.add_wait(idle_seconds(arrived));
+  if (cache_filler_.is_filling()) {
+    prefetcher_.pause();
+    cache_filler_.fill_some();
+    filled_seconds_ += in_seconds(Clock::now() - arrived);
+  }
   const auto now = Clock::now();
-  const double starved = in_seconds(now - std::min(idle_since->load(), now));
+  const double starved = idle_seconds(now);
   waited_ += starved;
   if (Runtime::of(config_.engine).settings().counters)
     telemetry::Counters::shared().count_wait(in_seconds(now - begun),
@@ -113,7 +127,7 @@ std::unique_ptr<device::Fence> Epoch::gather(std::uint64_t position, std::span<c
   const std::uint64_t count = batch[0].shape[0];
   const std::vector<std::uint64_t> lasts = prefetcher_.lasts(position + count);
   std::vector<device::Gather> gathers;
-  for (std::size_t i = 0; i < batch.size(); ++i) {
+  for (std::size_t i = 0; i < ring_.fields.size(); ++i) {
     const Field& field = config_.catalog.fields()[i];
     if (field.bytes() == 0) continue;
     device::RecordGather& records =
@@ -128,12 +142,43 @@ std::unique_ptr<device::Fence> Epoch::gather(std::uint64_t position, std::span<c
   return pipeline_.device().gather(gathers, stream);
 }
 
+void Epoch::add_documents(std::vector<Tensor>& batch, std::uint64_t position, Stream stream) {
+  const std::uint64_t count = batch[0].shape[0];
+  const std::uint64_t length = batch[0].shape[1];
+  if (count * length > INT32_MAX)
+    fail(ErrorKind::argument, "with documents, a batch must have under 2^31 tokens");
+  std::vector<std::int32_t> offsets{0};
+  std::int64_t longest = 0;
+  const auto add = [&](std::uint64_t offset) {
+    longest = std::max(longest, static_cast<std::int64_t>(offset) - offsets.back());
+    offsets.push_back(static_cast<std::int32_t>(offset));
+  };
+  for (std::uint64_t i = 0; i < count; ++i) {
+    const std::uint64_t place = order_.windows().source_of(position + i) % ring_.capacity;
+    for (const std::uint32_t start : ring_.documents[place]) add(i * length + start);
+    add((i + 1) * length);
+  }
+  const TensorInfo info{"cu_seqlens", DType::i32, {offsets.size()}};
+  const Region memory =
+      batch
+          .emplace_back(
+              allocate(config_, pipeline_.device(), {&info, 1}, "a batch", "batch_size").tensors[0])
+          .memory;
+  // A copy from pageable memory has taken its bytes by the time that it is queued.
+  const device::Capture upload{
+      {{memory.data, info.bytes()}, 0, false, !memory.device.is_host()},
+      {{0, reinterpret_cast<std::byte*>(offsets.data()), {}, 0, info.bytes()}}};
+  pipeline_.device().capture({&upload, 1}, stream);
+  const auto scalar = std::make_shared<std::int64_t>(longest);
+  batch.push_back({DType::i64, {}, {reinterpret_cast<std::byte*>(scalar.get()), 8, {}, scalar}});
+}
+
 DatasetReport Epoch::report() const {
-  const auto [position, io, read_ahead] = prefetcher_.progress();
+  const auto [position, read_seconds, read_ahead] = prefetcher_.progress();
   const double waited = waited_;
   DatasetReport report{report_builder_.report(), batches_, position - first_, waited};
   const double compute = report.compute_seconds = report.seconds - waited;
-  report.io_seconds = io;
+  const double io = report.io_seconds = std::min(report.seconds, read_seconds + filled_seconds_);
   const double shorter = std::min(compute, io);
   report.overlap_factor = shorter > 0 ? std::clamp((io - waited) / shorter, 0.0, 1.0) : 0;
   report.limit = io > compute ? "storage" : "compute";

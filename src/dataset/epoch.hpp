@@ -6,7 +6,7 @@
 #include <atomic>
 #include <vector>
 
-#include "dataset/cursor.hpp"
+#include "dataset/cache_filler.hpp"
 #include "dataset/prefetcher.hpp"
 
 namespace headrace::dataset {
@@ -34,6 +34,7 @@ class Epoch {
   void wait_for(std::uint64_t position, Stream stream);
   std::unique_ptr<device::Fence> gather(std::uint64_t position, std::span<const Tensor> batch,
                                         Stream stream);
+  void add_documents(std::vector<Tensor>& batch, std::uint64_t position, Stream stream);
 
   const DatasetConfig& config_;
   engine::Pipeline& pipeline_;
@@ -45,6 +46,8 @@ class Epoch {
   std::vector<TensorInfo> batch_infos_;  // the tensors of the latest batch
   std::atomic<std::uint64_t> batches_ = 0;
   std::atomic<double> waited_ = 0;
+  std::atomic<double> filled_seconds_ = 0;
+  CacheFiller cache_filler_;
   Prefetcher prefetcher_;  // last, so that it stops first
 };
 

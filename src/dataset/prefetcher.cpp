@@ -10,6 +10,9 @@ namespace {
 
 // Waking a thread costs the consumer more than a batch does, so this many fences may accumulate.
 constexpr std::size_t max_fences = 256;
+// More reads or blocks than this in flight would only take memory to plan, and wait in a queue.
+constexpr std::size_t max_reads = 16;
+constexpr std::uint64_t max_blocks = 32768;
 
 }  // namespace
 
@@ -44,7 +47,12 @@ std::uint64_t Prefetcher::needed() const {
 std::uint64_t Prefetcher::next_read(std::uint64_t freed) const {
   const std::uint64_t limit = std::min({read_end_, needed() + read_ahead_.depth(),
                                         task_.order.window_begin(freed) + task_.ring.capacity});
-  if (error_ || limit <= issued_ || !reader_.can_open_more_files(files_held_)) return 0;
+  if (error_ || is_paused_ || limit <= issued_ || !reader_.can_open_more_files(files_held_))
+    return 0;
+  const OrderConfig& order = task_.order.config();
+  if (in_flight_.size() >= max_reads ||
+      (order.shuffle != Shuffle::none && (issued_ - filled_) / order.block >= max_blocks))
+    return 0;
   if (limit - issued_ >= read_ahead_.read()) return read_ahead_.read();
   return issued_ < needed() || limit == read_end_ ? limit - issued_ : 0;
 }
@@ -112,7 +120,7 @@ void Prefetcher::complete_all() {
 void Prefetcher::complete(Lock& lock) {
   const InFlightRead oldest = in_flight_.front();
   lock.unlock();
-  oldest.read->wait();
+  oldest.read->transfer->wait();
   lock.lock();
   in_flight_.pop_front();
   filled_ = oldest.read->end;
@@ -152,17 +160,27 @@ void Prefetcher::wait_for(std::uint64_t position) {
 
 std::vector<std::uint64_t> Prefetcher::lasts(std::uint64_t end) const {
   const Lock lock(mutex_);
-  const auto last = std::ranges::lower_bound(lasts_, task_.order.window_end(end) - 1);
-  return {lasts_.begin(), last == lasts_.end() ? last : last + 1};
+  std::vector<std::uint64_t> found;
+  for (std::uint64_t position = consumed_; position < end && !lasts_.empty(); ++position)
+    found.push_back(*std::ranges::lower_bound(lasts_, task_.order.windows().source_of(position)));
+  std::ranges::sort(found);
+  found.erase(std::ranges::unique(found).begin(), found.end());
+  return found;
 }
 
 void Prefetcher::consumed(std::uint64_t position, std::unique_ptr<device::Fence> fence) {
   const Lock lock(mutex_);
   delivered_.push_back({position, std::move(fence)});
   consumed_ = position;
+  is_paused_ = false;
   lasts_.erase(lasts_.begin(),
                std::ranges::lower_bound(lasts_, task_.order.window_begin(position)));
   if (has_work()) to_issue_.notify_one();
+}
+
+void Prefetcher::pause() {
+  const Lock lock(mutex_);
+  is_paused_ = true;
 }
 
 Prefetcher::Progress Prefetcher::progress() const {

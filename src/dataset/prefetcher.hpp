@@ -85,12 +85,14 @@ class Prefetcher {
   std::uint64_t ready() const;
   /// Waits until `ready()` reaches `position`. Throws if it never will.
   void wait_for(std::uint64_t position);
-  /// The last position of each run that was read, from the consumer's position up to `end`. A
-  /// Gather needs these where records overlap.
+  /// The last position of each run that holds a record of the batch from the consumer's position up
+  /// to `end`. A Gather needs these where records overlap.
   std::vector<std::uint64_t> lasts(std::uint64_t end) const;
   /// Advances the consumer to `position`. The ring slots before it are reused once `fence`, which
   /// may be null, has passed.
   void consumed(std::uint64_t position, std::unique_ptr<device::Fence> fence);
+  /// Starts no more reads until `consumed` is called.
+  void pause();
 
   Progress progress() const;
   /// Cancels the reads. Afterwards nothing touches the ring. Only one thread at a time may call it.
@@ -138,6 +140,7 @@ class Prefetcher {
   std::deque<InFlightRead> in_flight_;
   std::deque<std::uint64_t> lasts_;
   std::size_t files_held_ = 0;
+  bool is_paused_ = false;
   std::exception_ptr error_;
   std::uint64_t error_position_ = 0;
   CancelSource stop_;

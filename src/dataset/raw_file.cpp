@@ -40,22 +40,24 @@ bool belongs_to_zarr_array(Location location, storage::Backend& storage) {
   return false;
 }
 
-std::optional<DType> megatron_dtype(const FileProbe& file, const Location& location,
-                                    storage::Backend& storage) {
+std::optional<format::RawLayout> megatron_layout(const FileProbe& file, const Location& location,
+                                                 storage::Backend& storage) {
   std::filesystem::path name = location.name();
   if (name.extension() != ".bin") return std::nullopt;
-  const auto index =
-      storage.open_if_exists(location.parent() / name.replace_extension(".idx").native());
+  const Location beside = location.parent() / name.replace_extension(".idx").native();
+  const auto index = storage.open_if_exists(beside);
   if (!index) {
     // The index may lie beside a link's target.
     std::error_code error;
     if (!location.is_local() || !std::filesystem::is_symlink(location.path(), error))
       return std::nullopt;
     const Location target = Location::local(std::filesystem::canonical(location.path(), error));
-    return error ? std::nullopt : megatron_dtype(file, target, storage);
+    return error ? std::nullopt : megatron_layout(file, target, storage);
   }
   const std::string start = model::read_start(*index);
-  return format::parse_megatron_index(model::probe_of(*index, start), file);
+  const auto dtype = format::parse_megatron_index(model::probe_of(*index, start), file);
+  if (!dtype) return std::nullopt;
+  return format::RawLayout{.dtype = *dtype, .megatron_index = beside.absolute().text()};
 }
 
 // Checks the user's dtype against `held`, which `source` states. I32 and U32 count as equal,
@@ -112,18 +114,19 @@ format::RawLayout find_raw_layout(const FileProbe& file, const Location& locatio
     }
     const DType dtype = agreed_dtype(own->dtype, source, file, options);
     if (own->record_shape) check_record_shape(*own->record_shape, file, *options.cut);
-    return {dtype, std::max(header, own->header)};
+    return {dtype, std::max(header, own->header), std::nullopt, own->start_token};
   }
   if (belongs_to_zarr_array(location, storage))
     refuse_if("a part of a Zarr array; save the array as .npy", file);
   refuse_if(format::container_format(file, header > 0), file);
-  const auto indexed = megatron_dtype(file, location, storage);
-  const DType dtype = indexed ? agreed_dtype(*indexed, "its Megatron index", file, options)
+  const auto indexed = megatron_layout(file, location, storage);
+  const DType dtype = indexed ? agreed_dtype(indexed->dtype, "its Megatron index", file, options)
                               : given_dtype(file, options);
   // Skip the check for text if the shard is only a header, which may be text.
   if (file.size != header)
     refuse_if(format::unwanted_text(file, dtype, indexed || options.cut->dtype), file);
-  return {dtype, header};
+  return {
+      .dtype = dtype, .header = header, .megatron_index = indexed ? indexed->megatron_index : ""};
 }
 
 }  // namespace headrace::dataset

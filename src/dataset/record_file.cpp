@@ -15,6 +15,9 @@
 namespace headrace::dataset {
 namespace {
 
+// The key in the metadata of each shard that `headrace.prepare` writes.
+constexpr const char* prepared_key = "prepared_from";
+
 bool may_hold_tensors(std::string_view start) {
   const format::Format* format = format::sniff_format(start);
   return format != nullptr && format->holds_models;
@@ -79,12 +82,11 @@ RecordFile::RecordFile(
   if (format::npy::npy_format.sniff(start)) {
     parse_array(start, options.cut);
   } else if (options.cut && holds_tensors(*store_, start)) {
-    fail(ErrorKind::argument, "{}: holds tensors, which have their shapes; give no record_shape",
-         name_);
+    parse_tensors(options);
   } else if (options.cut && may_be_raw(name_, start, *options.cut)) {
     parse_raw(*options.cut, find_layout(model::probe_of(*store_, start)));
   } else if (may_hold_tensors(start)) {
-    parse_tensors(options.verify);
+    parse_tensors(options);
   } else if (const auto idx = format::parse_idx_header(model::probe_of(*store_, start));
              idx && idx->record_shape && !options.cut) {
     RecordCut cut;
@@ -95,6 +97,18 @@ RecordFile::RecordFile(
   }
   if (options.verify == Verify::always && !tensors_)
     fail(ErrorKind::format, "{}: has no checksums, so it cannot be verified", name_);
+  for (Column& column : columns_) {
+    column.stored.store = &store();
+    column.stored.shard = tensors_ ? &*tensors_ : nullptr;
+  }
+}
+
+void RecordFile::remember_checks(std::vector<std::unique_ptr<table::VerifiedBlocks>>& verified) {
+  for (std::size_t i = 0; tensors_ && i < columns_.size(); ++i) {
+    if (i == verified.size())
+      verified.push_back(table::make_verified_blocks(*tensors_, columns_[i].stored.entry));
+    columns_[i].stored.verified = verified[i].get();
+  }
 }
 
 std::uint32_t RecordFile::sample_checksum() const {
@@ -112,7 +126,6 @@ std::uint32_t RecordFile::sample_checksum() const {
   return crc32c(std::as_bytes(std::span(samples)));
 }
 
-// Reads bytes of the file. For a packed file, `extent` refers to the uncompressed original.
 std::string RecordFile::read_plain(Extent extent) const {
   if (extent.size == 0) return {};
   if (!tensors_ || !tensors_->frames) return model::read_text(store(), extent.offset, extent.size);
@@ -131,8 +144,19 @@ std::string RecordFile::read_plain(Extent extent) const {
   return plain.substr(extent.offset - frames.plain(first, first).offset, extent.size);
 }
 
-void RecordFile::parse_tensors(Verify verify) {
-  const model::Shard& shard = tensors_.emplace(std::move(store_), verify);
+void RecordFile::parse_tensors(const DatasetOptions& options) {
+  const model::Shard& shard = tensors_.emplace(std::move(store_), options.verify);
+  if (shard.entries.size() == 2 && shard.metadata && shard.metadata->contains(prepared_key)) {
+    for (const std::size_t tokens : {0UL, 1UL}) {
+      const TensorInfo& starts = shard.entries[1 - tokens].info;
+      if (starts.name == shard.entries[tokens].info.name + ".starts" && starts.dtype == DType::i64)
+        return parse_prepared(tokens, options.cut);
+    }
+  }
+  if (options.cut) {
+    fail(ErrorKind::argument, "{}: holds tensors, which have their shapes; give no record_shape",
+         name_);
+  }
   for (const model::Shard::Entry& entry : shard.entries) {
     if (!entry.strides.empty()) {
       fail(ErrorKind::format, "{}: tensor {} is not stored contiguously, which a dataset needs",
@@ -141,6 +165,20 @@ void RecordFile::parse_tensors(Verify verify) {
     add_column(entry.info, entry.extent.offset);
   }
   std::ranges::sort(columns_, {}, [](const Column& column) { return column.record.name; });
+}
+
+// A column of lists is one stream of tokens. It has two dimensions if its rows have one length.
+void RecordFile::parse_prepared(std::size_t entry, const std::optional<RecordCut>& cut) {
+  const model::Shard::Entry& tokens = tensors_->entries[entry];
+  document_starts_ = &tensors_->entries[1 - entry];
+  if (!cut && tokens.info.shape.size() < 2) {
+    fail(ErrorKind::argument, "{}: holds rows of different lengths; give record_shape to cut them",
+         name_);
+  }
+  cut ? cut_into_records(*cut, true, tokens.info.dtype, tokens.extent)
+      : add_column(tokens.info, tokens.extent.offset);
+  columns_[0].record.name = tokens.info.name;
+  columns_[0].stored.entry = entry;
 }
 
 void RecordFile::parse_array(std::string_view start, const std::optional<RecordCut>& cut) {
@@ -152,7 +190,7 @@ void RecordFile::parse_array(std::string_view start, const std::optional<RecordC
          to_string(*cut->dtype));
   }
   if (cut && array.shape.size() == 1)
-    return cut_into_records(*cut, array.dtype, {entry.offset, array.bytes()});
+    return cut_into_records(*cut, false, array.dtype, {entry.offset, array.bytes()});
   add_column(array, entry.offset);
   if (cut && (columns_[0].record.shape != cut->shape || cut->overlap > 0)) {
     fail(ErrorKind::format,
@@ -168,7 +206,8 @@ void RecordFile::parse_raw(const RecordCut& cut, const format::RawLayout& layout
     fail(ErrorKind::format, "{}: has {} bytes, fewer than its header of {}", name_, size,
          layout.header);
   }
-  cut_into_records(cut, layout.dtype, {layout.header, size - std::min(size, layout.header)});
+  cut_into_records(cut, layout.holds_tokens(), layout.dtype,
+                   {layout.header, size - std::min(size, layout.header)});
 }
 
 void RecordFile::add_column(TensorInfo whole, std::uint64_t offset) {
@@ -182,10 +221,12 @@ void RecordFile::add_column(TensorInfo whole, std::uint64_t offset) {
   records_ = whole.shape[0];
   const Extent extent{offset, whole.bytes()};
   whole.shape.erase(whole.shape.begin());
-  columns_.push_back({std::move(whole), extent, columns_.size()});
+  columns_.push_back({std::move(whole), extent, {.entry = columns_.size()}});
 }
 
-void RecordFile::cut_into_records(const RecordCut& cut, DType dtype, Extent data) {
+void RecordFile::cut_into_records(RecordCut cut, bool holds_tokens, DType dtype, Extent data) {
+  // Otherwise a rest is a sign of a wrong dtype or shape.
+  cut.drop_partial = cut.drop_partial || holds_tokens;
   if (bit_width(dtype) < 8)
     fail(ErrorKind::argument, "{} is packed, and a dataset needs whole bytes", to_string(dtype));
   columns_.push_back({{"", dtype, cut.shape}, data});

@@ -6,17 +6,13 @@
 
 namespace headrace::dataset {
 
-void RingRead::wait() {
-  transfer->wait();
-  for (const model::ChecksumVerifier& check : checks) check.check_complete();
-}
-
 RingReader::RingReader(const Catalog& catalog, const Order& order, const Ring& ring,
                        std::uint64_t first)
     : catalog_(catalog),
       order_(order),
       ring_(ring),
       shards_(std::clamp<std::size_t>(node::descriptors_for(node::Quota::dataset_shards), 4, 4096)),
+      file_of_shard_(catalog.shards()),
       first_window_(order.window_begin(first)) {
   // Skip the delivered records of the first window only if they are large. For small records,
   // reading a subset costs more than reading all.
@@ -28,8 +24,7 @@ RingReader::RingReader(const Catalog& catalog, const Order& order, const Ring& r
 }
 
 bool RingReader::can_open_more_files(std::size_t held) const {
-  return catalog_.shards() <= shards_.capacity() ||
-         held + max_files_per_read() <= shards_.capacity();
+  return can_open_all() || held + max_files_per_read() <= shards_.capacity();
 }
 
 bool RingReader::is_wanted(std::uint64_t position) const {
@@ -53,60 +48,124 @@ RingReader::Run RingReader::run_at(std::uint64_t position) const {
   return {position, range};
 }
 
+// Extends the read towards `end`, and returns its wanted runs.
+std::vector<RingReader::Run> RingReader::plan(RingRead& read, std::uint64_t end) const {
+  constexpr std::size_t max_runs = 1U << 15U;
+  const Field& first_field = catalog_.fields()[0];
+  const bool has_lasts = first_field.step_bytes() < first_field.bytes();
+  std::vector<Run> runs;
+  if (order_.is_scattered()) {
+    const std::size_t count = std::min(max_runs, end - read.end);
+    runs.reserve(count);
+    for (const std::uint64_t record : order_.records_at(read.end, count)) {
+      const Catalog::ShardRange range = catalog_.locate(record);
+      if (is_wanted(read.end)) runs.push_back({read.end, {range.shard, range.first, 1}});
+      ++read.end;
+    }
+    return runs;
+  }
+  while (read.end < end && runs.size() < max_runs) {
+    Run run = run_at(read.end);
+    // Leave a run that does not fit to the next read, because splitting it costs a second request.
+    if (run.range.count > end - read.end && !runs.empty()) break;
+    run.range.count = std::min(run.range.count, end - read.end);
+    read.end += run.range.count;
+    if (!is_wanted(run.position)) continue;
+    runs.push_back(run);
+    if (has_lasts) read.lasts.push_back(read.end - 1);
+  }
+  return runs;
+}
+
+// Opens the files of as many of the runs as one read may, and returns the number of those runs.
+std::size_t RingReader::open_files(RingRead& read, std::span<Run> runs) {
+  std::vector<std::size_t> shards;
+  std::size_t count = 0;
+  for (Run& run : runs) {
+    std::size_t& file = file_of_shard_[run.range.shard];
+    if (file >= shards.size() || shards[file] != run.range.shard) file = shards.size();
+    run.file = file;
+    if (run.file == max_files_per_read()) break;
+    if (run.file == shards.size()) shards.push_back(run.range.shard);
+    ++count;
+  }
+  read.files.clear();
+  read.files = shards_.find_or_open(shards, catalog_.is_remote(),
+                                    [&](std::size_t shard) { return catalog_.open(shard); });
+  return count;
+}
+
 std::unique_ptr<RingRead> RingReader::start(std::uint64_t begin, std::uint64_t end,
                                             engine::Pipeline& pipeline,
                                             engine::ReportBuilder& report_builder,
                                             const engine::TransferConfig& transfer_config) {
   auto read = std::make_unique<RingRead>();
-  std::vector<Run> runs;
-  std::vector<std::size_t> shards;
-  for (read->begin = read->end = begin; read->end < end;) {
-    Run run = run_at(read->end);
-    // Leave a run that does not fit to the next read, because splitting it costs a second request.
-    if (run.range.count > end - read->end && !runs.empty()) break;
-    run.range.count = std::min(run.range.count, end - read->end);
-    if (is_wanted(run.position)) {
-      run.file =
-          static_cast<std::size_t>(std::ranges::find(shards, run.range.shard) - shards.begin());
-      if (run.file == max_files_per_read()) break;
-      if (run.file == shards.size()) shards.push_back(run.range.shard);
-      runs.push_back(run);
-    }
-    read->end += run.range.count;
+  read->begin = read->end = begin;
+  std::vector<Run> all = plan(*read, end);
+  // If descriptors are scarce, the runs go in groups of files, so that each file is opened once.
+  if (!can_open_all())
+    std::ranges::stable_sort(all, {}, [](const Run& run) { return run.range.shard; });
+  for (std::span rest(all);;) {
+    const std::span runs = rest.first(open_files(*read, rest));
+    read->transfer.emplace(pipeline, report_builder, transfer_config);
+    for (const ShardCache::Handle& file : read->files)
+      read->transfer->admit(file->columns()[0].stored);
+    for (std::size_t i = 0; i < catalog_.fields().size(); ++i) add_field(*read, runs, i);
+    storage::for_each_file(
+        catalog_.is_remote(), ring_.documents.empty() ? 0 : runs.size(),
+        [&](std::size_t i) { find_documents(*read->files[runs[i].file], runs[i]); });
+    rest = rest.subspan(runs.size());
+    if (rest.empty()) return read;
+    read->transfer->wait();
+    read->transfer.reset();
   }
-  read->files = shards_.find_or_open(shards, catalog_.is_remote(),
-                                     [&](std::size_t shard) { return catalog_.open(shard); });
-  read->transfer.emplace(pipeline, report_builder, transfer_config);
-  for (const ShardCache::Handle& file : read->files)
-    read->transfer->admit(file->store(), file->tensors() ? file->tensors()->frames.get() : nullptr);
-  for (const Run& run : runs) add(*read, run);
-  return read;
 }
 
-// Adds one run to the transfer. Runs are added separately, because adjacent ones may share an
-// overlap, a frame or a checksum block.
-void RingReader::add(RingRead& read, const Run& run) const {
-  const RecordFile& file = *read.files[run.file];
-  const std::uint64_t count = run.range.count;
-  std::vector<device::Piece> pieces;
-  for (std::size_t i = 0; i < catalog_.fields().size(); ++i) {
-    const Field& field = catalog_.fields()[i];
-    if (field.bytes() == 0) continue;
-    const RecordFile::Column& column = file.columns()[i];
-    device::Piece piece{.origin = column.extent.offset + run.range.first * field.step_bytes(),
-                        .count = (count - 1) * field.step_bytes() + field.bytes()};
-    const std::uint64_t slot_end = (run.position % ring_.capacity + count) * field.bytes();
-    piece.target = ring_.fields[i].memory.subrange(slot_end - piece.count, piece.count).data;
-    if (field.step_bytes() < field.bytes()) read.lasts.push_back(run.position + count - 1);
+void RingReader::add_field(RingRead& read, std::span<const Run> runs, std::size_t field) const {
+  const std::uint64_t bytes = catalog_.fields()[field].bytes();
+  const std::uint64_t step = catalog_.fields()[field].step_bytes();
+  if (bytes == 0) return;
+  const auto piece_of = [&](const Run& run) {
+    const std::uint64_t size = (run.range.count - 1) * step + bytes;
+    const std::uint64_t end = (run.position % ring_.capacity + run.range.count) * bytes;
+    return device::Piece{
+        .origin = read.files[run.file]->columns()[field].extent.offset + run.range.first * step,
+        .target = ring_.fields[field].memory.data + (end - size),
+        .count = size};
+  };
 
-    pieces.clear();
-    if (const auto& tensors = file.tensors(); tensors && tensors->needs_checks()) {
-      read.checks.emplace_front(*tensors, column.entry, column.record.name)
-          .append(pieces, {&piece, 1});
-    } else {
-      pieces.push_back(piece);
-    }
-    read.transfer->add(file.store(), pieces);
+  table::RunList list;
+  list.reserve(runs.size());
+  std::vector<device::Piece> in_order;
+  for (const Run& run : runs) {
+    const device::Piece piece = piece_of(run);
+    if (in_order.empty() || in_order.back().target + in_order.back().count != piece.target)
+      in_order.push_back({list.bytes(), piece.target});
+    in_order.back().count += piece.count;
+    list.append(read.files[run.file]->columns()[field].stored, {piece.origin, piece.count});
+  }
+  if (read.transfer->suits_in_order(list))
+    return read.transfer->add_in_order(std::move(list), in_order);
+
+  std::vector<std::vector<device::Piece>> by_file(read.files.size());
+  for (const Run& run : runs) by_file[run.file].push_back(piece_of(run));
+  for (std::size_t i = 0; i < by_file.size(); ++i)
+    read.transfer->add(read.files[i]->columns()[field].stored, std::move(by_file[i]));
+}
+
+void RingReader::find_documents(const RecordFile& file, const Run& run) const {
+  check_cancelled();
+  const std::uint64_t length = catalog_.fields()[0].gather.elements;
+  const std::uint64_t step = catalog_.fields()[0].gather.step;
+  const std::vector<std::uint64_t> starts =
+      file.find_documents(run.range.first * step, (run.range.count - 1) * step + length);
+  for (std::uint64_t i = 0; i < run.range.count; ++i) {
+    const std::uint64_t first = (run.range.first + i) * step;
+    std::vector<std::uint32_t>& own = ring_.documents[(run.position + i) % ring_.capacity];
+    own.clear();
+    for (auto start = std::ranges::upper_bound(starts, first);
+         start != starts.end() && *start < first + length; ++start)
+      own.push_back(static_cast<std::uint32_t>(*start - first));
   }
 }
 

@@ -139,6 +139,17 @@ bool names_folder(const Location& location, Backend& storage) {
   return location.name().empty() || (!storage.exists(location) && storage.is_folder(location));
 }
 
+// Megatron names a corpus by the common prefix of its .bin and .idx files.
+Location megatron_tokens_or(const Location& file, Backend& storage) {
+  const std::string name(file.name());
+  const bool is_index = name.ends_with(".idx");
+  if (!is_index && storage.exists(file)) return file;
+  const std::string prefix = name.substr(0, name.size() - (is_index ? 4 : 0));
+  const Location tokens = file.parent() / (prefix + ".bin");
+  return storage.exists(file.parent() / (prefix + ".idx")) && storage.exists(tokens) ? tokens
+                                                                                     : file;
+}
+
 std::vector<Location> expand(const Location& given, bool takes_raw, Backend& storage) {
   Location folder = storage.resolve(given);
   Names names;
@@ -152,7 +163,7 @@ std::vector<Location> expand(const Location& given, bool takes_raw, Backend& sto
   } else if (names_folder(folder, storage)) {
     names = shards_in(folder, takes_raw, storage);
   } else {
-    return {folder};
+    return {takes_raw ? megatron_tokens_or(folder, storage) : folder};
   }
   check_one_split(given.redacted(), names);
   check_no_gaps(given.redacted(), names, [pattern = split(glob, '/')](const std::string& name) {
@@ -166,7 +177,7 @@ std::vector<Location> expand(const Location& given, bool takes_raw, Backend& sto
 
 }  // namespace
 
-std::vector<Location> list_shards(const Source& source, bool takes_raw, Backend& storage) {
+ShardList list_shards(const Source& source, bool takes_raw, Backend& storage) {
   const auto& paths = source.paths();
   if (paths.empty()) fail(ErrorKind::argument, "the shards are an empty list of files");
   std::vector<std::vector<Location>> found(paths.size());
@@ -175,9 +186,12 @@ std::vector<Location> list_shards(const Source& source, bool takes_raw, Backend&
   sources = storage::resolve_together(std::move(sources), storage);
   storage::for_each_file(sources[0].is_remote(), paths.size(),
                          [&](std::size_t i) { found[i] = expand(sources[i], takes_raw, storage); });
-  std::vector<Location> all;
-  for (auto& files : found) std::ranges::move(files, std::back_inserter(all));
-  if (all.size() > 1) model::refuse_unfinished_copies(all, storage);
+  ShardList all;
+  for (auto& files : found) {
+    std::ranges::move(files, std::back_inserter(all.files));
+    all.source_ends.push_back(all.files.size());
+  }
+  if (all.files.size() > 1) model::refuse_unfinished_copies(all.files, storage);
   return all;
 }
 

@@ -1,3 +1,4 @@
+#include "device/bounce_buffer.hpp"
 #include "device/gpu.hpp"
 #include "headrace/version.hpp"
 #include "util/error.hpp"
@@ -29,6 +30,7 @@ void with_device(DeviceId /*device*/, const std::function<void()>& call) { call(
 bool stream_is_idle(void* /*stream*/) { fail_no_cuda(); }
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 void after_stream(void* /*stream*/, std::function<void()> /*ready*/) { fail_no_cuda(); }
+std::shared_ptr<BounceBuffer> lease_bounce_buffer(void* /*stream*/) { fail_no_cuda(); }
 int current_gpu_ordinal() { fail_no_cuda(); }
 std::string pci_address_of_gpu(int /*ordinal*/) { fail_no_cuda(); }
 std::unique_ptr<Device> open_gpu(int /*ordinal*/, std::uint64_t /*slot_size*/) { fail_no_cuda(); }

@@ -16,22 +16,36 @@ HEADRACE_PORTABLE std::uint64_t draw(std::uint64_t key, std::uint64_t number) {
   return bits ^ bits >> 31U;
 }
 
-/// The image of `index` under a permutation of the numbers below `size`. It is a Feistel network on
-/// a slightly larger range, applied until the result is below `size` (cycle walking).
-HEADRACE_PORTABLE std::uint64_t permuted(std::uint64_t index, std::uint64_t size,
-                                         std::uint64_t key) {
-  constexpr std::uint64_t rounds = 6;
-  if (size < 2) return index;
-  unsigned half = 3;  // fewer bits would favour some orders
-  while (half < 32 && (size - 1) >> 2 * half != 0) ++half;
-  const std::uint64_t mask = (std::uint64_t{1} << half) - 1;
-  for (;;) {
+/// A Feistel network: a permutation of a range of numbers that is up to four times `size`, or 64.
+struct Feistel {
+  HEADRACE_PORTABLE Feistel(std::uint64_t size, std::uint64_t its_key) : key(its_key) {
+    while (half < 32 && (size - 1) >> 2 * half != 0) ++half;
+  }
+
+  HEADRACE_PORTABLE std::uint64_t operator()(std::uint64_t index) const {
+    constexpr std::uint64_t rounds = 6;
+    const std::uint64_t mask = (std::uint64_t{1} << half) - 1;
     for (std::uint64_t round = 0; round < rounds; ++round) {
       const std::uint64_t low = index & mask;
       index = low << half | ((index >> half ^ draw(key, low * rounds + round)) & mask);
     }
-    if (index < size) return index;
+    return index;
   }
+
+  std::uint64_t key;
+  unsigned half = 3;  ///< Of the bits of a number. Fewer would favour some orders.
+};
+
+/// The image of `index` under a permutation of the numbers below `size`. It is a Feistel network,
+/// applied until the result is below `size` (cycle walking).
+HEADRACE_PORTABLE std::uint64_t permuted(std::uint64_t index, std::uint64_t size,
+                                         std::uint64_t key) {
+  if (size < 2) return index;
+  const Feistel network(size, key);
+  do {
+    index = network(index);
+  } while (index >= size);
+  return index;
 }
 
 /// Shuffles the positions within each window of `window` positions. The last window may be short.

@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "engine/ordered_read.hpp"
 #include "engine/ranges.hpp"
 #include "engine/runtime.hpp"
 #include "engine/strides.hpp"
@@ -30,6 +31,60 @@ void add_in_batches(engine::Transfer& transfer, storage::Store& store,
   }
 }
 
+// Some of the ranges of an ordered read, which fit a BounceBuffer together.
+struct BounceStep {
+  std::vector<FileRange> ranges;
+  std::vector<std::uint64_t> places;  // in the buffer; host memory is read in place instead
+  std::uint64_t bytes = 0;
+};
+
+std::vector<BounceStep> bounce_steps(std::span<const FileRange> ranges,
+                                     std::span<const std::uint64_t> counts) {
+  using device::BounceBuffer;
+  std::vector<BounceStep> steps(1);
+  for (std::size_t i = 0; i < ranges.size(); ++i) {
+    const Region& buffer = ranges[i].buffer;
+    for (std::uint64_t done = 0; done < counts[i];) {
+      if (steps.back().bytes >= BounceBuffer::capacity - BounceBuffer::alignment ||
+          steps.back().ranges.size() == BounceBuffer::max_copies)
+        steps.emplace_back();
+      BounceStep& step = steps.back();
+      std::uint64_t size = counts[i] - done;
+      const auto address = reinterpret_cast<std::uintptr_t>(buffer.data + done);
+      const std::uint64_t place = step.bytes + (address - step.bytes) % BounceBuffer::alignment;
+      if (!buffer.device.is_host()) {
+        size = std::min(size, BounceBuffer::capacity - place);
+        step.bytes = place + size;
+      }
+      step.ranges.push_back({buffer.subrange(done, size), ranges[i].offset + done});
+      step.places.push_back(place);
+      done += size;
+    }
+  }
+  return steps;
+}
+
+Report read_step(const File& file, const BounceStep& step, device::BounceBuffer* bounce,
+                 std::optional<Route> require) {
+  std::vector<FileRange> on_host = step.ranges;
+  for (std::size_t i = 0; i < on_host.size(); ++i) {
+    Region& buffer = on_host[i].buffer;
+    if (!buffer.device.is_host()) buffer = {bounce->memory() + step.places[i], buffer.size};
+  }
+  FileTransfer transfer = file.readv(on_host, {std::nullopt, require, true});
+  Report report = transfer.result();
+  for (std::size_t i = 0; i < on_host.size(); ++i) {
+    const auto& [buffer, offset] = step.ranges[i];
+    if (transfer.counts()[i] < buffer.size) {
+      fail(ErrorKind::storage, "the file was truncated during a read: it has no byte at offset {}",
+           offset + transfer.counts()[i]);
+    }
+    if (!buffer.device.is_host())
+      bounce->add_copy(buffer.data, on_host[i].buffer.data, buffer.size);
+  }
+  return report;
+}
+
 }  // namespace
 
 struct FileTransfer::State {
@@ -47,6 +102,7 @@ struct FileTransfer::State {
 
   void cancel() {
     for (engine::Transfer& transfer : transfers) transfer.cancel();
+    if (ordered) ordered->cancel();
   }
 
   const pid_t process = process_id();
@@ -54,6 +110,7 @@ struct FileTransfer::State {
   std::vector<std::shared_ptr<void>> held;
   const std::vector<std::uint64_t> counts;
   engine::ReportBuilder report_builder;
+  std::unique_ptr<engine::OrderedRead> ordered;  // if set, there are no `transfers`
   std::list<engine::Transfer> transfers;  // one for each device; last, so that they drain first
 };
 
@@ -99,6 +156,14 @@ FileTransfer File::State::start(std::span<const FileRange> ranges, engine::Trans
 }
 
 FileTransfer::FileTransfer(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+FileTransfer::FileTransfer(std::unique_ptr<engine::OrderedRead> ordered,
+                           std::vector<std::uint64_t> counts) {
+  engine::SortedRanges sorted{std::move(counts)};
+  state_ = std::make_unique<State>(nullptr, sorted);
+  state_->ordered = std::move(ordered);
+}
+
 FileTransfer::FileTransfer(FileTransfer&&) noexcept = default;
 
 FileTransfer& FileTransfer::operator=(FileTransfer&& other) noexcept {
@@ -119,6 +184,7 @@ const std::vector<std::uint64_t>& FileTransfer::counts() const { return state_->
 
 bool FileTransfer::done() const {
   state_->check_process();
+  if (state_->ordered) return state_->ordered->done();
   return std::ranges::all_of(state_->transfers, &engine::Transfer::is_idle);
 }
 
@@ -127,6 +193,7 @@ Report FileTransfer::result(const std::function<void()>& poll) {
   // By reference, since copying the callback could allocate.
   const CancelScope scope(poll ? std::function<void()>(std::cref(poll)) : nullptr);
   try {
+    if (state_->ordered) return state_->ordered->result();
     for (engine::Transfer& transfer : state_->transfers) transfer.wait();
   } catch (...) {
     state_->cancel();
@@ -159,10 +226,40 @@ FileTransfer File::write(const Region& buffer, std::uint64_t offset,
 }
 
 FileTransfer File::readv(std::span<const FileRange> ranges, const TransferOptions& options) const {
-  return start(false, ranges, options);
+  return options.ordered ? read_ordered(ranges, options) : start(false, ranges, options);
+}
+
+FileTransfer File::read_ordered(std::span<const FileRange> ranges,
+                                const TransferOptions& options) const {
+  const std::string& name = state_->store->traits().name;
+  engine::SortedRanges sorted = engine::sort_ranges(Direction::read, ranges, size(), name);
+  sorted.by_device.erase(DeviceId().ordinal());
+  if (sorted.by_device.size() > 1)
+    fail(ErrorKind::argument, "{}: the buffers of an ordered read must be on one GPU", name);
+  const DeviceId device =
+      sorted.by_device.empty() ? DeviceId() : DeviceId::cuda(sorted.by_device.begin()->first);
+
+  const auto total = std::make_shared<Report>();
+  std::vector<engine::OrderedRead::Step> steps;
+  for (BounceStep& step : bounce_steps(ranges, sorted.counts)) {
+    const std::uint64_t bytes = step.bytes;
+    steps.push_back({[file = *this, step = std::move(step), require = options.require,
+                      total](device::BounceBuffer* bounce) {
+                       total->merge(read_step(file, step, bounce, require));
+                     },
+                     bytes});
+  }
+  const auto report = [total, device] {
+    total->device = to_string(device);
+    return *total;
+  };
+  return {std::make_unique<engine::OrderedRead>(std::move(steps), device,
+                                                options.stream.value_or(nullptr), report),
+          std::move(sorted.counts)};
 }
 
 FileTransfer File::writev(std::span<const FileRange> ranges, const TransferOptions& options) const {
+  if (options.ordered) fail(ErrorKind::argument, "only a read can be ordered");
   if (state_->is_writable) return start(true, ranges, options);
   fail(ErrorKind::argument, "{}: is open only for reading", state_->store->traits().name);
 }

@@ -10,6 +10,10 @@
 namespace headrace::format {
 namespace {
 
+// Offsets in a Megatron index.
+constexpr std::size_t code_at = 17;
+constexpr std::size_t lengths_at = 34;
+
 void check_counted_size(const FileProbe& file, std::uint64_t size, std::string_view header) {
   if (file.size < size) fail_truncated(file.name, file.size, size - file.size, true);
   if (file.size > size) {
@@ -33,7 +37,8 @@ std::optional<RawLayout> parse_llmc_header(const FileProbe& file) {
   const DType dtype = is_gpt2 ? DType::u16 : DType::u32;
   const std::uint64_t tokens = integer_at<std::uint32_t>(file.start, 8);
   check_counted_size(file, header + tokens * bit_width(dtype) / 8, "llm.c");
-  return RawLayout{dtype, header};
+  // GPT-2's <|endoftext|>, and Llama 3's <|begin_of_text|>.
+  return RawLayout{dtype, header, std::nullopt, is_gpt2 ? 50256 : 128000};
 }
 
 // An IDX header holds two zero bytes, a dtype code, the number of dimensions, and then each
@@ -69,8 +74,6 @@ std::optional<RawLayout> parse_idx_header(const FileProbe& file) {
 // A Megatron index holds its magic number, a version, a dtype code, the counts of sequences and of
 // documents, and then each sequence's length in tokens and each one's offset in bytes.
 std::optional<DType> parse_megatron_index(const FileProbe& index, const FileProbe& tokens) {
-  constexpr std::size_t code_at = 17;
-  constexpr std::size_t lengths_at = 34;
   constexpr std::array dtypes{DType::u8,  DType::i8,  DType::i16, DType::i32, DType::i64,
                               DType::f64, DType::f32, DType::u16, DType::u32, DType::u64};
   if (!index.start.starts_with(megatron_index_magic)) return std::nullopt;
@@ -89,6 +92,15 @@ std::optional<DType> parse_megatron_index(const FileProbe& index, const FileProb
   const std::uint64_t size = offset + length * bit_width(dtype) / 8;
   if (tokens.size < size) fail_truncated(tokens.name, tokens.size, size - tokens.size, true);
   return dtype;
+}
+
+std::pair<Extent, Extent> locate_megatron_arrays(const FileProbe& index) {
+  const auto sequences = integer_at<std::uint64_t>(index.start, code_at + 1);
+  const auto documents = integer_at<std::uint64_t>(index.start, code_at + 9);
+  const Extent offsets{lengths_at + 4 * sequences, 8 * sequences};
+  if (std::max(sequences, documents) > index.size || offsets.end() + 8 * documents > index.size)
+    fail(ErrorKind::format, "{}: is a Megatron index that was cut short", index.name);
+  return {offsets, {offsets.end(), 8 * documents}};
 }
 
 }  // namespace headrace::format

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "format/sniff.hpp"
@@ -18,6 +20,12 @@ struct RawLayout {
   DType dtype = DType::u8;
   std::uint64_t header = 0;
   std::optional<std::vector<std::uint64_t>> record_shape = std::nullopt;  ///< If the file says.
+  /// The token with which each document begins, if the header is llm.c's.
+  std::optional<std::uint64_t> start_token = std::nullopt;
+  std::string megatron_index;  ///< The location of the file's index, or empty.
+
+  /// Whether the file is known to hold a stream of tokens, which may end anywhere in a record.
+  bool holds_tokens() const { return start_token || !megatron_index.empty(); }
 };
 
 /// Unset unless the file begins with llm.c's header. Throws unless it holds the tokens that the
@@ -31,5 +39,9 @@ std::optional<RawLayout> parse_idx_header(const FileProbe& file);
 /// The dtype of the .bin file `tokens`. Unset unless `index` is Megatron's. Throws if `tokens` is
 /// shorter than the index says.
 std::optional<DType> parse_megatron_index(const FileProbe& index, const FileProbe& tokens);
+
+/// Where a Megatron index has its two arrays of 64-bit numbers: each sequence's offset in bytes,
+/// and each document's first sequence. Throws if the index is too short for them.
+std::pair<Extent, Extent> locate_megatron_arrays(const FileProbe& index);
 
 }  // namespace headrace::format

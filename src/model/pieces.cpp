@@ -72,7 +72,8 @@ bool is_in_file_order(std::span<const device::Piece> pieces) {
                                     }) == pieces.end();
 }
 
-// Splits pieces, which are sorted by where they begin, into the fewest lists without an overlap.
+}  // namespace
+
 std::vector<std::vector<device::Piece>> split_overlapping(std::vector<device::Piece> pieces) {
   using ListEnd = std::pair<std::uint64_t, std::size_t>;  // where a list ends, and its number
   std::priority_queue<ListEnd, std::vector<ListEnd>, std::greater<>> ends;
@@ -90,8 +91,6 @@ std::vector<std::vector<device::Piece>> split_overlapping(std::vector<device::Pi
   }
   return lists;
 }
-
-}  // namespace
 
 bool overlaps(const Subtensor& subtensor, const ModelReader::Place& place) {
   if (place.box == nullptr) return true;

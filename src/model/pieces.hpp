@@ -19,6 +19,9 @@ void append_pieces(std::vector<device::Piece>& pieces, const TensorInfo& stored,
                    const Subtensor& subtensor, const ModelReader::Place& place,
                    const Tensor& target);
 
+/// Splits pieces, which are sorted by where they begin, into the fewest lists without an overlap.
+std::vector<std::vector<device::Piece>> split_overlapping(std::vector<device::Piece> pieces);
+
 /// Collects the pieces of a read that spans several files.
 class PiecesByShard {
  public:

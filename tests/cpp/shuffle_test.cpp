@@ -17,15 +17,14 @@ constexpr std::uint64_t classes = 100;
 constexpr std::uint64_t test_bytes = 1'500'000'000;
 
 dataset::OrderConfig default_order(std::uint64_t bytes, std::uint64_t record_bytes,
-                                   std::uint64_t world_size = 1) {
-  dataset::OrderConfig config{
-      .records = bytes / record_bytes,
-      .rank = world_size - 1,
-      .world_size = world_size,
-      .shuffle = dataset::Shuffle::stratified,
-      .block = std::max<std::uint64_t>(1, dataset::default_block_bytes / record_bytes),
-      .window = dataset::default_window_bytes / record_bytes};
-  config.block = dataset::shortened_block(config, false);
+                                   std::uint64_t world_size = 1,
+                                   std::optional<std::uint64_t> block_bytes = std::nullopt) {
+  dataset::OrderConfig config{.records = bytes / record_bytes,
+                              .rank = world_size - 1,
+                              .world_size = world_size,
+                              .shuffle = dataset::Shuffle::stratified,
+                              .window = dataset::default_window_bytes / record_bytes};
+  config.block = dataset::block_records(config, record_bytes, false, block_bytes);
   return config;
 }
 
@@ -69,21 +68,28 @@ TEST(DefaultShuffle, MixesSortedClassesAsATruePermutationDoes) {
 }
 
 // A class that is absent from a whole window is forgotten, which is what costs accuracy.
-TEST(DefaultShuffle, GivesEachWindowAllOfAThousandClasses) {
-  for (const std::uint64_t bytes : {test_bytes / 5, test_bytes, 10 * test_bytes}) {
-    for (const std::uint64_t world_size : {1UL, 8UL}) {
-      const dataset::OrderConfig config = default_order(bytes, 4096, world_size);
-      const dataset::Order order(config, 3);
-      for (std::uint64_t position = 0; order.size() - position > 3000;) {
-        std::set<std::uint64_t> seen;
-        for (const std::uint64_t end = order.window_end(position + 1); position < end;) {
-          const auto [first, count] = order.read_at(position);
-          seen.insert({first * 1000 / config.records, (first + count - 1) * 1000 / config.records});
-          position += count;
-        }
-        ASSERT_EQ(seen.size(), 1000U) << bytes << " bytes, " << world_size << " ranks";
+TEST(DefaultShuffle, GivesEachWindowOfSmallRecordsAllOfManyClasses) {
+  constexpr std::uint64_t many = 50'000;
+  for (const auto& [bytes, world_size] : {std::pair(test_bytes, 1UL), {10 * test_bytes, 8UL}}) {
+    const dataset::OrderConfig config = default_order(bytes, 64, world_size);
+    const dataset::Order order(config, 3);
+    for (std::uint64_t position = 0; position < order.size();) {
+      std::vector<bool> seen(many);
+      for (const std::uint64_t end = order.window_end(position + 1); position < end;) {
+        const auto [first, count] = order.read_at(position);
+        seen[first * many / config.records] = true;
+        position += count;
       }
+      ASSERT_EQ(std::ranges::count(seen, false), 0)
+          << bytes << " bytes, " << world_size << " ranks";
     }
+  }
+}
+
+TEST(DefaultShuffle, IsATruePermutationForRecordsOfOverHalfAPage) {
+  for (const std::uint64_t bytes : {test_bytes, 9000 * test_bytes}) {
+    for (const std::uint64_t record_bytes : {2049UL, 4096UL, 150'528UL})
+      EXPECT_TRUE(dataset::Order(default_order(bytes, record_bytes), 0).is_scattered());
   }
 }
 
@@ -92,8 +98,8 @@ TEST(DefaultShuffle, MixesLargeRecords) {
     EXPECT_GT(classes_in_batch(default_order(900 * test_bytes, record_bytes), 256, 256), 88);
 }
 
-TEST(DefaultShuffle, MixesAShortLastWindowAndShardsThatAreEachSorted) {
-  dataset::OrderConfig config = default_order(test_bytes, 4096);
+TEST(BlockShuffle, MixesAShortLastWindowAndShardsThatAreEachSorted) {
+  dataset::OrderConfig config = default_order(test_bytes, 4096, 1, 222'000);
   config.records = 12 * config.window + 300;
   EXPECT_GT(classes_in_batch(config, 256, config.records), 88);
   // With a shard for each stratum, the blocks of equal strata would all be of one class.
@@ -111,8 +117,8 @@ TEST(DefaultShuffle, MixesBetterThanTheOrderOfVersion1States) {
   EXPECT_LT(classes_in_batch(config, 256, 256), 65);
 }
 
-TEST(DefaultShuffle, ReadsWholeBlocksAndGivesEachRecordToOneRank) {
-  dataset::OrderConfig config = default_order(test_bytes, 4096, 3);
+TEST(BlockShuffle, ReadsWholeBlocksAndGivesEachRecordToOneRank) {
+  dataset::OrderConfig config = default_order(test_bytes, 4096, 3, 222'000);
   std::vector<unsigned> deliveries(config.records);
   std::uint64_t reads = 0;
   for (config.rank = 0; config.rank < config.world_size; ++config.rank) {

@@ -95,6 +95,104 @@ def test_a_state_resumes_exactly(tmp_path, device, counts, arguments, width, cho
     assert numbers(second) == whole
 
 
+@settings(max_examples=80)
+@given(counts, arguments, st.booleans(), st.lists(st.integers(1, 5), max_size=3), st.data())
+def test_a_state_resumes_at_any_world_size(tmp_path, counts, arguments, is_full, worlds, choices):
+    folder, state, seen = write(tmp_path / "data", counts), None, []
+    if is_full:
+        arguments |= {"shuffle": "full", "shuffle_block_bytes": None, "shuffle_window_bytes": None}
+    worlds = [arguments.pop("world_size"), *worlds, 1]
+    for stage, world in enumerate(worlds, 1):
+        ranks = [
+            headrace.Dataset(folder, framework="np", rank=rank, world_size=world, **arguments)
+            for rank in range(world)
+        ]
+        for data in ranks:
+            data.load_state_dict(json.loads(json.dumps(state or data.state_dict() | {"epoch": 2})))
+        rest = [numbers(data) for data in ranks]
+        assert len({len(each) for each in rest}) == 1
+        taken = len(rest[0]) if stage == len(worlds) else choices.draw(st.integers(0, len(rest[0])))
+        seen += [number for batches in rest for batch in batches[:taken] for number in batch]
+        assert len(flat(ranks[0])) > sum(counts) // world - arguments["batch_size"]  # epoch 3
+        ranks[0].load_state_dict(state or ranks[0].state_dict() | {"epoch": 2})
+        assert numbers(itertools.islice(ranks[0], taken)) == rest[0][:taken]
+        state = ranks[0].state_dict()
+    assert len(set(seen)) == len(seen)
+    assert sum(counts) - len(seen) < (arguments["batch_size"] if arguments["drop_last"] else 1)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_old_state_resumes_at_another_world_size(tmp_path, version):
+    golden = pathlib.Path(__file__).parent / f"golden/datasets/version-{version}.json"
+    for case in json.loads(golden.read_text()):
+        state, given = case["state"], case["arguments"] | {"rank": 0, "world_size": 1}
+        data = headrace.Dataset(write(tmp_path / "data", case["counts"]), 50, device="cpu", **given)
+        data.load_state_dict(state)
+        rest = flat(data)
+        assert len(rest) == len(set(rest))
+        assert set(case["rest"]) <= set(rest)
+        assert len(rest) - state["world_size"] * len(case["rest"]) < state["world_size"] * (
+            50 if given.get("drop_last") else 1
+        )
+
+
+def test_a_resumed_shuffle_of_blocks_still_reads_blocks(tmp_path, web):
+    write(web.folder / "data", [20_480], 256)
+    sizes = {"shuffle_block_bytes": 20 << 10, "shuffle_window_bytes": 1 << 20, "shuffle": True}
+    two, one = (
+        headrace.Dataset(
+            f"{web.url}/data/0000.npy", 64, device="cpu", rank=0, world_size=world, **sizes
+        )
+        for world in (2, 1)
+    )
+    one.load_state_dict(two.state_dict() | {"position": 1024})
+    assert len(flat(one)) == 20_480 - 2048
+    assert one.report.storage_bytes < 2 * one.report.bytes
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "full"])
+def test_weights_mix_sources_and_no_record_repeats_before_its_turn(tmp_path, device, shuffle):
+    files = sorted(write(tmp_path / "data", [6000, 300, 50, 3700]).iterdir())
+    weights, bounds = dict(zip(files, [3, 6, 0, 1], strict=True)), [0, 6000, 6300, 6350, 10_050]
+    data, again = (headrace.Dataset(weights, 500, device=device, shuffle=shuffle) for _ in "12")
+    batches = numbers(data)
+    for batch in batches:
+        counts = numpy.histogram(batch, bounds)[0]
+        assert abs(counts - [150, 300, 0, 50]).max() <= (50 if shuffle else 1)
+    epochs = [[*itertools.chain(*batches)], flat(data)]
+    times = numpy.bincount(epochs[0] + epochs[1], minlength=10_050)
+    assert [set(times[a:b]) for a, b in itertools.pairwise(bounds)] == [{1}, {40}, {0}, {0, 1}]
+    assert numpy.histogram(epochs[1], bounds)[0].tolist() == [3000, 6000, 0, 1000]
+    if shuffle:  # an epoch's part of a source comes from all over it
+        assert numpy.histogram(epochs[0], 6, (0, 6000))[0].min() > 400
+
+    state = data.state_dict() | {"epoch": 1, "position": 1000}
+    again.load_state_dict(state)
+    assert flat(again) == epochs[1][1000:]
+    ranks = [
+        headrace.Dataset(weights, 500, device=device, shuffle=shuffle, rank=rank, world_size=3)
+        for rank in range(3)
+    ]
+    for each in ranks:
+        each.load_state_dict(state)
+    assert sorted(flat(itertools.chain(*ranks))) == sorted(epochs[1][1000:])
+    with pytest.raises(headrace.MismatchError, match="other weights"):
+        headrace.Dataset(
+            weights | {files[0]: 4}, 9, device=device, shuffle=shuffle
+        ).load_state_dict(state)
+
+
+def test_a_full_shuffle_depends_on_nothing_but_the_count_and_the_seed(tmp_path, device):
+    wide = headrace.Dataset(
+        write(tmp_path / "x", [900, 4100], 700), 64, device=device, shuffle="full"
+    )
+    narrow = headrace.Dataset(write(tmp_path / "y", [5000], 1), 99, device=device, shuffle="full")
+    specified = list(specified_order(wide.state_dict(), 0))
+    assert flat(wide) == flat(narrow) == specified
+    assert sorted(specified) == list(range(5000))
+    assert (abs(numpy.diff(specified)) == 1).sum() < 10
+
+
 def test_the_order_is_the_same_for_any_batch_budget_route_and_device(tmp_path, device):
     folder = write(tmp_path / "data", [5000, 0, 7001])
 
@@ -175,19 +273,21 @@ def specified_order(state, rank):
         yield (read[number * window + within] + draw(key, 1)) % state["records"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_saved_state_keeps_its_order(tmp_path, device, version):
     """Each golden file was written by the release that had that version, and never changes."""
     golden = pathlib.Path(__file__).parent / f"golden/datasets/version-{version}.json"
     for case in json.loads(golden.read_text()):
         folder, given = write(tmp_path / "data", case["counts"]), case["arguments"]
+        if "weights" in case:
+            folder = dict(zip(sorted(folder.iterdir()), case["weights"], strict=True))
         data, again = (headrace.Dataset(folder, 50, device=device, **given) for _ in "12")
         data.load_state_dict(case["state"])
         again.load_state_dict(data.state_dict())
         for each in (data, again):
             assert flat(each) == case["rest"]
             assert flat(each) == case["next_epoch"]
-        if given.get("shuffle"):
+        if given.get("shuffle") and not {"resize_1_end", "weights"} & {*case, *case["state"]}:
             assert list(specified_order(case["state"], given["rank"])) == case["rest"]
 
 
@@ -299,8 +399,7 @@ def test_a_state_of_another_order_is_refused(tmp_path):
     state = data.state_dict()
     for changed, kind, cause in [
         ({"seed": 5}, headrace.MismatchError, "seed was 5 and is 0"),
-        ({"world_size": 2}, headrace.MismatchError, "world_size was 2 and is 1"),
-        ({"version": 3}, headrace.FormatError, "a later Headrace"),
+        ({"version": 4}, headrace.FormatError, "a later Headrace"),
         ({"shuffle": 0}, headrace.MismatchError, "shuffle was 0 and is 2"),
         ({"position": 51}, headrace.ArgumentError, "past the end"),
         ({"epoch": "3"}, headrace.ArgumentError, "must be an integer"),
@@ -342,8 +441,8 @@ def test_a_tight_budget_halves_the_default_window(tmp_path):
         file.truncate(1 << 30)
 
     def window(**given):
-        layout = {"stored_dtype": "uint8", "record_shape": (4096,), "framework": "np"}
+        layout = {"stored_dtype": "uint8", "record_shape": (512,), "framework": "np"}
         data = headrace.Dataset(shard, 64, shuffle=True, **layout, **given)
-        return data.state_dict()["window_records"] * 4096
+        return data.state_dict()["window_records"] * 512
 
     assert (window(), window(memory_budget="256MiB")) == (256 << 20, 128 << 20)

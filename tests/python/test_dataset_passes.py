@@ -209,6 +209,33 @@ def test_a_dataset_that_storage_did_not_hold_up_stays_out_of_the_page_cache(shar
     assert page_cache.cached_share([str(shard)]) < 0.05
 
 
+@pytest.mark.parametrize(
+    ("arguments", "mode", "fills"),
+    [
+        ({"shuffle": True}, "auto", True),
+        ({"shuffle": True}, "bypass", False),
+        ({"shuffle": "full"}, "auto", False),
+    ],
+)
+def test_the_default_shuffle_reads_cold_shards_whole_if_it_is_waited_for(
+    shard, arguments, mode, fills
+):
+    own = headrace.Engine(headrace.Options(page_cache=mode))
+    # With a buffer of one batch, the loop waits for every read.
+    small = {
+        "memory_budget": 409_600,
+        "shuffle_window_bytes": 1 if arguments["shuffle"] is True else None,
+    }
+    data = headrace.Dataset(shard, 100, framework="np", engine=own, **small, **arguments)
+    try:
+        page_cache.drop([str(shard)])
+    except OSError:
+        pytest.skip("this file system keeps its pages")
+    assert sorted(numpy.concatenate(list(data))[:, 0]) == sorted(ROWS[:, 0])
+    assert ("fill_shuffled" in [each["code"] for each in data.report.page_cache]) == fills
+    assert (page_cache.cached_share([str(shard)]) > 0.5) == fills
+
+
 def test_a_shard_that_shrinks_in_mid_epoch_is_an_error(shard, device):
     batches = iter(headrace.Dataset(shard, 10, device=device, memory_budget="1MiB"))
     next(batches)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import pickle
 import warnings
 
 import numpy
@@ -79,11 +80,16 @@ def test_a_running_loop_keeps_its_rank(make):
         assert flat([first, *batches]) == list(range(RECORDS))
 
 
-def test_a_state_is_refused_by_a_later_group_of_another_size(make):
+def test_a_state_that_is_loaded_before_the_group_exists_resumes_in_it(make):
     data = make()
-    data.load_state_dict(data.state_dict() | {"position": 10})
-    with group(1, 2), pytest.raises(headrace.MismatchError, match="world_size was 1 and is 2"):
-        flat(data)
+    data.load_state_dict(data.state_dict() | {"position": 11})
+    with group(1, 2):
+        assert flat(data) == list(range(57, RECORDS))
+        first = make(shuffle=True)
+        rest, state = flat(first)[20:], first.state_dict() | {"epoch": 0, "position": 20}
+    again = resumed_from(make, state)
+    with group(1, 2):
+        assert flat(again) == rest
 
 
 def test_the_rank_comes_from_the_launcher_until_there_is_a_group(make, monkeypatch):
@@ -195,6 +201,57 @@ def test_a_state_saved_behind_workers_resumes_with_the_next_batch(make, persiste
     again = resumed_from(make, states[2])
     some, state = state_after(again, loader(lambda: again, 2), 3)  # the loop has been left
     assert sorted(seen[0] + seen[1] + some + flat(resumed_from(make, state))) == [*range(RECORDS)]
+
+
+@pytest.mark.parametrize("endless", [False, True])
+def test_a_state_saved_behind_workers_resumes_at_another_world_size(make, endless):
+    def taken_by(state, rank, world_size, count):
+        data = make(4, shuffle=True, rank=rank, world_size=world_size)
+        data.load_state_dict(state)
+        epochs = itertools.repeat(data) if endless else [data]
+        return state_after(data, loader(lambda: itertools.chain.from_iterable(epochs), 2), count)
+
+    state, seen = make(shuffle=True).state_dict(), []
+    for world_size, count in [(1, 25 + 26 if endless else 5), (2, 0 if endless else 3)]:
+        results = [taken_by(state, rank, world_size, count) for rank in range(world_size)]
+        seen += [number for numbers, _ in results for number in numbers]
+        state = results[0][1]
+    assert sorted(seen + flat(resumed_from(make, state))) == sorted(
+        [*range(RECORDS)] * (1 + endless)
+    )
+
+
+def test_a_copy_goes_on_from_the_same_place(make):
+    data = make(shuffle=True, dtype=torch.float32, engine=headrace.Engine())
+    data.set_epoch(3)
+    batches = iter(data)
+    next(batches)
+    copy = pickle.loads(pickle.dumps(data))
+    assert flat(copy) == flat(batches)
+    assert flat(copy) == flat(data)
+    early = pickle.dumps(make(shuffle=True))
+    with group(1, 2):
+        assert flat(pickle.loads(early)) == flat(make(shuffle=True))
+
+
+@pytest.mark.parametrize(
+    ("workers", "context", "persistent"),
+    [(0, None, False), (2, "fork", False), (1, "spawn", False), (2, "forkserver", True)],
+)
+def test_a_dataloader_takes_the_dataset_itself(make, workers, context, persistent):
+    with group(1, 2):
+        data, alone = make(shuffle=True), make(shuffle=True)
+        batches = DataLoader(
+            data,
+            None,
+            num_workers=workers,
+            multiprocessing_context=context,
+            persistent_workers=persistent,
+        )
+        assert len(batches) == len(data)
+        assert batch_set(batches) == batch_set(alone)
+        some, state = state_after(data, batches, 3)
+        assert sorted(some + flat(resumed_from(make, state))) == sorted(flat(alone))
 
 
 def test_a_state_counts_the_batches_that_a_wrapper_joins(make):
@@ -390,6 +447,15 @@ def test_lightning_cannot_resume_in_mid_epoch_without_a_state(make, fit, workers
     with pytest.raises(headrace.ArgumentError, match="give the DataLoader"):
         run(resume=7)
     assert run(make(shuffle=True).state_dict(), resume=7)[2] == whole[2]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_lightning_resumes_a_dataloader_of_the_dataset_itself(make, fit, workers):
+    def run(**arguments):
+        return fit(DataLoader(make(shuffle=True), None, num_workers=workers), every=7, **arguments)
+
+    whole = run()
+    assert run(resume=14) == {1: whole[1][30:], 2: whole[2]}
 
 
 def test_lightning_validates_on_a_dataset(make, fit):

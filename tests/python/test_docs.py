@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy
+import pyarrow.parquet
 import pytest
 import torch
 import torch.distributed as dist
@@ -41,7 +42,7 @@ def model(tmp_path, monkeypatch, device):
     os.symlink(MODEL, "Llama-3-70B")
     headrace.save(model.state_dict(), "model.safetensors")
     write_gguf(folder / "model.gguf")
-    for name in ("tokens", "corpus", "images"):
+    for name in ("tokens", "corpus", "images", "code", "tokenized"):
         os.mkdir(name)
     tokens = numpy.arange(50_000, dtype="uint16")
     numpy.save("tokens/0.npy", tokens.reshape(-1, 100))
@@ -49,6 +50,10 @@ def model(tmp_path, monkeypatch, device):
         tokens.tofile(name)
     images = {"image": numpy.ones((300, 8, 8, 3), "uint8"), "label": numpy.ones(300, "int32")}
     headrace.save(images, "images/0.safetensors")
+    numpy.save("embeddings.npy", numpy.ones((10_000, 8), "float32"))
+    numpy.save("code/0.npy", tokens.reshape(-1, 100))
+    rows = pyarrow.table({"input_ids": tokens.reshape(-1, 100).tolist()})
+    pyarrow.parquet.write_table(rows, "tokenized/0.parquet")
     (folder / "train.py").touch()
     return model.to(device)
 
@@ -97,6 +102,7 @@ def names(model, device, monkeypatch):
         "state": {"model": model.state_dict()},
         "tensors": model.state_dict(),
         "torch": torch,
+        "transformers": transformers,
     }
     headrace.disable()
     dist.destroy_process_group()

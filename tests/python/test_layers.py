@@ -6,7 +6,7 @@ from native import ROOT
 
 LAYERS = [
     *("util", "node", "codec", "format", "telemetry", "device", "storage"),
-    *("engine", "model", "checkpoint", "dataset", "tools"),
+    *("engine", "model", "table", "checkpoint", "dataset", "tools"),
 ]
 
 

@@ -1,0 +1,1 @@
+"""Moves scattered rows, beside the hardware's ceilings, numpy.memmap and KvikIO."""
