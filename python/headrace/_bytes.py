@@ -31,7 +31,7 @@ def load(data: bytes, framework: FrameworkName) -> dict[str, Any]:
     adapter = adapter_class(adapter_class.usual_device())
     adapter.prepare(request, None)
     tensors = load_with(_native.open_bytes(data, request).load, request, adapter, None, _SUBJECT)
-    warn_about(tensors.report, stacklevel=4)
+    warn_about(tensors.report)
     return dict(tensors)
 
 

@@ -287,7 +287,7 @@ class _StateTargets:
             for targets, slices in self._restorer.targets.rounds:
                 fill(targets, self._request, self._stream, lambda v, s=slices: fill_views(v, s))  # type: ignore[misc]
 
-        warn_about(self.complete(verification), stacklevel=4)
+        warn_about(self.complete(verification))
         self._ranks.together(self._check_modules)
         self._ranks.together(fill_all)
 

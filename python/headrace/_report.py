@@ -1,11 +1,11 @@
 """The Report of a job, made from the extension's native value."""
 
 import dataclasses
-import warnings
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from . import _native
 from ._arguments import Route
+from ._log import warn
 
 #: A route that a report can name.
 ReportedRoute = Route | Literal["compat", "unconfirmed", "relayed"]
@@ -78,11 +78,11 @@ WARNED_CODES = {
 }
 
 
-def warn_about(report: Report, stacklevel: int = 3) -> Report:
+def warn_about(report: Report) -> Report:
     """Issues a warning for each fallback that the job's caller must not overlook."""
     for reason in report.fallbacks:
         if reason["code"] in WARNED_CODES:
-            warnings.warn(f"{reason['message']} {reason['fix']}".strip(), stacklevel=stacklevel)
+            warn(f"{reason['message']} {reason['fix']}".strip())
     return report
 
 

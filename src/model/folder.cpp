@@ -152,6 +152,20 @@ bool turns_out_to_be_folder(const storage::Location& location, const Error& erro
   }
 }
 
+// For a file that does not exist: throws an error that names its packed form, if there is one.
+void fail_if_packed(const storage::Location& location, storage::Backend& storage) {
+  const std::string name(location.name());
+  if (!format::is_safetensors_name(name)) return;
+  for (const std::string& stem : {name, name.substr(0, name.rfind('.'))}) {
+    const std::string packed = format::packed_name(stem);
+    if (!storage.open_if_exists(location.parent() / packed)) continue;
+    throw Error(ErrorKind::not_found,
+                fmt::format("{}: does not exist, but the packed file {} does; give that name",
+                            location.redacted(), packed),
+                ENOENT);
+  }
+}
+
 }  // namespace
 
 void fail_unfinished_copy(const storage::Location& folder) {
@@ -265,10 +279,10 @@ std::unique_ptr<storage::Store> open_unless_folder(const storage::Location& loca
   try {
     return storage.open(location, storage::Opening::immutable);
   } catch (const Error& error) {
-    if (location.is_local() || !storage::may_be_absent(error) ||
-        !turns_out_to_be_folder(location, error, storage))
-      throw;
-    return nullptr;
+    if (!storage::may_be_absent(error)) throw;
+    if (!location.is_local() && turns_out_to_be_folder(location, error, storage)) return nullptr;
+    if (error.kind() == ErrorKind::not_found) fail_if_packed(location, storage);
+    throw;
   }
 }
 

@@ -14,6 +14,7 @@ from hooks import enabled, like_stock
 from library_cases import decoder, save_encoder
 
 import headrace
+from headrace.transformers import from_pretrained
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* also holds")
 
@@ -133,3 +134,35 @@ def test_a_load_without_a_mapping_is_served_and_verified(tmp_path, device):
     pack(tmp_path)
     with enabled():
         assert_same({name: each.cpu() for name, each in load().items()}, state)
+
+
+def test_the_short_name_stands_in_too(tmp_path):
+    (saved := decoder()).save_pretrained(tmp_path)
+    pack(tmp_path)
+    (tmp_path / "model.safetensors.hrpack").rename(tmp_path / "model.hrpack")
+    auto = transformers.AutoModelForCausalLM
+    models = [from_pretrained(auto, tmp_path, device="cpu"), decoder()]
+    with enabled():
+        models.append(auto.from_pretrained(tmp_path))
+        accelerate.load_checkpoint_in_model(models[1], tmp_path)
+        listed = list(accelerate.checkpointing.Path(tmp_path).glob("*.safetensors"))
+    assert listed == [tmp_path / "model.safetensors"]
+    for model in models:
+        assert_same(model.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize("name", ["x.safetensors.hrpack", "x.hrpack"])
+def test_a_reader_that_gets_the_wrong_one_of_the_two_names_gives_the_other(web, run, name):
+    plain, tensors = web.folder / "x.safetensors", {"a": torch.ones(3)}
+    headrace.save(tensors, web.folder / name, codec="lz4")
+    for source in (plain, f"{web.url}/{plain.name}"):
+        with pytest.raises(headrace.NotFoundError, match=f"packed file {name}"):
+            headrace.load(source, "cpu")
+    with pytest.raises(headrace.NotFoundError, match=f"packed file {name}"):
+        headrace.safe_open(plain, "pt")
+    assert f"packed file {name}" in run("inspect", plain).stderr
+    with enabled():
+        for options in ({}, {"mmap": True}, {"weights_only": False}):
+            with pytest.raises(headrace.FormatError, match=r"is a packed file.*x\.safetensors'"):
+                torch.load(web.folder / name, **options)
+        assert_same(torch.load(plain), tensors)

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import gc
+import io
 import pickle
+import warnings
 
 import accelerate
 import pytest
@@ -32,9 +34,27 @@ def everything(model):
     return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
+unseen_to_empty = nn.Module.to_empty.__wrapped__  # as before `import headrace`
+
+
 def on_meta(make):
     with torch.device("meta"):
         return make()
+
+
+def reused(model, device="cpu", fill=None):
+    """After to_empty(), with memory that held what `fill` writes, or else plausible numbers."""
+
+    def plausible(each):
+        return each.copy_(torch.linspace(1, 0.5, each.numel()).view_as(each))
+
+    def empty_like(each, device, real=torch.empty_like):
+        (fill or plausible)((new := real(each, device=device)).data)
+        return new
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "empty_like", empty_like)
+        return model.to_empty(device=device)
 
 
 def with_real_buffers(make):
@@ -72,9 +92,7 @@ def test_a_meta_model_of_transformers_comes_out_whole(path, device, load, build,
 def test_the_buffers_and_ties_that_to_empty_lost_come_back(path, device, load, kind):
     wanted = saved_from(MODELS[kind], path)
     for junk in (0, 7):
-        model = on_meta(MODELS[kind]).to_empty(device=device)
-        for buffer in model.buffers():
-            buffer.data.fill_(junk)
+        model = reused(on_meta(MODELS[kind]), device, lambda each, junk=junk: each.fill_(junk))
         with pytest.warns(UserWarning, match="uninitialized"):
             load(model, path)
         assert_alike(model, wanted, device)
@@ -99,10 +117,8 @@ def test_they_come_back_if_the_model_had_weights_before(path, load, kind):
 @LOADERS
 @pytest.mark.parametrize("kind", ["rotary", "tied and scaled"])
 def test_they_come_back_after_a_failed_attempt_too(path, load, kind):
-    wanted, model = saved_from(MODELS[kind], path), on_meta(MODELS[kind]).to_empty(device="cpu")
+    wanted, model = saved_from(MODELS[kind], path), reused(on_meta(MODELS[kind]))
     headrace.save(headrace.load(path, "cpu") | {"extra": torch.ones(1)}, path)
-    for buffer in model.buffers():
-        buffer.data.fill_(7)
     with pytest.warns(UserWarning, match="uninit"), pytest.raises(headrace.MismatchError):
         load(model, path)
     load(model, path, strict=False)
@@ -150,10 +166,8 @@ def test_a_meta_module_gets_memory_and_keeps_its_ties(path, device, load):
 @LOADERS
 def test_buffers_that_nothing_can_fill_are_named(path, load):
     wanted, meta = saved_from(with_table, path), on_meta(with_table)
-    empty = on_meta(with_table).to_empty(device="cpu")
+    empty = reused(on_meta(with_table), fill=torch.Tensor.zero_)  # as new pages are
     empty.head.weight = empty.embed.weight
-    for tensor in (*empty.parameters(), empty.table):
-        tensor.data.zero_()  # as new pages are
     for model in (meta, empty):
         with pytest.raises(headrace.MismatchError, match="buffers 'table' have no values"):
             load(model, path, device="cpu")
@@ -203,9 +217,7 @@ def test_a_meta_module_may_be_loaded_in_parts(path):
 def test_a_restore_after_to_empty_computes_the_buffers(tmp_path, device):
     wanted, run = MODELS["rotary"](), headrace.Checkpoints(tmp_path)
     run.save(1, {"model": wanted}).result()
-    model = on_meta(MODELS["rotary"]).to_empty(device=device)
-    for buffer in model.buffers():
-        buffer.data.zero_()
+    model = reused(on_meta(MODELS["rotary"]), device, torch.Tensor.zero_)
     with pytest.warns(UserWarning, match="uninitialized"):
         run.restore({"model": model})
     assert_alike(model, wanted, device)
@@ -249,9 +261,6 @@ WAYS = {
     "restore": restore,
 }
 HISTORIES = pytest.mark.parametrize("history", ["unseen", "copied", "inference"])
-
-
-unseen_to_empty = nn.Module.to_empty.__wrapped__
 
 
 def emptied(make, device, history, weights, buffers):
@@ -305,17 +314,17 @@ def test_lost_buffers_are_named_however_the_module_is_passed(path, way, history,
     assert_alike(model, wanted, "cpu")
 
 
-def plausible(model):
-    """After to_empty(), with memory that held another model of the same kind."""
-    for each in (*model.to_empty(device="cpu").parameters(), *model.buffers()):
-        each.data.copy_(torch.linspace(1, 0.5, each.numel()).view_as(each))
-    return model
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 LATER_STEPS = {
     "none": lambda model: model,
     "cast": lambda model: model.double().float(),
     "copied": lambda model: copy.deepcopy(model),
+    "pickled": lambda model: pickle.loads(pickle.dumps(model)),
+    "saved": saved_and_loaded,
 }
 
 
@@ -324,7 +333,7 @@ LATER_STEPS = {
 def test_a_lost_buffer_is_named_whatever_its_memory_holds(path, way, had_weights):
     wanted = saved_from(Table, path)
     for later in LATER_STEPS.values():
-        model = later(plausible(Table() if had_weights else on_meta(Table)))
+        model = later(reused(Table() if had_weights else on_meta(Table)))
         with pytest.raises(headrace.MismatchError, match="buffers 'table' have no values"):
             WAYS[way](model, path)
         model.table = wanted.table.clone()
@@ -334,7 +343,7 @@ def test_a_lost_buffer_is_named_whatever_its_memory_holds(path, way, had_weights
 
 @pytest.mark.parametrize("way", ["load_into", "state_dict", "load_model", "restore"])
 def test_a_lost_buffer_is_computed_whatever_its_memory_holds(path, way):
-    wanted, model = saved_from(MODELS["rotary"], path), plausible(MODELS["rotary"]())
+    wanted, model = saved_from(MODELS["rotary"], path), reused(MODELS["rotary"]())
     with pytest.warns(UserWarning, match="inv_freq.*uninitialized"):
         WAYS[way](model, path)
     assert_alike(model, wanted, "cpu")
@@ -345,11 +354,12 @@ def test_a_buffer_that_was_set_after_to_empty_is_kept(path, later):
     wanted = saved_from(Table, path)
     for fill in (
         lambda model: model.table.copy_(wanted.table),
+        lambda model: model.table.data.copy_(wanted.table),
         lambda model: setattr(model, "table", wanted.table.clone()),
         lambda model: setattr(model.table, "data", wanted.table.clone()),
         lambda model: model._buffers.update(table=wanted.table.clone()),
     ):
-        fill(model := plausible(on_meta(Table)))
+        fill(model := reused(on_meta(Table)))
         headrace.load_into(model := later(model), path)
         assert_alike(model, wanted, "cpu")
 
@@ -367,9 +377,76 @@ def test_a_lost_buffer_is_named_in_inference_mode(path, monkeypatch):
     assert_alike(model, wanted, "cpu")
 
 
-def test_a_module_that_is_pickled_after_to_empty_needs_no_headrace():
-    model = on_meta(Table).to_empty(device="cpu")
-    assert b"headrace._module" not in pickle.dumps(model)
+@pytest.mark.parametrize("later", LATER_STEPS.values(), ids=LATER_STEPS)
+@pytest.mark.parametrize("way", ["load_into", "state_dict", "load_model", "restore"])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_own_frequencies_that_were_set_after_to_empty_are_kept(path, way, later):
+    saved_from(MODELS["rotary"], path)
+    for own in (torch.full([8], 0.5), torch.zeros(8), 0.25 ** torch.arange(8.0)):
+        for put in (
+            lambda rotary, key, own: setattr(rotary, key, own.clone()),
+            lambda rotary, key, own: rotary.register_buffer(key, own.clone(), persistent=False),
+            lambda rotary, key, own: getattr(rotary, key).copy_(own),
+        ):
+            model = reused(on_meta(MODELS["rotary"]), fill=torch.Tensor.zero_)
+            for key in ("inv_freq", "original_inv_freq"):
+                put(model.model.rotary_emb, key, own)
+            WAYS[way](model := later(model), path)
+            assert torch.equal(model.model.rotary_emb.inv_freq, own)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_layer_that_was_replaced_after_to_empty_is_kept(path):
+    layer = saved_from(MODELS["rotary"], path).model.rotary_emb
+    layer.inv_freq = torch.full([8], 0.5)
+    model = reused(on_meta(MODELS["rotary"]))
+    model.model.rotary_emb = layer
+    for _ in range(2):
+        headrace.load_into(model, path)
+        assert layer.inv_freq.tolist() == [0.5] * 8
+
+
+@LOADERS
+@pytest.mark.parametrize("later", LATER_STEPS.values(), ids=LATER_STEPS)
+def test_buffers_and_ties_come_back_after_later_steps(path, load, later):
+    make = MODELS["tied and scaled"]
+    wanted, model = saved_from(make, path), later(reused(on_meta(make)))
+    with pytest.warns(UserWarning, match="uninitialized") as caught:
+        load(model, path)
+    assert [each.filename for each in caught] == [__file__]
+    assert_alike(model, wanted, "cpu")
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 40, 3, 5)])
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float32", "complex64", "float8_e5m2"])
+def test_a_lost_buffer_of_any_kind_is_named(path, device, dtype, shape):
+    ones = torch.ones(shape).to(getattr(torch, dtype))
+    saved_from(Table, path)
+    model = reused(Table(ones), device, lambda each: each.fill_(1))
+    if dtype == "float32":
+        model.half().bfloat16().float().to(memory_format=torch.channels_last)
+    with pytest.raises(headrace.MismatchError, match="'table'"):
+        headrace.load_into(model := saved_and_loaded(model), path)
+    model.table.copy_(ones)
+    headrace.load_into(model, path)
+
+
+def test_to_empty_takes_nothing_from_a_program_that_never_loads():
+    model = nn.Linear(2, 2)
+    model.register_buffer("cache", torch.ones(99, 99), persistent=False)
+    reused(model, fill=torch.Tensor.zero_)
+    assert model.cache.abs().sum() < 0.01  # new pages are still as good as zeros
+    assert not hasattr(nn.Module._apply, "__wrapped__")
+    torch.save(model, file := io.BytesIO())
+    with torch.serialization.safe_globals([nn.Linear]):
+        assert torch.equal(torch.load(io.BytesIO(file.getvalue())).cache, model.cache)
+    with torch._subclasses.FakeTensorMode():
+        fake = nn.Module()
+        fake.register_buffer("table", torch.ones(4), persistent=False)
+        assert fake.to_empty(device="cpu").table.shape == (4,)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        torch.compile(lambda: model.to_empty(device="cpu"), backend="eager")()
 
 
 def test_to_empty_is_recorded_if_pytorch_is_imported_later(python):
@@ -377,9 +454,9 @@ def test_to_empty_is_recorded_if_pytorch_is_imported_later(python):
 import headrace, torch
 model = torch.nn.Module()
 model.register_buffer("table", torch.ones(2), persistent=False)
-print(headrace._module.emptied.unset_buffers(model.to_empty(device="cpu")))
+print(headrace._module.emptied.is_marked(model.to_empty(device="cpu").table))
 """
-    assert python(script) == "['table']"
+    assert python(script) == "True"
 
 
 def random_bits(tensor):
@@ -504,8 +581,6 @@ def test_a_dict_with_a_lost_tie_needs_both_weights(path, prefix):
     model.tie_weights()
     untied = on_meta(make).to_empty(device="cpu")
     for each in (model, untied):
-        for buffer in each.buffers():
-            buffer.data.zero_()
         with pytest.warns(UserWarning, match="uninitialized"):
             headrace.load_into(each.state_dict(prefix=prefix), path)
         assert_same(each.state_dict(prefix=prefix), state)

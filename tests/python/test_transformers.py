@@ -115,14 +115,19 @@ def test_packed_and_remote_sources(web, bucket, run, device):
         from_pretrained(AutoModelForCausalLM, web.url, token="t", **given)
 
 
-@pytest.mark.parametrize("is_packed", [False, True])
-@pytest.mark.parametrize("shard_size", ["100KB", "1GB"])
+@pytest.mark.parametrize(
+    ("shard_size", "is_packed"),
+    [("100KB", False), ("100KB", True), ("1GB", False), ("1GB", True), ("1GB", "model.hrpack")],
+)
 def test_a_name_is_downloaded_from_the_hub_packed_or_not(
     web, run, tmp_path, monkeypatch, shard_size, is_packed
 ):
     first = "a" * 40
     make(tmp_path / "made", max_shard_size=shard_size)
     run("pack" if is_packed else "cp", tmp_path / "made", web.folder / first / "below")
+    if is_packed == "model.hrpack":
+        packed = web.folder / first / "below/model.safetensors.hrpack"
+        packed.rename(packed.with_name(is_packed))
 
     def answer_api(request):
         paths = [f"below/{each.name}" for each in (web.folder / first / "below").iterdir()]
@@ -157,7 +162,7 @@ def test_a_name_is_downloaded_from_the_hub_packed_or_not(
     ours = from_pretrained(AutoModelForCausalLM, "org/repo", revision=first, **given)
     assert_alike(ours, AutoModelForCausalLM.from_pretrained(tmp_path / "made"))
     assert ours.name_or_path == "org/repo"
-    assert bool(ours.headrace_report.decoded) == is_packed
+    assert bool(ours.headrace_report.decoded) == bool(is_packed)
 
 
 def test_an_adapter_finds_its_base_at_a_url(web, bucket, run, tmp_path):

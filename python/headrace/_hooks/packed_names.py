@@ -1,4 +1,5 @@
-"""Makes a library find "model.safetensors" in a folder that has only "model.safetensors.hrpack".
+"""Makes a library find "model.safetensors" in a folder that has only "model.safetensors.hrpack"
+or "model.hrpack".
 
 The modules that look for weights get an `os` or a `Path` of their own. The program's do not change.
 """
@@ -23,13 +24,23 @@ other_files: contextvars.ContextVar[Callable[[str], bool] | None] = contextvars.
 )
 
 
+def packed_names_of(name: str) -> list[str]:
+    """The names that a file's packed form may have, in order of preference."""
+    stems = dict.fromkeys([name, name.removesuffix(".safetensors")])
+    return [stem + _native.PACKED_EXTENSION for stem in stems]
+
+
+def plain_name_of(packed: str) -> str:
+    stem = packed.removesuffix(_native.PACKED_EXTENSION).removesuffix(".safetensors")
+    return f"{stem}.safetensors"
+
+
 def packed_file(path: Any) -> str | None:
     """The packed file that the path names or stands for, if there is one."""
     if not isinstance(path, str | os.PathLike):
         return None
     name = os.fsdecode(path)
-    if not os.path.exists(name):
-        name += _native.PACKED_EXTENSION
+    name = next(filter(os.path.exists, [name, *packed_names_of(name)]), name)
     return name if os.path.isfile(name) and _native.is_packed_file(os.fsencode(name)) else None
 
 
@@ -76,11 +87,11 @@ def _is_stood_for(path: Any, rivals: Rivals) -> bool:
 
 def _as_listed(folder: Any, name: Any, rivals: Rivals) -> Any:
     """The plain name of a packed file that stands in. Any other name is returned as it is."""
-    if not isinstance(name, str) or not name.endswith(".safetensors" + _native.PACKED_EXTENSION):
+    if not isinstance(name, str) or not name.endswith(_native.PACKED_EXTENSION):
         return name
-    plain = name.removesuffix(_native.PACKED_EXTENSION)
-    path = os.path.join(folder, plain)
-    return plain if not os.path.exists(path) and _is_stood_for(path, rivals) else name
+    path = os.path.join(folder, plain := plain_name_of(name))
+    stands_in = packed_file(path) == os.path.join(folder, name) and _is_stood_for(path, rivals)
+    return plain if stands_in else name
 
 
 def os_with_packed_files(original: ModuleType, rivals: Rivals = rivals_of) -> ModuleType:
@@ -111,7 +122,10 @@ def path_with_packed_files(original: type, rivals: Rivals = rivals_of) -> type:
 
         def glob(self, pattern: str, **options: Any) -> Iterator[Any]:  # type: ignore[override]
             yield from super().glob(pattern, **options)
-            for packed in super().glob(f"{pattern}{_native.PACKED_EXTENSION}", **options):
+            found: set[Any] = set()
+            for each in packed_names_of(str(pattern)):
+                found.update(super().glob(each, **options))
+            for packed in sorted(found):
                 if (name := _as_listed(packed.parent, packed.name, rivals)) != packed.name:
                     yield packed.with_name(name)
 

@@ -16,6 +16,7 @@ HOOKS: dict[str, list[Hook]] = {
     "torch": [copies.divert_methods],
     "torch._dynamo": [copies.hide_from_compiler],
     "torch.serialization": [
+        replace("_is_zipfile", torch_load.hook_zip_test),
         replace("_open_zipfile_reader", torch_load.hook_opening),
         replace("_get_restore_location", torch_load.hook_restoring),
     ],

@@ -15,10 +15,12 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _native
+from .._errors import FormatError
 from .._frameworks.base import HOST
 from .._report import report_from
 from .._slices import SliceReader, TensorSlice
 from . import copies, serving
+from .packed_names import packed_file, plain_name_of
 
 _HOOK = "torch_load"
 _READ_AHEAD = 512 << 20
@@ -141,6 +143,24 @@ def hook_restoring(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return restore_location
 
     return get_restore_location
+
+
+def hook_zip_test(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """PyTorch would take a packed file for a pickle, and advise turning `weights_only` off."""
+
+    @functools.wraps(original)
+    def is_zipfile(file: Any) -> bool:
+        if original(file):
+            return True
+        if (path := _path_of(file)) and packed_file(os.fsdecode(path)):
+            name = os.fsdecode(os.readlink(path))
+            advice = "use headrace.load"
+            if packed_file(plain := plain_name_of(name)) == name:
+                advice += f", or give the name that it stands in for, {plain!r}"
+            raise FormatError(f"{name!r} is a packed file, which torch.load cannot read; {advice}")
+        return False
+
+    return is_zipfile
 
 
 def _path_of(file: Any) -> bytes | None:

@@ -9,10 +9,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import _native
 from .._errors import ChecksumError
 from .._frameworks.base import HOST
-from .packed_names import packed_file, rivals_of
+from .packed_names import packed_file, packed_names_of, plain_name_of, rivals_of
 from .safe_open import Slice, safe_open, shard_opener
 
 #: Where this is set, it gets each shard index's path, shard paths and weight map.
@@ -95,7 +94,6 @@ def hook_shard_files(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def hook_cached_files(original: Callable[..., Any]) -> Callable[..., Any]:
     """Downloads packed files from the hub where the plain ones are missing."""
-    suffix = _native.PACKED_EXTENSION
 
     @functools.wraps(original)
     def cached_files(path_or_repo_id: Any, filenames: list[str], *more: Any, **options: Any) -> Any:
@@ -111,8 +109,10 @@ def hook_cached_files(original: Callable[..., Any]) -> Callable[..., Any]:
             # Of the rivals, only the index is small enough to download as a test.
             if len(filenames) == 1 and find(rivals_of(filenames[0])[:1]):
                 return None
-            found = find([name + suffix for name in filenames])
-            return [file.removesuffix(suffix) for file in found] if found else None
+            for names in zip(*map(packed_names_of, filenames), strict=True):
+                if found := find(list(names)):
+                    return list(map(plain_name_of, found))
+            return None
 
         try:
             return original(path_or_repo_id, filenames, *more, **options) or packed()

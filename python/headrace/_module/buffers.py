@@ -14,7 +14,7 @@ from torch import nn
 
 from .._errors import MismatchError
 from .._frameworks.torch import is_plain
-from .emptied import unset_buffers
+from .emptied import WATCHED_FLAG, is_marked
 from .evidence import (
     Weights,
     decays_to_zero,
@@ -36,7 +36,8 @@ class Buffer(NamedTuple):
     owner: nn.Module
     key: str  #: In its owner.
     tensor: torch.Tensor
-    is_unset: bool  #: Whether `to_empty()` is known to have left it without values.
+    is_unset: bool  #: Whether it is known to have no values.
+    is_watched: bool  #: Whether it is known to have values otherwise.
 
 
 def is_transformers_model(module: nn.Module) -> bool:
@@ -51,6 +52,7 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
     only with `is_meta`, which says that the load gives the model its memory.
     """
     buffers = [each for each in _non_persistent(model) if is_meta or not each.tensor.is_meta]
+    buffers = [each for each in buffers if each.is_unset or not each.is_watched]
     if not buffers:
         return []
     is_empty = not is_meta and is_uninitialized(model)
@@ -65,7 +67,7 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
 
     def is_suspect(buffer: Buffer) -> bool:
         tensor = buffer.tensor
-        if tensor.is_meta or buffer.is_unset:
+        if buffer.is_unset:
             return True
         if (is_empty and is_unwritten(tensor)) or holds_garbage(tensor):
             return True
@@ -77,7 +79,7 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
 
     def lacks_values(buffer: Buffer) -> bool:
         tensor = buffer.tensor
-        if tensor.is_meta or buffer.is_unset:
+        if buffer.is_unset:
             return True
         if not (is_empty and (is_unwritten(tensor) or has_no_history(tensor))):
             return False
@@ -104,8 +106,8 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
         listed = ", ".join(map(repr, lacking[:8])) + (" and more" if len(lacking) > 8 else "")
         raise MismatchError(
             f"the buffers {listed} have no values, and no file fills them, as they are not "
-            "persistent; before the load, assign them or write them in place (not through .data), "
-            "or build the module with accelerate.init_empty_weights(), which keeps its buffers"
+            "persistent; before the load, assign them or write them in place, or build the "
+            "module with accelerate.init_empty_weights(), which keeps its buffers"
         )
     return [
         (each, values[each.name])
@@ -119,17 +121,19 @@ def missing_values(model: nn.Module, is_meta: bool) -> list[tuple[Buffer, torch.
 
 
 def _non_persistent(model: nn.Module) -> Iterator[Buffer]:
+    watched = set()
     for prefix, owner in model.named_modules():
-        unset = unset_buffers(owner)
+        if WATCHED_FLAG in vars(owner) or prefix.rpartition(".")[0] in watched:
+            watched.add(prefix)
         for key, tensor in owner._buffers.items():
             if key in owner._non_persistent_buffers_set and tensor is not None and is_plain(tensor):
-                yield Buffer(f"{prefix}.{key}" if prefix else key, owner, key, tensor, key in unset)
+                name = f"{prefix}.{key}" if prefix else key
+                is_unset = tensor.is_meta or is_marked(tensor)
+                yield Buffer(name, owner, key, tensor, is_unset, prefix in watched)
 
 
 def _holds(tensor: torch.Tensor, value: torch.Tensor, exactly: bool) -> bool:
     """Unless `exactly`, allows for a buffer that a GPU computed, or that was cast to 16 bits."""
-    if tensor.is_meta:
-        return False
     held = tensor.detach().cpu()
     if exactly or not value.is_floating_point():
         return torch.equal(held, value)

@@ -1,99 +1,95 @@
-"""Records which non-persistent buffers `to_empty()` has left without values.
+"""Marks the memory that `to_empty()` leaves without values.
 
-Afterwards, nothing tells such a buffer from one that its owner assigned: both are unwritten, and
-reused memory may hold any numbers. So `import headrace` wraps `Module.to_empty`, now or when
-PyTorch is imported. The wrapper changes no tensor. Importing this file must not import PyTorch.
+Reused memory may hold any numbers, so nothing would tell it from values that its owner has set. So
+`import headrace` wraps `Module.to_empty`, now or when PyTorch is imported. The wrapper writes a
+marker into a few elements of each weight and non-persistent buffer, whose contents PyTorch leaves
+unspecified. The marker survives casts, moves, copies and pickling, and setting the tensor removes
+it. Importing this file must not import PyTorch.
 """
 
-import copy
 import functools
+import sys
 import weakref
-from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
 from .._hooks.patching import Patcher
+from .._hooks.serving import is_traced
 
-_RECORD = "_headrace_emptied_buffers"  # an attribute of the module that owns the buffers
+#: An attribute of a module in which, at any depth, a buffer without a marker has its values. It is
+#: a plain True, which any unpickler accepts.
+WATCHED_FLAG = "_headrace_watched"
 
-#: By id, the modules on which `to_empty()` was called, and their deep copies.
+_MARKED_ELEMENTS = 16
+# Exact in 16-bit types. Unlike NaN, it does not spread from memory that a program only masks out.
+_FLOAT_MARKER = -157 * 2.0**-21
+_INTEGER_MARKER = 0x5AA5
+_BYTE_MARKER = 0xA5
+
+#: By id, the modules with non-persistent buffers on which `to_empty()` itself was called.
 _emptied: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-class _Record:
-    """The state that each of a module's buffers had when it had no values. Assigning to a buffer,
-    or writing it in place, changes its state."""
-
-    def __init__(self, buffers: dict[str, Any], keys: Iterable[str]) -> None:
-        self._buffers = buffers
-        self._states = {key: state for key in keys if (state := _state_of(buffers.get(key)))}
-
-    def unset(self) -> list[str]:
-        states = self._states.items()
-        return [key for key, state in states if _state_of(self._buffers.get(key)) == state]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Record":
-        _emptied.update({id(memo[key]): memo[key] for key in list(_emptied) if key in memo})
-        return _Record(copy.deepcopy(self._buffers, memo), self.unset())
-
-    def __reduce__(self) -> Any:
-        return tuple, ()  # so that a pickled module needs no Headrace
-
-
-def _state_of(tensor: Any) -> tuple[object, object] | None:
-    """A tensor's memory and its count of writes. None for a tensor that no load would check."""
+def _place_of_marker(tensor: Any) -> tuple[Any, float] | None:
+    """The elements that take the marker, and its value. None for a tensor that cannot have one."""
     import torch
 
     from .._frameworks.torch import is_plain
-    from .evidence import sample_of
+    from .evidence import local_part
 
-    if type(tensor) is not torch.Tensor or not is_plain(tensor) or not tensor.numel():
+    tensor = local_part(tensor)
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_plain(tensor):
         return None
-    if not (tensor.is_cpu or tensor.is_cuda):
+    if not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
         return None
-    memory = weakref.ref(tensor.untyped_storage())
-    if tensor.is_inference():  # It has no such count, so only new bytes show a write.
-        return memory, bytes(sample_of(tensor).view(torch.uint8).tolist())
-    return memory, tensor._version
+    # Along the longest dimension, so that a change of memory format keeps them in place.
+    sizes = tensor.shape or (1,)
+    stride = (tensor.stride() or (1,))[sizes.index(max(sizes))]
+    # A write through `data` leaves the tensor's count of writes as it is.
+    place = tensor.data.as_strided([min(max(sizes), _MARKED_ELEMENTS)], [stride])
+    if place.element_size() == 1:
+        return place.view(torch.uint8), _BYTE_MARKER
+    is_float = place.is_floating_point() or place.is_complex()
+    return place, _FLOAT_MARKER if is_float else _INTEGER_MARKER
 
 
-def unset_buffers(owner: Any) -> list[str]:
-    """The keys of a module's own buffers that have not been set since `to_empty()`."""
-    record = vars(owner).get(_RECORD)
-    return record.unset() if isinstance(record, _Record) else []
+def is_marked(tensor: Any) -> bool:
+    """Whether a tensor has not been set since `to_empty()`. This waits for a GPU's stream."""
+    found = _place_of_marker(tensor)
+    return found is not None and set(found[0].tolist()) == {found[1]}
+
+
+def _own_buffers(owner: Any) -> list[Any]:
+    keys = vars(owner).get("_non_persistent_buffers_set", ())
+    return [owner._buffers[key] for key in keys if key in owner._buffers]
 
 
 def modules_with_unset_buffers() -> list[Any]:
-    """Those on which `to_empty()` itself was called, and their deep copies."""
+    """Of those on which `to_empty()` itself was called."""
     found = []
     for key, module in list(_emptied.items()):
-        if "_modules" not in vars(module):  # a copy that is not finished
-            continue
-        if any(map(unset_buffers, module.modules())):
+        if any(is_marked(each) for owner in module.modules() for each in _own_buffers(owner)):
             found.append(module)
         else:
             _emptied.pop(key, None)
     return found
 
 
-def _record(owner: Any, keys: Iterable[str]) -> None:
-    vars(owner)[_RECORD] = _Record(owner._buffers, keys)
-
-
-@functools.cache
-def _follow_casts(base: Any) -> None:
-    """`to`, `cuda` and the like replace each buffer by a copy, which has no values either."""
-    original = base._apply
-
-    @functools.wraps(original)
-    def apply(self: Any, *arguments: Any, **options: Any) -> Any:
-        unset = unset_buffers(self)
-        result = original(self, *arguments, **options)
-        if unset:
-            _record(self, unset)
-        return result
-
-    base._apply = apply
+def _mark(model: Any, recurse: bool) -> None:
+    torch = sys.modules["torch"]
+    tensors = list(model.parameters(recurse=recurse))
+    vars(model)[WATCHED_FLAG] = True
+    for owner in model.modules() if recurse else [model]:
+        if buffers := _own_buffers(owner):
+            tensors += buffers
+            vars(owner)[WATCHED_FLAG] = True
+            _emptied[id(model)] = model
+    with torch.inference_mode():
+        places = filter(None, map(_place_of_marker, tensors))
+        devices = {place.fill_(marker).device for place, marker in places}
+    for device in devices:
+        if device.type == "cuda":  # The program may fill the tensors on another stream.
+            torch.cuda.current_stream(device).synchronize()
 
 
 def _hook(module: ModuleType, is_in_use: bool) -> None:
@@ -102,11 +98,8 @@ def _hook(module: ModuleType, is_in_use: bool) -> None:
     @functools.wraps(original)
     def to_empty(self: Any, **options: Any) -> Any:
         result = original(self, **options)
-        for owner in self.modules() if options.get("recurse", True) else [self]:
-            if keys := vars(owner).get("_non_persistent_buffers_set"):
-                _follow_casts(module.Module)
-                _record(owner, keys)
-                _emptied[id(self)] = self
+        if not module.torch.compiler.is_compiling() and not is_traced():
+            _mark(self, options.get("recurse", True))
         return result
 
     module.Module.to_empty = to_empty

@@ -1,6 +1,6 @@
 """Evidence that a tensor or a module holds uninitialized memory, as after `to_empty()`.
 
-It stands in for the record of emptied.py, which lacks a call made before Headrace was imported.
+It stands in for the marker of emptied.py, after a call made before Headrace was imported.
 There are two kinds of evidence, and neither is proof: the count of in-place writes that PyTorch
 keeps for each tensor, and a sample of the tensor's values.
 """

@@ -18,8 +18,10 @@ import torch
 from torch import nn
 
 from .._frameworks.torch import is_plain, storage_of
-from .emptied import modules_with_unset_buffers
+from .emptied import WATCHED_FLAG, is_marked, modules_with_unset_buffers
 from .evidence import is_uninitialized, local_part, may_be_uninitialized
+
+_SAMPLED_TARGETS = 8
 
 _checked: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -31,13 +33,20 @@ def uninitialized_owners(targets: Iterable[Any], known: Iterable[nn.Module]) -> 
     the previous one counts as checked, and later calls leave it out.
     """
     tensors = [each for each in targets if isinstance(each, torch.Tensor)]
+    tensors = list(itertools.filterfalse(nn.parameter.is_lazy, tensors))
     known = list(known)
     if emptied := modules_with_unset_buffers():
         given = _storages(tensors).keys() - _owned_by(known).keys()
         yield from (each for each in emptied if not given.isdisjoint(_owned_by([each])))
-    suspects = [each for each in tensors if _may_be_empty_weight(each)]
+    suspects = [each for each in tensors if may_be_uninitialized(each) and _may_be_weight(each)]
     # Ordinary modules have vectors that were never written in place, such as a norm's ones.
-    if not suspects or (max(map(torch.Tensor.dim, suspects)) < 2 <= max(t.ndim for t in tensors)):
+    if suspects and max(map(torch.Tensor.dim, suspects)) < 2 <= max(t.ndim for t in tensors):
+        suspects = []
+    # Unpickling counts as a write. Reading a GPU's memory takes time, so only a few are read.
+    sampled = tensors[:: len(tensors) // _SAMPLED_TARGETS + 1]
+    written_once = [each for each in sampled if not each.is_inference() and each._version == 1]
+    suspects += [each for each in written_once if _may_be_weight(each) and is_marked(each)]
+    if not suspects:
         return
     owned = _owned_by(known)
     wanted = {k: v for k, v in _storages(suspects).items() if k not in owned and v not in _checked}
@@ -46,7 +55,7 @@ def uninitialized_owners(targets: Iterable[Any], known: Iterable[nn.Module]) -> 
     holders, left = _holders_of(wanted)
     while left:
         module = left.pop()
-        if is_uninitialized(module):
+        if WATCHED_FLAG in vars(module) or is_uninitialized(module):
             yield module
             _checked.update(_storages(module.parameters()).values())
         else:
@@ -54,10 +63,8 @@ def uninitialized_owners(targets: Iterable[Any], known: Iterable[nn.Module]) -> 
     _checked.update(wanted.values())
 
 
-def _may_be_empty_weight(tensor: torch.Tensor) -> bool:
+def _may_be_weight(tensor: torch.Tensor) -> bool:
     """A state_dict's tensor shares its storage with the module's tensor, but is no view of it."""
-    if nn.parameter.is_lazy(tensor) or not may_be_uninitialized(tensor):
-        return False
     if type(tensor) is not torch.Tensor:  # such as a Parameter or a DTensor
         return True
     is_whole = tensor.layout == torch.strided and tensor._base is None

@@ -1,7 +1,6 @@
 """Gives a module the memory, ties and buffers that it lacks, so that a load can fill it."""
 
 import collections
-import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 
 import torch
@@ -9,7 +8,9 @@ from torch import nn
 
 from .._errors import MismatchError, OutOfMemoryError
 from .._frameworks.torch import Torch, storage_of
+from .._log import warn
 from .buffers import COMPUTED_FLAG, Buffer, is_transformers_model, missing_values
+from .emptied import is_marked
 from .evidence import is_uninitialized, local_part
 
 
@@ -87,10 +88,9 @@ class Preparation:
                 buffer.tensor.copy_(value)
             reset.append(buffer.name)
         if reset:
-            warnings.warn(
+            warn(
                 f"The buffers {reset[:8]} were uninitialized, as after to_empty(), so they were "
-                "computed from the model's config. Set values of your own after the load.",
-                stacklevel=3,
+                "computed from the model's config. Set values of your own after the load."
             )
 
     def complete(
@@ -175,7 +175,10 @@ def _broken_ties(model: nn.Module, state: Mapping[str, torch.Tensor]) -> Iterato
         and state[first].shape == state[second].shape
     ]
     is_empty = bool(broken) and is_uninitialized(model)
-    return (pair for pair in broken if is_empty or all(state[name].is_meta for name in pair))
+    for pair in broken:
+        weights = [state[name] for name in pair]
+        if is_empty or all(each.is_meta for each in weights) or any(map(is_marked, weights)):
+            yield pair
 
 
 def _attributes_of(model: nn.Module) -> dict[int, list[tuple[nn.Module, str]]]:
