@@ -63,7 +63,8 @@ FindDocuments search_index(std::uint64_t documents,
   };
 }
 
-FindDocuments search_megatron_index(std::shared_ptr<storage::Store> index, std::uint64_t width) {
+FindDocuments search_megatron_index(const std::shared_ptr<storage::Store>& index,
+                                    std::uint64_t width) {
   const auto [of_offsets, of_documents] =
       format::locate_megatron_arrays(model::probe_of(*index, model::read_start(*index)));
   const std::uint64_t page = index->remote() != nullptr ? 64 * KiB : 4 * KiB;

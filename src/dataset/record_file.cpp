@@ -81,9 +81,8 @@ RecordFile::RecordFile(
   const std::string start = model::read_start(*store_);
   if (format::npy::npy_format.sniff(start)) {
     parse_array(start, options.cut);
-  } else if (options.cut && holds_tensors(*store_, start)) {
-    parse_tensors(options);
-  } else if (options.cut && may_be_raw(name_, start, *options.cut)) {
+  } else if (options.cut && !holds_tensors(*store_, start) &&
+             may_be_raw(name_, start, *options.cut)) {
     parse_raw(*options.cut, find_layout(model::probe_of(*store_, start)));
   } else if (may_hold_tensors(start)) {
     parse_tensors(options);

@@ -119,9 +119,9 @@ RowMemory RowMemory::subrange(std::uint64_t first, std::uint64_t count) const {
 std::vector<device::Piece> RowMemory::pieces_from(DType stored) const {
   const Shape shape = engine::addressable_shape(row.shape, row.dtype);
   const auto stored_strides = dense_strides_of(row.shape, stored);
-  std::vector<device::Axis> axes;
+  std::vector<device::Axis> axes(shape.size());
   for (std::size_t d = 0; d < shape.size(); ++d)
-    axes.push_back({shape[d], static_cast<std::uint64_t>(stored_strides[d]), row.strides[d]});
+    axes[d] = {shape[d], static_cast<std::uint64_t>(stored_strides[d]), row.strides[d]};
   device::Piece box{.transform = {engine::addressable_dtype(stored),
                                   engine::addressable_dtype(row.dtype), nullptr}};
   std::vector<device::Piece> pieces;

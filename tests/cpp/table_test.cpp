@@ -11,7 +11,7 @@ class Tables : public Rig {
  protected:
   static constexpr std::uint64_t table_row = 3000;
 
-  Table open_table(const fs::path& path, const LoadOptions& load, bool is_writable = false) {
+  static Table open_table(const fs::path& path, const LoadOptions& load, bool is_writable = false) {
     return Table(path, std::nullopt, {load, is_writable, RawRows{{table_row}}});
   }
 
