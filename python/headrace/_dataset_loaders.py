@@ -82,8 +82,9 @@ def share_state_with_loader(dataset: Any, caller: FrameType) -> None:
     if not module_of(caller).startswith("torch.utils."):
         return
     loader = caller.f_locals.get("self")
+    methods = {"state_dict": dataset.state_dict, "load_state_dict": dataset.load_state_dict}
     if getattr(loader, "dataset", None) is dataset and not hasattr(loader, "state_dict"):
-        vars(loader).update(state_dict=dataset.state_dict, load_state_dict=dataset.load_state_dict)
+        vars(loader).update(methods)
 
 
 class Lookahead:

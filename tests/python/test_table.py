@@ -16,6 +16,7 @@ from servers import engine
 
 import headrace
 from benchmarks import page_cache
+from headrace._group.save_plan import sharding_info
 
 RANDOM = numpy.random.default_rng(0)
 ROWS = RANDOM.integers(0, 2**31, (3000, 1024), numpy.int32)
@@ -250,11 +251,11 @@ def test_a_tensor_that_ranks_saved_in_tiles_is_one_table(tmp_path, device, axis)
     whole, request = torch.from_numpy(ROWS[:90, :60].copy()), headrace._native.SaveRequest()
     folder, files = os.fsencode(tmp_path), []
     for number, tile in reversed([*enumerate(whole.chunk(3, axis))]):
-        path = os.fsdecode(headrace._native.new_rank_file(folder))
-        headrace.save({"w": tile}, path)
+        path = os.fsdecode(headrace._native.new_rank_file(folder, request))
         corner = [number * size if at == axis else 0 for at, size in enumerate(tile.shape)]
-        files.append((os.path.basename(path), {"w": corner}))
-    headrace._native.commit_ranks(folder, files, [("w", "I32", [90, 60])], request)
+        headrace.save({"w": tile}, path, metadata=sharding_info({"w": (corner, whole.shape)}))
+        files.append(os.path.basename(path))
+    headrace._native.commit_ranks(folder, False, files, [("w", "I32", [90, 60])], request)
     table, index = headrace.Table(tmp_path, "w", device=device), torch.randint(90, (200,))
     for _ in range(2):
         assert torch.equal(table.gather(index).cpu(), whole[index])
