@@ -41,7 +41,7 @@ def adam_state(size: int) -> State:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     for _ in range(20):
         inputs = torch.randn(4, 128, 1024, device="cuda")
-        torch.nn.functional.mse_loss(model(inputs), inputs.roll(1, 1)).backward()
+        (model(inputs) - inputs.roll(1, 1)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
     moments = [each[key] for each in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]

@@ -54,7 +54,8 @@ RestoreTargets python_restore_targets(const nb::callable& plan, const nb::callab
     const nb::gil_scoped_acquire gil;
     const nb::object named =
         plan(bytes_from(step.folder.text()), step.metadata, info_tuples(step.reader->tensors()));
-    RestoreTargets::Plan planned{.reads = slices_by_name(nb::cast<SliceTuples>(named[1]))};
+    RestoreTargets::Plan planned{.reads = slices_by_name(nb::cast<SliceTuples>(named[1])),
+                                 .device = DeviceId::from_ordinal(nb::cast<int>(named[2]))};
     for (const auto& [name, dtype] :
          nb::cast<std::vector<std::pair<std::string, std::string>>>(named[0]))
       planned.conversions.emplace_back(name, dtype_from(dtype));

@@ -27,7 +27,7 @@ from ._arguments import (
 )
 from ._engine import Engine
 from ._errors import ArgumentError, FormatError, NotFoundError
-from ._frameworks.base import View
+from ._frameworks.base import HOST, View
 from ._load_into import fill, modules_behind
 from ._pending import Save
 from ._progress import Job
@@ -259,8 +259,8 @@ class _StateTargets:
 
     def plan(
         self, folder: bytes, metadata: dict[str, str], stored: Stored
-    ) -> tuple[list[tuple[str, str]], _Slices]:
-        """Matches the state to a step, and returns the conversions and reads that this needs."""
+    ) -> tuple[list[tuple[str, str]], _Slices, int]:
+        """Matches the state to a step, and returns the conversions, reads and GPU for this."""
         if "state" not in metadata:
             raise FormatError(f"{os.fsdecode(folder)}: holds only tensors; use headrace.load_into")
         self._saved_by = metadata.get("headrace.ranks", "1")
@@ -276,7 +276,8 @@ class _StateTargets:
         self.finish: Callable[[], Any] = self._ranks.together(
             lambda: self._restorer.plan(self._state, metadata["state"])
         )
-        return sorted(self._restorer.targets.conversions), self._restorer.targets.reads
+        targets = self._restorer.targets
+        return sorted(targets.conversions), targets.reads, next(iter(targets.gpus), HOST)
 
     def supply(
         self,

@@ -278,7 +278,9 @@ class Checkpoints:
         step: int | None,
         request: Request,
         ranks: RankGroup,
-        plan: Callable[[bytes, dict[str, str], list[_Info]], tuple[list[tuple[str, str]], _Reads]],
+        plan: Callable[
+            [bytes, dict[str, str], list[_Info]], tuple[list[tuple[str, str]], _Reads, int]
+        ],
         supply: Callable[[Report, Callable[[_Views, _Reads], Report]], None],
     ) -> tuple[int, Report] | None: ...
 

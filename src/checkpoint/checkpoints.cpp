@@ -103,7 +103,10 @@ std::optional<Restored> Checkpoints::restore(const std::map<std::string, Tensor>
                                              const LoadOptions& options) const {
   const auto plan = [&](const checkpoint::OpenStep&) {
     checkpoint::RestoreTargets::Plan planned;
-    for (const auto& [name, target] : targets) planned.conversions.emplace_back(name, target.dtype);
+    for (const auto& [name, target] : targets) {
+      planned.conversions.emplace_back(name, target.dtype);
+      if (planned.device.is_host()) planned.device = target.memory.device;
+    }
     return planned;
   };
   std::vector<std::string> unexpected;  // merging with the verification's report drops these

@@ -45,6 +45,7 @@ OpenStep open_step(const StepFolder& step, const LoadOptions& options, const Ran
 // Throws unless all that the plan reads matches its checksums, and fits its new dtype.
 Report verify_plan(const model::ModelReader& reader, const RestoreTargets::Plan& plan,
                    LoadOptions options) {
+  options.device = plan.device;
   if (plan.reads) {
     options.filter = [&](const std::string& name) { return plan.reads->contains(name); };
     options.slices = *plan.reads;

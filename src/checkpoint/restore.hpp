@@ -34,6 +34,7 @@ struct RestoreTargets {
     std::vector<std::pair<std::string, DType>> conversions;
     /// All that will be read, and so must be verified. Unset means the whole step.
     std::optional<Slices> reads;
+    DeviceId device;  ///< A GPU that holds some of the targets, or else the host.
   };
   /// Fills targets from the step, and returns the report of that call alone.
   using Fill = std::function<Report(const std::map<std::string, Tensor>& targets, const Slices&)>;

@@ -63,6 +63,14 @@ EntryRange rows_in(const ModelReader::Place* place, const Subtensor* subtensor) 
   return {&shard, place->entry, {offset + begin, std::min(size, end) - begin}};
 }
 
+// Decoding takes most of the time of checking a packed file, and a GPU does it far faster.
+DeviceId device_to_verify_on(std::span<const EntryRange> ranges, const LoadOptions& options) {
+  const bool gpu_decodes = std::ranges::all_of(ranges, [](const EntryRange& range) {
+    return range.shard->frames && range.shard->frames->codec() == Codec::ans;
+  });
+  return gpu_decodes ? options.device.value_or(DeviceId()) : DeviceId();
+}
+
 Report verify_ranges(const ModelReader& model, const LoadOptions& options, bool precedes_load,
                      std::span<const EntryRange> ranges) {
   engine::ReportBuilder report_builder;
@@ -88,7 +96,8 @@ Report verify_ranges(const ModelReader& model, const LoadOptions& options, bool 
     // Each rank on the node may be restoring files of its own.
     config.cache_footprint = [&] { return total * node::ranks_on_node(); };
   }
-  engine::Transfer transfer(model.runtime().pipeline(DeviceId()), report_builder, config);
+  const DeviceId device = precedes_load ? device_to_verify_on(ranges, options) : DeviceId();
+  engine::Transfer transfer(model.runtime().pipeline(device), report_builder, config);
   for (const Shard* shard : pieces.shards()) transfer.admit(*shard->store, shard->frames.get());
   pieces.start(transfer);
   transfer.wait();

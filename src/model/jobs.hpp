@@ -26,7 +26,8 @@ Report fill_targets(const ModelReader& model, const std::map<std::string, Tensor
 ///
 /// With `precedes_load`, the model is left in the page cache if it fits there. The options'
 /// `require` is then for that load, and this read takes any route, but stays out of the page cache
-/// if that route does. `entries` limits the check to the tensors [first, second) of each file.
+/// if that route does. The options' `device`, if set, decodes files with the codec `ans`. `entries`
+/// limits the check to the tensors [first, second) of each file.
 Report verify_model(const ModelReader& model, const LoadOptions& options,
                     bool precedes_load = false,
                     std::pair<std::size_t, std::size_t> entries = {0, SIZE_MAX});

@@ -5,6 +5,8 @@
 #include <future>
 #include <thread>
 
+#include "headrace/checkpoints.hpp"
+#include "model/jobs.hpp"
 #include "packed_rig.hpp"
 
 namespace headrace::test {
@@ -153,6 +155,20 @@ TEST_P(DeviceCodec, LoadsAndSavesShareASmallBudget) {
     expect_model(loaded, model);
     EXPECT_THAT(loaded.report.decoded, ElementsAre(Pair("gpu", loaded.report.bytes)));
   }
+}
+
+TEST_P(DeviceCodec, ARestoreIsVerifiedOnTheGpu) {
+  const Checkpoints run(folder.path() / "run");
+  const TestModel tensors = every_width();
+  const LoadOptions same = options();
+  run.save(1, on_device(tensors), {.engine = same.engine, .codec = Codec::ans}).result();
+  const auto targets = on_device(every_width());
+  EXPECT_TRUE(run.restore(targets, 1, same)->report.verified);
+  for (const Stored& each : tensors) expect_tensor(targets.at(each.info.name), each);
+
+  const model::ModelReader reader(Source(folder.path() / "run/step-000000001"), same);
+  const Report checked = model::verify_model(reader, same, true);
+  EXPECT_THAT(checked.decoded, ElementsAre(Pair("gpu", checked.bytes)));
 }
 
 TEST_P(DeviceCodec, TheCpuDecodesTheOtherCodecs) {

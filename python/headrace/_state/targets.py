@@ -28,6 +28,8 @@ class Targets:
         self.conversions: set[tuple[str, str]] = set()
         #: The state's own tensors that get values, in place or from an object's loader.
         self.current: list[Any] = []
+        #: The GPUs of the tensors that are filled in place.
+        self.gpus: list[int] = []
         self._stored = {name: (dtype, shape) for name, dtype, shape in stored}
         self._stream = stream
         self._uses_gpus = uses_gpus  # for new tensors
@@ -35,7 +37,6 @@ class Targets:
         self._uses: collections.Counter[str] = collections.Counter()  # targets for each name
         self._tied: dict[str, str] = {}  # the name for each of the state's tensors, by identity
         self._filled: set[str] = set()  # the identities of the tensors filled in place
-        self._gpus: list[int] = []  # the GPUs of those tensors
         self._new: dict[tuple[str, type[Framework], str], Any] = {}
         self._sources: dict[int, str] = {}  # the name that fills each target, by the target's id
 
@@ -116,8 +117,8 @@ class Targets:
         if any(n > 1 and step == 0 for n, step in zip(view.shape, view.strides, strict=True)):
             raise MismatchError("it is an expanded view, whose elements share their memory")
         self._filled.add(identity)
-        if view.ordinal != HOST and view.ordinal not in self._gpus:
-            self._gpus.append(view.ordinal)
+        if view.ordinal != HOST and view.ordinal not in self.gpus:
+            self.gpus.append(view.ordinal)
         pairs = zip(corner, view.shape, strict=True) if shape != view.shape else ()
         self._add(name, tensor, [(at, at + size, 1) for at, size in pairs])
         self._sources[id(whole)] = name
@@ -171,7 +172,7 @@ class Targets:
 
     def _allocate(self, name: str, framework: type[Framework], dtype: str, saved_on: int) -> Any:
         # Another rank may have saved the tensor, so a GPU in use now is preferred to the saved one.
-        gpu = saved_on if saved_on in self._gpus else next(iter(self._gpus), None)
+        gpu = saved_on if saved_on in self.gpus else next(iter(self.gpus), None)
         try:
             on_gpu = saved_on != HOST and framework.allocates and self._uses_gpus
             adapter = framework(gpu if on_gpu else "cpu")
