@@ -4,6 +4,7 @@
 #include <set>
 
 #include "dataset/shard_names.hpp"
+#include "format/names.hpp"
 #include "format/npy/npy.hpp"
 #include "model/folder.hpp"
 #include "storage/backend.hpp"
@@ -38,7 +39,9 @@ bool matches(Segments pattern, Segments name, MatchKind kind) {
     return pattern.size() == 1 || matches(pattern.subspan(1), name, kind) ||
            matches(pattern, name.subspan(1), kind);
   }
-  return (pattern[0] == name[0] || matches_glob(pattern[0], name[0])) &&
+  // A packed file also matches by the name of the file that it stands for.
+  return (pattern[0] == name[0] || matches_glob(pattern[0], name[0]) ||
+          (name.size() == 1 && matches_glob(pattern[0], format::original_name(name[0])))) &&
          matches(pattern.subspan(1), name.subspan(1), kind);
 }
 
@@ -86,6 +89,14 @@ void prefer_literal_names(Names& files, Segments pattern) {
   }
 }
 
+// A packed file beside its original would give each record twice. `files` is sorted.
+void drop_packed_copies(Names& files) {
+  std::erase_if(files, [all = files](const std::string& name) {
+    const std::string original = format::original_name(name);
+    return original != name && std::ranges::binary_search(all, original);
+  });
+}
+
 // For a URL only a folder counts: an object with a wildcard in its name is found in the listing.
 bool exists_literally(const Location& location, Backend& storage) {
   if (!location.is_local()) return storage.is_folder(location);
@@ -115,6 +126,7 @@ std::size_t start_of_pattern(const Location& location, Backend& storage) {
 
 Names shards_in(const Location& folder, bool takes_raw, Backend& storage) {
   Names files = matching(folder, "*", storage);
+  drop_packed_copies(files);
   Names shards = takes_raw ? model::ending_in(files, ".bin") : model::shards_among(files);
   std::ranges::copy_if(files, std::back_inserter(shards), [](const std::string& name) {
     return format::format_for_name(name) == &format::npy::npy_format;
@@ -123,7 +135,8 @@ Names shards_in(const Location& folder, bool takes_raw, Backend& storage) {
   if (!shards.empty()) return shards;
 
   std::set<fs::path> extensions;
-  for (const std::string& file : files) extensions.insert(fs::path(file).extension());
+  for (const std::string& file : files)
+    extensions.insert(fs::path(format::original_name(file)).extension());
   if (takes_raw && extensions.size() == 1) return files;
   if (files.empty()) fail_no_shards(folder, "holds no file; name those of its folders with a glob");
   fail_no_shards(
@@ -150,6 +163,12 @@ Location megatron_tokens_or(const Location& file, Backend& storage) {
                                                                                      : file;
 }
 
+Location packed_if_absent(const Location& file, Backend& storage) {
+  if (storage.exists(file)) return file;
+  const Location packed = file.parent() / format::packed_name(std::string(file.name()));
+  return storage.exists(packed) ? packed : file;
+}
+
 std::vector<Location> expand(const Location& given, bool takes_raw, Backend& storage) {
   Location folder = storage.resolve(given);
   Names names;
@@ -159,9 +178,12 @@ std::vector<Location> expand(const Location& given, bool takes_raw, Backend& sto
     folder = Location::from_text(folder.text().substr(0, start));
     names = matching(folder, glob, storage);
     prefer_literal_names(names, split(glob, '/'));
+    drop_packed_copies(names);
     if (names.empty()) fail_no_shards(given, "the glob matches no file");
   } else if (names_folder(folder, storage)) {
     names = shards_in(folder, takes_raw, storage);
+  } else if (format::is_safetensors_name(folder.name())) {
+    return {packed_if_absent(folder, storage)};
   } else {
     return {takes_raw ? megatron_tokens_or(folder, storage) : folder};
   }

@@ -67,9 +67,9 @@ def corpus(request, tmp_path):
         source = write_arrow(tmp_path / "text.parquet", DOCUMENTS)
         arguments["shards"] = headrace.prepare(source, tmp_path / "text", column="input_ids")
     if request.param == "packed":
-        command = [request.getfixturevalue("command"), "pack", *(tmp_path / "text").glob("s*")]
-        subprocess.run([*command, tmp_path / "text.hrpack"], check=True, capture_output=True)
-        arguments["shards"] = tmp_path / "text.hrpack"
+        command = [request.getfixturevalue("command"), "pack", tmp_path / "text"]
+        subprocess.run([*command, f"{tmp_path}/packed/"], check=True, capture_output=True)
+        arguments["shards"] = tmp_path / "packed"
     return arguments
 
 
@@ -255,3 +255,17 @@ def test_the_trainer_keeps_documents_apart_and_calls_a_collator(train):
         return dict.fromkeys(["input_ids", "labels"], torch.stack(records).long()[:, :5])
 
     assert run(make(), data_collator=collate)[0][0]["labels"].shape == (16, 5)
+
+
+@pytest.mark.parametrize("kept", [0, 1, 3])
+def test_a_packed_shard_stands_in_for_its_original(command, tmp_path, kept):
+    tokens, files = torch.arange(3000).view(3, -1), []
+    for number, part in enumerate(tokens):
+        files.append(tmp_path / f"s{number}.safetensors")
+        headrace.save({"input_ids": part}, files[-1])
+        subprocess.run([command, "pack", files[-1], f"{files[-1]}.hrpack"], check=True)
+    for file in files[kept:]:
+        file.unlink()
+    for shards in (files, *(tmp_path / glob for glob in ("", "*", "s*", "*.safetensors"))):
+        data = headrace.Dataset(shards, 100, device="cpu")
+        assert torch.cat([each["input_ids"] for each in data]).equal(tokens.flatten())
