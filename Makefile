@@ -108,6 +108,8 @@ bench: test-build package servers
 	$(BIN)/python -m benchmarks.packing
 	$(BIN)/python -m benchmarks.gpu_codec
 	$(BIN)/python -m benchmarks.feeding
+	$(BIN)/python -m benchmarks.rows
+	$(BIN)/python -m benchmarks.training
 	@scripts/install-packages fio
 	$(BIN)/python -m benchmarks.tools
 
