@@ -33,6 +33,8 @@ class CheckpointingTrainer(transformers.Trainer):  # type: ignore[misc]
             return
         self._restored_step = restored.step
         print(f"resuming after step {restored.step}")
+        if restored.step >= self.args.max_steps > 0:
+            return  # the Trainer would take one more step
         # The Trainer finds its place in the data from a file in the folder that it resumes from.
         with tempfile.TemporaryDirectory() as folder:
             self.state.save_to_json(f"{folder}/trainer_state.json")

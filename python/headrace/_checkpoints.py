@@ -29,6 +29,7 @@ from ._engine import Engine
 from ._errors import ArgumentError, FormatError, NotFoundError
 from ._frameworks.base import HOST, View
 from ._load_into import fill, modules_behind
+from ._log import warn
 from ._pending import Save
 from ._progress import Job
 from ._ranks import OneProcess, rank_in_job, ranks_of
@@ -155,6 +156,11 @@ class Checkpoints:
         pending = Save(native, encoded.sources.held, is_ordered, job)
         if self._ranks.size > 1 and not threading.main_thread().is_alive():
             pending.result()  # the ranks cannot talk once an exit handler has returned
+        if lost := encoded.omitted_but_trained():
+            warn(
+                f"names= leaves out {len(lost)} of the parameters that the optimizer trains, such "
+                f"as {lost[0]!r}, so training cannot resume exactly from this step."
+            )
         return pending
 
     def steps(self) -> list[int]:

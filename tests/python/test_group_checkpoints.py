@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from training_ranks import LAST_STEP, launch, succeed, take_step, train, trainer, whole_tensors
 
@@ -223,6 +225,48 @@ def test_what_four_ranks_do_together(tmp_path):
 def test_sharded_optimizer_state_of_other_shapes_and_types(tmp_path):
     pytest.importorskip("torchao")
     succeed(other_optimizers_get_their_shards, 4, tmp_path)
+
+
+def stepped(model, optimizer):
+    optimizer.zero_grad()
+    model(torch.arange(4.0)).square().sum().backward()
+    optimizer.step()
+    return {"model": model, "optimizer": optimizer}
+
+
+def optimizers_of_plain_shards(folder):
+    def flat(seed, **options):
+        torch.manual_seed(seed)
+        model = FullyShardedDataParallel(
+            torch.nn.Linear(4, 4), device_id=torch.device("cpu"), **options
+        )
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    for name, original in (("flat", False), ("original", True)):
+        saved, fresh = (flat(seed, use_orig_params=original) for seed in (0, 1))
+        (run := in_group(folder / name)).save(1, stepped(**saved))
+        run.restore(fresh)
+        ends = [stepped(**each)["model"].state_dict() for each in (saved, fresh)]
+        files.assert_same(*ends)
+    torch.save(saved["model"].state_dict(), folder / f"end-{dist.get_rank()}")
+    run.save(2, saved).result()
+
+    models = [torch.nn.Linear(4, 4) for _ in range(2)]
+    pairs = [(m, ZeroRedundancyOptimizer(m.parameters(), torch.optim.Adam)) for m in models]
+    saved, fresh = ({"model": m, "optimizer": PerRank(zero.optim)} for m, zero in pairs)
+    stepped(*pairs[0])
+    (run := in_group(folder / "zero")).save(1, saved)
+    run.restore(fresh)
+    files.assert_same(*(stepped(*each)["model"].state_dict() for each in pairs))
+
+
+def test_optimizers_whose_shards_are_not_dtensors(tmp_path):
+    succeed(optimizers_of_plain_shards, 2, tmp_path)
+    run, model = headrace.Checkpoints(tmp_path / "original"), torch.nn.Linear(4, 4)
+    assert run.restore({"model": model}).report.unexpected == ["optimizer"]
+    files.assert_same(model.state_dict(), torch.load(tmp_path / "end-0"))
+    with pytest.warns(UserWarning, match="saved by 2 ranks.*'optimizer'"):
+        run.restore({"model": model, "optimizer": torch.optim.Adam(model.parameters())})
 
 
 def in_a_bucket(folder, url):

@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import headrace
 
@@ -61,6 +62,45 @@ def test_a_step_of_trainable_weights_resumes_the_whole_module(form, run, device)
     files.assert_same(other["model"].state_dict(), state["model"].state_dict())
     run.restore(everything := {})
     assert everything["model"].keys() == trained.keys()
+
+
+@pytest.mark.filterwarnings("error:names=")
+def test_names_that_leave_out_a_trained_parameter_warn(run):
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["model.norm"])
+    state = with_optimizer(model := peft.get_peft_model(llama(), config))
+    with pytest.warns(UserWarning, match=r"leaves out 1 of .*model\.norm\."):
+        run.save(1, state, names="*lora_*")
+    run.save(2, {"model": model}, names="*lora_*")
+    run.save(3, state, names=[n for n, each in model.named_parameters() if each.requires_grad])
+    tied = with_optimizer(llama()) | {"sparse": torch.eye(2).to_sparse()}
+    run.save(4, tied, names=dict(tied["model"].named_parameters())).result()
+
+
+def test_names_may_be_those_of_a_wrapped_module(run):
+    layers = [checkpoint_wrapper(torch.nn.Linear(2, 2)), torch.nn.Linear(2, 2)]
+    model = torch.compile(torch.nn.DataParallel(torch.nn.Sequential(*layers)))
+    run.save(1, {"model": model}, names=next(model.named_parameters())[0]).result()
+    assert [*headrace.load(run.path(1), "cpu")] == ["model.0.weight"]
+
+
+def test_an_optimizer_of_another_order_or_kind_is_refused(run):
+    named = [(name, torch.nn.Parameter(torch.ones(2))) for name in "ab"]
+    run.save(1, {"optimizer": torch.optim.Adam(named)})
+    for other, cause in (
+        (torch.optim.Adam(named[::-1]), "another order"),
+        (torch.optim.SGD(named), "another kind"),
+    ):
+        with pytest.raises(headrace.MismatchError, match=cause):
+            run.restore({"optimizer": other})
+        assert run.restore({"optimizer": other}, strict=False).report.missing == ["optimizer"]
+    renamed = torch.optim.AdamW([(f"module.{name}", each) for name, each in named])
+    assert run.restore({"optimizer": renamed}).step == 1
+
+
+def test_a_tensor_that_was_saved_as_a_number_is_named(run):
+    run.save(1, {"best": 0.5})
+    with pytest.raises(headrace.MismatchError, match=r"'best'.*saved as a plain value"):
+        run.restore({"best": torch.ones(())})
 
 
 def test_names_that_match_nothing_are_refused(run):

@@ -101,9 +101,17 @@ def test_the_standalone_package_takes_the_plugin():
     assert trainer.strategy.checkpoint_io is plugin
 
 
-@pytest.mark.parametrize("example", ["train_with_trainer.py", "train_with_accelerate.py"])
-def test_an_example_resumes_bit_for_bit_after_a_kill(example, kill_and_resume):
-    kill_and_resume(example)
+def test_the_accelerate_example_resumes_bit_for_bit_after_a_kill(kill_and_resume):
+    kill_and_resume("train_with_accelerate.py")
+
+
+def test_the_trainer_example_resumes_and_takes_no_step_past_its_end(
+    kill_and_resume, tmp_path, device
+):
+    kill_and_resume("train_with_trainer.py")
+    example, folder = ROOT / "examples/train_with_trainer.py", tmp_path / "killed"
+    subprocess.run([sys.executable, example, folder, "--device", device], check=True)
+    assert headrace.Checkpoints(folder).steps()[-1] == 100
 
 
 def test_the_example_saves_when_it_is_told_to_stop(tmp_path, device):

@@ -87,7 +87,7 @@ class SavePlanner:
         return own, self._metadata
 
     def _describe(self, state: EncodedState, names: list[str]) -> None:
-        trained = state.trained()
+        trained = state.trained(by_all_ranks=True)
         buffers = {
             part.data_ptr()
             for module in state.modules

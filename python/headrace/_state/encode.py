@@ -5,6 +5,7 @@ import contextlib
 import enum
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -27,7 +28,11 @@ from .kinds import (
     stateful,
     unwrapped,
 )
+from .objects import has_flat_shards
 from .wrapped import as_real, is_complex128, is_subclass
+
+#: What wrappers put into `named_parameters()`, but not into the paths of a state.
+_WRAPPER_NAMES = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def child_path(where: str, key: object) -> str:
@@ -41,7 +46,7 @@ class _NameFilter:
         self._test = names if callable(names) else None
         several = isinstance(names, Iterable) and not isinstance(names, str | bytes)
         given: Any = () if callable(names) else names if several else [names]
-        self._exact = {text_of(name, "a name") for name in given}
+        self._exact = {_WRAPPER_NAMES.sub("", text_of(name, "a name")) for name in given}
         self._globs = [name for name in self._exact if set(name) & set("*?[")]
         self._matched: set[str] = set()
 
@@ -50,7 +55,7 @@ class _NameFilter:
             found = {path} if self._test(path) else set()
         else:
             both = {path, key_in_module}
-            found = self._exact & both
+            found = self._exact & {*both, f"module.{key_in_module}"}  # as DDP names it
             found.update(g for g in self._globs if any(_native.matches_glob(g, n) for n in both))
         self._matched |= found
         return bool(found)
@@ -86,6 +91,8 @@ class EncodedState:
         self._names_at: dict[object, list[str]] = {}  # so that tied tensors are stored once
         self._tensor_nodes: list[dict[str, Any]] = []
         self._of_optimizers: set[str] = set()
+        self._common_optimizers: list[Any] = []  # those that are not per rank
+        self._omitted: dict[str, Any] = {}  # the tensors that `names` left out
         # These three describe the place of the value that is being encoded.
         self._is_own = False
         self._is_whole = False  # `names` leaves out nothing here
@@ -103,11 +110,15 @@ class EncodedState:
         except (RecursionError, ValueError) as error:
             raise ArgumentError(f"the state cannot be saved: {error}") from None
 
-    def trained(self) -> set[str]:
-        """The tensors that only an optimizer's step changes: its parameters and its state."""
+    def trained(self, *, by_all_ranks: bool = False) -> set[str]:
+        """The tensors that only an optimizer's step changes: its parameters and its state.
+
+        `by_all_ranks` ignores per-rank optimizers, so that all ranks get the same answer.
+        """
         from .._frameworks.torch import plain_parts
 
-        groups = [group["params"] for each in self.optimizers for group in each.param_groups] or [
+        optimizers = self._common_optimizers if by_all_ranks else self.optimizers
+        groups = [group["params"] for each in optimizers for group in each.param_groups] or [
             [each for each in module.parameters() if each.requires_grad] for module in self.modules
         ]
         addresses = {
@@ -120,6 +131,29 @@ class EncodedState:
             if view.address in addresses
             or (name in self._of_optimizers and math.prod(view.shape) > 1)
         }
+
+    def omitted_but_trained(self) -> list[str]:
+        """The paths of the parameters that `names` left out, though a saved optimizer has them."""
+        if not (self._omitted and self.optimizers):
+            return []
+        import torch
+
+        from .._frameworks.torch import plain_parts
+
+        lost = {
+            part.data_ptr()
+            for optimizer in self.optimizers
+            for group in optimizer.param_groups
+            for each in group["params"]
+            if each.requires_grad
+            for part in plain_parts(each)
+        } - {0, *(view.address for view in self.sources.views.values())}
+        return [
+            path
+            for path, tensor in self._omitted.items()
+            if getattr(tensor, "layout", None) is torch.strided  # a sparse tensor has no address
+            and any(part.data_ptr() in lost for part in plain_parts(tensor))
+        ]
 
     def _rename_own(self, suffix: str) -> None:
         for node in self._tensor_nodes:
@@ -147,6 +181,8 @@ class EncodedState:
                 "class": class_name(value),
             }
         if accessor := stateful(value := unwrapped(value)):
+            if not self._is_own and has_flat_shards(value):
+                return self._node(PerRank(value), where)
             return self._object(value, accessor, where)
         return self._container(value, where)
 
@@ -185,6 +221,8 @@ class EncodedState:
         node = self._within(accessor.get(), where, _is_whole=True, _is_own=is_own)
         if isinstance(value, loaded_type("torch.optim", "Optimizer")):
             self.optimizers.append(value)
+            if not is_own:
+                self._common_optimizers.append(value)
             self._of_optimizers.update(each["tensor"] for each in self._tensor_nodes[before:])
         return {"object": node}
 
@@ -223,6 +261,7 @@ class EncodedState:
         if self._filter:
             key = path.removeprefix(self._module_path + ".")
             if not (self._filter.accepts(path, key) or self._is_whole):
+                self._omitted[path] = tensor
                 return {"omitted": None}
         return self._tensor(tensor, path)
 

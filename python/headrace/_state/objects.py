@@ -8,6 +8,8 @@ from typing import Any
 from .kinds import loaded_type
 
 _PARAMETER_SHAPED = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+#: Settings that tell PyTorch's optimizers apart, and that every release of PyTorch saves.
+_TELLING_SETTINGS = ("betas", "momentum", "alpha", "rho", "lr_decay", "etas", "max_iter")
 
 
 class Owner(enum.Enum):
@@ -48,6 +50,13 @@ def owners_in(current: Any) -> Callable[[Any], Owner]:
     return lambda _: Owner.OPTIMIZER if is_stock else Owner.OBJECT
 
 
+def has_flat_shards(value: Any) -> bool:
+    """Whether it is an optimizer under FSDP1, whose shards look like replicated plain tensors."""
+    return isinstance(value, loaded_type("torch.optim", "Optimizer")) and any(
+        hasattr(each, "_fsdp_flattened") for group in value.param_groups for each in group["params"]
+    )
+
+
 def _has_stock_loader(optimizer: Any) -> bool:
     return bool(optimizer.load_state_dict.__module__.startswith("torch.optim."))
 
@@ -79,7 +88,19 @@ def _leaves(value: Any) -> Iterator[Any]:
 def group_mismatch(optimizer: Any, saved_groups: Any) -> str | None:
     now = [len(group["params"]) for group in optimizer.param_groups]
     then = [len(group.get("params", ())) for group in saved_groups]
-    return None if now == then else f"its groups have {now} parameters, but had {then}"
+    if now != then:
+        return f"its groups have {now} parameters, but had {then}"
+    names, saved_names = (
+        [name for group in groups for name in group.get("param_names", ())]
+        for groups in (optimizer.param_groups, saved_groups)
+    )
+    if names != saved_names and sorted(names) == sorted(saved_names):
+        return "its parameters were saved in another order"
+    if type(optimizer).__module__.startswith("torch.optim."):
+        for name in _TELLING_SETTINGS:
+            if name in optimizer.defaults and any(name not in each for each in saved_groups):
+                return f"the step has another kind of optimizer, without the setting {name!r}"
+    return None
 
 
 def optimizer_mismatch(optimizer: Any, saved: Mapping[str, Any]) -> str | None:

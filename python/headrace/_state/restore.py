@@ -128,9 +128,11 @@ class StateRestorer:
                 where, f"it is a {type(current).__name__}, but was saved as a {kind}"
             )
 
-    def _check_dropped(self, current: Any, where: str, owner: Owner) -> None:
+    def _check_dropped(
+        self, current: Any, where: str, owner: Owner, cause: str = "the checkpoint lacks it"
+    ) -> None:
         if owner.is_strict and _holds_state(current):
-            raise self._mismatch(where, "the checkpoint lacks it")
+            raise self._mismatch(where, cause)
 
     def _plan(self, current: Any, node: Any, where: str, owner: Owner) -> Finish:
         kind, payload = split(node)
@@ -168,7 +170,7 @@ class StateRestorer:
             return self._sequence(current, node, where, owner)
         # A tensor such as the best loss so far may have been None at that step.
         if kind != "jax_key" and not (node is None and _frameworks.is_tensor(current)):
-            self._check_dropped(current, where, owner)
+            self._check_dropped(current, where, owner, "it was saved as a plain value")
         if kind == "enum":
             value = self._decode(lambda each: self._enum(current, each, where), node)
         else:
@@ -346,7 +348,9 @@ class StateRestorer:
         owner = owner_of("")
         is_top = not where and owner is Owner.USER
         for key in [key for key in saved if key not in old]:
-            kind = split(saved[key])[0]
+            kind, payload = split(saved[key])
+            if kind == "per_rank" and split(payload)[0] == "object":
+                kind = "object"
             if self._strict:
                 is_unread = owner_of(key) is Owner.MODULE or (is_top and old and kind == "object")
             else:
