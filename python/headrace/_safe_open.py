@@ -152,7 +152,9 @@ class LazyTensor:
 
 def _names_rows(item: Any) -> bool:
     """Whether an item of an index is a flat list or a tensor of integers, and so not a mask."""
-    if isinstance(item, list | range):
+    if isinstance(item, range):
+        return bool(item)
+    if isinstance(item, list):
         return bool(item) and all(_is_basic(each) and hasattr(each, "__index__") for each in item)
     kind = str(getattr(item, "dtype", ""))
     # PyTorch takes a tensor of bytes for a mask.

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -29,7 +30,7 @@ from ._report import Report, report_from, warn_about
 class Table:
     """A stored tensor whose rows are read and written by an index; see docs/tables.md.
 
-    Any number of threads may use it at once.
+    Any number of threads may use it at once. It can be pickled.
 
     Args:
         source: A .npy file, a raw file, or anything that `load` takes. It may be a URL.
@@ -58,6 +59,7 @@ class Table:
         require: Route | None = None,
         engine: Engine | None = None,
     ) -> None:
+        arguments = locals().copy()
         if mode not in ("r", "r+"):
             raise ArgumentError(f"unknown mode {mode!r}; use 'r' or 'r+'")
         raw = None
@@ -73,7 +75,11 @@ class Table:
         # Without `stored_dtype`, `dtype` only says what a raw file holds.
         self._adapter.prepare(request, None if raw and stored_dtype is None else dtype)
         name = None if name is None else text_of(name, "the name")
-        native = _native.Table(paths_of(source), name, request, mode == "r+", raw)
+        paths = paths_of(source)
+        native = _native.Table(paths, name, request, mode == "r+", raw)
+        del arguments["self"]
+        arguments.update(source=paths, row_shape=raw and raw[0])
+        self._arguments = arguments
         self._state: _native.Table | Report = native
         self._stored, self._shape = native.info()
         self._outstanding = OutstandingTransfers()
@@ -87,6 +93,11 @@ class Table:
 
     def __len__(self) -> int:
         return self._shape[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy opens the source again."""
+        self._opened()
+        return functools.partial(Table, **self._arguments), ()
 
     @property
     def report(self) -> Report:
@@ -116,7 +127,7 @@ class Table:
         adapter = _adapter_of(tensors, self._adapter)
         with adapter.on_stream(stream) as handle:
             held = [adapter.source(self._as_stored(each, adapter)) for each in tensors]
-            held.append(_index_view(index, adapter))
+            held.append(_index_view(index, adapter, native))
             native.move(True, held[-1][0], [view for view, _ in held[:-1]], handle)
 
     def result(self) -> Report:
@@ -170,7 +181,7 @@ def gather(
     tensors = [] if out is None else _listed(out)
     adapter = _adapter_of(tensors, adapter)
     with adapter.on_stream(stream) as handle:
-        index_view, held = _index_view(index, adapter)
+        index_view, held = _index_view(index, adapter, table)
         if out is None:
             rows, view = table.allocate(index_view.shape)
             views = [view]
@@ -201,10 +212,10 @@ def _adapter_of(tensors: list[Any], default: Framework) -> Framework:
     return framework("cpu" if ordinal == HOST else ordinal)
 
 
-def _index_view(index: Any, of_rows: Framework) -> tuple[View, object]:
+def _index_view(index: Any, of_rows: Framework, table: _native.Table) -> tuple[View, object]:
     """A dense View of the index, and what keeps that alive."""
     if not _frameworks.is_tensor(index):
-        shape, values = _flattened(index)
+        shape, values = _flattened(index, table.info()[1][0])
         strides = _dense_strides(shape, 8)
         return View(values.buffer_info()[0], "I64", shape, strides, HOST), values
     framework = _frameworks.owning(index)
@@ -226,19 +237,29 @@ def _dense_strides(shape: Any, width: int) -> list[int]:
     return strides
 
 
-def _flattened(index: Any) -> tuple[list[int], "array.array[int]"]:
+def _flattened(index: Any, rows: int) -> tuple[list[int], "array.array[int]"]:
     """The shape and the values of an integer, or of nested sequences of integers."""
-    shape, values = [], [index]
-    while values and all(isinstance(each, list | tuple | range) for each in values):
+    shape: list[int] = []
+    values: Any = [index]
+    while values and not isinstance(values, range) and set(map(type, values)) != {int}:
+        values = [_plain(each, rows) for each in values]
+        if not all(isinstance(each, list | tuple | range) for each in values):
+            if any(isinstance(each, bool) or not hasattr(each, "__index__") for each in values):
+                raise ArgumentError("the index must hold integers")
+            break
         if any(len(each) != len(values[0]) for each in values):
             raise ArgumentError("the index has lists of different lengths")
         shape.append(len(values[0]))
-        values = [value for each in values for value in each]
+        values = values[0] if len(values) == 1 else [value for each in values for value in each]
     try:
-        if bool not in map(type, values):
-            return shape, array.array("q", values)
+        return shape, array.array("q", values)
     except OverflowError:
         raise BadIndexError("the index has a value that is out of range") from None
-    except TypeError:
-        pass
-    raise ArgumentError("the index must hold integers")
+
+
+def _plain(item: Any, rows: int) -> Any:
+    """An item of an index, with Python's numbers and lists in place of a framework's."""
+    # A range is checked before it is expanded, since its values may not fit in memory.
+    if isinstance(item, range) and item and not all(-rows <= item[i] < rows for i in (0, -1)):
+        raise BadIndexError(f"the table has {rows} rows, so the index {item} is out of range")
+    return item.tolist() if hasattr(item, "tolist") else item

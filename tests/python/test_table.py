@@ -1,6 +1,7 @@
 """Table.gather and Table.scatter against NumPy's indexing, for every kind of source and memory."""
 
 import os
+import pickle
 import runpy
 import threading
 
@@ -370,3 +371,35 @@ def test_the_examples_run(tmp_path, device, monkeypatch, capsys):
     losses = [float(line.split()[-1]) for line in run("embedding_table", "--rows", "9000")]
     assert losses[-1] < losses[0] / 100
     assert run("kv_blocks") == ["the blocks were restored"]
+
+
+def test_a_range_is_checked_before_it_is_expanded(tmp_path):
+    table = headrace.Table(saved(tmp_path / "t.npy", ROWS[:3]), framework="np", mode="r+")
+    headrace.save({"rows": ROWS[:3]}, tmp_path / "t.safetensors")
+    lazy = headrace.safe_open(tmp_path / "t.safetensors", "np").get_slice("rows")
+    for call in (table.gather, lambda index: table.scatter(index, ROWS[:4]), lazy.__getitem__):
+        # The short ranges come first, so that a missing check fails before it fills the memory.
+        for index in (range(4), range(-4, 0), range(10**12), range(10**30, 0, -1)):
+            with pytest.raises(IndexError, match=r"3 rows, so the index range\("):
+                call(index)
+    assert same(table.gather([range(-3, 0), range(2, -1, -1)]), ROWS[[[0, 1, 2], [2, 1, 0]]])
+
+
+@pytest.mark.parametrize("make", [torch.tensor, numpy.array])
+def test_tensors_in_a_list_index_as_in_numpy(tmp_path, make):
+    table = headrace.Table(saved(tmp_path / "t.npy", ROWS[:9]), framework="np")
+    for index in ([[1], [3]], [[1, 2], [3, 8]], [4, 5]):
+        assert same(table.gather([make(each) for each in index]), ROWS[numpy.array(index)])
+    for index in ([True, False], [[True], [False]], [1.0]):
+        with pytest.raises(headrace.ArgumentError, match="must hold integers"):
+            table.gather([make(each) for each in index])
+
+
+def test_a_pickled_table_opens_its_file_again(tmp_path):
+    ROWS[:9].tofile(path := tmp_path / "t.bin")
+    cut = {"dtype": torch.int32, "row_shape": iter([1024])}
+    with headrace.Table(iter([path]), device="cpu", mode="r+", **cut) as table:
+        pickle.loads(pickle.dumps(table)).scatter([2], ROWS[20:21])
+        assert same(table.gather([1, 2]), ROWS[[1, 20]])
+    with pytest.raises(headrace.ArgumentError, match="closed"):
+        pickle.dumps(table)
