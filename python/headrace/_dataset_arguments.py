@@ -57,6 +57,8 @@ def set_shuffle(
 def set_documents(options: _native.DatasetOptions, documents: object) -> None:
     if _is_number(documents, numbers.Integral):
         options.documents, options.end_token = True, count_of(documents, "the token of documents")
+    elif isinstance(documents, str | list | tuple):
+        raise ArgumentError(f"documents must be True, False or one token's id, not {documents!r}")
     else:
         options.documents = flag_of(documents, "documents")
 

@@ -94,13 +94,20 @@ def _fingerprint(files: list[bytes], column: str, engine: Engine | None) -> tupl
 def _is_prepared(folder: pathlib.Path, fingerprint: str) -> bool:
     """False if the folder is empty, or has only some of the shards. Raises for other content."""
     files = sorted(each for each in folder.iterdir() if not each.name.startswith("."))
+    sources: set[str | None] = set()
     for each in files:
         if each.match("shard-*-of-*.safetensors"):
             with safe_open(each, "np") as shard:
-                if (shard.metadata() or {}).get(_KEY) == fingerprint:
-                    continue
+                sources.add((shard.metadata() or {}).get(_KEY))
+        else:
+            sources.add(None)
+        if None in sources:  # the user's own file, perhaps the source, so removal is bad advice
+            raise ArgumentError(
+                f"{_name(os.fsencode(each))}: is not from prepare; name a new or empty folder"
+            )
+    if sources - {fingerprint}:
         raise ArgumentError(
-            f"{_name(os.fsencode(each))}: was not prepared from this column of these files, as "
+            f"{_name(os.fsencode(folder))}: was not prepared from this column of these files, as "
             "they are now; remove the folder, or name another"
         )
     return bool(files) and files[0].stem.endswith(f"-of-{len(files):05}")

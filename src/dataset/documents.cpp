@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "device/record_gather.hpp"
 #include "util/crc32c.hpp"
@@ -125,7 +126,14 @@ FindDocuments document_finder(const RecordFile& file, const format::RawLayout& l
     fail(ErrorKind::argument, "{}: has no documents, as a record is not just a row of integers",
          name);
   }
-  if (options.end_token) return scan_tokens(file, *options.end_token, 1);
+  if (options.end_token) {
+    device::visit_integer(record.dtype, [&](auto type) {
+      if (std::in_range<decltype(type)>(*options.end_token)) return;
+      fail(ErrorKind::argument, "{}: holds {}, so the token {} cannot end its documents", name,
+           to_string(record.dtype), *options.end_token);
+    });
+    return scan_tokens(file, *options.end_token, 1);
+  }
   if (const model::Shard::Entry* starts = file.document_starts())
     return search_own_index(file, *starts);
   if (layout.start_token) return scan_tokens(file, *layout.start_token, 0);

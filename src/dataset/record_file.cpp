@@ -45,8 +45,9 @@ bool may_be_raw(std::string_view name, std::string_view start, const RecordCut& 
 [[noreturn]] void fail_unknown_format(const format::FileProbe& file) {
   constexpr std::string_view if_raw = "give stored_dtype and record_shape if it is raw records";
   if (const auto extension = unsupported_extension(file.name)) {
-    fail(ErrorKind::format, "{}: a {} file is not supported; convert it to .npy, or {}", file.name,
-         *extension, if_raw);
+    const bool has_columns = extension == ".parquet" || extension == ".arrow";
+    fail(ErrorKind::format, "{}: a {} file is not supported; convert it {}, or {}", file.name,
+         *extension, has_columns ? "with headrace.prepare" : "to .npy", if_raw);
   }
   auto what = format::container_format(file, false);
   if (!what) what = format::foreign_format(file.start);

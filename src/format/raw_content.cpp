@@ -91,7 +91,8 @@ struct Signature {
   std::string_view format;
 };
 
-constexpr std::string_view arrow = "an Arrow or Feather file; save its column as .npy";
+constexpr std::string_view arrow =
+    "an Arrow or Feather file; convert its column with headrace.prepare";
 constexpr std::string_view hdf5 = "an HDF5 file; save its dataset as .npy";
 constexpr std::string_view netcdf = "a NetCDF file; save its variable as .npy";
 constexpr std::string_view tiff = "a TIFF image; decode it first";
@@ -100,7 +101,7 @@ constexpr std::string_view damaged_npy = "a .npy file whose first bytes are dama
 constexpr std::array signatures{
     Signature{0, "ARROW1\0\0"sv, arrow},
     Signature{0, "LITPKDS", "a packed dataset of lit-gpt; save its tokens as .npy"},
-    Signature{0, "PAR1\x15", "a Parquet file; save its column as .npy"},
+    Signature{0, "PAR1\x15", "a Parquet file; convert its column with headrace.prepare"},
     Signature{0, "PK\x03\x04", "a zip archive, as .npz and torch.save files are; save it as .npy"},
     Signature{0, "\x28\xb5\x2f\xfd", "compressed with Zstandard; decompress it first"},
     Signature{0, "\x04\x22\x4d\x18", "compressed with LZ4; decompress it first"},
@@ -176,7 +177,8 @@ std::optional<std::string_view> find_signature(std::span<const Signature> all,
 std::optional<std::string_view> container_format(const FileProbe& file, bool skips_header) {
   if (const auto format = find_signature(signatures, file)) return format;
   if (begins_and_ends_with(file, "FEA1") || is_arrow_stream(file)) return arrow;
-  if (begins_and_ends_with(file, "PAR1")) return "a Parquet file; save its column as .npy";
+  if (begins_and_ends_with(file, "PAR1"))
+    return "a Parquet file; convert its column with headrace.prepare";
   if (is_gzip(file)) return "compressed with gzip; decompress it first";
   if (is_blosc(file)) return "compressed with Blosc, as a Zarr chunk is; save the array as .npy";
   if (is_tfrecord(file)) return "a TFRecord file; save its records as .npy";

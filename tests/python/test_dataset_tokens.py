@@ -1,6 +1,7 @@
 """Token data as other tools write it: documents, `prepare`, and transformers' Trainer."""
 
 import itertools
+import json
 import os
 import struct
 import subprocess
@@ -194,6 +195,26 @@ def test_prepare_names_what_it_cannot_take_and_leaves_no_shard(tmp_path, values,
     assert os.listdir(tmp_path / "out") == [".prepare.lock"]
 
 
+def test_prepare_does_not_advise_removing_its_source(tmp_path):
+    source = write_arrow(tmp_path / "a.parquet", [[1, 2]])
+    with pytest.raises(headrace.ArgumentError, match=r"a\.parquet.*name a new or empty folder$"):
+        headrace.prepare(source, tmp_path, column="input_ids")
+
+
+@pytest.mark.parametrize("cut", [{}, {"record_shape": 2, "stored_dtype": "uint8"}])
+def test_a_dataset_of_parquet_names_prepare(tmp_path, cut):
+    with pytest.raises(headrace.FormatError, match=r"headrace\.prepare"):
+        headrace.Dataset(write_arrow(tmp_path / "a.parquet", [[1, 2]]), 1, device="cpu", **cut)
+
+
+@pytest.mark.parametrize(("token", "cause"), [(65536, "U16, so the token"), ("</s>", "token's id")])
+def test_a_delimiter_that_cannot_occur_is_refused(tmp_path, token, cause):
+    (path := tmp_path / "a.bin").write_bytes(llmc(TOKENS[:1600]))
+    assert len(headrace.Dataset(path, 1, record_shape=16, documents=65535, device="cpu")) == 100
+    with pytest.raises(headrace.ArgumentError, match=cause):
+        headrace.Dataset(path, 1, record_shape=16, documents=token, device="cpu")
+
+
 def test_rows_of_different_lengths_need_a_record_shape(tmp_path):
     source = write_arrow(tmp_path / "a.parquet", [[1, 2], [], [3]])
     folder = headrace.prepare(source, tmp_path / "out", column="input_ids")
@@ -207,19 +228,19 @@ def train(tmp_path, device):
     """Trains a tiny Llama for two epochs, and gives the model's inputs and the trainer."""
     (tmp_path / "a.bin").write_bytes(llmc(TOKENS[:1600]))
 
-    def make(**arguments):
-        return headrace.Dataset(tmp_path / "a.bin", 16, record_shape=16, device=device, **arguments)
+    def make(batch_size=16, **arguments):
+        arguments = {"record_shape": 16, "device": device} | arguments
+        return headrace.Dataset(tmp_path / "a.bin", batch_size, **arguments)
 
-    def run(data, resume=None, **arguments):
+    def run(data, resume=None, options=(), **arguments):
         torch.manual_seed(0)
         sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
         config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=FIRST + 1, **sizes)
         model, seen = transformers.LlamaForCausalLM(config), []
         model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs), with_kwargs=True)
         quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": device == "cpu"}
-        settings = transformers.TrainingArguments(
-            tmp_path / "run", num_train_epochs=2, save_steps=9, **quiet
-        )
+        options = {"num_train_epochs": 2, "save_steps": 9, **quiet, **dict(options)}
+        settings = transformers.TrainingArguments(tmp_path / "run", **options)
         trainer = transformers.Trainer(model, settings, train_dataset=data, **arguments)
         trainer.train(resume and str(tmp_path / f"run/checkpoint-{resume}"))
         return seen, trainer
@@ -241,6 +262,53 @@ def test_the_trainer_takes_a_dataset_and_resumes_bit_for_bit(train):
         whole.train_dataset = make()
         batches = [each["input_ids"].tolist() for each in whole.get_train_dataloader()]
     assert [*itertools.chain(*batches)] == TOKENS[800:1600].reshape(-1, 16).tolist()
+
+
+def records_of(seen):
+    return [tuple(record) for each in seen for record in each["input_ids"].tolist()]
+
+
+def test_the_trainer_resumes_with_the_next_record_at_any_batch_size(train):
+    make, run = train
+    data = make(shuffle=True)
+    wanted = records_of({"input_ids": batch} for _ in range(5) for batch in data)
+    run(make(shuffle=True), options={"save_steps": 1, "max_steps": 7})
+    for step, size, accumulation in [(3, 40, 1), (3, 5, 3), (7, 16, 1), (7, 30, 1), (3, (9, 9), 1)]:
+        options = {"max_steps": 13, "save_steps": 99, "gradient_accumulation_steps": accumulation}
+        seen, trainer = run(make(size, shuffle=True), step, options)
+        records = records_of(seen)
+        assert trainer.state.global_step == 13
+        assert records == wanted[min(100, 16 * step) :][: len(records)]
+
+
+def test_the_trainers_checkpoint_resumes_at_another_world_size(train):
+    make, run = train
+    first = records_of(run(make(8, shuffle=True, rank=0, world_size=2), None, {"max_steps": 3})[0])
+    other = itertools.islice(make(8, shuffle=True, rank=1, world_size=2), 3)
+    first += records_of({"input_ids": batch} for batch in other)
+    rest = records_of(run(make(shuffle=True), 3, {"max_steps": 7})[0])
+    assert sorted(first + rest) == sorted(map(tuple, TOKENS[:1600].reshape(-1, 16).tolist()))
+
+
+def test_the_trainer_counts_steps_without_a_state_that_fits(train, tmp_path):
+    make, run = train
+    wanted = records_of(run(make())[0])
+    restarted, _ = run(make(), 9, {"ignore_data_skip": True, "save_strategy": "no"})
+    assert records_of(restarted) == wanted[100:][: len(records_of(restarted))]
+    with pytest.warns(UserWarning, match="count of steps.*seed"):
+        assert len(run(make(shuffle=True, seed=1), 9)[0]) == 5
+    state = json.loads((path := tmp_path / "run/checkpoint-9/trainer_state.json").read_text())
+    del state["stateful_callbacks"]["headrace.Dataset"]
+    path.write_text(json.dumps(state))
+    assert records_of(run(make(), 9)[0]) == wanted[132:]
+
+
+def test_the_trainer_evaluates_the_numpy_dataset_that_it_trains_on(train):
+    make, run = train
+    data, options = make(framework="np", device="cpu"), {"eval_strategy": "steps", "eval_steps": 2}
+    records = records_of(run(data, None, options | {"max_steps": 3}, eval_dataset=data)[0])
+    every = [*map(tuple, TOKENS[:1600].reshape(-1, 16).tolist())]
+    assert records[:148] == every[:32] + every + every[32:48]
 
 
 def test_the_trainer_keeps_documents_apart_and_calls_a_collator(train):
