@@ -147,7 +147,7 @@ def with_optimizer(state):
         (lambda state: state | {"last": torch.zeros(2, dtype=torch.int32)}, "is I32"),
         (lambda state: state | {"last": state["first"]}, "tied to 'first'"),
         (lambda state: state | {"last": torch.zeros(2, device="meta")}, "meta"),
-        (lambda state: state | {"value": torch.zeros(2)}, "lacks it"),
+        (lambda state: state | {"value": torch.zeros(2)}, "saved as a plain value"),
         (lambda state: state | {"last": {"w": torch.zeros(2)}}, "'last' cannot be restored"),
         (with_optimizer, r"groups have \[2\] parameters"),
         (lambda state: list(state.values()), "saved as a dict"),

@@ -121,7 +121,11 @@ def test_a_refusal_is_not_retried_and_does_not_echo_the_query(web, model, status
         headrace.load(f"{model.url}?token=hush%2Fhush", "cpu")
     assert isinstance(caught.value, headrace.Error)
     assert "hush" not in str(caught.value)
-    assert len(web.seen) == 1
+    packed_forms = ["/model.safetensors.hrpack", "/model.hrpack"] if status == 404 else []
+    assert [each.path.partition("?")[0] for each in web.seen] == [
+        "/model.safetensors",
+        *packed_forms,
+    ]
 
 
 def test_a_server_that_is_not_there_is_named(own_network):
