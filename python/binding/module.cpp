@@ -78,6 +78,10 @@ void bind(nb::module_& module) {
   module.def("redacted", [](const nb::bytes& location) {
     return bytes_from(storage::Location::redact(path_from(location).native()));
   });
+  module.def("check_writable", [](const nb::bytes& location) {
+    const auto parsed = storage::Location::parse(path_from(location));
+    without_gil([&] { parsed.check_writable(); });
+  });
   module.def("inside", [](const nb::bytes& folder, const nb::bytes& name) {
     return bytes_from(
         (storage::Location::from_text(path_from(folder)) / path_from(name).native()).text());

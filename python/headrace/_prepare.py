@@ -1,6 +1,7 @@
 """Turns a column of Parquet or Arrow files into shards for a Dataset."""
 
 import array
+import errno
 import fcntl
 import glob
 import hashlib
@@ -8,6 +9,7 @@ import io
 import os
 import pathlib
 import shutil
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,13 +48,18 @@ def prepare(
     request = make_request(verify="auto", require=None, engine=engine)
     files = _native.list_shards([_data_files(path) for path in paths_of(source)], request)
     fingerprint, total = _fingerprint(files, column, engine)
+    if target.is_dir() and _is_prepared(target, fingerprint):  # the folder may be read-only
+        return target
+    _native.check_writable(os.fsencode(target))
     target.mkdir(parents=True, exist_ok=True)
     with (target / ".prepare.lock").open("a") as lock, Job("prepare", files) as job:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        # Without locks, every rank does the work in a folder of its own, with the same result.
+        if _lock(lock.fileno()):
+            for abandoned in target.glob(".preparing*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
         if _is_prepared(target, fingerprint):
             return target
-        shutil.rmtree(staging := target / ".preparing", ignore_errors=True)
-        staging.mkdir()
+        (staging := target / f".preparing-{uuid.uuid4().hex}").mkdir()
         try:
             shards, done = _Shards(staging, column, fingerprint, engine), 0
             for path in files:
@@ -65,6 +72,17 @@ def prepare(
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     return target
+
+
+def _lock(descriptor: int) -> bool:
+    """Waits for the lock. False if the file system has no locks."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+            raise
+        return False
+    return True
 
 
 def _name(path: bytes) -> str:

@@ -5,6 +5,7 @@
 #include "storage/http/web_url.hpp"
 #include "util/error.hpp"
 #include "util/files.hpp"
+#include "util/mount_trial.hpp"
 #include "util/text.hpp"
 
 namespace headrace::storage {
@@ -167,6 +168,7 @@ const BackendTraits& Location::traits() const {
 }
 
 void Location::check_writable() const {
+  if (is_local()) check_mount_writable(absolute().path());
   if (traits().is_writable) return;
   fail(ErrorKind::argument, "{}: cannot be written; use a path or an {} URL", redacted(),
        scheme_list([](const Scheme& scheme) { return scheme.traits.is_writable; }));

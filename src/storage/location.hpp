@@ -46,7 +46,8 @@ class Location {
   bool is_local() const { return url_ == nullptr; }
   bool is_remote() const { return traits().is_remote; }
   const BackendTraits& traits() const;
-  /// Throws ErrorKind::argument unless the location's backend is writable.
+  /// Throws ErrorKind::argument unless the location's backend is writable. For a local path, see
+  /// `check_mount_writable`.
   void check_writable() const;
 
   /// Throws ErrorKind::argument unless `is_local()`.

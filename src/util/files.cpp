@@ -12,6 +12,7 @@
 
 #include "util/error.hpp"
 #include "util/handles.hpp"
+#include "util/mount_trial.hpp"
 #include "util/permissions.hpp"
 
 namespace headrace::inline util {
@@ -43,13 +44,13 @@ Descriptor open_special(const fs::path& path) {
   return Descriptor(::open(path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
 }
 
+}  // namespace
+
 fs::path resolve_links(const fs::path& path) {
   std::error_code error;
   const fs::path real = fs::weakly_canonical(fs::absolute(path, error), error);
   return error ? path : real;
 }
-
-}  // namespace
 
 void drop_from_page_cache(const fs::path& path) {
   const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
@@ -66,6 +67,7 @@ void check_replaceable(const fs::path& path) {
       ::access(resolve_links(path).parent_path().c_str(), W_OK) != 0) {
     throw system_failure(path.string(), "write", errno);
   }
+  check_mount_writable(resolve_links(path));
 }
 
 void check_file_type(const fs::path& path, std::string_view mark, std::string_view kind) {

@@ -11,6 +11,9 @@
 
 namespace headrace::inline util {
 
+/// The absolute path, with links resolved as far as it exists. It never fails.
+std::filesystem::path resolve_links(const std::filesystem::path& path);
+
 /// Writes a file's dirty pages back, and drops its pages from the cache as far as the kernel will.
 /// It never fails.
 void drop_from_page_cache(const std::filesystem::path& path);

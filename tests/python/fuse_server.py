@@ -57,27 +57,32 @@ class Server:
             return self.content[offset : offset + size]
         return errno.ENOENT if operation == LOOKUP else errno.ENOSYS
 
-    def serve(self, device):
-        while True:
-            request = os.read(device, 1 << 18)
-            _, operation, unique, node, _, _, thread = struct.unpack_from("2I2Q3I", request)
-            if operation in (FORGET, INTERRUPT, BATCH_FORGET):
-                continue
-            reply = self.answer(operation, node, thread, request[40:])
-            code, reply = (reply, b"") if isinstance(reply, int) else (0, reply)
-            with contextlib.suppress(FileNotFoundError):  # the request was withdrawn
-                os.write(device, struct.pack("IiQ", 16 + len(reply), -code, unique) + reply)
+
+def serve(server, device):
+    while True:
+        request = os.read(device, 1 << 18)
+        _, operation, unique, node, _, _, thread = struct.unpack_from("2I2Q3I", request)
+        if operation in (FORGET, INTERRUPT, BATCH_FORGET):
+            continue
+        reply = server.answer(operation, node, thread, request[40:])
+        code, reply = (reply, b"") if isinstance(reply, int) else (0, reply)
+        with contextlib.suppress(FileNotFoundError):  # the request was withdrawn
+            os.write(device, struct.pack("IiQ", 16 + len(reply), -code, unique) + reply)
 
 
-def main(file, point, failures, *program):
-    server = Server(pathlib.Path(file).read_bytes(), int(failures))
+def run_beside(server, point, program):
+    """Mounts the server's file system, and gives the program's exit status."""
     device = os.open("/dev/fuse", os.O_RDWR)
     options = f"fd={device},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions"
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.mount(b"test", os.fsencode(point), b"fuse", ctypes.c_ulong(0), options.encode()) != 0:
         raise OSError(ctypes.get_errno(), "cannot mount")
-    threading.Thread(target=server.serve, args=(device,), daemon=True).start()
+    threading.Thread(target=serve, args=(server, device), daemon=True).start()
     return subprocess.run(program).returncode
+
+
+def main(file, point, failures, *program):
+    return run_beside(Server(pathlib.Path(file).read_bytes(), int(failures)), point, program)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Serves `safetensors.torch.save_file`, and so `save_model`, which calls it."""
 
+import errno
 import functools
 import itertools
 import os
@@ -40,11 +41,19 @@ def _try_to_save(tensors: Any, filename: Any, metadata: Any) -> str | None:
         path = os.fsencode(os.path.join(os.getcwd(), filename))
         with Job("save", filename) as job:
             report = report_from(_native.save_bare(sources.views, path, request))
-    except Error:
+    except Error as error:
+        if _package_would_fail(error):
+            raise
         return "error"
     _native.count_served("safetensors", report.bytes, time.perf_counter() - start)
     serving.record(job.finish(report), is_write=True)
     return None
+
+
+def _package_would_fail(error: Error) -> bool:
+    """safetensors 0.8 needs a rename too, and misses it only after writing the whole file."""
+    version = tuple(map(int, sys.modules["safetensors"].__version__.split(".")[:2]))
+    return isinstance(error, OSError) and error.errno == errno.ENOSYS and version >= (0, 8)
 
 
 def _why_not(tensors: Any, filename: Any, metadata: Any) -> str | None:

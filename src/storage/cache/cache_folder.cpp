@@ -15,6 +15,7 @@
 #include "util/clock.hpp"
 #include "util/error.hpp"
 #include "util/files.hpp"
+#include "util/mount_trial.hpp"
 
 namespace headrace::storage::cache {
 namespace {
@@ -113,6 +114,7 @@ std::vector<File> CacheFolder::files() const {
 }
 
 Descriptor CacheFolder::lock() const {
+  check_mount_writable(path_);
   std::error_code error;
   fs::create_directories(path_.parent_path(), error);
   // The folder is private, since its objects may have needed credentials to read.

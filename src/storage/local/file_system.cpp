@@ -5,6 +5,7 @@
 
 #include "util/error.hpp"
 #include "util/handles.hpp"
+#include "util/mount_trial.hpp"
 
 namespace headrace::storage::local {
 
@@ -18,6 +19,7 @@ void sync_folder(const fs::path& folder) {
 }
 
 bool make_folders(const fs::path& folder, mode_t mode) {
+  check_mount_writable(folder);
   std::error_code ignored;
   if (fs::is_directory(folder, ignored)) return false;
   make_folders(folder.parent_path());

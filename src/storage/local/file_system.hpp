@@ -11,7 +11,8 @@ namespace headrace::storage::local {
 /// Makes the changes to the names in a folder durable.
 void sync_folder(const std::filesystem::path& folder);
 /// Makes the folder and any missing parents, durably. Returns whether the folder is new. `mode`
-/// applies to the folder alone.
+/// applies to the folder alone. The caller is about to write there, so `check_mount_writable`
+/// applies.
 bool make_folders(const std::filesystem::path& folder, mode_t mode = 0777);
 
 /// Makes an empty file, which must not exist yet. The umask applies to `mode`.

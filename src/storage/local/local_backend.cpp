@@ -15,7 +15,9 @@
 #include "util/cancel.hpp"
 #include "util/crc32c.hpp"
 #include "util/error.hpp"
+#include "util/files.hpp"
 #include "util/handles.hpp"
+#include "util/mount_trial.hpp"
 
 namespace headrace::storage::local {
 namespace {
@@ -38,6 +40,7 @@ class LocalTransaction final : public Transaction {
       : backend_(backend),
         options_(std::move(options)),
         folder_(transaction_folder(folder, options_.subject)) {
+    check_mount_writable(folder.path());
     // A blocking flock could not be cancelled.
     while (!try_lock()) {
       check_cancelled();
@@ -111,7 +114,12 @@ class LocalTransaction final : public Transaction {
       if (errno == ENOENT || errno == ESTALE) return false;
       const int code = errno;
       ::rmdir(folder_.c_str());
-      throw system_failure(folder_.string(), "make a lock", code);
+      const Error error = system_failure(folder_.string(), "make a lock", code);
+      const auto permissions = permissions_of(folder_);
+      if (code != EACCES || !permissions || permissions->owner == ::geteuid()) throw Error(error);
+      throw with_message(error, fmt::format("{}; another user's save is running there, or was "
+                                            "killed and has left that folder for them to remove",
+                                            error.what()));
     }
     lock_.keep_from_children();
     if (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0) {
@@ -180,6 +188,8 @@ class LocalBackend final : public Backend {
 
   std::unique_ptr<Store> open(const Location& file, Opening opening) override {
     if (opening == Opening::immutable) return open_within_descriptor_limit(open_file_, file);
+    if (opening == Opening::update || opening == Opening::create)
+      check_mount_writable(resolve_links(file.path()));
     return open_file_(file.path(), opening);
   }
 
