@@ -170,7 +170,9 @@ TEST_P(StoreConformance, NamesATruncation) {
 }
 
 TEST_P(StoreConformance, NoticesARewrite) {
-  fs::last_write_time(path, fs::last_write_time(path) + std::chrono::seconds(1));
+  // libfuse 2 ignores a change of only one of the two times.
+  const std::array<timespec, 2> times{timespec{.tv_sec = 1}, timespec{.tv_sec = 1}};
+  ASSERT_EQ(::utimensat(AT_FDCWD, path.c_str(), times.data(), 0), 0);
   EXPECT_TRUE(fails([&] { store->check_unchanged(); }, ErrorKind::storage, "changed"));
 }
 

@@ -67,6 +67,8 @@ fs::path Folder::write(const fs::path& name, const Bytes& content) const {
   fs::create_directories(file.parent_path());
   if (!(std::ofstream(file, std::ios::binary) << content).flush())
     throw std::runtime_error("cannot write");
+  // Tests count on the file being in the page cache, which NFS may empty after a write.
+  std::ifstream(file, std::ios::binary).ignore(std::ssize(content));
   return file;
 }
 

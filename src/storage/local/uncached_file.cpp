@@ -1,8 +1,11 @@
 #include "storage/local/uncached_file.hpp"
 
 #include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "storage/local/file_io.hpp"
 #include "util/error.hpp"
@@ -25,6 +28,19 @@ std::uint64_t direct_alignment([[maybe_unused]] int fd) {
   }
 #endif
   return usual;
+}
+
+// btrfs reads through the page cache, in spite of O_DIRECT, if the memory has never been touched.
+bool needs_touched_memory(int fd) {
+  struct statfs mount{};
+  return ::fstatfs(fd, &mount) == 0 && std::cmp_equal(mount.f_type, BTRFS_SUPER_MAGIC);
+}
+
+void touch_for_read(const Access& access) {
+  constexpr int populate_write = 23;  // MADV_POPULATE_WRITE, which older headers lack
+  if (access.direction != Direction::read) return;
+  const std::uint64_t lead = reinterpret_cast<std::uintptr_t>(access.bytes.data()) % page_size();
+  ::madvise(access.bytes.data() - lead, lead + access.bytes.size(), populate_write);
 }
 
 }  // namespace
@@ -50,6 +66,7 @@ void UncachedFile::open() {
   int fd = ::open(fmt::format("/proc/self/fd/{}", buffered_).c_str(), flags);
   if (fd < 0 && errno != EINVAL) fd = ::open(path_.c_str(), flags);
   file_ = Descriptor(fd);
+  touches_memory_ = file_ && needs_touched_memory(fd);
   if (file_ && opening_ == Opening::write_once) file_.keep_from_children();
   if (!file_) {
     error_ = errno;
@@ -87,6 +104,7 @@ bool UncachedFile::advance(Access& access, std::int64_t result) {
 
 void UncachedFile::start(const Access& access, Completion done) {
   const int fd = descriptor();
+  if (touches_memory_) touch_for_read(access);
   queued_ = true;
   queue_->submit({fd, access.direction, access.offset, access.bytes,
                   [this, rest = access, done = std::move(done)](std::int64_t result) mutable {
@@ -102,6 +120,7 @@ void UncachedFile::start(const Access& access, Completion done) {
 
 void UncachedFile::perform(Access access) {
   const int fd = descriptor();
+  if (touches_memory_) touch_for_read(access);
   while (advance(access, IoRequest{fd, access.direction, access.offset, access.bytes}.perform())) {
   }
 }

@@ -40,6 +40,7 @@ class UncachedFile {
   const std::shared_ptr<SharedIoQueue> queue_;
   std::once_flag opened_;
   Descriptor file_;
+  bool touches_memory_ = false;  // before each read
   std::atomic<int> error_ = 0;
   std::atomic<bool> queued_ = false;
 };

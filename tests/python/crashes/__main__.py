@@ -115,7 +115,9 @@ def lose_power(scenario):
 def main():
     sys.unraisablehook = lambda failure: (print(repr(failure), file=sys.stderr), os._exit(1))
     scenario = scenarios.ALL[sys.argv[1]](Path(sys.argv[2]))
-    faults = [kill, fill_the_disk] + [lose_power] * (not hasattr(scenario, "has_other_writers"))
+    faults = [kill, fill_the_disk]
+    if not hasattr(scenario, "has_other_writers") and power.can_model(scenario.root.parent):
+        faults.append(lose_power)
     print(json.dumps({fault.__name__: list(fault(scenario)) for fault in faults}))
 
 

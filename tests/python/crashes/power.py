@@ -4,7 +4,13 @@ import os
 import random
 import shutil
 import stat
+import subprocess
 from pathlib import Path
+
+
+def can_model(folder):
+    """On FUSE, a descriptor does not keep a removed folder readable, nor its number unused."""
+    return not subprocess.check_output(["stat", "-f", "-c", "%T", folder]).startswith(b"fuse")
 
 
 class Disk:
