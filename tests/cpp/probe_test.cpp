@@ -130,6 +130,27 @@ TEST_F(Probes, FollowAnOverlayAndALoopToTheMountsUnderThem) {
                           "5 controller|nvme0|Model X|pcie|0000:41:00.0"));
 }
 
+TEST_F(Probes, FollowBtrfsToAllItsDevices) {
+  mount("0:34", "/data", "btrfs /dev/nvme1n1 rw");
+  link("sys/class/block/nvme1n1", local_disk("nvme1", "0000:42:00.0"));
+  link("sys/fs/btrfs/other/devices/nvme2n1", local_disk("nvme2", "0000:43:00.0"));
+  link("sys/fs/btrfs/this/devices/nvme0n1", local_disk("nvme0", "0000:41:00.0"));
+  link("sys/fs/btrfs/this/devices/nvme1n1", local_disk("nvme1", "0000:42:00.0"));
+  EXPECT_THAT(layers(),
+              ElementsAre("0 mount|/data|btrfs", "1 disk|nvme0n1",
+                          "2 controller|nvme0|Model X|pcie|0000:41:00.0", "1 disk|nvme1n1",
+                          "2 controller|nvme1|Model X|pcie|0000:42:00.0"));
+}
+
+TEST_F(Probes, TellSoftRoceFromRdma) {
+  network();
+  mount("0:61", "/data", "nfs4 host:/a rw,proto=rdma,addr=192.0.2.7");
+  folder.write("sys/class/infiniband/rxe0/parent", "eth0\n");
+  EXPECT_EQ(layers().at(1), "1 server|192.0.2.7|through bond0|rdma|0000:43:00.0");
+  folder.write("sys/class/infiniband/rxe0/parent", "bond0\n");
+  EXPECT_EQ(layers().at(1), "1 server|192.0.2.7|through bond0|rxe|0000:43:00.0");
+}
+
 TEST_F(Probes, FindTheNicOfANetworkFileSystem) {
   network();
   folder.write(

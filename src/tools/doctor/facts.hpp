@@ -44,6 +44,9 @@ struct PciNode {
   std::optional<bool> has_local_interrupts;
 };
 
+/// The `transport` of a server that is reached by Soft-RoCE, the kernel's imitation of RDMA.
+inline constexpr const char* software_rdma = "rxe";
+
 /// One layer of the storage stack between a mount and its hardware.
 struct StorageLayer {
   int depth = 0;

@@ -85,7 +85,7 @@ class StorageWalker {
     if (depth > max_stack_depth) return;
     layers_.push_back({depth, "mount", mount.point, mount.type});
     if (const fs::path device = block_device_of(mount); !device.empty()) {
-      add_block_device(device, depth + 1);
+      for (const fs::path& member : with_other_members(device)) add_block_device(member, depth + 1);
     } else if (mount.type == "overlay") {
       const std::string lower = mount.option("lowerdir").value_or("");
       add_mount_under(mount.option("upperdir").value_or(std::string(split(lower, ':')[0])), &mount,
@@ -102,12 +102,32 @@ class StorageWalker {
     }
   }
 
+  // Only Soft-RoCE's devices name a `parent`.
+  bool has_software_rdma(const std::string& interface) const {
+    const auto is_on_it = [&](const fs::path& device) {
+      return read_sysfs_text(device / "parent") == interface;
+    };
+    return !interface.empty() &&
+           std::ranges::any_of(sorted_entries(root_ / "sys/class/infiniband"), is_on_it);
+  }
+
+  // The mount table names only one device of a btrfs that has several.
+  std::vector<fs::path> with_other_members(const fs::path& device) const {
+    for (const fs::path& volume : sorted_entries(root_ / "sys/fs/btrfs")) {
+      auto members = sorted_entries(volume / "devices");
+      for (fs::path& member : members) member = canonical_or_empty(member);
+      if (std::ranges::count(members, device) > 0) return members;
+    }
+    return {device};
+  }
+
   void add_server(const std::string& address, const std::string& transport, std::string interface,
                   int depth) {
     if (interface.empty()) interface = interface_to(address, root_);
-    layers_.push_back({depth, "server", address, interface.empty() ? "" : "through " + interface,
-                       transport,
-                       interface.empty() ? "" : pci_address_of_interface(interface, root_)});
+    layers_.push_back(
+        {depth, "server", address, interface.empty() ? "" : "through " + interface,
+         transport == "rdma" && has_software_rdma(interface) ? software_rdma : transport,
+         interface.empty() ? "" : pci_address_of_interface(interface, root_)});
   }
 
   void add_block_device(const fs::path& device, int depth) {

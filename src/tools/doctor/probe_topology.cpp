@@ -37,6 +37,13 @@ const char* kind_of_device(hwloc_obj_t device) {
   return type >> 8U == 0x01 || type >> 8U == 0x02 ? "other" : nullptr;
 }
 
+// One path to a multipath drive has a hidden name, such as nvme2c5n1. Users know it as nvme2n1.
+std::string visible_name(std::string name) {
+  const std::size_t path = name.starts_with("nvme") ? name.find('c') : std::string::npos;
+  if (path != std::string::npos) name.erase(path, name.find('n', path) - path);
+  return name;
+}
+
 PciNode pci_node(const char* kind, hwloc_obj_t object,
                  const hwloc_obj_attr_u::hwloc_pcidev_attr_s& pci) {
   PciNode node{kind};
@@ -48,7 +55,7 @@ PciNode pci_node(const char* kind, hwloc_obj_t object,
     if (child->type != HWLOC_OBJ_OS_DEVICE || child->name == nullptr) continue;
     const char* model = hwloc_obj_get_info_by_name(child, "Model");
     if (node.name.empty() && model != nullptr) node.name = model;
-    if (node.kind != "gpu") node.system_names.emplace_back(child->name);
+    if (node.kind != "gpu") node.system_names.push_back(visible_name(child->name));
   }
   return node;
 }

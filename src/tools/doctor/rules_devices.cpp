@@ -56,7 +56,8 @@ PciNodes link_ends(const Analysis& analysis, const PciNodes& devices) {
 }
 
 Outcome check_link(const Analysis& analysis, const PciNode& node) {
-  if (!node.speed || !node.width || !node.max_speed || !node.max_width) return unknown_outcome;
+  if (is_emulated(node) || !node.speed || !node.width || !node.max_speed || !node.max_width)
+    return unknown_outcome;
   const PciNode* port = analysis.tree.parent(node);
   const bool port_is_real =
       port != nullptr && !is_emulated(*port) && port->max_speed && port->max_width;

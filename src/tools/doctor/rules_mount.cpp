@@ -34,6 +34,26 @@ void check_layer(Analysis& analysis, const StorageLayer& layer) {
          fmt::format("{} is {}, and cuFile may serve only RAID 0.", layer.name, layer.detail),
          "Use RAID 0, or a file system on each drive."});
   }
+  if (const PciNode* drive = analysis.tree.find(layer.address);
+      drive != nullptr && is_emulated(*drive)) {
+    analysis.presume_blocked(
+        {"emulated_drive",
+         fmt::format("{} is on an NVMe drive that a hypervisor emulates, which DMA cannot reach.",
+                     analysis.mount()->point),
+         "Pass a real drive through to this virtual machine."});
+  }
+  if (layer.transport == software_rdma || layer.transport == "loop") {
+    return analysis.presume_blocked(
+        {"no_rdma",
+         fmt::format("{} is reached by {}, in which the CPU copies the data.",
+                     analysis.mount()->point,
+                     layer.transport == "loop" ? "NVMe's loop transport" : "Soft-RoCE"),
+         "Connect through a NIC that has RDMA, or mount the drive itself."});
+  }
+  if (layer.kind == "server" && layer.transport == "rdma" && layer.address.empty()) {
+    analysis.unknown({"drive", fmt::format("The NIC that leads to {} cannot be seen.", layer.name),
+                      "Run 'headrace doctor' in the host's network namespace."});
+  }
   if (layer.transport.empty() || is_one_of(layer.transport, {"pcie", "rdma"})) return;
   if (analysis.mount()->type == "lustre") {
     return analysis.unknown(

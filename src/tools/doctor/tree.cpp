@@ -49,6 +49,7 @@ std::string format_link_rate(double bytes_per_second) {
 }
 
 bool is_emulated(const PciNode& node) {
+  if (node.kind == "drive") return node.id == "1b36:0010";  // QEMU's
   // Amazon, QEMU, Microsoft, Google and VMware; and the TI switch that QEMU imitates.
   constexpr std::array vendors{"1d0f:", "1b36:", "1414:", "1ae0:", "15ad:", "104c:823"};
   return node.kind == "bridge" && std::ranges::any_of(vendors, [&](const char* vendor) {

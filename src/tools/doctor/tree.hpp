@@ -23,7 +23,7 @@ std::string label_of(const PciNode& node);
 std::string labels_of(const PciNodes& nodes);
 /// Such as "15.8 GB/s".
 std::string format_link_rate(double bytes_per_second);
-/// Whether the node is a bridge that a hypervisor emulates. Its link rate is then meaningless.
+/// Whether the node is a bridge or a drive that a hypervisor emulates, with a made-up link rate.
 bool is_emulated(const PciNode& node);
 
 /// A view of `nodes` as a tree. The nodes must outlive it.
