@@ -4,6 +4,8 @@
 #   make test       the C++ and Python tests, and the installs; those that need a GPU may skip
 #   make test-gpu   the hardware suites, also under compute-sanitizer; fails without a GPU
 #   make test-vllm  the plug-in against vLLM, which takes an environment of 10 GB
+#   make test-file-systems  the store and commit suites on XFS, btrfs, overlay and FUSE; needs root
+#   make test-node  the doctor and those suites on a server that QEMU emulates
 #   make sanitize   the C++ tests under ASan with UBSan, and under TSan
 #   make fuzz       every parser under libFuzzer and ASan, for ten minutes each
 #   make wheel      a wheel in dist/ that holds the libraries it needs
@@ -29,7 +31,7 @@ STRICT := -DHEADRACE_TESTS=ON -DHEADRACE_WERROR=ON
 SANITIZED := -DHEADRACE_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1'
 
 .PHONY: build demo test test-gpu test-vllm sanitize fuzz wheel lint format bench packages test-packages \
-  test-build test-installs package servers
+  test-file-systems test-node file-system-packages test-build test-installs package servers
 .NOTPARALLEL:
 
 build: packages
@@ -39,7 +41,7 @@ build: packages
 demo: build
 	build/release/headrace demo
 
-test: test-build package servers
+test: test-build package servers file-system-packages
 	scripts/fetch-program $(BIN) promtool promtool prometheus
 	ctest --test-dir build/release --output-on-failure --verbose
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
@@ -53,6 +55,15 @@ wheel: .venv/wheel
 
 test-gpu: test-build package servers
 	scripts/test-gpu build/release/tests/headrace_tests $(BIN)/python
+
+test-file-systems: test-build package servers file-system-packages
+	$(BIN)/python tests/systems/file_systems.py build/release/tests/headrace_tests
+
+test-node: test-build package file-system-packages
+	@scripts/install-packages qemu-system-x86 busybox-static kmod iproute2 dmsetup xz-utils \
+	  libtirpc3 libsqlite3-0
+	$(BIN)/python tests/systems/virtual_node.py build/release build/node
+	NODE_FACTS=build/node/out $(BIN)/python -m pytest tests/python/test_doctor_node.py
 
 # vLLM pins its own PyTorch.
 test-vllm: test-packages
@@ -121,6 +132,9 @@ packages:
 test-packages: packages
 	@scripts/install-packages libgtest-dev libgmock-dev python3-dev python3-venv ca-certificates \
 	  openssl
+
+file-system-packages:
+	@scripts/install-packages e2fsprogs xfsprogs btrfs-progs bindfs
 
 test-build: test-packages
 	$(CONFIGURE) -B build/release $(STRICT)
