@@ -20,6 +20,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
+include(cmake/Aws.cmake)
 include(cmake/Cuda.cmake)
 
 if(HEADRACE_SANITIZE)

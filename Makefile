@@ -25,6 +25,7 @@ export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
 # Every build lies in build/NAME, so they share what they compile, also with copies of the checkout.
 export CCACHE_BASEDIR := $(CURDIR)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export HEADRACE_AWS_BUILD ?= $(CURDIR)/build/aws
 export SKBUILD_CMAKE_DEFINE := HEADRACE_WERROR=ON
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING
 STRICT := -DHEADRACE_TESTS=ON -DHEADRACE_WERROR=ON
@@ -127,7 +128,7 @@ bench: test-build package servers
 packages:
 	@scripts/install-packages g++ cmake ninja-build ccache liburing-dev libisal-dev libfmt-dev \
 	  nlohmann-json3-dev libcli11-dev libhwloc-dev libcurl4-openssl-dev libpugixml-dev libssl-dev \
-	  libzstd-dev liblz4-dev libhwy-dev
+	  libzstd-dev liblz4-dev libhwy-dev python3-pip
 
 test-packages: packages
 	@scripts/install-packages libgtest-dev libgmock-dev python3-dev python3-venv ca-certificates \

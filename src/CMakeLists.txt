@@ -37,6 +37,8 @@ file(GLOB backends RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS storag
 list(FILTER backends EXCLUDE REGEX "[.]|/(local|cufile)$")
 headrace_objects(headrace_control_path ${backends} tools tools/*)
 target_compile_options(headrace_control_path PRIVATE $<$<CONFIG:Release>:-O1>)
+target_include_directories(headrace_control_path SYSTEM PRIVATE ${AWS_INCLUDE_DIR})
+target_sources(headrace PRIVATE ${AWS_OBJECT})
 
 # A program that reads a pickle runs this script in a child process, so the library holds its text.
 set(unpickler_path ${PROJECT_SOURCE_DIR}/python/headrace/_formats/pickles.py)

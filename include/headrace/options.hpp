@@ -74,6 +74,15 @@ struct Options {
   std::optional<std::string> s3_endpoint;
   std::optional<std::string> s3_region;
   std::optional<bool> s3_path_style;
+  /// True accepts the charges of a requester-pays bucket.
+  std::optional<bool> s3_requester_pays;
+  /// How S3 encrypts new objects: "AES256", "aws:kms" or "aws:kms:dsse". The default is the
+  /// bucket's.
+  std::optional<std::string> s3_encryption;
+  /// The KMS key for new objects. It implies "aws:kms".
+  std::optional<std::string> s3_kms_key_id;
+  /// A key of your own (SSE-C), as 32 bytes in base64, for writing objects and for reading them.
+  std::optional<std::string> s3_customer_key;
   /// Returns the credentials for S3. It is called on a separate thread: on first use, before the
   /// credentials expire, and when a server refuses them.
   std::function<Credentials()> credentials;

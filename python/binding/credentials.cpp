@@ -8,7 +8,7 @@
 
 #include "interpreter.hpp"
 #include "storage/hub/hub_settings.hpp"
-#include "storage/s3/aws_profile.hpp"
+#include "storage/s3/aws_credentials.hpp"
 #include "util/error.hpp"
 
 namespace headrace::python {

@@ -48,7 +48,7 @@ def from_callback(callback: Callback) -> _Fields:
 
 
 def from_botocore() -> _Fields | None:
-    """Returns None if botocore is not installed, or finds no credentials."""
+    """Returns None if botocore is not installed, and empty keys if it finds no credentials."""
     if importlib.util.find_spec("botocore") is None:
         return None
     import botocore.credentials
@@ -58,7 +58,7 @@ def from_botocore() -> _Fields | None:
     try:
         credentials = _found.get(key) or botocore.session.Session().get_credentials()
         if credentials is None:
-            return None
+            return "", "", "", None
         frozen = credentials.get_frozen_credentials()
     except Exception as error:
         raise Error(f"botocore cannot get credentials: {type(error).__name__}: {error}") from None

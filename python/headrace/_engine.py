@@ -39,6 +39,10 @@ class Options:
         s3_endpoint: str | None = None,
         s3_region: str | None = None,
         s3_path_style: bool | None = None,
+        s3_requester_pays: bool | None = None,
+        s3_encryption: Literal["AES256", "aws:kms", "aws:kms:dsse"] | None = None,
+        s3_kms_key_id: str | None = None,
+        s3_customer_key: str | None = None,
         credentials: Callback | None = None,
         **unknown: object,
     ) -> None:
@@ -65,6 +69,8 @@ class Options:
             given["s3_endpoint"] = os.fsdecode(
                 _native.redacted(os.fsencode(str(given["s3_endpoint"])))
             )
+        if "s3_customer_key" in given:
+            given["s3_customer_key"] = "..."
         return f"Options({', '.join(f'{key}={value!r}' for key, value in given.items())})"
 
 

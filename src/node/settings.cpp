@@ -59,6 +59,7 @@ constexpr std::array switches{
     Switch{"force_cufile", &Options::force_cufile, &Settings::force_cufile},
     Switch{"counters", &Options::counters, &Settings::counters},
     Switch{"s3_path_style", &Options::s3_path_style, nullptr},
+    Switch{"s3_requester_pays", &Options::s3_requester_pays, &Settings::s3_requester_pays},
 };
 
 constexpr std::array texts{
@@ -67,6 +68,9 @@ constexpr std::array texts{
     Text{"cache_dir", &Options::cache_dir, &Settings::cache_dir},
     Text{"s3_endpoint", &Options::s3_endpoint, &Settings::s3_endpoint},
     Text{"s3_region", &Options::s3_region, &Settings::s3_region},
+    Text{"s3_encryption", &Options::s3_encryption, &Settings::s3_encryption},
+    Text{"s3_kms_key_id", &Options::s3_kms_key_id, &Settings::s3_kms_key_id},
+    Text{"s3_customer_key", &Options::s3_customer_key, &Settings::s3_customer_key},
 };
 
 constexpr std::string_view page_cache_key = "page_cache";

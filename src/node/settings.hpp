@@ -19,7 +19,7 @@ struct Settings {
   /// thread.
   std::uint64_t threads = 14;
   std::uint64_t pinned_budget = 256 * MiB;
-  std::uint64_t scratch_budget = 256 * MiB;
+  std::uint64_t scratch_budget = 288 * MiB;
   std::uint64_t decode_gpu_budget = 120 * MiB;
   std::uint64_t chunk_size = 4 * MiB;
   std::uint64_t queue_depth = 16;
@@ -40,6 +40,10 @@ struct Settings {
   std::string s3_endpoint;
   std::string s3_region;
   std::optional<bool> s3_path_style;
+  bool s3_requester_pays = false;
+  std::string s3_encryption;
+  std::string s3_kms_key_id;
+  std::string s3_customer_key;
   std::function<Credentials()> credentials;
 };
 

@@ -8,6 +8,7 @@
 #include "storage/cufile/config.hpp"
 #include "storage/s3/aws_profile.hpp"
 #include "tools/bench/bench.hpp"
+#include "util/text.hpp"
 
 namespace headrace::fuzz {
 namespace {
@@ -46,8 +47,11 @@ void cufile_config(std::string_view input) {
 void aws_profile(std::string_view input) {
   const FileInVariable settings("AWS_CONFIG_FILE", input);
   const FileInVariable credentials("AWS_SHARED_CREDENTIALS_FILE", "");
-  for (const auto& [key, value] : storage::s3::AwsProfile::read().values)
-    insist(value.find_first_of("\r\n") == std::string::npos, "a value is one line");
+  const std::string text = storage::s3::AwsProfile::read().config_text();
+  for (const std::string_view line : split(text, '\n')) {
+    insist(line.empty() || line.starts_with('[') || line.find(" = ") != std::string_view::npos,
+           "a value is one line");
+  }
 }
 
 }  // namespace

@@ -52,13 +52,14 @@ class Scripted(ranges.Handler):
                 method=self.command,
                 path=self.path,
                 headers=self.headers,
+                body=self.body,
                 port=self.client_address[1],
             )
         )
         if not self.server.script(self):
             self.forward() if self.server.upstream else self.serve()
 
-    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_CONNECT = do_GET
 
     def forward(self, answers=True):
         """With its Host, so that its signature holds."""
@@ -305,7 +306,7 @@ http {{
   uwsgi_temp_path t; scgi_temp_path t; gzip on; gzip_types *;
   server {{
     listen 127.0.0.1:{plain}; listen 127.0.0.1:{secure} ssl; root {root};
-    ssl_certificate certificate.pem; ssl_certificate_key key.pem;
+    ssl_certificate {keys}/public.crt; ssl_certificate_key {keys}/private.key;
     location /closing/ {{ alias {root}/; keepalive_timeout 0; }}
     location /insecure {{ return 302 http://127.0.0.1:{plain}/model.safetensors; }}
   }}
@@ -313,20 +314,29 @@ http {{
 """
 
 
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    """A folder with public.crt and private.key, for 127.0.0.1."""
+    folder = tmp_path_factory.mktemp("certificate")
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=tests "
+    make += "-addext subjectAltName=IP:127.0.0.1 -keyout private.key -out public.crt"
+    subprocess.run(make.split(), cwd=folder, check=True, capture_output=True)
+    return folder
+
+
 @pytest.fixture
-def nginx(web, tmp_path):
+def nginx(web, certificate, tmp_path):
     """It serves the scripted server's folder, also over TLS with a certificate of its own."""
     program = find_program("nginx") or pytest.skip("needs nginx")
     folder = tmp_path / "nginx"
     folder.mkdir()
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=tests "
-    make += "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out certificate.pem"
-    subprocess.run(make.split(), cwd=folder, check=True, capture_output=True)
     plain, secure = free_port(), free_port()
-    (folder / "nginx.conf").write_text(NGINX.format(plain=plain, secure=secure, root=web.folder))
+    (folder / "nginx.conf").write_text(
+        NGINX.format(plain=plain, secure=secure, root=web.folder, keys=certificate)
+    )
     with serving([program, "-p", str(folder), "-c", "nginx.conf"], secure, folder / "log"):
         yield types.SimpleNamespace(
             url=f"http://127.0.0.1:{plain}",
             secure_url=f"https://127.0.0.1:{secure}",
-            certificate=str(folder / "certificate.pem"),
+            certificate=str(certificate / "public.crt"),
         )

@@ -27,10 +27,7 @@ def no_keys(url, monkeypatch):
 
 @pytest.fixture
 def session(minio):
-    found = minio.client("sts").assume_role(
-        RoleArn="arn:aws:iam::0:role/any", RoleSessionName="tests"
-    )
-    return found["Credentials"]
+    return minio.session()
 
 
 @pytest.mark.parametrize("key", ["plain", "a b/c+d/é%20&x=1?#;'(!)~.safetensors"])
@@ -211,22 +208,24 @@ def test_s3_express_is_refused_before_any_request(gateway, model, name):
 
 @pytest.mark.parametrize(
     ("status", "code", "said"),
-    [(403, "AccessDenied", "requester-pays.*encryption headers"), (400, "InvalidRequest", "SSE-C")],
+    [
+        (403, "AccessDenied", "s3_requester_pays.*s3_encryption"),
+        (400, "InvalidRequest", "s3_customer_key"),
+    ],
 )
 def test_a_bucket_that_needs_other_headers_is_named(url, gateway, status, code, said):
     gateway.script = when(bool, lambda request: request.answer(status, xml_error(code)))
-    with pytest.raises(headrace.StorageError, match=f"{said}.*not supported"):
+    with pytest.raises(headrace.StorageError, match=said):
         headrace.load(url, "cpu")
 
 
-def test_python_follows_botocore_where_the_command_cannot(
-    url, model, session, no_keys, run, tmp_path, monkeypatch
-):
-    (tmp_path / "keys").write_text(json.dumps(session | {"Version": 1}, default=str))
+def test_python_follows_botocore(url, model, session, no_keys, tmp_path, monkeypatch):
     (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {tmp_path}/keys\n")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    with pytest.raises(headrace.StorageError, match="botocore cannot get credentials"):
+        headrace.load(url, "cpu", engine=engine())
+    (tmp_path / "keys").write_text(json.dumps(session | {"Version": 1}, default=str))
     assert_same(headrace.load(url, "cpu"), model.tensors)
-    assert "uses credential_process, which only Python" in run("inspect", url).stderr
 
 
 def test_a_callback_is_asked_again_when_a_token_expires_in_mid_load(

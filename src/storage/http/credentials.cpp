@@ -53,7 +53,9 @@ void CredentialSource::fetch() {
   Clock::duration life = 24h * 365;
   if (fresh->expiration)
     life = std::min(life, *fresh->expiration - std::chrono::system_clock::now());
-  state.renew_at = now + std::clamp<Clock::duration>(life / 2, grace, renewal_interval);
+  const bool waits_longer = renewal_ == Renewal::at_half_life && fresh->expiration;
+  const Clock::duration wait = std::max<Clock::duration>(life / 2, grace);
+  state.renew_at = now + (waits_longer ? wait : std::min<Clock::duration>(wait, renewal_interval));
   state.usable_until = now + std::max<Clock::duration>(life, grace);
   state.known = std::move(fresh);
 }

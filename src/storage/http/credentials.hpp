@@ -21,6 +21,9 @@ namespace headrace::storage::http {
 /// It runs on a thread of the engine's, as the option `credentials` does.
 using CredentialProvider = std::optional<Credentials> (*)();
 
+/// When credentials that have an expiration are fetched again. Others are fetched every minute.
+enum class Renewal : std::uint8_t { within_a_minute, at_half_life };
+
 /// Caches credentials, and fetches new ones before they expire. Thread-safe.
 ///
 /// A fetch may take seconds, or wait for a lock that the job's own caller holds, such as Python's
@@ -29,7 +32,8 @@ class CredentialSource : public std::enable_shared_from_this<CredentialSource> {
  public:
   using Fetch = std::function<Credentials()>;
 
-  explicit CredentialSource(Fetch fetch) : fetch_(std::move(fetch)) {}
+  explicit CredentialSource(Fetch fetch, Renewal renewal = Renewal::within_a_minute)
+      : fetch_(std::move(fetch)), renewal_(renewal) {}
   explicit CredentialSource(Credentials fixed) : fixed_(std::move(fixed)) {}
 
   /// Unset while the credentials are being fetched. Throws if the last fetch has just failed.
@@ -50,6 +54,7 @@ class CredentialSource : public std::enable_shared_from_this<CredentialSource> {
   void fetch();
 
   const Fetch fetch_;
+  const Renewal renewal_ = Renewal::within_a_minute;
   const std::optional<Credentials> fixed_;
   PerProcess<State> state_;
 };

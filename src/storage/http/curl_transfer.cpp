@@ -70,7 +70,7 @@ bool CurlTransfer::begin(CURLM* multi) {
     set(CURLOPT_RANGE, fmt::format("{}-{}", range->offset, range->end() - 1).c_str());
   }
   for (const std::string& line : request.headers) add_header(line);
-  set_authentication(request.auth);
+  set_authentication(request);
   set(CURLOPT_HTTPHEADER, headers_.get());
   return is_set_ && curl_multi_add_handle(multi, handle()) == CURLM_OK;
 }
@@ -106,20 +106,16 @@ void CurlTransfer::set_connection(const Request& request) {
   }
 }
 
-void CurlTransfer::set_authentication(const Authentication& auth) {
-  if (auth.kind == Authentication::Kind::none) return;
-  if (auth.kind == Authentication::Kind::bearer)
-    return add_header("Authorization: Bearer " + auth.token);
-  // An older libcurl signs the digest of an empty body, and not the value of x-amz-content-sha256.
-  if (curl_version_info(CURLVERSION_NOW)->version_num < CURL_VERSION_BITS(7, 87, 0)) {
-    reply_ = {.fault = Fault::outdated, .cause = "signing for S3 needs libcurl 7.87 or later"};
+void CurlTransfer::set_authentication(const Request& request) {
+  const Authentication& auth = request.auth;
+  if (auth.kind == Authentication::Kind::bearer) add_header("Authorization: Bearer " + auth.token);
+  if (!auth.headers_for) return;
+  try {
+    for (const std::string& line : auth.headers_for(request)) add_header(line);
+  } catch (const std::exception& error) {
+    reply_ = {.fault = Fault::unusable, .cause = error.what()};
     is_set_ = false;
   }
-  set(CURLOPT_AWS_SIGV4, fmt::format("aws:amz:{}:s3", auth.region).c_str());
-  set(CURLOPT_USERNAME, auth.key_id.c_str());
-  set(CURLOPT_PASSWORD, auth.secret.c_str());
-  add_header("x-amz-content-sha256: UNSIGNED-PAYLOAD");
-  if (!auth.token.empty()) add_header("x-amz-security-token: " + auth.token);
 }
 
 void CurlTransfer::set_callbacks() {

@@ -39,7 +39,7 @@ class CurlTransfer {
 
   void add_header(const std::string& line);
   void set_connection(const Request& request);
-  void set_authentication(const Authentication& auth);
+  void set_authentication(const Request& request);
   void set_callbacks();
   void take_header(std::string_view line);
   void explain(CURLcode result);

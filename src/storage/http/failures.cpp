@@ -17,7 +17,8 @@ namespace {
 std::string without_secrets(std::string text, const Request& sent, const Reply& reply) {
   constexpr std::size_t shortest = 6;
   constexpr std::size_t longest_text = 300;
-  std::vector<std::string> secrets{sent.auth.token, sent.auth.secret, sent.auth.key_id};
+  std::vector<std::string> secrets = sent.auth.secrets;
+  secrets.insert(secrets.end(), {sent.auth.token, sent.auth.key_id});
   for (const WebUrl& url : {WebUrl(sent.url), WebUrl(reply.url)}) {
     secrets.emplace_back(url.user.substr(url.user.find(':') + 1));
     for (const std::string_view parameter : split(url.query, '&')) {
@@ -96,8 +97,6 @@ FailureDetails details_of_fault(const Reply& reply) {
               EPROTO, ErrorCause::protocol};
     case Fault::unreachable:
       return {reply.cause, "check the address, the network and the proxy variables", EHOSTUNREACH};
-    case Fault::outdated:
-      return {reply.cause, "upgrade it, or use a presigned URL", ENOTSUP, ErrorCause::unsupported};
     case Fault::unusable:
       return {reply.cause, "check the URL, the token and the proxy variables", EPROTO,
               ErrorCause::protocol};

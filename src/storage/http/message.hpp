@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -12,19 +13,23 @@
 
 namespace headrace::storage::http {
 
+struct Request;
+
 /// How a request identifies its sender. It is sent only to the request's first origin.
 struct Authentication {
   enum class Kind : std::uint8_t {
     none,
     bearer,         ///< Uses `token`.
-    aws_signature,  ///< Signature version 4. Uses all members; `token` may be empty.
+    aws_signature,  ///< Signature version 4. `token` may be empty.
   };
 
   Kind kind = Kind::none;
   std::string token;
   std::string region;
   std::string key_id;
-  std::string secret;
+  std::vector<std::string> secrets;  ///< Further texts that no message may quote.
+  /// If set, it gives further headers as the request is sent, such as a signature. It may throw.
+  std::function<std::vector<std::string>(const Request&)> headers_for;
 };
 
 /// The certificate authorities to trust. If `file` and `folder` are empty, they are the system's.
@@ -59,7 +64,6 @@ enum class Fault : std::uint8_t {
   broken,       ///< The connection was reset, or the body was cut short.
   untrusted,    ///< The server's certificate is not trusted.
   unusable,     ///< The URL, the proxy or the protocol is wrong, and no retry would help.
-  outdated,     ///< libcurl is too old for the request.
 };
 
 struct Reply {

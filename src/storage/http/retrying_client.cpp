@@ -12,6 +12,8 @@
 namespace headrace::storage::http {
 namespace {
 
+// One for the region, and one for the encryption.
+constexpr unsigned max_relocations = 2;
 constexpr unsigned max_redirects = 10;
 // If cached redirects are refused this often, each is signed for the range that first led to it.
 constexpr unsigned max_refused_redirects = 2;
@@ -82,7 +84,7 @@ class RetryingCall final : public HttpCall, public std::enable_shared_from_this<
 
   void restart() {
     if (is_cancelled()) throw cancelled_error("the request");
-    auto made = target_->make_request(spec_.query);
+    auto made = target_->make_request(spec_.method, spec_.query);
     if (!made) return wait_for_credentials();
     waiting_for_credentials_since_.reset();
     first_ = std::move(*made);
@@ -237,7 +239,10 @@ class RetryingCall final : public HttpCall, public std::enable_shared_from_this<
       telemetry::Counters::shared().count_retry("redirect_expired");
       return true;
     }
-    if (!has_relocated_ && target_->relocate(first_, error)) return has_relocated_ = true;
+    if (relocations_ < max_relocations && target_->relocate(first_, error)) {
+      ++relocations_;
+      return true;
+    }
     if (has_renewed_ || !target_->renew(first_, reply.status)) return false;
     telemetry::Counters::shared().count_retry("credentials_refused");
     return has_renewed_ = true;
@@ -284,7 +289,7 @@ class RetryingCall final : public HttpCall, public std::enable_shared_from_this<
   unsigned refused_redirects_ = 0;
   bool is_checked_ = false;
   bool used_cached_redirect_ = false;
-  bool has_relocated_ = false;
+  unsigned relocations_ = 0;
   bool has_renewed_ = false;
 };
 

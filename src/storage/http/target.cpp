@@ -54,17 +54,20 @@ std::vector<std::string_view> without_signature(std::string_view query) {
 
 }  // namespace
 
+TrustStore trusted_authorities() {
+  std::string file =
+      node::environment_variable({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"});
+  if (std::error_code ignored; std::filesystem::is_directory(file, ignored))
+    return {.folder = std::move(file)};
+  return {std::move(file), node::environment_variable({"SSL_CERT_DIR"})};
+}
+
 Target::Target(const Location& location, std::string url)
     : url_(std::move(url)),
-      trust_{node::environment_variable({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}),
-             node::environment_variable({"SSL_CERT_DIR"})},
+      trust_(trusted_authorities()),
       name_(location.redacted()),
       origin_(location.origin()),
-      server_(std::hash<std::string>()(origin_ + WebUrl(url_).origin()) | server_bit) {
-  if (std::error_code ignored; std::filesystem::is_directory(trust_.file, ignored)) {
-    trust_ = {.folder = trust_.file};
-  }
-}
+      server_(std::hash<std::string>()(origin_ + WebUrl(url_).origin()) | server_bit) {}
 
 std::string Target::identity() const {
   std::string identity = Location::redact(url_);
@@ -74,7 +77,8 @@ std::string Target::identity() const {
   return identity;
 }
 
-std::optional<Request> Target::make_request(std::string_view /*query*/) {
+std::optional<Request> Target::make_request(std::string_view /*method*/,
+                                            std::string_view /*query*/) {
   return Request{.url = url_, .trust = trust_};
 }
 

@@ -37,8 +37,8 @@ class Target {
   virtual bool is_immutable() const { return false; }
 
   /// A request with its URL, authentication and trust. Unset while credentials are being fetched.
-  virtual std::optional<Request> make_request(std::string_view query);
-  /// Learns the right address from an error. Returns whether to try again.
+  virtual std::optional<Request> make_request(std::string_view method, std::string_view query);
+  /// Learns from an error how the request must be addressed. Returns whether to try again.
   virtual bool relocate(const Request& /*sent*/, const ServerError& /*error*/) { return false; }
   /// Discards credentials that this status refuses. Returns whether to try again.
   virtual bool renew(const Request& /*sent*/, long /*status*/) { return false; }
@@ -63,6 +63,9 @@ class Target {
   mutable std::mutex mutex_;  // guards cached_redirect_
   std::string cached_redirect_;
 };
+
+/// The certificate authorities that the usual environment variables name.
+TrustStore trusted_authorities();
 
 /// Validates an endpoint URL that a user gave, and removes trailing slashes. An error calls it
 /// `setting`.

@@ -18,7 +18,8 @@ class HubTarget final : public http::Target {
 
   bool is_immutable() const override { return true; }
 
-  std::optional<http::Request> make_request(std::string_view /*query*/) override {
+  std::optional<http::Request> make_request(std::string_view /*method*/,
+                                            std::string_view /*query*/) override {
     if (is_offline_) {
       throw Error(ErrorKind::not_found,
                   fmt::format("{}: HF_HUB_OFFLINE is set, so it can only be read from {}; download "

@@ -1,9 +1,10 @@
 #include "storage/s3/aws_profile.hpp"
 
-#include <atomic>
 #include <cerrno>
 
 #include "node/system.hpp"
+#include "storage/http/credentials.hpp"
+#include "storage/location.hpp"
 #include "util/error.hpp"
 #include "util/files.hpp"
 #include "util/text.hpp"
@@ -23,121 +24,87 @@ std::string read_aws_file(const char* variable_name, std::string_view usual_name
   return std::move(text).value_or("");
 }
 
-// The name in the title of a section such as "[profile name]", if the section is of that kind.
-std::optional<std::string_view> name_in(std::string_view title, std::string_view kind) {
-  if (!title.starts_with(kind) || title.find_first_of(" \t") != kind.size()) return std::nullopt;
+// A section's title as "kind name". A title that names no kind is a profile's.
+std::string full_title(std::string_view title) {
+  const std::string_view kind = title.substr(0, title.find_first_of(" \t"));
+  if (kind == title || (kind != "profile" && kind != "services" && kind != "sso-session"))
+    return fmt::format("profile {}", title);
   const std::string_view name = trim(title.substr(kind.size()));
-  return name.size() > 2 && name.front() == '"' ? name.substr(1, name.size() - 2) : name;
-}
-
-std::atomic<http::CredentialProvider> aws_provider = nullptr;
-
-Credentials checked_credentials(Credentials credentials, std::string_view origin) {
-  for (std::string* field :
-       {&credentials.access_key_id, &credentials.secret_access_key, &credentials.session_token}) {
-    *field = std::string(trim(*field));
-    if (printable(*field) == *field) continue;
-    fail(ErrorKind::argument, "the credentials from {} hold a control character", origin);
-  }
-  if (credentials.access_key_id.empty() != credentials.secret_access_key.empty()) {
-    fail(ErrorKind::argument, "the credentials from {} need both an access key's id and its secret",
-         origin);
-  }
-  return credentials;
-}
-
-Credentials credentials_of_profile(const AwsProfile& profile) {
-  const std::string origin = "the AWS profile " + quote(profile.name);
-  profile.check_exists();
-  for (const char* key : {"role_arn", "sso_session", "sso_start_url", "credential_process"}) {
-    if (profile[key].empty() ||
-        (!profile["aws_access_key_id"].empty() && profile["role_arn"].empty()))
-      continue;
-    fail(ErrorKind::argument,
-         "{} uses {}, which only Python with botocore follows; or set the variables that 'aws "
-         "configure export-credentials --format env' prints",
-         origin, key);
-  }
-  return checked_credentials({profile["aws_access_key_id"], profile["aws_secret_access_key"],
-                              profile["aws_session_token"]},
-                             origin);
-}
-
-Credentials credentials_of_provider() {
-  const http::CredentialProvider provider = aws_provider;
-  try {
-    if (const auto found = provider != nullptr ? provider() : std::nullopt)
-      return checked_credentials(*found, "botocore");
-  } catch (const Error& error) {
-    // The front end is exiting, and a last save may still use the profile's keys.
-    if (error.cause() != ErrorCause::cancelled || AwsProfile::read()["aws_access_key_id"].empty())
-      throw;
-  }
-  return credentials_of_profile(AwsProfile::read());
+  const bool is_quoted = name.size() > 2 && name.front() == '"';
+  return fmt::format("{} {}", kind, is_quoted ? name.substr(1, name.size() - 2) : name);
 }
 
 }  // namespace
 
-void set_aws_credential_provider(http::CredentialProvider provider) { aws_provider = provider; }
-
-std::shared_ptr<http::CredentialSource> find_aws_credentials(const node::Settings& settings,
-                                                             const AwsProfile& profile) {
-  if (settings.credentials) {
-    return std::make_shared<http::CredentialSource>([callback = settings.credentials] {
-      return checked_credentials(callback(), "the callback");
-    });
-  }
-  const Credentials given =
-      checked_credentials({node::environment_variable({"AWS_ACCESS_KEY_ID"}),
-                           node::environment_variable({"AWS_SECRET_ACCESS_KEY"}),
-                           node::environment_variable({"AWS_SESSION_TOKEN"})},
-                          "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");
-  if (!given.access_key_id.empty()) return std::make_shared<http::CredentialSource>(given);
-  profile.check_exists();
-  return std::make_shared<http::CredentialSource>(credentials_of_provider);
-}
-
 AwsProfile AwsProfile::read() {
-  const std::string named = node::environment_variable({"AWS_PROFILE", "AWS_DEFAULT_PROFILE"});
-  AwsProfile profile{.name = named.empty() ? "default" : named, .is_missing = !named.empty()};
-  const auto config = http::parse_ini(read_aws_file("AWS_CONFIG_FILE", "config"));
-  const auto credentials =
-      http::parse_ini(read_aws_file("AWS_SHARED_CREDENTIALS_FILE", "credentials"));
-  for (const auto* file : {&config, &credentials}) {
-    for (const auto& [title, values] : *file) {
-      if (name_in(title, "profile").value_or(title) != profile.name) continue;
-      profile.is_missing = false;
-      for (const auto& [key, value] : values) profile.values[key] = value;
+  AwsProfile profile;
+  profile.name_ = node::environment_variable({"AWS_PROFILE", "AWS_DEFAULT_PROFILE"});
+  profile.is_named_ = !profile.name_.empty();
+  if (!profile.is_named_) profile.name_ = "default";
+  for (const std::string& text : {read_aws_file("AWS_CONFIG_FILE", "config"),
+                                  read_aws_file("AWS_SHARED_CREDENTIALS_FILE", "credentials")}) {
+    for (const auto& [title, values] : http::parse_ini(text)) {
+      auto& section = profile.sections_[full_title(title)];
+      for (const auto& [key, value] : values) section[key] = value;
     }
-  }
-  for (const auto& [title, values] : config) {
-    if (name_in(title, "services") == profile["services"]) profile.services = values;
   }
   return profile;
 }
 
-void AwsProfile::check_exists() const {
-  if (!is_missing) return;
-  fail(ErrorKind::argument, "the AWS profile {} does not exist; check AWS_PROFILE", quote(name));
+std::string AwsProfile::find(const std::string& title, const std::string& key) const {
+  const auto section = sections_.find(title);
+  return section != sections_.end() && section->second.contains(key) ? section->second.at(key) : "";
 }
 
-std::string AwsProfile::s3_endpoint() const {
-  const auto ignores =
-      parse_flag(node::environment_variable({"AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"}));
-  if (ignores.value_or(parse_flag((*this)["ignore_configured_endpoint_urls"]).value_or(false)))
-    return "";
-  if (std::string given = node::environment_variable({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"});
+std::string AwsProfile::setting(std::initializer_list<const char*> variables,
+                                const std::string& key) const {
+  const std::string given = node::environment_variable(variables);
+  return given.empty() ? (*this)[key] : std::string(trim(given));
+}
+
+void AwsProfile::check_exists() const {
+  if (!is_named_ || sections_.contains("profile " + name_)) return;
+  fail(ErrorKind::argument, "the AWS profile {} does not exist; check AWS_PROFILE", quote(name_));
+}
+
+std::string AwsProfile::endpoint(const std::string& service) const {
+  const std::string ignores =
+      setting({"AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"}, "ignore_configured_endpoint_urls");
+  if (parse_flag(ignores).value_or(false)) return "";
+  const std::string variable = "AWS_ENDPOINT_URL_" + service;
+  if (std::string given = node::environment_variable({variable.c_str(), "AWS_ENDPOINT_URL"});
       !given.empty())
     return given;
   check_exists();
-  if (!services && values.contains("services")) {
+  const std::string services = (*this)["services"];
+  if (!services.empty() && !sections_.contains("services " + services)) {
     fail(ErrorKind::argument,
          "the AWS profile {} names the services section {}, which the config file lacks",
-         quote(name), quote(values.at("services")));
+         quote(name_), quote(services));
   }
-  const std::string key = "s3.endpoint_url";
-  if (services && services->contains(key)) return services->at(key);
-  return (*this)[values.contains(key) ? key : "endpoint_url"];
+  const std::string key = lower_case(service) + ".endpoint_url";
+  for (const std::string& found : {find("services " + services, key), (*this)[key]}) {
+    if (!found.empty()) return found;
+  }
+  return (*this)["endpoint_url"];
+}
+
+std::string AwsProfile::config_text() const {
+  constexpr std::string_view kind = "profile ";
+  std::string text;
+  for (const auto& [title, values] : sections_) {
+    text += title.starts_with(kind)
+                ? fmt::format("[{}{}]\n", kind, percent_encoded(title.substr(kind.size())))
+                : fmt::format("[{}]\n", title);
+    for (const auto& [key, value] : values) {
+      const bool is_word = key.find_first_not_of("abcdefghijklmnopqrstuvwxyz_") == key.npos;
+      if (!is_word || key.empty() || value.empty() || key == "services" || key == "endpoint_url")
+        continue;
+      text +=
+          fmt::format("{} = {}\n", key, key == "source_profile" ? percent_encoded(value) : value);
+    }
+  }
+  return text;
 }
 
 }  // namespace headrace::storage::s3

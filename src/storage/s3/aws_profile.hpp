@@ -1,44 +1,40 @@
-// AWS's configuration: its profile files, and the order in which credentials are looked for.
+// AWS's config and credentials files, and the profile that is selected in them.
 #pragma once
 
 #include <map>
-#include <memory>
-#include <optional>
 #include <string>
-
-#include "node/settings.hpp"
-#include "storage/http/credentials.hpp"
 
 namespace headrace::storage::s3 {
 
-struct AwsProfile {
+/// aws-c-auth's own parser refuses indented keys, and ignores keys in upper case, both of which the
+/// AWS CLI reads. So the files are parsed as the hub's are, and the library is given `config_text`.
+class AwsProfile {
+ public:
   /// Reads the profile that AWS_PROFILE names, or else the default, which need not exist.
   static AwsProfile read();
 
+  const std::string& name() const { return name_; }
   /// A value, or empty if it is not set. A nested key has a dot, as in "s3.addressing_style".
-  std::string operator[](const std::string& key) const {
-    const auto found = values.find(key);
-    return found == values.end() ? "" : found->second;
-  }
+  std::string operator[](const std::string& key) const { return find("profile " + name_, key); }
+  /// The first of these variables that is set, or else the value of `key`.
+  std::string setting(std::initializer_list<const char*> variables, const std::string& key) const;
 
   /// Throws if AWS_PROFILE names a profile that neither file has.
   void check_exists() const;
-  /// The endpoint for S3, or empty for AWS's own. Throws if the profile or its `services` section
-  /// is missing, since requests that were meant for another server would then go to AWS.
-  std::string s3_endpoint() const;
+  /// The endpoint for a service such as "S3" or "STS", or empty for AWS's own. Throws if the
+  /// profile or its `services` section is missing, since requests that were meant for another
+  /// server would then go to AWS.
+  std::string endpoint(const std::string& service) const;
+  /// Both files as one config file, without endpoints. Profiles' names are percent-encoded.
+  std::string config_text() const;
 
-  std::string name;
-  bool is_missing = false;  ///< AWS_PROFILE names it, and neither file has it.
-  std::map<std::string, std::string> values;
-  /// The `services` section that the profile names. Unset if it names none, or a missing one.
-  std::optional<std::map<std::string, std::string>> services;
+ private:
+  std::string find(const std::string& title, const std::string& key) const;
+
+  std::string name_;
+  bool is_named_ = false;  // by a variable
+  // By titles such as "profile default", "services own" and "sso-session work".
+  std::map<std::string, std::map<std::string, std::string>> sections_;
 };
-
-/// The credentials of the engine's callback, else of AWS's variables, else of the front end's
-/// provider, else of the profile. With none of those they are empty, and requests go unsigned.
-std::shared_ptr<http::CredentialSource> find_aws_credentials(const node::Settings& settings,
-                                                             const AwsProfile& profile);
-/// Sets that provider, for the whole process.
-void set_aws_credential_provider(http::CredentialProvider provider);
 
 }  // namespace headrace::storage::s3

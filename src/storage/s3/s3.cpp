@@ -6,6 +6,9 @@
 
 #include "storage/http/http_store.hpp"
 #include "storage/http/web_url.hpp"
+#include "storage/s3/aws_credentials.hpp"
+#include "storage/s3/bucket_headers.hpp"
+#include "storage/s3/signature.hpp"
 #include "util/error.hpp"
 #include "util/text.hpp"
 
@@ -20,21 +23,19 @@ bool is_label(std::string_view text) {
          text.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-") == std::string_view::npos;
 }
 
-std::string first_set(std::initializer_list<std::string> values) {
-  const auto* found = std::ranges::find_if_not(values, &std::string::empty);
-  return found == values.end() ? "" : std::string(trim(*found));
-}
-
 struct Bucket {
   Bucket(std::string_view bucket_name, const node::Settings& settings, const AwsProfile& profile)
       : name(bucket_name),
-        endpoint(trim(settings.s3_endpoint.empty() ? profile.s3_endpoint() : settings.s3_endpoint)),
-        region(first_set({settings.s3_region,
-                          node::environment_variable({"AWS_REGION", "AWS_DEFAULT_REGION"}),
-                          profile["region"]})),
-        ca_bundle(
-            first_set({node::environment_variable({"AWS_CA_BUNDLE"}), profile["ca_bundle"]})) {
+        endpoint(
+            trim(settings.s3_endpoint.empty() ? profile.endpoint("S3") : settings.s3_endpoint)),
+        region(trim(settings.s3_region.empty()
+                        ? profile.setting({"AWS_REGION", "AWS_DEFAULT_REGION"}, "region")
+                        : settings.s3_region)),
+        ca_bundle(profile.setting({"AWS_CA_BUNDLE"}, "ca_bundle")),
+        headers(settings) {
     if (!endpoint.empty()) endpoint = http::checked_endpoint(endpoint, "the S3 endpoint");
+    if (!headers.customer_key.empty() && http::WebUrl(endpoint).scheme == "http")
+      fail(ErrorKind::argument, "option s3_customer_key needs an endpoint with https://");
     if (percent_encoded(region) != region)
       fail(ErrorKind::argument, "{} is no region", quote(region));
     const std::string style = profile["s3.addressing_style"];
@@ -58,6 +59,7 @@ struct Bucket {
   std::string endpoint;  // empty for AWS's own
   std::string region;    // empty where it is to be found out
   std::string ca_bundle;
+  BucketHeaders headers;
   bool has_path_style = false;
 };
 
@@ -76,7 +78,8 @@ class S3Target final : public http::Target {
 
   std::string identity() const override { return bucket_.id() + path_; }
 
-  std::optional<http::Request> make_request(std::string_view query) override {
+  std::optional<http::Request> make_request(std::string_view method,
+                                            std::string_view query) override {
     const auto credentials = current_credentials();
     if (!credentials) return std::nullopt;
     const std::string now = region();
@@ -85,12 +88,20 @@ class S3Target final : public http::Target {
         .trust = trust_};
     if (!credentials->access_key_id.empty()) {
       request.auth = {http::Authentication::Kind::aws_signature, credentials->session_token, now,
-                      credentials->access_key_id, credentials->secret_access_key};
+                      credentials->access_key_id};
     }
+    request.auth.secrets = {credentials->secret_access_key, bucket_.headers.secret};
+    request.auth.headers_for = [extra = option_headers(method, query), keys = *credentials,
+                                now](const http::Request& sent) {
+      return keys.access_key_id.empty() ? extra : signed_headers(sent, extra, keys, now);
+    };
     return request;
   }
 
   bool relocate(const http::Request& sent, const http::ServerError& error) override {
+    // S3 refuses a customer's key for an object that was stored without one.
+    if (error.code == "InvalidRequest" && !bucket_.headers.customer_key.empty())
+      return !reads_without_key_.exchange(true);
     if (!bucket_.region.empty() || !is_in_other_region(sent, error)) return false;
     S3Backend::SharedState& shared = shared_->get();
     const std::lock_guard lock(shared.mutex);
@@ -117,17 +128,17 @@ class S3Target final : public http::Target {
     if (code == "RequestTimeTooSkewed") return "set this machine's clock";
     if (code == "NoSuchBucket") return "check the bucket's name and the endpoint";
     if (code == "InvalidRequest") {
-      return "an object under a customer-provided key (SSE-C), and a bucket that demands checksum "
-             "headers, are not supported";
+      return "an object under a customer-provided key (SSE-C) needs the option s3_customer_key; a "
+             "bucket that demands checksum headers is not supported";
     }
     if (status == 404) return "check the bucket and the key";
     if (status != 401 && status != 403) return "";
     return sent.auth.kind == http::Authentication::Kind::none
                ? "no credentials were found: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
-                 "AWS_PROFILE"
-               : "check that these credentials may do that, and that the key exists; "
-                 "requester-pays buckets, and policies that demand encryption headers, are not "
-                 "supported";
+                 "AWS_PROFILE, or give the instance or the pod a role"
+               : "check that these credentials may do that, and that the key exists; a "
+                 "requester-pays bucket needs the option s3_requester_pays, and a policy that "
+                 "demands encryption needs s3_encryption";
   }
 
  private:
@@ -137,6 +148,15 @@ class S3Target final : public http::Target {
         error.code.starts_with("Authorization") || error.code.find("Region") != std::string::npos ||
         error.code == "IllegalLocationConstraintException";
     return is_about_region && is_label(error.region) && error.region != sent.auth.region;
+  }
+
+  std::vector<std::string> option_headers(std::string_view method, std::string_view query) const {
+    std::vector<std::string> lines = bucket_.headers.always;
+    const auto add = [&](const auto& more) { lines.insert(lines.end(), more.begin(), more.end()); };
+    if (method == "PUT" ? query.empty() : query == "uploads=") add(bucket_.headers.on_new_object);
+    if (method == "GET" ? query.empty() && !reads_without_key_ : method != "DELETE")
+      add(bucket_.headers.customer_key);
+    return lines;
   }
 
   std::optional<Credentials> current_credentials() const {
@@ -158,6 +178,7 @@ class S3Target final : public http::Target {
   const std::string path_;
   const std::shared_ptr<http::CredentialSource> credentials_;
   const std::shared_ptr<PerProcess<S3Backend::SharedState>> shared_;
+  std::atomic<bool> reads_without_key_ = false;
 };
 
 std::string aws_environment() {

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "storage/backend.hpp"
+#include "storage/http/credentials.hpp"
 #include "storage/http/retrying_client.hpp"
 #include "storage/s3/aws_profile.hpp"
 

@@ -1,0 +1,269 @@
+"""Each source of AWS's credentials, as the command finds it. Every service is a mock on loopback,
+and MinIO checks the credentials that come of it."""
+
+import datetime
+import hashlib
+import json
+import ssl
+import urllib.parse
+
+import pytest
+from servers import when, xml_error
+
+ROLE = "arn:aws:iam::0:role/reader"
+
+
+@pytest.fixture
+def url(bucket, model, minio, monkeypatch):
+    """An object, with no keys in the environment. Only S3's requests go to MinIO."""
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", minio.endpoint)
+    return bucket.put("model.safetensors", model.path.read_bytes())
+
+
+@pytest.fixture
+def service(start_server, url, monkeypatch):
+    """It stands for STS and SSO, and is the proxy at which a request for AWS itself ends."""
+    server = start_server()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    monkeypatch.setenv("https_proxy", server.url)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    return server
+
+
+@pytest.fixture
+def config(url, tmp_path):
+    (tmp_path / "home/.aws").mkdir(parents=True)
+    return tmp_path / "home/.aws/config"
+
+
+@pytest.fixture
+def session(minio):
+    return minio.session()
+
+
+def answer(status, body):
+    return when(bool, lambda request: request.answer(status, body.encode()))
+
+
+def as_json(session, **more):
+    expiration = session["Expiration"].strftime("%Y-%m-%dT%H:%M:%SZ")
+    return json.dumps(session | {"Token": session["SessionToken"], "Expiration": expiration} | more)
+
+
+def as_web_identity(session):
+    fields = "".join(f"<{k}>{v}</{k}>" for k, v in json.loads(as_json(session)).items())
+    name = "AssumeRoleWithWebIdentity"
+    result = f"<{name}Result><Credentials>{fields}</Credentials></{name}Result>"
+    return f"<{name}Response>{result}</{name}Response>"
+
+
+def assert_loads(run, url):
+    done = run("load", url)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture
+def token_file(service, session, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("the-pods-token")
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
+    monkeypatch.setenv("AWS_ROLE_ARN", ROLE)
+    service.script = answer(200, as_web_identity(session))
+
+
+@pytest.mark.parametrize("has_region", [True, False])
+def test_a_service_account_s_token_is_exchanged_once(
+    url, service, token_file, run, monkeypatch, has_region
+):
+    if not has_region:
+        monkeypatch.delenv("AWS_DEFAULT_REGION")
+    assert_loads(run, url)
+    (request,) = service.seen
+    sent = dict(urllib.parse.parse_qsl(request.body.decode()))
+    assert (sent["RoleArn"], sent["WebIdentityToken"]) == (ROLE, "the-pods-token")
+    assert request.headers["Host"] == service.url.removeprefix("http://")
+
+
+def test_a_refused_token_is_named_with_the_status(url, service, token_file, run):
+    service.script = answer(403, xml_error("AccessDenied").decode())
+    said = run("load", url).stderr
+    assert "gave no credentials (status 403)" in said
+    assert "the-pods-token" not in said
+
+
+def test_a_token_goes_to_the_region_s_sts_through_the_proxy(
+    url, service, token_file, run, monkeypatch
+):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    service.script = answer(403, "")
+    assert "the web identity token in" in run("load", url).stderr
+    assert {(each.method, each.path) for each in service.seen} == {
+        ("CONNECT", "sts.eu-west-3.amazonaws.com:443")
+    }
+
+
+def test_a_token_goes_only_to_a_server_that_is_trusted(
+    url, service, token_file, certificate, run, monkeypatch
+):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate / "public.crt", certificate / "private.key")
+    service.socket = context.wrap_socket(service.socket, server_side=True)
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", service.url.replace("http:", "https:"))
+    assert "TLS" in run("load", url).stderr
+    assert not service.seen
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate / "public.crt"))
+    assert_loads(run, url)
+
+
+@pytest.mark.parametrize("indent", ["", "  "])
+def test_a_role_is_assumed_with_another_profile_s_keys(
+    url, minio, config, start_server, run, monkeypatch, indent
+):
+    sts = start_server(minio.endpoint)
+    lines = [
+        *("[profile my role]", f"ROLE_ARN = {ROLE}", "source_profile = my keys", "services = own"),
+        *("[profile my keys]", f"aws_access_key_id: {minio.key_id}"),
+        f"aws_secret_access_key = {minio.secret}",
+        *("[services own]", "sts =", f"  endpoint_url = {sts.url}"),
+    ]
+    config.write_text("".join(f"{indent}{line}\r\n" for line in lines))
+    monkeypatch.setenv("AWS_PROFILE", "my role")
+    assert_loads(run, url)
+    assert [b"Action=AssumeRole&" in each.body + b"&" for each in sts.seen] == [True]
+
+
+def test_a_process_gives_credentials(url, config, session, run, tmp_path):
+    (tmp_path / "keys").write_text(as_json(session, Version=1))
+    config.write_text(f"[default]\ncredential_process = cat '{tmp_path}/keys'\n")
+    assert_loads(run, url)
+
+
+def test_an_sso_login_gives_credentials(url, service, config, session, run):
+    config.write_text(
+        "[default]\nsso_session = work\nsso_account_id = 012345678901\nsso_role_name = reader\n"
+        "[sso-session work]\nsso_region = us-east-1\nsso_start_url = https://example.com/start\n"
+    )
+    assert "run 'aws sso login'" in run("load", url).stderr
+    saved = config.parent / "sso/cache" / f"{hashlib.sha1(b'work').hexdigest()}.json"
+    saved.parent.mkdir(parents=True)
+    saved.write_text(json.dumps({"accessToken": "the-login", "expiresAt": "2099-01-01T00:00:00Z"}))
+    keys = {name[0].lower() + name[1:]: value for name, value in session.items()}
+    keys["expiration"] = int(session["Expiration"].timestamp() * 1000)
+    service.script = answer(200, json.dumps({"roleCredentials": keys}))
+    assert_loads(run, url)
+    assert service.seen[0].headers["x-amz-sso_bearer_token"] == "the-login"
+
+
+@pytest.fixture
+def container(service, session, monkeypatch):
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{service.url}/v1/credentials")
+    service.script = answer(200, as_json(session))
+    return service
+
+
+def test_a_pod_s_identity_is_asked_for_with_its_token(url, container, run, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("the-pods-token")
+    monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(tmp_path / "token"))
+    assert_loads(run, url)
+    assert [each.headers["Authorization"] for each in container.seen] == ["the-pods-token"]
+
+
+def test_credentials_that_a_server_refuses_are_fetched_again(
+    url, container, minio, start_server, run, monkeypatch
+):
+    gateway = start_server(minio.endpoint)
+    gateway.script = when(
+        lambda request: request.number == 0,
+        lambda request: request.answer(400, xml_error("ExpiredToken")),
+    )
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", gateway.url)
+    assert_loads(run, url)
+    assert len(container.seen) == 2
+
+
+@pytest.mark.parametrize(
+    ("lines", "said"),
+    [
+        ("credential_process = false", "credential_process of the AWS profile 'default' gave no"),
+        (f"role_arn = {ROLE}\nsource_profile = typo", "role_arn of the AWS profile 'default' gave"),
+        (f"role_arn = {ROLE}\nsource_profile = default", "contains a cycle"),
+        (f"role_arn = {ROLE}\nweb_identity_token_file = /none", "token in '/none' gave no"),
+        ("sso_account_id = 1", "run 'aws sso login'"),
+        ("login_session = someone", "run 'aws login'"),
+        ("aws_access_key_id = a", "need both"),
+    ],
+)
+def test_a_source_that_fails_is_not_passed_over(url, container, config, run, lines, said):
+    config.write_text(f"[default]\n{lines}\n")
+    assert said in run("load", url).stderr
+    assert not [each for each in container.seen if each.path == "/v1/credentials"]
+
+
+@pytest.fixture
+def instance(service, session, monkeypatch):
+    """The metadata service in its version 2, which demands a token. `role` may be None."""
+
+    def script(request):
+        roles = "/latest/meta-data/iam/security-credentials/"
+        if request.command == "PUT":
+            request.answer(200, b"the-token")
+        elif request.headers["x-aws-ec2-metadata-token"] != "the-token":
+            request.answer(401)
+        elif service.role is None:
+            request.answer(404)
+        else:
+            request.answer(200, b"reader" if request.path == roles else service.role.encode())
+        return True
+
+    service.script, service.role = script, as_json(session, Code="Success")
+    monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", service.url)
+    monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
+    return service
+
+
+def test_an_instance_s_role_is_used_unless_the_service_is_disabled(url, instance, run, monkeypatch):
+    assert_loads(run, url)
+    assert instance.seen[-1].path.endswith("/security-credentials/reader")
+    instance.seen.clear()
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    assert "no credentials were found" in run("load", url).stderr
+    assert not instance.seen
+
+
+def test_an_instance_without_a_role_reads_anonymously(url, instance, run):
+    instance.role = None
+    assert "no credentials were found" in run("load", url).stderr
+    assert instance.seen
+
+
+WITHOUT_BOTOCORE = "import os, sys, time; sys.modules['botocore'] = None; import headrace\n"
+
+
+def test_a_renewal_that_fails_keeps_the_role(url, instance, session, python):
+    soon = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(seconds=10)
+    instance.role = as_json(session | {"Expiration": soon}, Code="Success")
+    usual = instance.script
+
+    def once(request):
+        usual(request)
+        if request.path.endswith("/reader"):
+            instance.role = None
+        return True
+
+    instance.script = once
+    script = f"while time.time() < {soon.timestamp() - 2}:\n  headrace.open(sys.argv[1]).close()"
+    python(WITHOUT_BOTOCORE + script + "; time.sleep(0.1)", url)
+    assert [each.method for each in instance.seen].count("PUT") > 1
+
+
+def test_a_forked_child_fetches_its_own_credentials(url, container, python):
+    script = """
+headrace.load(sys.argv[1], "cpu", framework="np")
+if os.fork() == 0:
+    headrace.load(sys.argv[1], "cpu", framework="np")
+    os._exit(7)
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert python(WITHOUT_BOTOCORE + script, url) == "7"
+    assert len(container.seen) == 2
