@@ -61,8 +61,9 @@ Sizing size_pipeline(const node::Settings& settings, const node::CpuAllowance& c
 
   sizing.slot_size = device::slot_size(settings);
   sizing.queue_depth = static_cast<unsigned>(settings.queue_depth);
+  // As many as the host has slots for reads, so that DMA keeps as much in flight on several drives.
   sizing.device_slots = static_cast<unsigned>(
-      std::min(settings.queue_depth, settings.scratch_budget / 4 / sizing.slot_size));
+      std::min(3 * settings.queue_depth / 2, settings.scratch_budget / 3 / sizing.slot_size));
   sizing.codec_scratch = settings.decode_gpu_budget;
   sizing.force_direct = settings.force_cufile;
   sizing.page_cache = settings.page_cache;

@@ -5,6 +5,11 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
+#include <condition_variable>
+#include <deque>
+#include <set>
+
+#include "engine/sizing.hpp"
 #include "fake_cufile.hpp"
 #include "packed_rig.hpp"
 
@@ -244,6 +249,55 @@ TEST_P(Direct, ItsOwnErrorsGoByAnotherRouteAndTheDrivesAreRaised) {
   fake->calls = 0;
   fake->failure = EIO;
   EXPECT_TRUE(fails([&] { load(path, options()); }, ErrorKind::storage, "Input/output"));
+}
+
+// At 50 GB/s, reads of 4 MiB that take 0.7 ms on a drive need 9 in flight; 24 leave a margin. The
+// default sizes are scaled down here, and a read ends only once the pipeline is as full as it gets.
+TEST_P(Direct, EightDrivesHaveAsManyReadsInFlightAsWhenStaged) {
+  constexpr std::size_t drives = 8;
+  constexpr std::size_t reads_each = 32;
+  const node::Settings defaults;
+  const std::uint64_t scale = defaults.chunk_size / settings.chunk_size;
+  settings.queue_depth = defaults.queue_depth;
+  settings.pinned_budget = defaults.pinned_budget / scale;
+  settings.scratch_budget = defaults.scratch_budget / scale;
+  // One of the host's slots is always on its way to the GPU.
+  const std::size_t staged = engine::size_pipeline(defaults, {{}, 16, 16}, {}).slots - 1;
+
+  const TestModel whole = even_model(drives, reads_each * settings.chunk_size);
+  std::vector<fs::path> files;
+  files.reserve(drives);
+  for (const Stored& each : whole) files.push_back(folder.write(each.info.name, serialise({each})));
+  faults.drive = [](const fs::path& file) { return fs::hash_value(file); };
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<std::pair<int, int>> in_flight;  // descriptors and calls, the oldest first
+  std::size_t most_reads = 0;
+  std::size_t most_drives = 0;
+  const auto patience = std::chrono::steady_clock::now() + std::chrono::seconds(20);
+  fake->before_move = [&](int fd, int call) {
+    if (call == 0) return;  // the trial
+    std::unique_lock lock(mutex);
+    in_flight.emplace_back(fd, call);
+    changed.notify_all();
+    const auto may_end = [&] {
+      const bool is_full = in_flight.size() >= staged && std::cmp_equal(fake->handles.load(), drives);
+      return most_drives == drives || (is_full && in_flight.front().second == call) ||
+             std::chrono::steady_clock::now() > patience;
+    };
+    while (!may_end()) changed.wait_for(lock, std::chrono::microseconds(700));
+    std::set<int> busy;
+    for (const auto& [descriptor, number] : in_flight) busy.insert(descriptor);
+    most_reads = std::max(most_reads, in_flight.size());
+    most_drives = std::max(most_drives, busy.size());
+    std::erase(in_flight, std::pair(fd, call));
+  };
+  const Loaded loaded = load(files, options());
+  fake->before_move = nullptr;
+  expect_model(loaded, whole);
+  EXPECT_GE(most_reads, staged);
+  EXPECT_EQ(most_drives, drives);
 }
 
 TEST_P(Direct, DescriptorZeroSurvivesTheDriver) {

@@ -65,6 +65,7 @@ ssize_t move(bool writes, void* handle, void* base, std::size_t size, off_t offs
   size = std::min(size, fake.max_bytes);
   const int fd = *static_cast<int*>(handle);
   if (writes && (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDONLY) return -invalid_open_flag;
+  if (fake.before_move) fake.before_move(fd, call);
   const ssize_t count = writes ? pwrite(fd, memory, size, offset) : pread(fd, memory, size, offset);
   if (count > 0) note(writes, base, static_cast<std::size_t>(count), offset, call);
   return count;

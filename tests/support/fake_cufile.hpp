@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <limits>
 
 namespace headrace::test {
@@ -24,6 +25,7 @@ struct FakeCuFile {
   bool counts_both = false;
   bool refuses_stats = false;
   bool closes_stdin = false;
+  std::function<void(int fd, int call)> before_move;  ///< It may block, as a drive does.
 
   // What it has seen.
   std::atomic<int> driver_opens = 0;

@@ -68,7 +68,8 @@ void SharedIoQueue::submit(IoRequest request) {
               ? uring_refusal(errno, node::memlock_limit())
               : Reason{"io_uring_disabled",
                        "The option io_uring is false, so threads read with pread.", ""};
-      state.queue = std::make_unique<ThreadQueue>(static_cast<unsigned>(settings_.queue_depth));
+      // The depth is for each drive. The pool starts a thread only when a request needs one.
+      state.queue = std::make_unique<ThreadQueue>(4 * static_cast<unsigned>(settings_.queue_depth));
     }
   }
   lock.unlock();
