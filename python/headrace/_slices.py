@@ -1,6 +1,7 @@
 """Slices of a model's stored tensors, and reading a list of them one at a time."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -39,6 +40,13 @@ def to_native(slices: Iterable[TensorSlice]) -> list[tuple[str, str, Bounds]]:
     return [
         (name, dtype, [(axis.start, axis.stop, axis.step) for axis in box])
         for name, dtype, box in slices
+    ]
+
+
+def layer_order(name: str) -> list[tuple[str, int]]:
+    """Sorts "layers.2" before "layers.10", as transformers does."""
+    return [
+        ("", int(word)) if re.fullmatch("[0-9]+", word) else (word, 0) for word in name.split(".")
     ]
 
 

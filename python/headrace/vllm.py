@@ -3,30 +3,44 @@
 import copy
 import functools
 import glob
+import itertools
 import logging
 import os
 import re
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
 from vllm import distributed
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor import model_loader
 from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
-from vllm.platforms import current_platform
 
+from . import _native
+from ._arguments import make_request, paths_of, size_of
+from ._deferred.reader import DeferredReader
 from ._engine import Engine, Options
 from ._errors import ArgumentError, NotFoundError
-from ._iterate import iter_tensors
+from ._frameworks.torch import Torch
+from ._progress import Job
+from ._report import report_from, warn_about
 from ._safe_open import safe_open
+from ._slices import from_native, layer_order
 
-_KEYS = ("source", "device", "read_ahead", "verify", "require", "options")
+_OWN_KEYS = ("source", "device", "read_ahead", "verify", "require", "options")
+_KEYS = (*_OWN_KEYS, "enable_weights_track", "enable_multithread_load", "num_threads")
 # vLLM's download of the weights may leave these out, and each decides which files a load reads.
-_ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "headrace.json")
+_ENTRY_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "headrace.json",
+    "pytorch_model.bin.index.json",
+)
 _log = logging.getLogger("vllm.headrace")
 # vLLM makes a new loader for each reload, and its configs take no new attributes. So these are kept
 # here, by the id of a config, together with the config so that the id is not reused.
@@ -44,13 +58,14 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
                 f"--model-loader-extra-config takes {', '.join(_KEYS)}; it is {list(settings)}"
             )
         plain = copy.copy(load_config)
-        plain.model_loader_extra_config = {}
+        plain.model_loader_extra_config = {k: v for k, v in settings.items() if k not in _OWN_KEYS}
         super().__init__(plain)
         self.load_config = load_config
-        self._settings = dict(settings)
-        self._source = self._settings.pop("source", None)
-        options = self._settings.pop("options", {})
-        self._settings["engine"] = Engine(Options(**options)) if options else None
+        self._settings, self._source = settings, settings.get("source")
+        self._budget = size_of(settings.get("read_ahead", "256MiB"), "read_ahead")
+        threads = {"threads": settings["num_threads"]} if settings.get("num_threads") else {}
+        self._options = threads | settings.get("options", {})
+        self._engine = Engine(Options(**self._options)) if self._options else None
 
     def download_model(self, model_config: Any) -> None:
         self._files_of(self.Source(self._location_of(model_config), model_config.revision))
@@ -61,7 +76,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         config, location = model_config.hf_config, self._location_of(model_config)
         if location != model_config.model and getattr(config, "tie_word_embeddings", False):
             (weights,) = self._files_of(self.Source(location, model_config.revision))
-            with safe_open(weights, "pt", "cpu", engine=self._settings["engine"]) as file:
+            with safe_open(weights, "pt", "cpu", engine=self._engine) as file:
                 names = file.keys()
             if any(name.endswith("lm_head.weight") for name in names):
                 config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
@@ -75,7 +90,9 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         primary = self.Source(
             self._location_of(model_config),
             model_config.revision,
+            fall_back_to_pt=getattr(model, "fall_back_to_pt_during_load", True),
             allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
+            is_unused_weight=getattr(model, "is_unused_checkpoint_weight", None),
         )
         for source in (primary, *getattr(model, "secondary_weights", ())):
             yield from self._weights_of(source)
@@ -127,32 +144,78 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         snapshot = Path(download(allow_patterns=patterns or ["*.safetensors"], **where))
         if not patterns:
             where["revision"] = snapshot.name  # a commit, since a branch may move meanwhile
-            if not any(snapshot.joinpath(source.subfolder or "").rglob("*.safetensors")):
-                download(allow_patterns=["*.hrpack"], **where)
+            folder = snapshot / (source.subfolder or "")
+            kinds = ["*.safetensors", "*.hrpack", "*.bin"] + ["*.pt"] * source.fall_back_to_pt
+            for tried, kind in itertools.pairwise(kinds):
+                if any(folder.rglob(tried)):
+                    break
+                download(allow_patterns=[kind], **where)
             for file in _ENTRY_FILES:
                 weight_utils.download_safetensors_index_file_from_hf(name, file, **where)
         return str(snapshot)
 
     def _weights_of(self, source: Any) -> Iterator[tuple[str, Any]]:
-        files = self._files_of(source)
-        settings: dict[str, Any] = {"device": None if current_platform.is_cuda() else "cpu"}
-        # Each rank reads whole tensors. Through the page cache, the drive gives each only once.
-        if _has_peers() and "://" not in files[0]:
-            settings["require"] = "cached"
-        tensors = iter_tensors(
-            files,
-            names=lambda name: not should_skip_weight(name, self.local_expert_ids),
-            **settings | self._settings,
+        files, settings = self._files_of(source), self._settings
+        is_remote, is_unused = "://" in files[0], source.is_unused_weight or (lambda name: False)
+        request = make_request(
+            verify=settings.get("verify", "auto"),
+            require=settings.get("require", None if is_remote else self._local_route()),
+            engine=self._engine,
+            names=lambda name: (
+                not (is_unused(name) or should_skip_weight(name, self.local_expert_ids))
+            ),
         )
-        try:
-            for name, tensor in tensors:
-                yield source.prefix + name, tensor
-        finally:
-            tensors.close()
-        report = tensors.report
-        _log.info(
-            "Headrace read %d bytes in %.2f s: %s", report.bytes, report.seconds, report.routes
+        model = _native.ModelReader(paths_of(files), request)
+        warn_about(report_from(model.report()))
+        if self.load_config.release_weight_page_cache and not is_remote:
+            found = (file for each in map(Path, files) for file in (each, *each.glob("*")))
+            weight_utils.record_checkpoint_files([str(file) for file in found if file.is_file()])
+        tensors = sorted(
+            from_native(model.select(request)), key=lambda each: layer_order(each.name)
         )
+        device = None if settings.get("device") is None else Torch(settings["device"]).device
+        reader = DeferredReader(model, tensors, self._budget, device, is_remote)
+        # A model may copy from a tensor long after it got it. The reader lasts until then.
+        weakref.finalize(reader, _log_report, files, model)
+        with tqdm(
+            desc="Loading weights with Headrace",
+            total=sum(each.bytes for each in tensors),
+            unit="B",
+            unit_scale=True,
+            mininterval=1,
+            bar_format=weight_utils._BAR_FORMAT,
+            disable=not weight_utils.enable_tqdm(self.load_config.use_tqdm_on_load),
+        ) as bar:
+            try:
+                for number, each in enumerate(tensors):
+                    yield source.prefix + each.name, reader.tensor(number)
+                    bar.update(each.bytes)
+            finally:
+                reader.drop_guesses()
+
+    def _local_route(self) -> str | None:
+        """Through the page cache, a drive gives each byte once, to all ranks and to a restart."""
+        is_joined = distributed.model_parallel_is_initialized()
+        if is_joined and distributed.get_world_group().world_size > 1:
+            if config := get_current_vllm_config_or_none():
+                # The engine then fills whole huge pages, which hold the other ranks' slices.
+                os.environ.setdefault(
+                    "LOCAL_WORLD_SIZE", str(config.parallel_config.local_world_size)
+                )
+            return "cached"
+        is_left = "page_cache" in self._options or "HEADRACE_PAGE_CACHE" in os.environ
+        return None if is_left or self.load_config.release_weight_page_cache else "cached"
+
+
+def _log_report(files: list[str], model: _native.ModelReader) -> None:
+    report = Job("load", files).finish(report_from(model.report()))
+    _log.info(
+        "Headrace read %d bytes in %.2f s: %s",
+        report.bytes,
+        report.seconds,
+        report.routes,
+        extra={"report": report},
+    )
 
 
 def _is_other_draft(model_config: Any) -> bool:
@@ -160,11 +223,6 @@ def _is_other_draft(model_config: Any) -> bool:
     speculation = getattr(get_current_vllm_config_or_none(), "speculative_config", None)
     target = speculation.target_model_config.model if speculation else None
     return bool(model_config.runner_type == "draft" and model_config.model != target)
-
-
-def _has_peers() -> bool:
-    is_joined = distributed.model_parallel_is_initialized()
-    return bool(is_joined and distributed.get_world_group().world_size > 1)
 
 
 @functools.cache

@@ -20,7 +20,9 @@ class DefaultModelLoader:
         revision: str | None
         subfolder: str | None = None
         prefix: str = ""
+        fall_back_to_pt: bool = True
         allow_patterns_overrides: list[str] | None = None
+        is_unused_weight: object = None
 
     def __init__(self, load_config):
         self.local_expert_ids = None
@@ -34,7 +36,12 @@ class Server:
 
     def __init__(self, plugin, model, runner_type="generate", **extra):
         self.plugin = plugin
-        self.load_config = types.SimpleNamespace(model_loader_extra_config=extra, download_dir=None)
+        self.load_config = types.SimpleNamespace(
+            model_loader_extra_config=extra,
+            download_dir=None,
+            release_weight_page_cache=False,
+            use_tqdm_on_load=False,
+        )
         self.config = types.SimpleNamespace(
             model=model, model_weights="", revision=None, quantization=None, runner_type=runner_type
         )
@@ -52,14 +59,13 @@ def plugin(monkeypatch):
         "vllm": {"distributed": types.SimpleNamespace(model_parallel_is_initialized=bool)},
         "vllm.config": {"get_current_vllm_config_or_none": lambda: None},
         "vllm.model_executor": {"model_loader": None},
-        "vllm.model_executor.model_loader": {"weight_utils": None},
+        "vllm.model_executor.model_loader": {"weight_utils": Downloads(None)},
         "vllm.model_executor.model_loader.default_loader": {
             "DefaultModelLoader": DefaultModelLoader
         },
         "vllm.model_executor.model_loader.ep_weight_filter": {
             "should_skip_weight": lambda *_: False
         },
-        "vllm.platforms": {"current_platform": types.SimpleNamespace(is_cuda=bool)},
     }
     for name, attributes in members.items():
         monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
@@ -123,6 +129,8 @@ def test_a_head_that_the_source_stores_is_not_tied(plugin, policy, tmp_path, nam
 class Downloads:
     """vLLM's two download functions, for a repository that is a folder."""
 
+    _BAR_FORMAT, enable_tqdm = "", bool
+
     def __init__(self, repository):
         self.repository, self.revisions = repository, []
 
@@ -141,10 +149,14 @@ class Downloads:
         self.download_weights_from_hf(name, cache_dir, [file], revision, subfolder)
 
 
-@pytest.mark.parametrize("codec", [None, "ans"])
+@pytest.mark.parametrize("codec", [None, "ans", "bin"])
 def test_vllm_downloads_a_name_into_its_own_folder_from_one_commit(plugin, tmp_path, codec):
     tensors = {"w": torch.tensor(5), "v": torch.ones(9)}
-    headrace.save(tensors, tmp_path / "repo", max_shard_size=8, codec=codec)
+    if codec == "bin":
+        (tmp_path / "repo").mkdir()
+        torch.save(tensors, tmp_path / "repo/pytorch_model.bin")
+    else:
+        headrace.save(tensors, tmp_path / "repo", max_shard_size=8, codec=codec)
     plugin.weight_utils = downloads = Downloads(tmp_path / "repo")
     server = Server(plugin, "org/repo")
     server.config.revision = "v2"

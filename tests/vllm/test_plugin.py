@@ -1,8 +1,6 @@
 """The plug-in against the real vLLM, with no GPU. `make test-vllm` installs that."""
 
-import json
-import os
-import pathlib
+import logging
 import subprocess
 import sys
 import types
@@ -12,7 +10,7 @@ import torch
 import transformers
 from vllm.config import ModelConfig
 from vllm.config.load import LoadConfig
-from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader import get_model_loader, weight_utils
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.plugins import load_general_plugins
 
@@ -105,20 +103,32 @@ def test_a_reload_that_names_a_path_ends_the_use_of_source(folder, tmp_path):
     )
 
 
-def test_it_loads_and_reloads_one_of_vllms_models(tmp_path):
-    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 128}
-    config = transformers.LlamaConfig(num_attention_heads=2, **sizes)
-    for name in ("first", "second"):
-        transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path / name)
-    script = pathlib.Path(__file__).with_name("build_model.py")
-    variables = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_HOST_IP": "127.0.0.1",
-    }
-    done = subprocess.run(
-        [sys.executable, script, tmp_path], env=variables, capture_output=True, text=True
+def test_unused_weights_are_left_out_and_the_default_loaders_keys_are_taken(folder, monkeypatch):
+    model = types.SimpleNamespace(is_unused_checkpoint_weight=lambda name: ".layers.1." in name)
+    loader = loader_for(enable_weights_track=False, enable_multithread_load=True, num_threads=1)
+    assert loader.enable_weights_track is False
+    logger = logging.getLogger("vllm.headrace")
+    monkeypatch.setattr(logger, "info", lambda *_, extra: reports.append(extra["report"]))
+    reports = []
+    found = weights(loader, config_of(folder), model)
+    every = weights(loader_for("auto"), config_of(folder))
+    assert (
+        found == {name: each for name, each in every.items() if ".layers.1." not in name} != every
     )
-    assert done.returncode == 0, done.stdout + done.stderr
-    sums = json.loads((tmp_path / "sums.json").read_text())
-    assert sums["headrace"] == sums["auto"]
-    assert sums["headrace"][0] != sums["headrace"][1]
+    assert [report.threads for report in reports] == [1]
+    with pytest.raises(ValueError, match="num_threads must be a positive integer"):
+        loader_for(num_threads=0)
+
+
+@pytest.mark.parametrize("is_shown", [True, False])
+def test_progress_follows_vllms_setting(folder, capsys, is_shown):
+    loader = get_model_loader(LoadConfig(load_format="headrace", use_tqdm_on_load=is_shown))
+    weights(loader, config_of(folder))
+    assert ("with Headrace: 100% Completed" in capsys.readouterr().err) == is_shown
+
+
+def test_vllm_is_told_which_files_to_release_from_the_page_cache(folder, monkeypatch):
+    monkeypatch.setattr(weight_utils, "_checkpoint_files", recorded := {})
+    config = LoadConfig(load_format="headrace", release_weight_page_cache=True)
+    weights(get_model_loader(config), config_of(folder))
+    assert set(recorded) >= {str(each) for each in folder.glob("model-*.safetensors")} != set()

@@ -1,7 +1,6 @@
 """A model or a file that the engine has opened for a hook."""
 
 import functools
-import re
 import threading
 from typing import Any
 
@@ -12,7 +11,7 @@ from .._load import read_with
 from .._progress import Job
 from .._report import Report
 from .._safe_open import safe_open
-from .._slices import SliceReader, TensorSlice, from_native
+from .._slices import SliceReader, TensorSlice, from_native, layer_order
 from . import serving
 
 _READ_AHEAD = 256 << 20
@@ -73,7 +72,7 @@ class Opened:
     def _reader_in_layer_order(self) -> tuple[dict[str, int], SliceReader]:
         with self._lock:
             if self._in_layer_order is None:
-                names = sorted(self.tensors, key=_layer_order)
+                names = sorted(self.tensors, key=layer_order)
                 slices = [self.tensors[name] for name in names]
                 reader = SliceReader(self.model, slices, _READ_AHEAD, self._stream)
                 self._in_layer_order = {name: at for at, name in enumerate(names)}, reader
@@ -92,10 +91,3 @@ class Opened:
         if not self._is_recorded and (report := self.file.report).bytes:
             serving.record(report)
         self._is_recorded = True
-
-
-def _layer_order(name: str) -> list[tuple[str, int]]:
-    """Sorts "layers.2" before "layers.10", as transformers does."""
-    return [
-        ("", int(word)) if re.fullmatch("[0-9]+", word) else (word, 0) for word in name.split(".")
-    ]
