@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import signal
@@ -31,6 +32,26 @@ def pytest_runtest_setup(item):
         if "TESTS_NEED_GPU" in os.environ:
             pytest.fail("there is no GPU")
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Tests of other processes wait while one fills the GPU."""
+    if not item.get_closest_marker("gpu"):
+        return (yield)
+    with open(__file__) as turn:
+        fills = item.get_closest_marker("gpu").kwargs.get("fills")
+        fcntl.flock(turn, fcntl.LOCK_EX if fills else fcntl.LOCK_SH)
+        try:
+            return (yield)
+        finally:
+            fcntl.flock(turn, fcntl.LOCK_UN)  # a child may have the file open too
+
+
+@pytest.fixture(params=[2, 4])
+def world(request):
+    """A number of ranks. With `device`, they use gloo on the CPU and NCCL on the GPU."""
+    return request.param
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -1,7 +1,6 @@
-"""What each rank does under torchrun: python group_ranks.py FOLDER DEVICE. It writes the names of
-the scenarios that passed to a file of its own."""
+"""What each rank does under torchrun: python group_ranks.py FOLDER DEVICE BACKEND. It writes the
+names of the scenarios that passed to a file of its own."""
 
-import datetime
 import os
 import sys
 import time
@@ -16,15 +15,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from training_ranks import join_group, own_device
 
 import headrace
 from headrace._group import plan
 
-FOLDER, DEVICE = Path(sys.argv[1]), sys.argv[2]
+FOLDER, DEVICE, BACKEND = Path(sys.argv[1]), *sys.argv[2:]
 PLAIN, CHECKED, PACKED = (FOLDER / name for name in ("plain", "checked", "packed"))
 WHOLE = load_file(PLAIN)
 SIZE = sum(each.nbytes for each in WHOLE.values())
-dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=100))
+join_group(BACKEND, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 RANK, WORLD, ALL = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
 SCENARIOS = []
 
@@ -57,7 +57,9 @@ def every_rank_gets_all():
         assert max(read) < 1.3 * min(read)
         assert loaded.report.routes["relayed"] > 0.4 * SIZE
         if source == PLAIN:  # each byte has a route from storage on exactly one rank
-            own = torch.tensor(loaded.report.bytes - loaded.report.routes["relayed"])
+            own = torch.tensor(loaded.report.bytes - loaded.report.routes["relayed"]).to(
+                own_device()
+            )
             dist.all_reduce(own)
             assert own == SIZE
         assert loaded.report.verified == (source != PLAIN)
@@ -127,20 +129,18 @@ def a_module_under_fsdp_and_tensor_parallelism():
         layers[2].weight = layers[1].weight  # tied, with too few rows for every rank
         return torch.nn.Sequential(*layers)
 
-    if DEVICE != "cpu":  # gloo scatters only host tensors
-        return
     if RANK == 0:
         headrace.torch.save_model(make(0), FOLDER / "module")
     dist.barrier()
-    mesh = init_device_mesh("cpu", (2, WORLD // 2), mesh_dim_names=("dp", "tp"))
-    for device in ("cpu", "meta"):
+    mesh = init_device_mesh(own_device(), (2, WORLD // 2), mesh_dim_names=("dp", "tp"))
+    for device in (own_device(), "meta"):
         with torch.device(device):
             model = make(1)
         fully_shard(
             parallelize_module(model, mesh["tp"], {"0": ColwiseParallel()}), mesh=mesh["dp"]
         )
         headrace.load_into(model, FOLDER / "module", group=ALL)
-        got = {name: each.full_tensor() for name, each in model.state_dict().items()}
+        got = {name: each.full_tensor().cpu() for name, each in model.state_dict().items()}
         assert_same(got, make(0).state_dict())
 
 
@@ -193,8 +193,9 @@ for each in SCENARIOS:
     each()
     dist.barrier()
 (FOLDER / f"passed-{RANK}").write_text(" ".join(each.__name__ for each in SCENARIOS))
-if RANK == 1:
-    os._exit(0)
-with pytest.raises(headrace.Error, match="the group broke off"):
-    headrace.load(PLAIN, DEVICE, group=ALL)
+if BACKEND != "gloo":  # PyTorch ends the ranks that NCCL leaves waiting
+    dist.destroy_process_group()
+elif RANK != 1:
+    with pytest.raises(headrace.Error, match="the group broke off"):
+        headrace.load(PLAIN, DEVICE, group=ALL)
 os._exit(0)

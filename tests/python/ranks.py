@@ -1,10 +1,9 @@
-"""One rank of a job: python ranks.py JOB FOLDER RANK WORLD DEVICE"""
+"""What each rank does in the tests of distributed checkpoints."""
 
 import os
 import signal
-import sys
-from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -99,12 +98,24 @@ def load(folder, world, device):
     assert all(torch.equal(*pair) for pair in pairs)
 
 
+def fail_on_one_rank(folder, world, device):
+    class Failing(headrace.dcp.Writer):
+        def write_data(self, plan, planner):
+            if dist.get_rank() == world - 1:
+                raise OSError("this rank's drive has gone")
+            return super().write_data(plan, planner)
+
+    state = distributed(whole_tensors(), world, device, (1, 1, 1))
+    with pytest.raises(dcp.CheckpointException, match="drive has gone"):
+        dcp.save(state, storage_writer=Failing(folder / "failed"))
+
+
 def lose_a_rank(folder, world, device):
     class Doomed(headrace.dcp.Writer):
         def write_data(self, plan, planner):
             written = super().write_data(plan, planner)
-            dist.barrier()
-            if dist.get_rank() == 2:
+            dist.all_reduce(torch.zeros(1))  # a barrier that leaves no work on the GPU
+            if dist.get_rank() == world - 1:
                 os.kill(os.getpid(), signal.SIGKILL)
             return written
 
@@ -112,16 +123,3 @@ def lose_a_rank(folder, world, device):
         distributed(whole_tensors(), world, device, (1, 1, 1)),
         storage_writer=Doomed(folder / "tensors"),
     )
-
-
-if __name__ == "__main__":
-    job, folder, rank, world, device = sys.argv[1:]
-    dist.init_process_group(
-        "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl",
-        init_method=f"file://{folder}/meeting-{job}-{world}",
-        rank=int(rank),
-        world_size=int(world),
-    )
-    globals()[job](Path(folder), int(world), device)
-    dist.barrier()
-    dist.destroy_process_group()

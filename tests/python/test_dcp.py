@@ -1,6 +1,5 @@
 import contextlib
 import os
-import subprocess
 import sys
 import threading
 import time
@@ -11,6 +10,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed.checkpoint as dcp
+import training_ranks
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
@@ -22,60 +22,52 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 def launch(job, folder, world, device="cpu"):
-    """Gives each rank's status and output."""
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    started = [
-        subprocess.Popen(
-            [sys.executable, ranks.__file__, job, folder, str(rank), str(world), device],
-            env=os.environ | loopback,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for rank in range(world)
-    ]
-    try:
-        return [(process.communicate(timeout=240)[0], process.returncode) for process in started]
-    finally:
-        for process in started:
-            process.kill()
+    """Gives each rank's status. `async_save` needs a backend for the CPU."""
+    kind, backend = torch.device(device).type, "cpu:gloo,cuda:nccl"
+    return training_ranks.launch(job, world, folder, world, kind, device=kind, gpu_backend=backend)
 
 
 def succeed(*job):
-    for output, status in launch(*job):
-        assert status == 0, output
+    assert set(launch(*job)) == {0}
 
 
 @pytest.fixture(scope="module")
 def four_ranks(tmp_path_factory):
-    """The first try loses a rank, and the second goes to the same folder."""
-    folder = tmp_path_factory.mktemp("ranks")
-    assert all(status != 0 for _, status in launch("lose_a_rank", folder, 4))
-    assert len(list(folder.glob("tensors/.headrace-ranks/*.part"))) == 4
-    with pytest.raises(FileNotFoundError):
-        headrace.load(folder / "tensors", "cpu")
-    succeed("save", folder, 4)
-    assert len(os.listdir(folder / "tensors")) == 5
+    succeed(ranks.save, folder := tmp_path_factory.mktemp("ranks"), 4)
     return folder
 
 
-@pytest.mark.parametrize(
-    ("world", "where"), [(3, "cpu"), (1, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)]
-)
-def test_four_ranks_save_and_others_restore(world, where, four_ranks):
-    succeed("load", four_ranks, world, where)
+def test_a_lost_rank_leaves_no_checkpoint_and_the_next_save_clears_up(world, device, tmp_path):
+    assert all(launch(ranks.lose_a_rank, tmp_path, world, device)), "a rank succeeded or hangs"
+    assert len(list(tmp_path.glob("tensors/.headrace-ranks/*.part"))) == world
+    with pytest.raises(FileNotFoundError):
+        headrace.load(tmp_path / "tensors", "cpu")
+    succeed(ranks.save, tmp_path, world, device)
+    assert len(os.listdir(tmp_path / "tensors")) == world + 1
+    succeed(ranks.load, tmp_path, {2: 4, 4: 2}[world], device)
 
 
-def test_ranks_save_to_a_bucket_and_others_restore(bucket, tmp_path, monkeypatch):
+def test_a_failure_on_one_rank_is_raised_on_all(world, device, tmp_path):
+    succeed(ranks.fail_on_one_rank, tmp_path, world, device)
+    with pytest.raises(FileNotFoundError):
+        headrace.load(tmp_path / "failed", "cpu")
+
+
+@pytest.mark.parametrize("count", [3, 1])
+def test_four_ranks_save_and_others_restore(count, device, four_ranks):
+    succeed(ranks.load, four_ranks, count, device)
+
+
+def test_ranks_save_to_a_bucket_and_others_restore(bucket, world, device, tmp_path, monkeypatch):
     monkeypatch.setenv("TESTS_BUCKET", bucket.url)
-    succeed("save", tmp_path, 3)
-    assert len(bucket.listed()) >= 2 * (3 + 1)
-    succeed("load", tmp_path, 2)
+    succeed(ranks.save, tmp_path, world, device)
+    assert len(bucket.listed()) >= 2 * (world + 1)
+    succeed(ranks.load, tmp_path, 3, device)
 
 
 @pytest.mark.gpu
 def test_a_rank_saves_from_a_gpu(tmp_path):
-    succeed("save", tmp_path, 1, "cuda")
+    succeed(ranks.save, tmp_path, 1, "cuda")
     files.assert_same(headrace.load(tmp_path / "tensors", verify=True), ranks.whole_tensors())
 
 

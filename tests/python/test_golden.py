@@ -162,8 +162,8 @@ def restore_own_values(folder):
     assert repr(state["values"]) == repr(unusual_values())
 
 
-def test_a_step_of_a_group(tmp_path):
-    succeed(restore_own_values, 2, tmp_path)
+def test_a_step_of_a_group(device, tmp_path):
+    succeed(restore_own_values, 2, tmp_path, device=device)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

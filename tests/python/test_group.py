@@ -1,9 +1,11 @@
 """Loads that ranks share, and loads onto several devices."""
 
 import collections
+import datetime
 import itertools
 import os
 import pathlib
+import signal
 import subprocess
 import sys
 import threading
@@ -11,13 +13,16 @@ import threading
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed as dist
 from files import assert_same, write
 from hypothesis import given
 from hypothesis import strategies as st
+from training_ranks import launch
 
 import headrace
 from benchmarks.servers.process import free_port
 from headrace._group import plan
+from headrace._group.collectives import Collectives
 from headrace._slices import TensorSlice
 
 
@@ -34,9 +39,16 @@ def generated():
 
 
 @pytest.mark.parametrize(
-    ("world", "where"), [(4, "cpu"), (2, "cpu"), pytest.param(2, "cuda:0", marks=pytest.mark.gpu)]
+    ("where", "backend"),
+    [
+        ("cpu", "gloo"),
+        *(
+            pytest.param("cuda:0", backend, marks=pytest.mark.gpu)
+            for backend in ("gloo", "nccl", "cpu:gloo,cuda:nccl")
+        ),
+    ],
 )
-def test_ranks_under_torchrun(web, world, where):
+def test_ranks_under_torchrun(web, world, where, backend):
     folder, tensors, metadata = web.folder, generated(), {"format": "pt"}
     safetensors.torch.save_file(tensors, folder / "plain", metadata)
     other = tensors | {"layers.1.norm": -tensors["layers.1.norm"]}
@@ -60,13 +72,40 @@ def test_ranks_under_torchrun(web, world, where):
     web.script = misbehave
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command += [pathlib.Path(__file__).with_name("group_ranks.py"), folder, where]
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TESTS_SERVER": web.url}
+    command += [pathlib.Path(__file__).with_name("group_ranks.py"), folder, where, backend]
+    variables = os.environ | {"TESTS_SERVER": web.url}
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=400)
     over.set()
     assert done.returncode == 0, done.stderr
     for rank in range(world):
         assert len((folder / f"passed-{rank}").read_text().split()) == 8
+
+
+def lose_a_rank_while_loading(folder, device):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=20))
+    plan.ROUND_BYTES, plan.MIN_TASK_BYTES = 1 << 20, 1 << 18
+    headrace.load(folder / "model", device, group=group)
+    (folder / f"loaded-{dist.get_rank()}").touch()
+    exchange, calls = Collectives.exchange, itertools.count()
+
+    def die_in_the_second(*arguments):
+        if next(calls) and dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        exchange(*arguments)
+
+    Collectives.exchange = die_in_the_second
+    with pytest.raises(headrace.Error, match="the group broke off"):
+        headrace.load(folder / "model", device, group=group)
+    os._exit(0)
+
+
+def test_no_rank_hangs_or_succeeds_when_one_is_killed(world, device, tmp_path):
+    headrace.save({"t": torch.randn(4096, 1024)}, tmp_path / "model")
+    statuses = launch(lose_a_rank_while_loading, world, tmp_path, device, device=device)
+    assert len(list(tmp_path.glob("loaded-*"))) == world
+    assert statuses.pop(1) == -signal.SIGKILL
+    # By default, PyTorch's watchdog aborts a process whose NCCL call has failed or timed out.
+    assert set(statuses) <= ({0} if device == "cpu" else {0, -signal.SIGABRT})
 
 
 def axes(size):

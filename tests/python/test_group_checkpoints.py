@@ -12,7 +12,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from training_ranks import LAST_STEP, launch, succeed, take_step, train, trainer, whole_tensors
+from training_ranks import (
+    LAST_STEP,
+    launch,
+    own_device,
+    succeed,
+    take_step,
+    train,
+    trainer,
+    whole_tensors,
+)
 
 import headrace
 from headrace import PerRank
@@ -22,21 +31,29 @@ def in_group(folder, *arguments, **options):
     return headrace.Checkpoints(folder, *arguments, group=dist.group.WORLD, **options)
 
 
+def mesh_of(*shape, **options):
+    return init_device_mesh(own_device(), shape or (dist.get_world_size(),), **options)
+
+
+def shards_of(whole, mesh, placements):
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+
+
 def from_all(value):
     dist.all_gather_object(values := [None] * dist.get_world_size(), value)
     return values
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_training_resumes_bit_for_bit_after_a_kill(kind, device, tmp_path):
+def test_training_resumes_bit_for_bit_after_a_kill(kind, world, device, tmp_path):
     for name in ("unbroken", "killed"):
         (tmp_path / name).mkdir()
     unbroken, killed = tmp_path / "unbroken", tmp_path / "killed"
-    succeed(train, 2, unbroken, kind, device, device=device)
-    assert -signal.SIGKILL in launch(train, 2, killed, kind, device, 4, device=device)
-    succeed(train, 2, killed, kind, device, device=device)
+    succeed(train, world, unbroken, kind, device, device=device)
+    assert -signal.SIGKILL in launch(train, world, killed, kind, device, 4, device=device)
+    succeed(train, world, killed, kind, device, device=device)
     assert (killed / "resumed").read_text() in ("2", "4")
-    ends = [torch.load(unbroken / f"end-{rank}") for rank in range(2)]
+    ends = [torch.load(unbroken / f"end-{rank}") for rank in range(world)]
     assert not torch.equal(ends[0]["seen"], ends[1]["seen"])
     for rank, end in enumerate(ends):
         files.assert_same(torch.load(killed / f"end-{rank}"), end)
@@ -69,21 +86,27 @@ def test_a_step_of_four_ranks_restores_on_two_and_in_one_process(kind, device, t
     restore_elsewhere(tmp_path, "plain", device)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["fsdp", "fsdp and tp"])
+def test_a_step_of_four_nccl_ranks_restores_on_two(kind, tmp_path):
+    succeed(train, 4, tmp_path, kind, "cuda:0", device="cuda:0")
+    succeed(restore_elsewhere, 2, tmp_path, "fsdp", "cuda:0", device="cuda:0")
+
+
 def replicas_are_written_once_and_shared(folder):
-    rank = dist.get_rank()
+    rank, world, device = dist.get_rank(), dist.get_world_size(), own_device()
     torch.manual_seed(0)
-    norm = torch.nn.BatchNorm1d(8000)
-    saved = {"huge": torch.randn(1001, 1000), "many": list(torch.randn(30, 10_000)), "norm": norm}
-    mesh = init_device_mesh("cpu", (2, 2))
+    norm, huge = torch.nn.BatchNorm1d(8000).to(device), torch.randn(1001, 1000).to(device)
+    saved = {"huge": huge, "many": list(torch.randn(30, 10_000)), "norm": norm}
+    mesh = mesh_of(world // 2, 2)
     half = torch.randn(601, 2000)
-    saved["hybrid"] = distribute_tensor(half, mesh, [Replicate(), Shard(0)])
-    saved["tp only"] = distribute_tensor(
-        half[:50], init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))["b"], [Shard(1)]
+    saved["hybrid"] = shards_of(half, mesh, [Replicate(), Shard(0)])
+    saved["tp only"] = shards_of(
+        half[:50], mesh_of(world // 2, 2, mesh_dim_names=("a", "b"))["b"], [Shard(1)]
     )
-    saved["complex"] = distribute_tensor(
-        torch.randn(5, 2, dtype=torch.cdouble), mesh, [Shard(0)] * 2
-    )
-    saved["empty"] = distribute_tensor(torch.ones(0, 3), mesh, [Replicate(), Shard(0)])
+    pairs = torch.randn(5, 2, dtype=torch.cdouble)
+    saved["complex"] = shards_of(pairs, mesh, [Shard(0)] * 2)
+    saved["empty"] = shards_of(torch.ones(0, 3), mesh, [Replicate(), Shard(0)])
     norm.running_mean += rank + 1
     run = in_group(folder / "shared")
     for step in (1, 2):
@@ -91,63 +114,65 @@ def replicas_are_written_once_and_shared(folder):
         loaded = headrace.load(run.path(step), "cpu", verify=True)
         assert sum(sizes) == sum(each.nbytes for each in loaded.values())
         assert max(sizes) < 1.15 * min(sizes)
-        assert torch.equal(loaded["huge"], saved["huge"])
+        assert torch.equal(loaded["huge"], saved["huge"].cpu())
         assert torch.equal(loaded["hybrid"], half)
         assert torch.equal(loaded["tp only"], half[:50])
-        assert torch.equal(torch.view_as_complex(loaded["complex"]), saved["complex"].full_tensor())
+        assert torch.equal(torch.view_as_complex(loaded["complex"]), pairs)
         assert (loaded["norm.running_mean"] == 1).all()
-        saved["huge"] = torch.randn(1200, 1000)  # the next save needs a new plan
+        saved["huge"] = torch.randn(1200, 1000).to(device)  # the next save needs a new plan
 
-    target = distribute_tensor(half * 0, init_device_mesh("cpu", (4,)), [Shard(0)])
+    target = shards_of(half * 0, mesh_of(), [Shard(0)])
     report = run.restore({"hybrid": target}, strict=False).report
-    assert torch.equal(target.full_tensor(), half)
+    assert torch.equal(target.full_tensor().cpu(), half)
     assert report.storage_bytes < 2.4 * target.to_local().nbytes
 
 
 def each_rank_gets_its_own_values(folder, **options):
-    rank, norm = dist.get_rank(), torch.nn.BatchNorm1d(2)
+    rank, device = dist.get_rank(), own_device()
+    norm, same = torch.nn.BatchNorm1d(2).to(device), torch.arange(50_000, device=device)
     norm.running_mean += rank
     own = {"n": rank, "t": torch.full((rank + 1,), rank)} if rank != 2 else None
     saved = {"norm": norm, "again": PerRank(norm), "own": PerRank(own), "plain": f"rank {rank}"}
     run = in_group(folder, 1, keep_best=1, **options)
     for step in (1, 2, 3):
-        run.save(step, saved | {"same": torch.arange(50_000)}, metric=step).result()
+        run.save(step, saved | {"same": same}, metric=step).result()
     dist.barrier()  # only rank 0's result waits for the mirror
     assert run.steps() == [1, 3]
-    state = {"norm": (fresh := torch.nn.BatchNorm1d(2)), "again": PerRank(fresh)}
+    state = {"norm": (fresh := torch.nn.BatchNorm1d(2).to(device)), "again": PerRank(fresh)}
     assert run.restore(state).step == 3
     assert (state["plain"], repr(state["own"].value)) == (f"rank {rank}", repr(own))
     assert (fresh.running_mean == rank).all()
-    assert torch.equal(state["same"], torch.arange(50_000))
+    assert torch.equal(state["same"].cpu(), same.cpu())
 
 
 def damage_that_one_rank_reads_turns_all_back(folder):
-    mesh, run = init_device_mesh("cpu", (4,)), in_group(folder / "damaged")
-    state = {"w": distribute_tensor(torch.zeros(8, 100), mesh, [Shard(0)])}
+    mesh, run = mesh_of(), in_group(folder / "damaged")
+    state = {"w": shards_of(torch.zeros(8, 100), mesh, [Shard(0)])}
     for step in (1, 2):
         state["w"] += 1
         run.save(step, state).result()
     if dist.get_rank() == 0:
-        (shard,) = run.path(2).glob("*-00003-of-*")
+        (shard,) = run.path(2).glob("*-00002-of-*")
         shard.write_bytes(shard.read_bytes()[:-1] + b"\x55")
-    with pytest.warns(UserWarning, match="Step 2 was passed over: rank 2 failed"):
+    with pytest.warns(UserWarning, match="Step 2 was passed over: rank 1 failed"):
         assert run.restore(state).step == 1
     assert (state["w"].to_local() == 1).all()
 
 
 def a_failure_on_one_rank_is_raised_on_all(folder):
     rank, run = dist.get_rank(), in_group(folder / "failing")
-    state = {"w": torch.ones(3)}
-    partial = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (4,)), [Partial()])
+    last, device = dist.get_world_size() - 1, own_device()
+    state = {"w": torch.ones(3, device=device)}
+    partial = DTensor.from_local(torch.ones(2), mesh_of(), [Partial()])
     run.save(1, state).result()
     for step, odd, text in (
         (2, {"x": object()}, "'x' is of type object"),
-        (2, {"x": torch.ones(1)}, "ranks 0 and 3 differ in 'x'.*PerRank"),
+        (2, {"x": torch.ones(1)}, f"ranks 0 and {last} differ in 'x'.*PerRank"),
         (2, {"x": partial}, "'x' cannot be saved: it is a partial DTensor"),
-        (3, {}, "rank 0 is to save step 2.*rank 3 to save step 3"),
+        (3, {}, f"rank 0 is to save step 2.*rank {last} to save step 3"),
     ):
         with pytest.raises(headrace.ArgumentError, match=text):
-            run.save(step if rank == 3 else 2, state | (odd if rank == 3 else {}))
+            run.save(step if rank == last else 2, state | (odd if rank == last else {}))
     with pytest.raises(
         headrace.ArgumentError, match="rank 1 failed"
     ):  # after the ranks have planned
@@ -159,7 +184,7 @@ def a_failure_on_one_rank_is_raised_on_all(folder):
     if rank == 0:
         (folder / "failing/step-000000002").unlink()
     with pytest.raises(headrace.MismatchError, match=r"shape \[4\]"):
-        run.restore(target := {"w": torch.zeros(4 if rank == 1 else 3)})
+        run.restore(target := {"w": torch.zeros(4 if rank == 1 else 3, device=device)})
     assert not target["w"].any()
     run.save(5, state).result()
     assert sorted(os.listdir(folder / "failing")) == ["step-000000001", "step-000000005"]
@@ -180,9 +205,7 @@ def ranks_without_a_group_are_told_of_it(folder):
     assert [each for each in outcomes if each != "told"] == [state["rank"]]
     if state["rank"] == rank:
         run.save(1, {"rank": rank}).result()
-    sharded = distribute_tensor(
-        torch.ones(8), init_device_mesh("cpu", (len(outcomes),)), [Shard(0)]
-    )
+    sharded = shards_of(torch.ones(8), mesh_of(), [Shard(0)])
     with pytest.raises(headrace.ArgumentError, match=r"'w' is a DTensor.*group="):
         run.save(2, {"w": sharded})
 
@@ -191,8 +214,8 @@ def other_optimizers_get_their_shards(folder):
     from test_states_as_they_are import eight_bit_adam
 
     run = in_group(folder / "optimizers")
-    mesh = init_device_mesh("cpu", (4,))
-    weight = torch.nn.Parameter(distribute_tensor(torch.ones(256, 64), mesh, [Shard(0)]))
+    mesh = mesh_of()
+    weight = torch.nn.Parameter(shards_of(torch.ones(256, 64), mesh, [Shard(0)]))
     saved, fresh = eight_bit_adam(weight, dist.get_rank()), eight_bit_adam(weight)
     factors = {"rows": (weight.sum(1, True), Shard(0)), "columns": (weight[:1], Replicate())}
     for name, (factor, placement) in factors.items():  # as Adafactor keeps them
@@ -218,18 +241,18 @@ def many_cases(folder):
     ranks_without_a_group_are_told_of_it(folder)
 
 
-def test_what_four_ranks_do_together(tmp_path):
-    succeed(many_cases, 4, tmp_path)
+def test_what_ranks_do_together(world, device, tmp_path):
+    succeed(many_cases, world, tmp_path, device=device)
 
 
-def test_sharded_optimizer_state_of_other_shapes_and_types(tmp_path):
+def test_sharded_optimizer_state_of_other_shapes_and_types(world, device, tmp_path):
     pytest.importorskip("torchao")
-    succeed(other_optimizers_get_their_shards, 4, tmp_path)
+    succeed(other_optimizers_get_their_shards, world, tmp_path, device=device)
 
 
 def stepped(model, optimizer):
     optimizer.zero_grad()
-    model(torch.arange(4.0)).square().sum().backward()
+    model(torch.arange(4.0, device=own_device())).square().sum().backward()
     optimizer.step()
     return {"model": model, "optimizer": optimizer}
 
@@ -238,7 +261,7 @@ def optimizers_of_plain_shards(folder):
     def flat(seed, **options):
         torch.manual_seed(seed)
         model = FullyShardedDataParallel(
-            torch.nn.Linear(4, 4), device_id=torch.device("cpu"), **options
+            torch.nn.Linear(4, 4), device_id=torch.empty(0, device=own_device()).device, **options
         )
         return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
 
@@ -251,7 +274,7 @@ def optimizers_of_plain_shards(folder):
     torch.save(saved["model"].state_dict(), folder / f"end-{dist.get_rank()}")
     run.save(2, saved).result()
 
-    models = [torch.nn.Linear(4, 4) for _ in range(2)]
+    models = [torch.nn.Linear(4, 4).to(own_device()) for _ in range(2)]
     pairs = [(m, ZeroRedundancyOptimizer(m.parameters(), torch.optim.Adam)) for m in models]
     saved, fresh = ({"model": m, "optimizer": PerRank(zero.optim)} for m, zero in pairs)
     stepped(*pairs[0])
@@ -260,12 +283,12 @@ def optimizers_of_plain_shards(folder):
     files.assert_same(*(stepped(*each)["model"].state_dict() for each in pairs))
 
 
-def test_optimizers_whose_shards_are_not_dtensors(tmp_path):
-    succeed(optimizers_of_plain_shards, 2, tmp_path)
+def test_optimizers_whose_shards_are_not_dtensors(world, device, tmp_path):
+    succeed(optimizers_of_plain_shards, world, tmp_path, device=device)
     run, model = headrace.Checkpoints(tmp_path / "original"), torch.nn.Linear(4, 4)
     assert run.restore({"model": model}).report.unexpected == ["optimizer"]
     files.assert_same(model.state_dict(), torch.load(tmp_path / "end-0"))
-    with pytest.warns(UserWarning, match="saved by 2 ranks.*'optimizer'"):
+    with pytest.warns(UserWarning, match=f"saved by {world} ranks.*'optimizer'"):
         run.restore({"model": model, "optimizer": torch.optim.Adam(model.parameters())})
 
 
@@ -274,9 +297,9 @@ def in_a_bucket(folder, url):
     ranks_without_a_group_are_told_of_it(url)
 
 
-def test_ranks_save_to_a_bucket(bucket, tmp_path):
-    succeed(in_a_bucket, 3, tmp_path, bucket.url)
-    assert sum(name.startswith("own/") for name in bucket.listed()) == 2 * (3 + 1)
+def test_ranks_save_to_a_bucket(bucket, world, device, tmp_path):
+    succeed(in_a_bucket, world, tmp_path, bucket.url, device=device)
+    assert sum(name.startswith("own/") for name in bucket.listed()) == 2 * (world + 1)
 
 
 def lose_a_rank(folder, victim):
@@ -284,7 +307,7 @@ def lose_a_rank(folder, victim):
     from headrace._group.channels import channels_of
 
     rank, run = dist.get_rank(), in_group(folder / "run", 1)
-    run.save(1, {"w": torch.ones(100_000)}).result()
+    run.save(1, {"w": torch.ones(100_000, device=own_device())}).result()
     if rank == victim:
         channel, calls = channels_of(dist.group.WORLD).saves, []
         exchange = channel._exchange
@@ -297,18 +320,21 @@ def lose_a_rank(folder, victim):
 
         channel._exchange = die_after_writing
     with pytest.raises(headrace.StorageError, match="broke off"):
-        run.save(2, {"w": torch.zeros(100_000)}).result()
+        run.save(2, {"w": torch.zeros(100_000, device=own_device())}).result()
     (folder / f"raised-{rank}").touch()
     deadline = time.monotonic() + 60
-    while len(list(folder.glob("raised-*"))) < 3:
+    while len(list(folder.glob("raised-*"))) < dist.get_world_size() - 1:
         assert time.monotonic() < deadline
         time.sleep(0.01)
+    os._exit(0)  # NCCL cannot close a group that has lost a rank
 
 
-@pytest.mark.parametrize("victim", [0, 2])
-def test_a_rank_that_dies_leaves_the_earlier_step_and_the_others_raise(victim, tmp_path):
-    statuses = launch(lose_a_rank, 4, tmp_path, victim)
-    assert statuses == [-signal.SIGKILL * (rank == victim) for rank in range(4)]
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_dies_leaves_the_earlier_step_and_the_others_raise(
+    victim, world, device, tmp_path
+):
+    statuses = launch(lose_a_rank, world, tmp_path, victim, device=device)
+    assert statuses == [-signal.SIGKILL * (rank == victim) for rank in range(world)]
     run = headrace.Checkpoints(tmp_path / "run", 1)
     state = {}
     assert run.restore(state).step == 1

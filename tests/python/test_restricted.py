@@ -118,7 +118,7 @@ def test_filling_the_cache_may_take_all_the_descriptors_of_the_hard_limit(
     assert fill("128:1024").returncode == 0
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(fills=True)
 def test_a_full_gpu_is_an_error_and_the_engine_goes_on(python, path):
     script = """
 import sys, torch, headrace

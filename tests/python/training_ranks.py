@@ -23,10 +23,11 @@ PROCESSES.set_forkserver_preload(
 LAST_STEP = 6
 
 
-def launch(job, world, folder, *arguments, device="cpu"):
+def launch(job, world, folder, *arguments, device="cpu", gpu_backend="nccl"):
     """Runs `job(folder, *arguments)` on each rank, and gives the ranks' exit statuses."""
     meeting = f"file://{folder}/.meeting-{os.urandom(4).hex()}"
-    given = world, meeting, device, dict(os.environ), job, folder, *arguments
+    backend = "gloo" if device == "cpu" else gpu_backend
+    given = world, meeting, backend, dict(os.environ), job, folder, *arguments
     ranks = [PROCESSES.Process(target=run_rank, args=(rank, *given)) for rank in range(world)]
     try:
         for step in ("start", "join"):
@@ -42,16 +43,25 @@ def succeed(job, world, *arguments, **options):
     assert launch(job, world, *arguments, **options) == [0] * world
 
 
-def run_rank(rank, world, meeting, device, environment, job, *arguments):
-    os.environ.clear()
-    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    # NCCL lets ranks share a GPU if they seem to be on different nodes.
-    os.environ.update(NCCL_HOSTID=f"node-{rank}", NCCL_IB_DISABLE="1")
-    torch.set_num_threads(1)
-    if device != "cpu":
+def join_group(backend, rank, world, meeting="env://"):
+    """Every rank uses GPU 0, which NCCL allows if they seem to be on different nodes."""
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.update(NCCL_HOSTID=f"node-{rank}", TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="1000")
+    if "nccl" in backend:
         torch.cuda.set_device(0)
-    backend, timeout = "gloo" if device == "cpu" else "nccl", datetime.timedelta(seconds=100)
-    dist.init_process_group(backend, meeting, timeout, world, rank)
+    dist.init_process_group(backend, meeting, datetime.timedelta(seconds=100), world, rank)
+
+
+def own_device():
+    """The kind of device that this rank's group is for."""
+    return "cuda" if "nccl" in dist.get_backend_config() else "cpu"
+
+
+def run_rank(rank, world, meeting, backend, environment, job, *arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    join_group(backend, rank, world, meeting)
     warnings.filterwarnings("error", module="headrace|test_|training_")
     job(*arguments)
     dist.destroy_process_group()
@@ -66,7 +76,8 @@ def trainer(kind, device, seed=0):
     model[6].weight = model[5].weight
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     if kind == "ddp":
-        model = nn.parallel.DistributedDataParallel(model)
+        # Otherwise DDP regroups the gradients after its first step, which reorders their sums.
+        model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     elif kind == "fsdp":
         fully_shard(model, mesh=init_device_mesh(kind_of_device, (world,)))
     elif kind == "fsdp and tp":

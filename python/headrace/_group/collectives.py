@@ -67,7 +67,9 @@ class Collectives:
             and not self._carry
             and (have_gpus or "gloo" not in self._backend)
         ):
-            self.buffer_device = self.gpu or torch.device("cuda", torch.cuda.current_device())
+            self.buffer_device = self._own_gpu() or torch.device(
+                "cuda", torch.cuda.current_device()
+            )
         return [each for each, _, _ in everyone]
 
     def are_ready(self, is_ready: bool) -> bool:
@@ -92,13 +94,19 @@ class Collectives:
         with self._collective():
             dist.all_to_all_single(incoming, outgoing, sizes_in, sizes_out, self._group)
 
+    def _own_gpu(self) -> torch.device | None:
+        """NCCL hangs if a rank changes GPUs, so one that fails early must find its GPU too."""
+        bound = self._group.bound_device_id if "nccl" in self._backend else None
+        return self.gpu or bound
+
     @contextlib.contextmanager
     def _collective(self) -> Iterator[None]:
         try:
             # Objects travel on the current GPU, where the backend has no other way.
-            with torch.cuda.device(self.gpu) if self.gpu else contextlib.nullcontext():
+            with torch.cuda.device(gpu) if (gpu := self._own_gpu()) else contextlib.nullcontext():
                 yield
-        except RuntimeError as error:
+        # A collective that NCCL has aborted returns, and leaves its message unwritten.
+        except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
             raise self._failure or Error(f"{BROKE_OFF}: {error}") from error
 
 

@@ -79,6 +79,8 @@ def load_into(
             if not isinstance(target, torch.Tensor):
                 raise ArgumentError(f"the target {name!r} must be PyTorch's, as the load is")
             collectives.gpu = collectives.gpu or (target.device if target.is_cuda else None)
+        if device is not None and any(target.is_meta for target in targets.values()):
+            collectives.gpu = collectives.gpu or DeviceMap(device).first_gpu()
         if isinstance(asked["names"], Iterator):  # two requests take them
             asked["names"] = list(asked["names"])
         opened = _native.ModelReader(paths_of(source), make_request(**asked))
