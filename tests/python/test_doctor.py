@@ -306,7 +306,7 @@ def test_a_hung_probe_ends_with_the_doctor(command, fake_cufile, data, monkeypat
         ("HEADRACE_DIRECT", "false", "direct_disabled"),
         ("HEADRACE_CUFILE_LIBRARY", "/absent", "no_cufile_library"),
         ("CUFILE_FORCE_COMPAT_MODE", "true", "compat_forced"),
-        ("CUFILE_ENV_PATH_JSON", "/absent", "bad_cufile_config"),
+        ("CUFILE_ENV_PATH_JSON", "/", "bad_cufile_config"),
     ],
 )
 def test_bad_settings_are_blockers_and_not_failures(

@@ -34,11 +34,14 @@ void flatten(const nlohmann::json& object, const std::string& prefix,
 
 Config::Config(const std::filesystem::path& root) {
   const std::string named = node::environment_variable({"CUFILE_ENV_PATH_JSON"});
-  path_ = !named.empty() ? named : (root / "etc/cufile.json").string();
+  // NVIDIA's library ignores a name that does not exist, and DeepSpeed always gives one.
+  std::error_code error;
+  const bool is_named = std::filesystem::exists(named, error) || error;
+  path_ = is_named ? named : (root / "etc/cufile.json").string();
   if (const auto json = read_small_file(path_)) {
     flatten(node::parse_json_object(*json, path_, ErrorKind::argument, node::Comments::allowed), "",
             values_);
-  } else if (errno != ENOENT || !named.empty()) {
+  } else if (errno != ENOENT) {
     throw system_failure(path_, "read", errno);
   }
   for (const auto& [name, key] : variables) {

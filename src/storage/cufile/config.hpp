@@ -13,7 +13,7 @@ namespace headrace::storage::cufile {
 /// "properties.allow_compat_mode". A value of the wrong type is an error.
 class Config {
  public:
-  /// Reads CUFILE_ENV_PATH_JSON, or else etc/cufile.json under `root`, where there is one.
+  /// Reads the first that exists of CUFILE_ENV_PATH_JSON, and etc/cufile.json under `root`.
   /// Throws if it cannot be read or parsed.
   explicit Config(const std::filesystem::path& root = "/");
 
