@@ -2,10 +2,14 @@
 
 import importlib.util
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from native import ROOT
 
 pytestmark = pytest.mark.gpu
 
@@ -150,3 +154,27 @@ for n, (data, back) in enumerate(results):
     assert torch.equal(host[n], data[1:10].cpu())
 """
     assert run_script(script)["written_bytes"] == 20 * 17_000_003
+
+
+def run_client(run_program, monkeypatch, name, folder):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    return run_program(sys.executable, "-m", f"benchmarks.clients.{name}", folder, "64", "cuda")[1]
+
+
+def test_deepspeeds_gds_handle(run_program, monkeypatch, tmp_path):
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    # The first use compiles the op, which takes longer than `run_program` waits.
+    build = "from deepspeed.ops.op_builder import GDSBuilder; GDSBuilder().load()"
+    subprocess.run([sys.executable, "-c", build], check=True)
+    report = run_client(run_program, monkeypatch, "deepspeed_gds", tmp_path)
+    assert (report["written_bytes"], report["read_bytes"]) == (3 * (64 << 20), 4 * (64 << 20))
+
+
+def test_a_replay_of_cudfs_readers_through_kvikio(run_program, monkeypatch, tmp_path):
+    if not importlib.util.find_spec("kvikio"):
+        pytest.skip("KvikIO is not installed")
+    # Each of two files is read whole three times, and in part twice.
+    assert run_client(run_program, monkeypatch, "cudf_replay", tmp_path)["read_bytes"] > 6 * (
+        56 << 20
+    )

@@ -137,6 +137,50 @@ def test_cufile_json_can_forbid_compat_mode(run_script, tmp_path, monkeypatch, t
     run_script(START + f"assert lib.cuFileDriverOpen() == try_register(0)[0] == {code}")
 
 
+def test_the_calls_of_deepspeeds_gds_handle(run_script):
+    script = """
+os.environ["CUFILE_ENV_PATH_JSON"] = "$PWD/local_cufile.json"  # no shell expands it
+source, part = c.create_string_buffer(data, len(data)), 1 << 20
+for _ in range(2):  # the last handle closes the driver, and the next opens it again
+    assert lib.cuFileDriverOpen() == lib.cuFileDriverSetMaxDirectIOSize(size(1024)) == 0
+    for call, buffer, flags in (
+        (lib.cuFileWrite, source, os.O_WRONLY | os.O_CREAT), (lib.cuFileRead, back, os.O_RDONLY)
+    ):
+        assert lib.cuFileBufRegister(buffer, len(data), 0) == 0
+        pending = {at: register(path, flags | os.O_DIRECT) for at in (0, part)}
+        for at, handle in pending.items():
+            assert call(handle, buffer, part, at, at + 512) == part
+            lib.cuFileHandleDeregister(handle)
+        assert lib.cuFileBufDeregister(buffer) == 0
+    assert lib.cuFileDriverClose_v2() == 0
+assert open(path, "rb").read() == back.raw[512 : 2 * part + 512] == data[512 : 2 * part + 512]
+"""
+    assert run_script(START + script)["bytes"] == 8 << 20
+
+
+@pytest.mark.parametrize("kind", ["Parquet", "ORC"])
+def test_the_reads_of_cudf_as_kvikio_hands_them_to_cufile(run_script, path, kind):
+    from benchmarks.clients import cudf_replay
+
+    stored = cudf_replay.write_files(path.parent, 4 << 20)[kind].rename(path).read_bytes()
+    every, some = (
+        cudf_replay.RANGES[kind](lambda at, size: stored[at : at + size], len(stored), columns)
+        for columns in cudf_replay.SELECTIONS.values()
+    )
+    assert sum(map(len, every)) > 0.98 * len(stored) > 2 * sum(map(len, some))
+    assert len(some) > 2
+    script = f"""
+from concurrent.futures import ThreadPoolExecutor
+handle, stored = register(path, os.O_RDONLY | os.O_DIRECT), open(path, "rb").read()
+def read(each):
+    buffer = c.create_string_buffer(len(each))
+    assert lib.cuFileRead(handle, buffer, len(each), each.start, 0) == len(each)
+    assert buffer.raw == stored[each.start : each.stop]
+list(ThreadPoolExecutor(4).map(read, {every + some}))
+"""
+    assert run_script(START + script)["read_bytes"] == sum(map(len, every + some))
+
+
 @pytest.fixture
 def over_nvidias(fake_cufile, monkeypatch):
     monkeypatch.setenv("HEADRACE_CUFILE_LIBRARY", str(fake_cufile))
