@@ -6,6 +6,8 @@
 #   make test-vllm  the plug-in against vLLM, which takes an environment of 10 GB
 #   make test-file-systems  the store and commit suites on XFS, btrfs, overlay and FUSE; needs root
 #   make test-node  the doctor and those suites on a server that QEMU emulates
+#   make test-cuda12  the C++ tests, built with CUDA 12.0, which micromamba fetches
+#   make test-arm   the C++ tests, cross-compiled for Arm, under emulation
 #   make sanitize   the C++ tests under ASan with UBSan, and under TSan
 #   make fuzz       every parser under libFuzzer and ASan, for ten minutes each
 #   make wheel      a wheel in dist/ that holds the libraries it needs
@@ -18,6 +20,8 @@ JOBS ?= $(shell nproc)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 SOURCES = $(shell find benchmarks cli dropin examples include python src tests -name '*.[ch]pp' -o -name '*.cu')
+LIBRARIES := liburing-dev libisal-dev libfmt-dev nlohmann-json3-dev libcli11-dev libhwloc-dev \
+  libcurl4-openssl-dev libpugixml-dev libssl-dev libzstd-dev liblz4-dev libhwy-dev
 
 export CXX
 export CMAKE_CXX_COMPILER_LAUNCHER := ccache
@@ -32,7 +36,7 @@ STRICT := -DHEADRACE_TESTS=ON -DHEADRACE_WERROR=ON
 SANITIZED := -DHEADRACE_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1'
 
 .PHONY: build demo test test-gpu test-vllm sanitize fuzz wheel lint format bench packages test-packages \
-  test-file-systems test-node file-system-packages test-build test-installs package servers
+  test-file-systems test-node test-cuda12 test-arm file-system-packages test-build test-installs package servers
 .NOTPARALLEL:
 
 build: packages
@@ -65,6 +69,19 @@ test-node: test-build package file-system-packages
 	  libtirpc3 libsqlite3-0
 	$(BIN)/python tests/systems/virtual_node.py build/release build/node
 	NODE_FACTS=build/node/out $(BIN)/python -m pytest tests/python/test_doctor_node.py
+
+CUDA12 := $(CURDIR)/build/cuda12/toolkit
+FROM_CONDA := --yes --quiet --prefix $(CUDA12) --override-channels -c conda-forge
+test-cuda12: test-packages
+	micromamba create $(FROM_CONDA) cuda-version=12.0 cuda-nvcc-impl cuda-cudart-static
+	micromamba install $(FROM_CONDA) --no-deps cuda-nvtx-dev=12
+	$(CONFIGURE) -B build/cuda12 $(STRICT) -DHEADRACE_CUDA=ON -DCUDAToolkit_ROOT=$(CUDA12)/targets/x86_64-linux
+	cmake --build build/cuda12
+	ctest --test-dir build/cuda12 --output-on-failure
+
+test-arm: test-packages
+	@scripts/install-packages g++-aarch64-linux-gnu qemu-user
+	tests/builds/arm build/arm $(LIBRARIES) libgtest-dev libgmock-dev
 
 # vLLM pins its own PyTorch.
 test-vllm: test-packages
@@ -126,9 +143,7 @@ bench: test-build package servers
 	$(BIN)/python -m benchmarks.tools
 
 packages:
-	@scripts/install-packages g++ cmake ninja-build ccache liburing-dev libisal-dev libfmt-dev \
-	  nlohmann-json3-dev libcli11-dev libhwloc-dev libcurl4-openssl-dev libpugixml-dev libssl-dev \
-	  libzstd-dev liblz4-dev libhwy-dev python3-pip
+	@scripts/install-packages g++ cmake ninja-build ccache python3-pip $(LIBRARIES)
 
 test-packages: packages
 	@scripts/install-packages libgtest-dev libgmock-dev python3-dev python3-venv ca-certificates \
