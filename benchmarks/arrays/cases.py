@@ -105,7 +105,9 @@ def _dataset(shuffle: bool | Literal["full"], array: Array) -> Iterator[Trials]:
     each = 64 // len(array.folders)
     records = array.size // RECORD // each // len(array.folders)
     written = [write_shards(folder, each, records) for folder in array.folders]
-    files = [file for row in zip(*(shards.files for shards in written), strict=True) for file in row]
+    files = [
+        file for row in zip(*(shards.files for shards in written), strict=True) for file in row
+    ]
     expected = sum(sum(shards.sums) for shards in written)
 
     def epoch(engine: headrace.Engine) -> float:

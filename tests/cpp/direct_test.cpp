@@ -282,7 +282,8 @@ TEST_P(Direct, EightDrivesHaveAsManyReadsInFlightAsWhenStaged) {
     in_flight.emplace_back(fd, call);
     changed.notify_all();
     const auto may_end = [&] {
-      const bool is_full = in_flight.size() >= staged && std::cmp_equal(fake->handles.load(), drives);
+      const bool is_full =
+          in_flight.size() >= staged && std::cmp_equal(fake->handles.load(), drives);
       return most_drives == drives || (is_full && in_flight.front().second == call) ||
              std::chrono::steady_clock::now() > patience;
     };

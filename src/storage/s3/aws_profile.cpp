@@ -97,7 +97,8 @@ std::string AwsProfile::config_text() const {
                 ? fmt::format("[{}{}]\n", kind, percent_encoded(title.substr(kind.size())))
                 : fmt::format("[{}]\n", title);
     for (const auto& [key, value] : values) {
-      const bool is_word = key.find_first_not_of("abcdefghijklmnopqrstuvwxyz_") == key.npos;
+      const bool is_word =
+          key.find_first_not_of("abcdefghijklmnopqrstuvwxyz_") == std::string::npos;
       if (!is_word || key.empty() || value.empty() || key == "services" || key == "endpoint_url")
         continue;
       text +=
