@@ -1,9 +1,13 @@
 """Credentials for S3 and the hub. The extension calls these on a thread of its own."""
 
+import contextlib
 import datetime
 import importlib.util
+import logging  # noqa: F401
 import os
-from collections.abc import Callable, Mapping
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from ._errors import ArgumentError, Error
@@ -13,22 +17,46 @@ Callback: TypeAlias = Callable[[], Mapping[str, Any]]
 _Fields: TypeAlias = tuple[str, str, str, float | None]
 
 _LATEST = 2.0**32
+_FORK_PATIENCE_SECONDS = 10
 
 # botocore's credentials, by process and environment. They refresh themselves, and finding them may
 # be slow.
 _found: dict[tuple[object, ...], Any] = {}
+_fetching: set[int] = set()  # threads
 
 
-def _seconds_of(time: object) -> float | None:
-    if isinstance(time, str):
-        time = datetime.datetime.fromisoformat(time.replace("Z", "+00:00"))
-    if isinstance(time, datetime.datetime):
-        time = (time if time.tzinfo else time.replace(tzinfo=datetime.timezone.utc)).timestamp()
-    if time is None or isinstance(time, int | float):
-        return None if time is None else max(0.0, min(time, _LATEST))
+@contextlib.contextmanager
+def _delaying_forks() -> Iterator[None]:
+    """A child that is forked during a fetch would inherit half-imported modules and held locks."""
+    _fetching.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _fetching.discard(threading.get_ident())
+
+
+def _wait_for_fetches() -> None:
+    end = time.monotonic() + _FORK_PATIENCE_SECONDS
+    while _fetching - {threading.get_ident()} and time.monotonic() < end:
+        time.sleep(0.005)
+
+
+# logging holds its lock across a fork, and botocore needs that lock. The hook that is registered
+# last runs first, which is why logging is imported above.
+os.register_at_fork(before=_wait_for_fetches, after_in_child=_fetching.clear)
+
+
+def _seconds_of(when: object) -> float | None:
+    if isinstance(when, str):
+        when = datetime.datetime.fromisoformat(when.replace("Z", "+00:00"))
+    if isinstance(when, datetime.datetime):
+        when = (when if when.tzinfo else when.replace(tzinfo=datetime.timezone.utc)).timestamp()
+    if when is None or isinstance(when, int | float):
+        return None if when is None else max(0.0, min(when, _LATEST))
     raise ValueError
 
 
+@_delaying_forks()
 def from_callback(callback: Callback) -> _Fields:
     try:
         given = callback()
@@ -47,16 +75,26 @@ def from_callback(callback: Callback) -> _Fields:
     )
 
 
+def _botocore_session() -> Any:
+    import botocore.session
+
+    # botocore does not read AWS_REGION, and needs a region for any STS endpoint but AWS's own.
+    session = botocore.session.Session()
+    region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
+    session.set_config_variable("region", region or "us-east-1")
+    return session
+
+
+@_delaying_forks()
 def from_botocore() -> _Fields | None:
     """Returns None if botocore is not installed, and empty keys if it finds no credentials."""
     if importlib.util.find_spec("botocore") is None:
         return None
     import botocore.credentials
-    import botocore.session
 
     key = (os.getpid(), *(item for item in os.environ.copy().items() if item[0].startswith("AWS_")))
     try:
-        credentials = _found.get(key) or botocore.session.Session().get_credentials()
+        credentials = _found.get(key) or _botocore_session().get_credentials()
         if credentials is None:
             return "", "", "", None
         frozen = credentials.get_frozen_credentials()
@@ -68,6 +106,7 @@ def from_botocore() -> _Fields | None:
     return frozen.access_key, frozen.secret_key, frozen.token or "", None
 
 
+@_delaying_forks()
 def from_huggingface_hub() -> _Fields | None:
     """The hub's token, refreshed and saved if it expires soon. None without huggingface_hub."""
     if importlib.util.find_spec("huggingface_hub") is None:

@@ -6,6 +6,8 @@
 
 #include <mutex>
 #include <set>
+#include <thread>
+#include <utility>
 
 namespace headrace::inline util {
 namespace {
@@ -38,7 +40,29 @@ ParentOnlyDescriptors& parent_only() {
   return *all;
 }
 
+std::mutex fork_delay;
+thread_local bool holds_fork_delay = false;
+
+// The wait is bounded, because a library may itself call pthread_atfork, which waits for the fork.
+void take_fork_delay() {
+  for (int tries = 0; !fork_delay.try_lock(); ++tries) {
+    if (tries == 2000) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  holds_fork_delay = true;
+}
+
+void release_fork_delay() {
+  if (std::exchange(holds_fork_delay, false)) fork_delay.unlock();
+}
+
 }  // namespace
+
+std::unique_lock<std::mutex> delay_forks() {
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(take_fork_delay, release_fork_delay, release_fork_delay);
+  return std::unique_lock(fork_delay);
+}
 
 void keep_from_children(int fd) {
   const std::lock_guard lock(parent_only().mutex);

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 
 namespace headrace::inline util {
 
@@ -46,6 +47,10 @@ class PerProcess {
   };
   std::atomic<Owned*> owned_{new Owned};
 };
+
+/// While the lock is held, a fork on another thread waits, for up to two seconds. Hold it to start
+/// a library, which a child would otherwise find half started, and wait for forever.
+[[nodiscard]] std::unique_lock<std::mutex> delay_forks();
 
 /// Makes a forked child have /dev/null under this descriptor, until `stop_keeping_from_children`.
 /// Otherwise a data loader's worker would hold a killed saver's lock, and the disk space of a

@@ -4,7 +4,9 @@ and MinIO checks the credentials that come of it."""
 import datetime
 import hashlib
 import json
+import shlex
 import ssl
+import time
 import urllib.parse
 
 import pytest
@@ -80,7 +82,7 @@ def test_a_service_account_s_token_is_exchanged_once(
         monkeypatch.delenv("AWS_DEFAULT_REGION")
     assert_loads(run, url)
     (request,) = service.seen
-    sent = dict(urllib.parse.parse_qsl(request.body.decode()))
+    sent = sent_to_sts(request)
     assert (sent["RoleArn"], sent["WebIdentityToken"]) == (ROLE, "the-pods-token")
     assert request.headers["Host"] == service.url.removeprefix("http://")
 
@@ -88,7 +90,7 @@ def test_a_service_account_s_token_is_exchanged_once(
 def test_a_refused_token_is_named_with_the_status(url, service, token_file, run):
     service.script = answer(403, xml_error("AccessDenied").decode())
     said = run("load", url).stderr
-    assert "gave no credentials (status 403)" in said
+    assert "gave no credentials (status 403: AccessDenied: It failed)" in said
     assert "the-pods-token" not in said
 
 
@@ -106,6 +108,7 @@ def test_a_token_goes_to_the_region_s_sts_through_the_proxy(
 def test_a_token_goes_only_to_a_server_that_is_trusted(
     url, service, token_file, certificate, run, monkeypatch
 ):
+    """The endpoint for all other services has the same host, without TLS."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate / "public.crt", certificate / "private.key")
     service.socket = context.wrap_socket(service.socket, server_side=True)
@@ -133,10 +136,64 @@ def test_a_role_is_assumed_with_another_profile_s_keys(
     assert [b"Action=AssumeRole&" in each.body + b"&" for each in sts.seen] == [True]
 
 
-def test_a_process_gives_credentials(url, config, session, run, tmp_path):
-    (tmp_path / "keys").write_text(as_json(session, Version=1))
-    config.write_text(f"[default]\ncredential_process = cat '{tmp_path}/keys'\n")
+def sent_to_sts(request):
+    return dict(urllib.parse.parse_qsl(request.body.decode()))
+
+
+@pytest.fixture
+def sts(service, session):
+    def script(request):
+        reply = as_web_identity(session).replace(
+            "AssumeRoleWithWebIdentity", sent_to_sts(request)["Action"]
+        )
+        request.answer(200, reply.encode())
+        return True
+
+    service.script = script
+    return service
+
+
+@pytest.mark.parametrize("caller", ["the command", "botocore"])
+def test_a_chain_of_roles_starts_from_its_own_source_and_not_the_pod_s(
+    url, token_file, sts, config, run, python, tmp_path, monkeypatch, caller
+):
+    (tmp_path / "own").write_text("the-profiles-token")
+    config.write_text(
+        f"[default]\nrole_arn = {ROLE}3\nsource_profile = b\nduration_seconds = 7200\n"
+        "external_id = the-id\nrole_session_name = the-session\n"
+        f"[profile b]\nrole_arn = {ROLE}2\nsource_profile = a\n"
+        f"[profile a]\nrole_arn = {ROLE}1\nweb_identity_token_file = {tmp_path}/own\n"
+    )
+    monkeypatch.setenv("AWS_REGION", "eu-west-3")
+    monkeypatch.delenv("AWS_DEFAULT_REGION")
+    if caller == "botocore":
+        python("import headrace, sys; headrace.open(sys.argv[1]).close()", url)
+    else:
+        assert_loads(run, url)
+    first, second, third = map(sent_to_sts, sts.seen)
+    assert (first["RoleArn"], first["WebIdentityToken"]) == (f"{ROLE}1", "the-profiles-token")
+    assert (second["RoleArn"], third["RoleArn"]) == (f"{ROLE}2", f"{ROLE}3")
+    settings = [third[name] for name in ("DurationSeconds", "ExternalId", "RoleSessionName")]
+    assert settings == ["7200", "the-id", "the-session"]
+    assert "/eu-west-3/sts/" in sts.seen[-1].headers["Authorization"]
+
+
+def test_a_busy_sts_is_asked_again(url, token_file, sts, run):
+    usual, busy = sts.script, answer(503, "")
+    sts.script = lambda request: (busy if request.number < 2 else usual)(request)
     assert_loads(run, url)
+    assert len(sts.seen) == 3
+
+
+def test_a_process_gets_its_arguments_as_the_aws_cli_gives_them(
+    url, config, session, run, tmp_path
+):
+    (tmp_path / "the keys").write_text(as_json(session, Version=1))
+    (tmp_path / "give").write_text('printf "%s\\n" "$@" >"$0.arguments"; cat "$1"')
+    words = rf"""'{tmp_path}/the keys' a$b x?a=1&b=2;c "d \" \e" f\ g '' h"i"'\j'"""
+    config.write_text(f"[default]\ncredential_process = sh {tmp_path}/give {words}\n")
+    assert_loads(run, url)
+    assert (tmp_path / "give.arguments").read_text().splitlines() == shlex.split(words)
 
 
 def test_an_sso_login_gives_credentials(url, service, config, session, run):
@@ -185,10 +242,18 @@ def test_credentials_that_a_server_refuses_are_fetched_again(
 @pytest.mark.parametrize(
     ("lines", "said"),
     [
-        ("credential_process = false", "credential_process of the AWS profile 'default' gave no"),
-        (f"role_arn = {ROLE}\nsource_profile = typo", "role_arn of the AWS profile 'default' gave"),
-        (f"role_arn = {ROLE}\nsource_profile = default", "contains a cycle"),
-        (f"role_arn = {ROLE}\nweb_identity_token_file = /none", "token in '/none' gave no"),
+        ("credential_process = sh -c 'echo log in >&2; exit 1'", "'sh' failed, and said 'log in'"),
+        ("credential_process = /none", "'/none' cannot start"),
+        ("credential_process = echo 'a", "a quote is not closed"),
+        ("credential_process = echo {}", "its output must be JSON"),
+        (f"role_arn = {ROLE}", "needs either a source_profile or a credential_source"),
+        (f"role_arn = {ROLE}\nsource_profile = typo", "source_profile 'typo', which does not"),
+        (f"role_arn = {ROLE}\nsource_profile = default", "leads back to it"),
+        (f"role_arn = {ROLE}\nsource_profile = a\n[profile a]", "'a' has no credentials"),
+        (f"role_arn = {ROLE}\nsource_profile = a\nmfa_serial = b", "needs Python with botocore"),
+        (f"role_arn = {ROLE}\nsource_profile = a\nduration_seconds = 1h", "from 900 to 43200"),
+        (f"role_arn = {ROLE}\nweb_identity_token_file = /none", "token in '/none': cannot read"),
+        ("web_identity_token_file = /none", "needs AWS_ROLE_ARN"),
         ("sso_account_id = 1", "run 'aws sso login'"),
         ("login_session = someone", "run 'aws login'"),
         ("aws_access_key_id = a", "need both"),
@@ -222,18 +287,22 @@ def instance(service, session, monkeypatch):
     return service
 
 
-def test_an_instance_s_role_is_used_unless_the_service_is_disabled(url, instance, run, monkeypatch):
+def test_an_instance_s_role_is_used_unless_the_service_is_disabled(
+    url, instance, config, run, monkeypatch
+):
     assert_loads(run, url)
     assert instance.seen[-1].path.endswith("/security-credentials/reader")
     instance.seen.clear()
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     assert "no credentials were found" in run("load", url).stderr
+    config.write_text(f"[default]\nrole_arn = {ROLE}\ncredential_source = Ec2InstanceMetadata\n")
+    assert "needs AWS_EC2_METADATA_DISABLED unset" in run("load", url).stderr
     assert not instance.seen
 
 
 def test_an_instance_without_a_role_reads_anonymously(url, instance, run):
     instance.role = None
-    assert "no credentials were found" in run("load", url).stderr
+    assert "the instance has no role" in run("load", url).stderr
     assert instance.seen
 
 
@@ -267,3 +336,24 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
     assert python(WITHOUT_BOTOCORE + script, url) == "7"
     assert len(container.seen) == 2
+
+
+@pytest.mark.parametrize("has_botocore", [False, True])
+@pytest.mark.parametrize("delay", [0.05, 1.5])
+def test_a_child_that_is_forked_during_a_fetch_gets_credentials(
+    url, token_file, sts, python, monkeypatch, has_botocore, delay
+):
+    usual = sts.script
+    sts.script = lambda request: time.sleep(2 * (request.number == 0)) or usual(request)
+    monkeypatch.setenv("HEADRACE_RETRY_SECONDS", "20")
+    script = f"""
+import threading
+(thread := threading.Thread(target=lambda: headrace.open(sys.argv[1]).close())).start()
+time.sleep({delay})
+if os.fork() == 0:
+    headrace.open(sys.argv[1]).close()
+    os._exit(7)
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    start = "import os, sys, time, headrace" if has_botocore else WITHOUT_BOTOCORE
+    assert python(start + script, url) == "7"

@@ -8,6 +8,7 @@
 
 #include "storage/http/curl_transfer.hpp"
 #include "util/error.hpp"
+#include "util/fork.hpp"
 #include "util/threads.hpp"
 
 namespace headrace::storage::http {
@@ -16,6 +17,7 @@ namespace {
 constexpr std::chrono::milliseconds watch_interval{50};
 
 CURLM* new_multi() {
+  const auto delay = delay_forks();
   // OpenSSL must not clean up at exit, since a save may still be running then.
   static const bool is_ready = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr) == 1 &&
                                curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK;

@@ -6,6 +6,7 @@
 #include <aws/common/thread.h>
 #include <aws/common/uri.h>
 #include <aws/http/proxy.h>
+#include <aws/http/request_response.h>
 #include <aws/io/channel_bootstrap.h>
 #include <aws/io/event_loop.h>
 #include <aws/io/socket.h>
@@ -13,12 +14,16 @@
 #include <aws/sdkutils/aws_profile.h>
 // clang-format on
 
-#include <atomic>
 #include <future>
+#include <mutex>
+#include <pugixml.hpp>
+#include <thread>
 
 #include "storage/http/target.hpp"
 #include "storage/http/web_url.hpp"
+#include "util/arithmetic.hpp"
 #include "util/error.hpp"
+#include "util/fork.hpp"
 #include "util/text.hpp"
 
 namespace headrace::storage::s3 {
@@ -26,16 +31,22 @@ namespace {
 
 constexpr std::uint64_t reply_milliseconds = 5000;
 constexpr std::uint64_t shutdown_nanoseconds = 1'000'000'000;
+constexpr int web_identity_tries = 5;
 
-// The library reports only that a source has failed, so these record why: the last status from the
-// service, and the last failure to connect. They are only for messages, so all fetches share them.
-std::atomic<int> last_status = 0;
-std::atomic<int> last_connection_error = 0;
+// The library reports only that a source has failed, so its calls for HTTP record why. Fetches take
+// turns, and the library's one thread writes this while the fetching thread waits.
+struct LastRequest {
+  std::mutex turn;
+  int connection_error = 0;
+  int status = 0;
+  std::string refusal;  // the body of a reply with an error's status
+  aws_http_on_incoming_body_fn* take_body = nullptr;
+};
 
-int record_status(const aws_http_stream* stream, int* status) {
-  const int result = aws_http_stream_get_incoming_response_status(stream, status);
-  if (result == AWS_OP_SUCCESS) last_status = *status;
-  return result;
+LastRequest& last_request() {
+  // Never destroyed, since a fetch may still run at exit.
+  static auto& requests = *new PerProcess<LastRequest>;
+  return requests.get();
 }
 
 void record_connection(aws_http_connection_manager* manager,
@@ -43,17 +54,48 @@ void record_connection(aws_http_connection_manager* manager,
   using Caller = std::pair<decltype(callback), void*>;
   const auto record = [](aws_http_connection* connection, int error, void* held) {
     const std::unique_ptr<Caller> caller(static_cast<Caller*>(held));
-    last_connection_error = error;
+    last_request().connection_error = error;
     caller->first(connection, error, caller->second);
   };
   aws_http_connection_manager_acquire_connection(manager, record, new Caller(callback, data));
 }
 
+int record_status(const aws_http_stream* stream, int* status) {
+  const int result = aws_http_stream_get_incoming_response_status(stream, status);
+  if (result == AWS_OP_SUCCESS) last_request().status = *status;
+  return result;
+}
+
+aws_http_stream* record_refusal(aws_http_connection* connection,
+                                const aws_http_make_request_options* asked) {
+  aws_http_make_request_options options = *asked;
+  last_request().refusal.clear();
+  last_request().take_body = options.on_response_body;
+  options.on_response_body = [](aws_http_stream* stream, const aws_byte_cursor* bytes, void* data) {
+    LastRequest& last = last_request();
+    int status = 0;
+    if (record_status(stream, &status) == AWS_OP_SUCCESS && status >= 300 &&
+        last.refusal.size() < 64 * KiB)
+      last.refusal += as_string(*bytes);
+    return last.take_body(stream, bytes, data);
+  };
+  return aws_http_connection_make_request(connection, &options);
+}
+
 Error library_failure(int code) {
-  const int connection_error = last_connection_error;
-  const int status = last_status;
-  std::string cause = aws_error_str(connection_error != 0 ? connection_error : code);
-  if (connection_error == 0 && status >= 300) cause = fmt::format("status {}", status);
+  const LastRequest& last = last_request();
+  std::string cause = aws_error_str(last.connection_error != 0 ? last.connection_error : code);
+  if (last.connection_error == 0 && last.status >= 300) {
+    cause = fmt::format("status {}", last.status);
+    pugi::xml_document xml;
+    xml.load_string(last.refusal.c_str());
+    for (const char* path : {"//Error/Code", "//Error/Message"}) {
+      // The later lines of a message may repeat the request, with its token.
+      const std::string_view text = xml.select_node(path).node().child_value();
+      if (!text.empty())
+        cause += ": " + printable(text.substr(0, std::min(text.find('\n'), 400UL)));
+    }
+  }
   if (cause.ends_with('.')) cause.pop_back();
   return {ErrorKind::storage, cause, ErrorCause::denied};
 }
@@ -69,13 +111,13 @@ auto created(Object* object, auto* release) {
 // library reads these variables, and connects, on the thread that creates a provider.
 class Endpoints {
  public:
-  explicit Endpoints(const AwsProfile& profile) {
-    for (const std::string service : {"STS", "SSO", "SIGNIN"}) {
-      const std::string given = profile.endpoint(service);
-      if (given.empty()) continue;
+  // `service` is such as "STS", or empty for one whose address the library finds by itself.
+  Endpoints(const AwsProfile& profile, const std::string& service) {
+    if (const std::string given = service.empty() ? "" : profile.endpoint(service);
+        !given.empty()) {
       const http::WebUrl url(http::checked_endpoint(given, "the endpoint for " + service));
       variables_["AWS_ENDPOINT_URL_" + service] = url.host;
-      origins_[url.host] = url.origin();
+      origin_ = url.origin();
     }
     // The library cannot exchange a token without a region.
     const std::string region = profile.setting({"AWS_REGION", "AWS_DEFAULT_REGION"}, "region");
@@ -100,11 +142,10 @@ class Endpoints {
     const auto parsed = aws_owner(&origin, aws_uri_clean_up);
     aws_tls_connection_options tls{};
     const auto copied = aws_owner(&tls, aws_tls_connection_options_clean_up);
-    if (const auto found = current->origins_.find(as_string(options.host));
-        found != current->origins_.end() && options.tls_connection_options != nullptr) {
-      const aws_byte_cursor text = as_cursor(found->second);
+    if (!current->origin_.empty()) {
+      const aws_byte_cursor text = as_cursor(current->origin_);
       if (aws_uri_init_parse(&origin, allocator, &text) != AWS_OP_SUCCESS) return nullptr;
-      const bool is_secure = found->second.starts_with("https:");
+      const bool is_secure = current->origin_.starts_with("https:");
       options.host = origin.host_name;
       options.port = is_secure ? 443 : 80;
       if (origin.port != 0) options.port = origin.port;
@@ -121,7 +162,7 @@ class Endpoints {
  private:
   static inline thread_local const Endpoints* current = nullptr;
   std::map<std::string, std::string> variables_;
-  std::map<std::string, std::string> origins_;  // by host and port
+  std::string origin_;  // empty for AWS's own
 };
 
 aws_tls_ctx* new_tls_context(const AwsProfile& profile) {
@@ -140,53 +181,6 @@ aws_tls_ctx* new_tls_context(const AwsProfile& profile) {
     fail(ErrorKind::argument, "the certificates in {} cannot be read", quote(trust.file));
   }
   return aws_tls_client_ctx_new(aws_library(), &options);
-}
-
-aws_credentials_provider* new_provider(IdentityKind kind, const AwsProfile& profile,
-                                       aws_client_bootstrap* bootstrap, aws_tls_ctx* tls) {
-  static aws_auth_http_system_vtable functions = [] {
-    aws_auth_http_system_vtable usual = *g_aws_credentials_provider_http_function_table;
-    usual.aws_http_connection_manager_new = Endpoints::connect_to;
-    usual.aws_http_connection_manager_acquire_connection = record_connection;
-    usual.aws_http_stream_get_incoming_response_status = record_status;
-    return usual;
-  }();
-  const std::string name = percent_encoded(profile.name());
-  const std::string text = profile.config_text();
-  const aws_byte_buf buffer = aws_byte_buf_from_array(text.data(), text.size());
-  const auto config =
-      created(aws_profile_collection_new_from_buffer(aws_library(), &buffer, AWS_PST_CONFIG),
-              aws_profile_collection_release);
-  const auto create = [&](auto* function, auto options) {
-    options.bootstrap = bootstrap;
-    options.function_table = &functions;
-    if constexpr (requires { options.tls_ctx; }) options.tls_ctx = tls;
-    if constexpr (requires { options.profile_name_override; })
-      options.profile_name_override = as_cursor(name);
-    return function(aws_library(), &options);
-  };
-  switch (kind) {
-    case IdentityKind::profile:
-      return create(
-          aws_credentials_provider_new_profile,
-          aws_credentials_provider_profile_options{.profile_collection_cached = config.get()});
-    case IdentityKind::web_identity:
-      return create(aws_credentials_provider_new_sts_web_identity,
-                    aws_credentials_provider_sts_web_identity_options{
-                        .config_profile_collection_cached = config.get()});
-    case IdentityKind::sso:
-      return create(aws_credentials_provider_new_sso,
-                    aws_credentials_provider_sso_options{.config_file_cached = config.get()});
-    case IdentityKind::login:
-      return create(aws_credentials_provider_new_login,
-                    aws_credentials_provider_login_options{.config_file_cached = config.get()});
-    case IdentityKind::container:
-      return create(aws_credentials_provider_new_ecs_from_environment,
-                    aws_credentials_provider_ecs_environment_options{});
-    case IdentityKind::instance:
-      return create(aws_credentials_provider_new_imds, aws_credentials_provider_imds_options{});
-  }
-  return nullptr;
 }
 
 Credentials converted(const aws_credentials* found) {
@@ -215,8 +209,7 @@ Credentials ask(aws_credentials_provider* provider) {
   return *credentials;
 }
 
-// Waits for the library's threads, so that none is left for a fork or an exit to meet. The wait is
-// bounded, because it also counts the threads of another fetch.
+// Waits for the library's threads, so that none is left for a fork or an exit to meet.
 struct ThreadJoiner {
   ~ThreadJoiner() {
     aws_thread_set_managed_join_timeout_ns(shutdown_nanoseconds);
@@ -224,13 +217,30 @@ struct ThreadJoiner {
   }
 };
 
-}  // namespace
+auto parsed_config(const AwsProfile& profile) {
+  const std::string text = profile.config_text();
+  const aws_byte_buf buffer = aws_byte_buf_from_array(text.data(), text.size());
+  return created(aws_profile_collection_new_from_buffer(aws_library(), &buffer, AWS_PST_CONFIG),
+                 aws_profile_collection_release);
+}
 
-Credentials fetch_identity(IdentityKind kind, const AwsProfile& profile) {
-  const Endpoints endpoints(profile);
+// Completes the options, and asks the provider that `create` makes of them.
+Credentials fetch_from(const AwsProfile& profile, const std::string& service, auto* create,
+                       auto options, int tries = 1) {
+  static aws_auth_http_system_vtable functions = [] {
+    aws_auth_http_system_vtable usual = *g_aws_credentials_provider_http_function_table;
+    usual.aws_http_connection_manager_new = Endpoints::connect_to;
+    usual.aws_http_connection_manager_acquire_connection = record_connection;
+    usual.aws_http_connection_make_request = record_refusal;
+    usual.aws_http_stream_get_incoming_response_status = record_status;
+    return usual;
+  }();
+  LastRequest& last = last_request();
+  const std::lock_guard turn(last.turn);
+  last.status = last.connection_error = 0;
+  const Endpoints endpoints(profile, service);
   aws_allocator* const allocator = aws_library();
   const ThreadJoiner joiner;
-  last_status = last_connection_error = 0;
   const auto loop = created(aws_event_loop_group_new_default(allocator, 1, nullptr),
                             aws_event_loop_group_release);
   const aws_host_resolver_default_options resolving{.max_entries = 4, .el_group = loop.get()};
@@ -241,9 +251,77 @@ Credentials fetch_identity(IdentityKind kind, const AwsProfile& profile) {
   const auto bootstrap =
       created(aws_client_bootstrap_new(allocator, &connecting), aws_client_bootstrap_release);
   const auto tls = created(new_tls_context(profile), aws_tls_ctx_release);
-  const auto provider = created(new_provider(kind, profile, bootstrap.get(), tls.get()),
-                                aws_credentials_provider_release);
-  return ask(provider.get());
+  options.bootstrap = bootstrap.get();
+  options.function_table = &functions;
+  if constexpr (requires { options.tls_ctx; }) options.tls_ctx = tls.get();
+  const auto provider = created(create(allocator, &options), aws_credentials_provider_release);
+  for (auto pause = std::chrono::milliseconds(200);; pause *= 2) {
+    try {
+      return ask(provider.get());
+    } catch (const Error&) {
+      const bool is_busy = last.status >= 500 || last.status == 429 ||
+                           last.refusal.find("<Code>Throttling") != std::string::npos;
+      if (--tries == 0 || !is_busy) throw;
+    }
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+}  // namespace
+
+Credentials assume_role(const AwsProfile& profile, const AwsRole& role, const Credentials& source) {
+  const aws_credentials_provider_static_options keys{
+      .access_key_id = as_cursor(source.access_key_id),
+      .secret_access_key = as_cursor(source.secret_access_key),
+      .session_token = as_cursor(source.session_token)};
+  const auto signer = created(aws_credentials_provider_new_static(aws_library(), &keys),
+                              aws_credentials_provider_release);
+  // Without a config, the library would read the files itself.
+  const auto config = parsed_config(profile);
+  return fetch_from(
+      profile, "STS", aws_credentials_provider_new_sts,
+      aws_credentials_provider_sts_options{.creds_provider = signer.get(),
+                                           .role_arn = as_cursor(role.arn),
+                                           .session_name = as_cursor(role.session_name),
+                                           .external_id = as_cursor(role.external_id),
+                                           .duration_seconds = role.seconds,
+                                           .profile_collection_cached = config.get()});
+}
+
+Credentials exchange_web_identity(const AwsProfile& profile, const AwsRole& role,
+                                  const std::string& token_file) {
+  // The library retries the other sources itself.
+  return fetch_from(profile, "STS", aws_credentials_provider_new_sts_web_identity,
+                    aws_credentials_provider_sts_web_identity_options{
+                        .role_arn = as_cursor(role.arn),
+                        .role_session_name = as_cursor(role.session_name),
+                        .token_file_path = as_cursor(token_file)},
+                    web_identity_tries);
+}
+
+Credentials fetch_identity(const AwsProfile& profile, IdentityKind kind,
+                           const std::string& source) {
+  const auto config = parsed_config(profile);
+  const std::string name = percent_encoded(source);
+  switch (kind) {
+    case IdentityKind::sso:
+      return fetch_from(
+          profile, "SSO", aws_credentials_provider_new_sso,
+          aws_credentials_provider_sso_options{.profile_name_override = as_cursor(name),
+                                               .config_file_cached = config.get()});
+    case IdentityKind::login:
+      return fetch_from(
+          profile, "SIGNIN", aws_credentials_provider_new_login,
+          aws_credentials_provider_login_options{.profile_name_override = as_cursor(name),
+                                                 .config_file_cached = config.get()});
+    case IdentityKind::container:
+      return fetch_from(profile, "", aws_credentials_provider_new_ecs_from_environment,
+                        aws_credentials_provider_ecs_environment_options{});
+    case IdentityKind::instance:
+      break;
+  }
+  return fetch_from(profile, "", aws_credentials_provider_new_imds,
+                    aws_credentials_provider_imds_options{});
 }
 
 }  // namespace headrace::storage::s3

@@ -18,4 +18,7 @@ std::shared_ptr<http::CredentialSource> find_aws_credentials(const node::Setting
 /// everywhere and found none.
 void set_aws_credential_provider(http::CredentialProvider provider);
 
+/// Whether this machine is an EC2 instance whose metadata service may be asked for a role.
+bool has_metadata_service();
+
 }  // namespace headrace::storage::s3

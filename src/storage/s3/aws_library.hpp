@@ -10,10 +10,13 @@
 #include <string>
 #include <string_view>
 
+#include "util/fork.hpp"
+
 namespace headrace::storage::s3 {
 
 /// The allocator that the library's functions take. The first call initialises the library.
 inline aws_allocator* aws_library() {
+  const auto delay = delay_forks();
   static aws_allocator* const allocator = [] {
     aws_auth_library_init(aws_default_allocator());
     return aws_default_allocator();

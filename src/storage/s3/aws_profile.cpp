@@ -51,6 +51,14 @@ AwsProfile AwsProfile::read() {
   return profile;
 }
 
+AwsProfile AwsProfile::source() const {
+  AwsProfile other = *this;
+  other.name_ = (*this)["source_profile"];
+  if (sections_.contains("profile " + other.name_)) return other;
+  fail(ErrorKind::argument, "the AWS profile {} names the source_profile {}, which does not exist",
+       quote(name_), quote(other.name_));
+}
+
 std::string AwsProfile::find(const std::string& title, const std::string& key) const {
   const auto section = sections_.find(title);
   return section != sections_.end() && section->second.contains(key) ? section->second.at(key) : "";
@@ -101,8 +109,7 @@ std::string AwsProfile::config_text() const {
           key.find_first_not_of("abcdefghijklmnopqrstuvwxyz_") == std::string::npos;
       if (!is_word || key.empty() || value.empty() || key == "services" || key == "endpoint_url")
         continue;
-      text +=
-          fmt::format("{} = {}\n", key, key == "source_profile" ? percent_encoded(value) : value);
+      text += fmt::format("{} = {}\n", key, value);
     }
   }
   return text;

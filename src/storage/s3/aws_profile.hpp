@@ -13,6 +13,9 @@ class AwsProfile {
   /// Reads the profile that AWS_PROFILE names, or else the default, which need not exist.
   static AwsProfile read();
 
+  /// The profile that this one names as its source_profile. Throws if there is no such profile.
+  AwsProfile source() const;
+
   const std::string& name() const { return name_; }
   /// A value, or empty if it is not set. A nested key has a dot, as in "s3.addressing_style".
   std::string operator[](const std::string& key) const { return find("profile " + name_, key); }

@@ -131,14 +131,20 @@ class S3Target final : public http::Target {
       return "an object under a customer-provided key (SSE-C) needs the option s3_customer_key; a "
              "bucket that demands checksum headers is not supported";
     }
+    if (code.starts_with("KMS.") || code.starts_with("kms:"))
+      return "check s3_kms_key_id, and that key's policy";
     if (status == 404) return "check the bucket and the key";
     if (status != 401 && status != 403) return "";
-    return sent.auth.kind == http::Authentication::Kind::none
-               ? "no credentials were found: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
-                 "AWS_PROFILE, or give the instance or the pod a role"
-               : "check that these credentials may do that, and that the key exists; a "
-                 "requester-pays bucket needs the option s3_requester_pays, and a policy that "
-                 "demands encryption needs s3_encryption";
+    if (sent.auth.kind != http::Authentication::Kind::none) {
+      return "check that these credentials may do that, and that the key exists; a requester-pays "
+             "bucket needs the option s3_requester_pays, a policy that demands encryption needs "
+             "s3_encryption, and s3_customer_key must be the object's own key";
+    }
+    return has_metadata_service()
+               ? "no credentials were found: the instance has no role, or its metadata service "
+                 "failed or is beyond a container's hop limit"
+               : "no credentials were found: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
+                 "AWS_PROFILE, or give the instance or the pod a role";
   }
 
  private:
