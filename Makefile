@@ -75,12 +75,13 @@ FROM_CONDA := --yes --quiet --prefix $(CUDA12) --override-channels -c conda-forg
 test-cuda12: test-packages
 	micromamba create $(FROM_CONDA) cuda-version=12.0 cuda-nvcc-impl cuda-cudart-static
 	micromamba install $(FROM_CONDA) --no-deps cuda-nvtx-dev=12
-	$(CONFIGURE) -B build/cuda12 $(STRICT) -DHEADRACE_CUDA=ON -DCUDAToolkit_ROOT=$(CUDA12)/targets/x86_64-linux
+	$(CONFIGURE) -B build/cuda12 $(STRICT) -DHEADRACE_CUDA=ON -DCUDAToolkit_ROOT=$(CUDA12)/targets/x86_64-linux \
+	  -DCMAKE_CUDA_COMPILER=$(CUDA12)/bin/nvcc
 	cmake --build build/cuda12
 	ctest --test-dir build/cuda12 --output-on-failure
 
 test-arm: test-packages
-	@scripts/install-packages g++-aarch64-linux-gnu qemu-user
+	@scripts/install-packages g++-aarch64-linux-gnu qemu-system-arm busybox-static kmod xz-utils e2fsprogs
 	tests/builds/arm build/arm $(LIBRARIES) libgtest-dev libgmock-dev
 
 # vLLM pins its own PyTorch.

@@ -91,6 +91,7 @@ def test_what_huggingface_hub_downloads_is_copied_offline(
     hub, web, python, run, tmp_path, monkeypatch
 ):
     hub.links_to = hub.url
+    web.url = web.url.replace("127.0.0.1", "localhost")  # or version 1 takes it for the hub
     python("import huggingface_hub; huggingface_hub.snapshot_download('org/repo')")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     hub.seen.clear()

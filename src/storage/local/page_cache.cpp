@@ -18,8 +18,8 @@ namespace {
 // MADV_POPULATE_READ, which older headers lack. It fails where a touch would raise SIGBUS.
 constexpr int populate_read = 22;
 constexpr std::uint64_t max_samples = 4;
-// A sample takes as long as copying a page or two.
-constexpr std::uint64_t pages_per_sample = 32;
+// A sample takes as long as copying a few KiB, whatever the size of a page.
+constexpr std::uint64_t bytes_per_sample = 128 * KiB;
 // The calls skipped between two blocking probes double this often: up to 255, or 1 GiB of chunks.
 constexpr int max_doublings = 8;
 constexpr int lustre_magic = 0x0BD00BD0;
@@ -70,7 +70,8 @@ bool Residency::is_cached(Extent extent) {
       static_cast<unsigned>(std::chrono::steady_clock::now().time_since_epoch().count()));
   const std::uint64_t first = extent.offset / page_size();
   const std::uint64_t pages = align_up(extent.end(), page_size()) / page_size() - first;
-  const std::uint64_t samples = std::min(max_samples, 1 + pages / pages_per_sample);
+  const std::uint64_t samples =
+      std::min({max_samples, pages, 1 + pages * page_size() / bytes_per_sample});
   for (std::uint64_t sample = samples; sample-- > 0;) {
     const std::uint64_t page = first + pages * sample / samples + random() % (pages / samples);
     if (!has_page(page * page_size())) return false;
