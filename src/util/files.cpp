@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <fstream>
@@ -50,6 +51,28 @@ fs::path resolve_links(const fs::path& path) {
   std::error_code error;
   const fs::path real = fs::weakly_canonical(fs::absolute(path, error), error);
   return error ? path : real;
+}
+
+std::vector<fs::directory_entry> entries_of(const fs::path& folder, std::error_code& error) {
+  std::vector<fs::directory_entry> entries;
+  const auto read = [&] {
+    for (fs::directory_iterator entry(folder, error); !error && entry != fs::end(entry);
+         entry.increment(error)) {
+      entries.push_back(*entry);
+    }
+  };
+  // A folder's time lags by up to a tick of the kernel's clock.
+  const auto start = fs::file_time_type::clock::now() - std::chrono::milliseconds(20);
+  read();
+  if (std::error_code ignored; error || fs::last_write_time(folder, ignored) < start)
+    return entries;
+  read();
+  const auto name_of = [](const fs::directory_entry& entry) -> const std::string& {
+    return entry.path().native();
+  };
+  std::ranges::sort(entries, {}, name_of);
+  entries.erase(std::ranges::unique(entries, {}, name_of).begin(), entries.end());
+  return entries;
 }
 
 void drop_from_page_cache(const fs::path& path) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "util/arithmetic.hpp"
 
@@ -13,6 +14,11 @@ namespace headrace::inline util {
 
 /// The absolute path, with links resolved as far as it exists. It never fails.
 std::filesystem::path resolve_links(const std::filesystem::path& path);
+
+/// The entries of a folder, in no order. Unlike one pass of readdir, this has a name that another
+/// process is replacing by a rename, which btrfs passes over.
+std::vector<std::filesystem::directory_entry> entries_of(const std::filesystem::path& folder,
+                                                         std::error_code& error);
 
 /// Writes a file's dirty pages back, and drops its pages from the cache as far as the kernel will.
 /// It never fails.

@@ -3,6 +3,7 @@
 
 #include <mutex>
 #include <set>
+#include <thread>
 
 #include "rig.hpp"
 #include "storage/descriptor_cache.hpp"
@@ -199,6 +200,23 @@ TEST(LocalBackend, ListsAFolderOrAllBelowIt) {
   EXPECT_THAT(all, testing::ElementsAre(".hidden", "a/c", "b"));
   EXPECT_THAT(storage->visible_names(root), testing::ElementsAre("a", "b"));
   EXPECT_THAT(storage->names_if_any(root / "b/below"), testing::IsEmpty());
+}
+
+// One pass of readdir misses such a name on btrfs.
+TEST(LocalBackend, ListsANameThatARenameReplacesMeanwhile) {
+  const Folder folder;
+  for (int i = 0; i < 200; ++i) folder.write(std::string(200, 'a') + std::to_string(i), "");
+  const fs::path index = folder.write("index", "");
+  const auto storage = storage::make_storage(node::Settings());
+  for (int round = 0; round < 100; ++round) {
+    const fs::path draft = folder.write("drafts/index", "");
+    const std::jthread saver([&] {
+      std::this_thread::sleep_for(std::chrono::microseconds(round));
+      fs::rename(draft, index);
+    });
+    ASSERT_THAT(storage->visible_names(storage::Location::local(folder.path())),
+                testing::Contains("index"));
+  }
 }
 
 TEST(DescriptorCache, EvictsTheLeastRecentlyUsed) {

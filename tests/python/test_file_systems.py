@@ -32,7 +32,7 @@ def kind(request):
 def test_the_stores_conform_and_saves_commit(kind):
     if not CPP_TESTS.exists():
         pytest.skip("needs the C++ tests, in build/release")
-    done = run_cpp_suites(kind, "For/StoreConformance", "On/Saving")
+    done = run_cpp_suites(kind, "For/StoreConformance", "On/Saving", "LocalBackend")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "[  PASSED  ] 0 tests" not in done.stdout
 

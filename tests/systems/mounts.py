@@ -49,6 +49,8 @@ def mounted(kind, point, fill=lambda folder: None):
             options = ",".join(f"{name}={layer}" for name, layer in layers.items())
             call("mount", "-t", "overlay", "-o", options, "overlay", point)
         elif kind == "fuse":
+            call("mount", "-t", "tmpfs", "none", point)  # FUSE 2 needs an empty folder
+            stack.callback(call, "umount", "--lazy", point)
             before = os.stat(point).st_dev
             # Without kernel_cache, each open empties the file's page cache.
             command = ["bindfs", "-f", "-o", "kernel_cache", under, point]

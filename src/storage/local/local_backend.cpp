@@ -169,12 +169,11 @@ class LocalTransaction final : public Transaction {
 void list_into(std::vector<ListEntry>& entries, const fs::path& folder, const std::string& prefix,
                ListDepth depth) {
   std::error_code error;
-  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    std::string name = prefix + entry->path().filename().string();
+  for (const fs::directory_entry& entry : entries_of(folder, error)) {
+    std::string name = prefix + entry.path().filename().string();
     if (std::error_code ignored;
-        depth == ListDepth::recursive && fs::is_directory(entry->symlink_status(ignored))) {
-      list_into(entries, entry->path(), name + '/', depth);
+        depth == ListDepth::recursive && fs::is_directory(entry.symlink_status(ignored))) {
+      list_into(entries, entry.path(), name + '/', depth);
     } else {
       entries.push_back({std::move(name)});
     }

@@ -11,6 +11,7 @@
 #include "model/folder.hpp"
 #include "model/shard.hpp"
 #include "util/error.hpp"
+#include "util/files.hpp"
 #include "util/text.hpp"
 
 namespace headrace::tools::copy {
@@ -25,18 +26,17 @@ using IsExcluded = std::function<bool(const fs::path& subfolder)>;
 void add_files_below(const fs::path& top, const fs::path& subfolder, const IsExcluded& is_excluded,
                      std::vector<std::string>& names) {
   std::error_code error;
-  for (fs::directory_iterator entry(top / subfolder, error); !error && entry != fs::end(entry);
-       entry.increment(error)) {
+  for (const fs::directory_entry& entry : entries_of(top / subfolder, error)) {
     std::error_code ignored;
-    const fs::path name = subfolder / entry->path().filename();
-    const bool is_file = !entry->is_directory(ignored);
+    const fs::path name = subfolder / entry.path().filename();
+    const bool is_file = !entry.is_directory(ignored);
     if (name.filename().native().starts_with(".headrace-") || (!is_file && is_excluded(name)))
       continue;
     if (is_file) {
       names.push_back(name);
-    } else if (entry->is_symlink(ignored)) {
+    } else if (entry.is_symlink(ignored)) {
       fail(ErrorKind::argument, "{}: is a link to a folder; copy that by itself",
-           entry->path().string());
+           entry.path().string());
     } else {
       add_files_below(top, name, is_excluded, names);
     }
