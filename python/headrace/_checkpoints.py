@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import errno
-import gc
 import itertools
 import os
 import pathlib
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from . import _native
@@ -28,6 +27,7 @@ from ._arguments import (
 from ._engine import Engine
 from ._errors import ArgumentError, FormatError, NotFoundError
 from ._frameworks.base import HOST, View
+from ._garbage import without_collections
 from ._load_into import fill, modules_behind
 from ._log import warn
 from ._pending import Save
@@ -136,7 +136,9 @@ class Checkpoints:
             nonlocal request, is_ordered
             asked.number = count_of(step, "the step")
             asked.metric = None if metric is None else _number_of(metric)
-            with _without_collections():
+            # Describing a state makes thousands of objects. They could set off a full collection,
+            # which in a process with PyTorch takes many times as long as the rest of the call.
+            with without_collections():
                 encoded = EncodedState(state, names, self._ranks.rank)
             request = make_save_request(engine or self._engine, codec=self._codec)
             request.metadata = {"state": encoded.text}
@@ -225,19 +227,6 @@ class Checkpoints:
 
     def _path(self, step: int) -> bytes:
         return self._native.path(count_of(step, "the step"), native_engine(self._engine))
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Describing a state makes thousands of objects. They could set off a full garbage collection,
-    which in a process with PyTorch takes many times as long as the rest of the call."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _name_of(location: bytes) -> str:

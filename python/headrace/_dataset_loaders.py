@@ -19,6 +19,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from ._garbage import without_collections
+
 State = dict[str, int]
 
 _SLOT_BYTES = 1 << 20  # only the pages that are written take memory
@@ -217,7 +219,11 @@ class Channel:
 
     def enter_loop(self) -> bool:
         """In a worker, returns whether the loader has started a new loop since the last call."""
-        stack = frames(sys._current_frames()[threading.main_thread().ident or 0])
+        # Python 3.11 and older collect inside this call, with a lock held. A finalizer that starts
+        # a thread, as an inherited DataLoader's does, would then hang the worker.
+        with without_collections():
+            running = sys._current_frames()
+        stack = frames(running.pop(threading.main_thread().ident or 0))
         self._worker_loop = next(each for each in stack if each.f_code.co_name == "_worker_loop")
         earlier, self._fetcher = self._fetcher, self._worker_loop.f_locals.get("fetcher")
         return self._fetcher is not earlier

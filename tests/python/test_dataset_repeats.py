@@ -461,3 +461,30 @@ def test_lightning_resumes_a_dataloader_of_the_dataset_itself(make, fit, workers
 def test_lightning_validates_on_a_dataset(make, fit):
     seen = fit(make(), held_out=make(), num_sanity_val_steps=0)
     assert seen["validation"] == 3 * list(range(RECORDS))
+
+
+def test_a_worker_finds_its_loop_while_garbage_starts_threads(python):
+    script = """
+import faulthandler, gc, threading, types
+from headrace._dataset_loaders import Channel
+faulthandler.dump_traceback_later(60, exit=True)
+
+class Garbage:
+    def __del__(self):
+        threading.Thread().start()
+
+def _worker_loop(fetcher):
+    channel, found = types.SimpleNamespace(_fetcher=None), 0
+    for threshold in range(1, 30):
+        gc.collect(0)
+        gc.set_threshold(threshold)
+        garbage = Garbage()
+        garbage.cycle = garbage
+        del garbage
+        found += Channel.enter_loop(channel)
+    return found
+
+print(_worker_loop(object()))
+gc.collect()
+"""
+    assert python(script) == "1"
