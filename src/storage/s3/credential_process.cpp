@@ -91,7 +91,7 @@ Credentials run_credential_process(std::string_view command) {
   // No message shows the output, which holds the secret.
   auto json = nlohmann::json::parse(standard_output_of(command_words(command)), nullptr, false);
   if (!json.is_object() || json["Version"] != 1 || !json["AccessKeyId"].is_string())
-    throw process_failure("its output must be JSON with \"Version\": 1 and an \"AccessKeyId\"");
+    throw process_failure(R"(its output must be JSON with "Version": 1 and an "AccessKeyId")");
   const auto text_at = [&](const char* key) {
     return json[key].is_string() ? json[key].get<std::string>() : "";
   };
