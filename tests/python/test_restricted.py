@@ -135,6 +135,7 @@ for job in (lambda: headrace.load(path, engine=engine),
         print("refused")
 print(headrace.save_async(state, path, engine=engine).result().snapshot.get("gpu", 0) < 1 << 28)
 del ballast
+torch.cuda.empty_cache()
 print(torch.equal(headrace.load(path, engine=engine)["w"], state["w"]))
 """
     assert python(script, path).split() == ["refused", "refused", "True", "True"]
