@@ -1,6 +1,5 @@
 // `headrace run`: runs a program with the cuFile drop-in preloaded and with Python's hooks enabled,
 // and reports its transfers.
-#include <spawn.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -19,30 +18,16 @@
 #include "telemetry/run_record.hpp"
 #include "temporary_folder.hpp"
 #include "util/clock.hpp"
+#include "util/spawn.hpp"
 
 namespace headrace::cli {
 namespace {
 
 namespace fs = std::filesystem;
 
-pid_t spawn(std::vector<std::string>& arguments, const sigset_t& mask) {
-  std::vector<char*> pointers(arguments.size() + 1);
-  std::ranges::transform(arguments, pointers.begin(), [](auto& each) { return each.data(); });
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setsigmask(&attributes, &mask);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
-  pid_t child = 0;
-  const int code =
-      posix_spawnp(&child, pointers[0], nullptr, &attributes, pointers.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  if (code == 0) return child;
-  throw Error(ErrorKind::not_found, arguments[0] + ": cannot start: " + std::strerror(code), code);
-}
-
 // Runs a program from the PATH with this process's environment and descriptors, and forwards
 // signals to it. Throws if it cannot start.
-ChildExit run_child(std::vector<std::string> arguments) {
+ChildExit run_child(const std::vector<std::string>& arguments) {
   sigset_t awaited;
   sigset_t before;
   sigemptyset(&awaited);
@@ -52,7 +37,10 @@ ChildExit run_child(std::vector<std::string> arguments) {
   std::signal(SIGCHLD, SIG_DFL);
   sigprocmask(SIG_BLOCK, &awaited, &before);
   const auto start = Clock::now();
-  const pid_t child = spawn(arguments, before);
+  const pid_t child = spawn(arguments, {}, before);
+  if (const int code = errno; child < 0)
+    throw Error(ErrorKind::not_found, arguments[0] + ": cannot start: " + std::strerror(code),
+                code);
 
   int status = 0;
   rusage usage{};

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
@@ -15,6 +14,7 @@
 #include "util/arithmetic.hpp"
 #include "util/cancel.hpp"
 #include "util/handles.hpp"
+#include "util/spawn.hpp"
 
 namespace headrace::format::torch {
 
@@ -46,20 +46,12 @@ class PythonProcess {
     socket_ = Descriptor(ends[0]);
     socket_.keep_from_children();
     const Descriptor other_end(ends[1]);
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, other_end.get(), STDIN_FILENO);
-    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-    posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
-    std::string program = python_program();
-    std::string option = "-c";
     // With -c, Python imports from the working directory, which may be a downloaded model's folder.
-    std::string script =
+    const std::string script =
         std::string("import sys; sys.path[:] = filter(None, sys.path)\n") + unpickler_script();
-    std::array<char*, 4> words{program.data(), option.data(), script.data(), nullptr};
-    const int code = posix_spawnp(&child_, words[0], &actions, nullptr, words.data(), environ);
-    posix_spawn_file_actions_destroy(&actions);
-    if (code != 0) throw python_failure(fmt::format("cannot be started ({})", errno_text(code)));
+    child_ = spawn({python_program(), "-c", script},
+                   {{STDIN_FILENO, other_end.get()}, {STDOUT_FILENO}, {STDERR_FILENO}});
+    if (child_ < 0) throw python_failure(fmt::format("cannot be started ({})", errno_text(errno)));
   }
   PythonProcess(const PythonProcess&) = delete;
   PythonProcess& operator=(const PythonProcess&) = delete;

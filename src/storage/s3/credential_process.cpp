@@ -5,17 +5,16 @@
 #include <aws/common/date_time.h>
 // clang-format on
 
-#include <spawn.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <csignal>
 #include <nlohmann/json.hpp>
 
 #include "util/error.hpp"
 #include "util/files.hpp"
 #include "util/handles.hpp"
+#include "util/spawn.hpp"
 #include "util/text.hpp"
 
 namespace headrace::storage::s3 {
@@ -51,30 +50,16 @@ std::vector<std::string> command_words(std::string_view command) {
 }
 
 // Files in memory take the output, so a program that outlives the job holds no pipe open.
-std::string standard_output_of(std::vector<std::string> words) {
+std::string standard_output_of(const std::vector<std::string>& words) {
   const Descriptor output(::memfd_create("credentials", MFD_CLOEXEC));
   const Descriptor messages(::memfd_create("messages", MFD_CLOEXEC));
   if (!output || !messages) throw system_failure("a file in memory", "open", errno);
-  std::vector<char*> pointers(words.size() + 1);
-  std::ranges::transform(words, pointers.begin(), [](auto& each) { return each.data(); });
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, output.get(), STDOUT_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, messages.get(), STDERR_FILENO);
-  // The engine's threads block every signal, and Ctrl-C must still end the program.
-  sigset_t none;
-  sigemptyset(&none);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setsigmask(&attributes, &none);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
-  pid_t child = 0;
-  const int code =
-      posix_spawnp(&child, words.at(0).c_str(), &actions, &attributes, pointers.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&actions);
-  if (code != 0)
-    throw process_failure(fmt::format("{} cannot start: {}", quote(words[0]), errno_text(code)));
+  const pid_t child =
+      spawn(words, {{STDOUT_FILENO, output.get()}, {STDERR_FILENO, messages.get()}});
+  if (child < 0) {
+    const std::string cause = errno_text(errno);
+    throw process_failure(fmt::format("{} cannot start: {}", quote(words[0]), cause));
+  }
   int status = 0;
   TEMP_FAILURE_RETRY(::waitpid(child, &status, 0));
   const auto text_of = [](const Descriptor& file) {

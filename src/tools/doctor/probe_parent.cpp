@@ -1,7 +1,6 @@
 // The parent's side of the probe process (see probes.hpp).
 #include <fcntl.h>
 #include <poll.h>
-#include <spawn.h>
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -15,6 +14,7 @@
 #include "util/clock.hpp"
 #include "util/error.hpp"
 #include "util/handles.hpp"
+#include "util/spawn.hpp"
 #include "util/text.hpp"
 
 namespace headrace::tools::doctor {
@@ -22,24 +22,15 @@ namespace {
 
 class ProbeProcess {
  public:
-  explicit ProbeProcess(std::vector<std::string> arguments) {
+  explicit ProbeProcess(const std::vector<std::string>& arguments) {
     std::array<int, 2> ends{};
     if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw system_failure("a pipe", "open", errno);
     lines_ = Descriptor(ends[0]);
     const Descriptor write_end(ends[1]);
-    std::vector<char*> pointers(arguments.size() + 1);
-    std::ranges::transform(arguments, pointers.begin(), [](auto& each) { return each.data(); });
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
     // Standard input is inherited, so that a topology can be piped in.
-    posix_spawn_file_actions_adddup2(&actions, write_end.get(), facts_descriptor);
-    for (const int fd : {STDOUT_FILENO, STDERR_FILENO}) {
-      posix_spawn_file_actions_addopen(&actions, fd, "/dev/null", O_WRONLY, 0);
-    }
-    const int code = posix_spawnp(&id_, pointers[0], &actions, nullptr, pointers.data(), environ);
-    posix_spawn_file_actions_destroy(&actions);
-    if (code != 0)
-      throw system_failure(arguments[0], "start the command, which the doctor needs", code);
+    id_ = spawn(arguments, {{facts_descriptor, write_end.get()}, {STDOUT_FILENO}, {STDERR_FILENO}});
+    if (id_ < 0)
+      throw system_failure(arguments[0], "start the command, which the doctor needs", errno);
   }
   ProbeProcess(const ProbeProcess&) = delete;
   ProbeProcess& operator=(const ProbeProcess&) = delete;
