@@ -3,6 +3,7 @@
 #include <array>
 #include <future>
 
+#include "device/fence_set.hpp"
 #include "util/cancel.hpp"
 #include "util/reason.hpp"
 
@@ -63,32 +64,11 @@ class BatchInFlight {
   std::vector<device::CodedFrame> frames_;
   std::vector<device::Piece> pieces_;
   std::vector<device::Segment> segments_;
-  FenceSet encoded_;  // ends before what the device fills in
+  device::FenceSet encoded_;  // ends before what the device fills in
   std::unique_ptr<device::Fence> moved_;
 };
 
 }  // namespace
-
-FenceSet::~FenceSet() {
-  while (!fences_.empty()) {
-    try {
-      wait();
-    } catch (...) {  // NOLINT(bugprone-empty-catch): nobody wants the results any more
-    }
-  }
-}
-
-void FenceSet::add(std::unique_ptr<device::Fence> fence) {
-  if (fence) fences_.push_back(std::move(fence));
-}
-
-void FenceSet::wait() {
-  while (!fences_.empty()) {
-    const auto fence = std::move(fences_.back());
-    fences_.pop_back();
-    fence->wait();
-  }
-}
 
 std::unique_ptr<GpuEncoder> GpuEncoder::open(engine::Pipeline& pipeline,
                                              engine::ReportBuilder& report_builder) {

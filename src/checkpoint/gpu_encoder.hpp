@@ -11,21 +11,6 @@
 
 namespace headrace::checkpoint {
 
-/// Fences that are waited for at the latest when the set is destroyed.
-class FenceSet final : public device::Fence {
- public:
-  FenceSet() = default;
-  FenceSet(const FenceSet&) = delete;
-  FenceSet& operator=(const FenceSet&) = delete;
-  ~FenceSet() override;
-
-  void add(std::unique_ptr<device::Fence> fence);
-  void wait() override;
-
- private:
-  std::vector<std::unique_ptr<device::Fence>> fences_;
-};
-
 /// Neighbouring frames that a GPU has encoded.
 struct EncodedBatch {
   std::size_t first = 0;  ///< The number of frames[0].

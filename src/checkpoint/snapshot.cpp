@@ -6,7 +6,6 @@
 #include "checkpoint/save_queue.hpp"
 #include "checkpoint/snapshot_encoding.hpp"
 #include "engine/piece_iterator.hpp"
-#include "util/cancel.hpp"
 
 namespace headrace::checkpoint {
 namespace {
@@ -77,15 +76,8 @@ Snapshot::Snapshot(Runtime& runtime, std::vector<SaveTensor> sources, Stream str
   do {
     lay_out(runtime, stream, codec == Codec::ans, report_builder);
   } while (!is_whole() && SaveQueue::get().wait_for_oldest(0));
-  try {
-    capture(runtime, stream);
-  } catch (...) {
-    drain();
-    throw;
-  }
+  capture(runtime, stream);
 }
-
-Snapshot::~Snapshot() { drain(); }
 
 SlabWriter& Snapshot::writer_for(Runtime& runtime, DeviceId source, DeviceId memory) {
   return writers_
@@ -140,33 +132,16 @@ void Snapshot::capture(Runtime& runtime, Stream stream) {
     device::Device& device = runtime.pipeline(DeviceId::from_ordinal(ordinals.first)).device();
     const bool is_host = device.traits().id.is_host();
     // The host waits for a GPU's stream only if that may still be filling pinned host tensors.
-    if (is_host && gpu != nullptr && has_pinned(sources_, *gpu)) wait_for_fences();
-    fences_.push_back(
-        device.capture(writer.captures(), is_host && gpu != nullptr ? nullptr : stream));
+    if (is_host && gpu != nullptr && has_pinned(sources_, *gpu)) fences_.wait();
+    fences_.add(device.capture(writer.captures(), is_host && gpu != nullptr ? nullptr : stream));
     if (!is_host) gpu = &device;
   }
 }
 
-void Snapshot::wait_for_fences() {
-  const auto scope = CancelScope::uninterruptible();  // a slab must not be freed during its copy
-  for (auto& fence : fences_) {
-    if (fence) std::exchange(fence, nullptr)->wait();
-  }
-}
-
 const std::vector<SaveTensor>& Snapshot::wait() {
-  wait_for_fences();
+  fences_.wait();
   sources_.clear();
   return tensors_;
-}
-
-void Snapshot::drain() noexcept {
-  while (std::ranges::any_of(fences_, [](const auto& fence) { return fence != nullptr; })) {
-    try {
-      wait_for_fences();
-    } catch (...) {  // NOLINT(bugprone-empty-catch): nobody wants these copies any more
-    }
-  }
 }
 
 }  // namespace headrace::checkpoint

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/save_tensor.hpp"
+#include "device/fence_set.hpp"
 #include "device/slab_pool.hpp"
 #include "engine/report_builder.hpp"
 #include "engine/runtime.hpp"
@@ -54,7 +55,6 @@ class Snapshot {
            std::optional<Codec> codec, engine::ReportBuilder& report_builder);
   Snapshot(const Snapshot&) = delete;
   Snapshot& operator=(const Snapshot&) = delete;
-  ~Snapshot();
 
   /// Whether no tensor is streamed.
   bool is_whole() const { return !bytes_.contains(streamed); }
@@ -72,15 +72,13 @@ class Snapshot {
   void lay_out(Runtime& runtime, Stream stream, bool encodes,
                engine::ReportBuilder& report_builder);
   void capture(Runtime& runtime, Stream stream);
-  void wait_for_fences();
-  void drain() noexcept;
 
   std::vector<SaveTensor> sources_;
   std::vector<SaveTensor> tensors_;
   // By the ordinals of the source's device and of the device that holds the copy.
   std::map<std::pair<int, int>, SlabWriter> writers_;
   std::map<std::string, std::uint64_t> bytes_;
-  std::vector<std::unique_ptr<device::Fence>> fences_;
+  device::FenceSet fences_;  // last, so that the copies end before their memory is freed
 };
 
 }  // namespace headrace::checkpoint

@@ -2,6 +2,8 @@
 
 #include <deque>
 
+#include "device/fence_set.hpp"
+
 namespace headrace::checkpoint {
 namespace {
 
@@ -35,7 +37,7 @@ std::unique_ptr<device::Fence> copy_to_slabs(const EncodedBatch& batch, std::spa
     if (runs.empty() || starts_slab) runs.push_back(room);
     runs.back() = {runs.back().data(), room.data() + room.size()};
   }
-  auto copies = std::make_unique<FenceSet>();
+  auto copies = std::make_unique<device::FenceSet>();
   std::byte* from = batch.stored.data();
   for (const std::span run : runs) {
     const device::Piece piece{.target = from, .count = run.size()};
