@@ -260,8 +260,43 @@ def test_a_file_that_is_replaced_under_its_date_on_nginx_is_not_mixed(nginx, pub
     with headrace.safe_open(f"{nginx.url}/m.safetensors", "np") as file:
         assert set(file.get_tensor("b")) == {1}
         publish(2, 2, 2, date=1_700_000_000)
-        with pytest.raises(headrace.StorageError, match=r"was changed.*first bytes"):
+        with pytest.raises(headrace.StorageError, match=r"was changed.*bytes at offset"):
             file.get_tensor("c")
+
+
+def test_a_replacement_with_the_same_date_and_first_bytes_is_not_mixed(nginx, publish):
+    publish(1, 1, 1, date=1_700_000_000)
+    with headrace.open(f"{nginx.url}/m.safetensors") as file:
+        file.read(bytearray(100), 3 * MiB // 2).result()
+        publish(1, 2, 2, date=1_700_000_000)
+        with pytest.raises(headrace.StorageError, match=r"was changed.*bytes at offset"):
+            file.read(bytearray(100), 5 * MiB // 2).result()
+
+
+@pytest.mark.parametrize("kind", ["nginx", "date"])
+@pytest.mark.parametrize("served", [12, 40, 80])
+def test_a_fine_tune_that_replaces_its_base_during_a_load_is_not_mixed(web, kind, served):
+    """The two have one header, and the same frozen first layers."""
+
+    def write(tuned):
+        layers = {f"{n:02}": numpy.full(MiB, tuned * (n >= 4), "u1") for n in range(96)}
+        safetensors.numpy.save_file(layers, web.folder / str(tuned))
+
+    write(0), write(1)
+    (path := web.folder / "m.safetensors").hardlink_to(web.folder / "0")
+    headers = DATED.get(kind) or DATED_TAGS[kind](path.stat().st_size)
+    serve = serving_with({"Last_Modified": REAL_DATE} | headers)
+    turn = threading.Lock()
+
+    def replace_in_time(request):
+        with turn:
+            if sum(web.counts) > served * MiB and (web.folder / "1").exists():
+                os.replace(web.folder / "1", path)
+            return serve(request)
+
+    web.script = replace_in_time
+    with pytest.raises(headrace.StorageError, match=r"was changed.*bytes at offset"):
+        load(f"{web.url}/m.safetensors")
 
 
 @pytest.mark.parametrize("kind", USELESS)
@@ -343,7 +378,7 @@ def test_an_object_with_only_a_date_is_read_in_ranges_and_watched(web, publish, 
         assert set(file.get_tensor("b")) == {1}
         assert sum(web.counts) < 2 * MiB
         publish(2, 2, 2)
-        with pytest.raises(headrace.StorageError, match=r"was changed.*first bytes"):
+        with pytest.raises(headrace.StorageError, match=r"was changed.*bytes at offset"):
             file.get_tensor("c")
 
 

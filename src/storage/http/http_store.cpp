@@ -250,18 +250,42 @@ RequestSpec HttpStore::request_for(std::uint64_t offset, std::span<std::byte> ou
 }
 
 // A file can be replaced by another with the same date, as by 'cp -p'.
-void HttpStore::compare_prefix(CancelToken cancel, DoneCallback done) const {
-  const auto now = std::make_shared<std::string>(std::min(first_read_size, traits_.size), '\0');
-  client_.start(request_for(0, std::as_writable_bytes(std::span(*now))), cancel,
-                [this, now, done = std::move(done)](std::exception_ptr error, const Reply&) {
-                  if (!error) {
-                    const std::lock_guard lock(mutex_);
-                    if (!now->starts_with(std::string_view(prefix_).substr(0, now->size())))
-                      error = std::make_exception_ptr(
-                          changed_error(client_.name(), "its first bytes differ"));
-                  }
-                  done(std::move(error));
-                });
+void HttpStore::compare_after_read(std::uint64_t offset, std::span<const std::byte> range,
+                                   bool is_last, CancelToken cancel, DoneCallback done) {
+  if (!relies_on(Strength::date) && !relies_on(Strength::dated_tag)) return done(nullptr);
+  std::unique_lock lock(mutex_);
+  samples_.add(offset, range);
+  std::vector<RangeSamples::Sample> known;
+  if (is_last) known = samples_.take_turn();
+  if (is_last || relies_on(Strength::date))
+    known.push_back({0, prefix_.substr(0, first_read_size)});
+  lock.unlock();
+  if (known.empty()) return done(nullptr);
+
+  struct Comparison {
+    DoneCallback done;
+    std::size_t open;
+    std::exception_ptr error;
+    std::mutex mutex;
+  };
+  const auto all = std::shared_ptr<Comparison>(new Comparison{std::move(done), known.size()});
+  for (RangeSamples::Sample& sample : known) {
+    const auto now = std::make_shared<std::string>(sample.bytes.size(), '\0');
+    RequestSpec spec = request_for(sample.offset, std::as_writable_bytes(std::span(*now)));
+    client_.start(
+        std::move(spec), cancel,
+        [this, all, now, was = std::move(sample)](std::exception_ptr error, const Reply&) {
+          if (!error && *now != was.bytes) {
+            error = std::make_exception_ptr(changed_error(
+                client_.name(), fmt::format("its bytes at offset {} differ", was.offset)));
+          }
+          std::unique_lock ending(all->mutex);
+          if (!all->error) all->error = std::move(error);
+          if (--all->open > 0) return;
+          ending.unlock();
+          all->done(std::move(all->error));
+        });
+  }
 }
 
 std::uint64_t HttpStore::copy_known(std::uint64_t offset, std::span<std::byte> out) const {
@@ -282,15 +306,15 @@ void HttpStore::start(const Access& access, Completion done) {
     done(std::move(error), Route::remote);
   };
   ++running_reads_;
-  client_.start(
-      request_for(access.offset + known, out.subspan(known)), access.cancel,
-      [this, cancel = access.cancel, end = std::move(end)](std::exception_ptr error, const Reply&) {
-        const bool is_last = --running_reads_ == 0;
-        const bool compares =
-            relies_on(Strength::date) || (relies_on(Strength::dated_tag) && is_last);
-        if (error || !compares) return end(std::move(error));
-        compare_prefix(cancel, end);
-      });
+  const std::uint64_t offset = access.offset + known;
+  const auto rest = out.subspan(known);
+  client_.start(request_for(offset, rest), access.cancel,
+                [this, offset, rest, cancel = access.cancel, end = std::move(end)](
+                    std::exception_ptr error, const Reply&) {
+                  const bool is_last = --running_reads_ == 0;
+                  if (error) return end(std::move(error));
+                  compare_after_read(offset, rest, is_last, cancel, end);
+                });
 }
 
 void HttpStore::read(std::uint64_t offset, std::span<std::byte> out) {
@@ -298,8 +322,7 @@ void HttpStore::read(std::uint64_t offset, std::span<std::byte> out) {
   if (known == out.size()) return;
   const auto rest = out.subspan(known);
   client_.perform(request_for(offset + known, rest));
-  if (relies_on(Strength::date) || relies_on(Strength::dated_tag))
-    await(std::bind_front(&HttpStore::compare_prefix, this));
+  await(std::bind_front(&HttpStore::compare_after_read, this, offset + known, rest, true));
   const std::lock_guard lock(mutex_);
   if (offset + known == prefix_.size() && offset + out.size() <= max_prefix_size) {
     prefix_.append(reinterpret_cast<const char*>(rest.data()), rest.size());

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 
+#include "storage/http/range_samples.hpp"
 #include "storage/http/retrying_client.hpp"
 #include "storage/http/spool.hpp"
 #include "storage/http/validator.hpp"
@@ -39,8 +40,9 @@ class UrlStore : public Store, public RemoteStore {
 ///
 /// Every reply must carry the validator of the first. If that is only a date, the object's first
 /// bytes (its *prefix*) are compared again after each read. If it is an ETag made of a date, they
-/// are compared after the last of the reads that overlap in time. An object with no usable
-/// validator cannot be read in ranges, so it is downloaded in one reply when it is opened.
+/// are compared after the last of the reads that overlap in time. In both cases, so are samples of
+/// the earlier ranges after that last read. An object with no usable validator cannot be read in
+/// ranges, so it is downloaded in one reply when it is opened.
 class HttpStore : public UrlStore {
  public:
   /// Waits for the object's prefix, whose reply tells the size and the version. Opening::read is
@@ -77,7 +79,8 @@ class HttpStore : public UrlStore {
 
   std::uint64_t copy_known(std::uint64_t offset, std::span<std::byte> out) const;
   RequestSpec request_for(std::uint64_t offset, std::span<std::byte> out) const;
-  void compare_prefix(CancelToken cancel, DoneCallback done) const;
+  void compare_after_read(std::uint64_t offset, std::span<const std::byte> range, bool is_last,
+                          CancelToken cancel, DoneCallback done);
   void check_first_reply(const Reply& reply) const;
   void check_reply(const Request& sent, const Reply& reply) const;
   bool is_other_version(const Reply& reply) const;
@@ -88,8 +91,9 @@ class HttpStore : public UrlStore {
   bool is_cacheable_ = is_immutable();
   std::optional<Spool> spool_;
   std::atomic<unsigned> running_reads_ = 0;
-  mutable std::mutex mutex_;  // guards prefix_
+  mutable std::mutex mutex_;  // guards the next two
   std::string prefix_;
+  RangeSamples samples_;
 };
 
 }  // namespace headrace::storage::http
