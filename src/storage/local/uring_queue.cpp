@@ -44,7 +44,9 @@ class UringQueue final : public IoQueue {
   int start() {
     wakeup_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (!wakeup_) return errno;
-    if (const int result = io_uring_queue_init(entries, &ring_, 0); result < 0) return -result;
+    io_uring_params sizes{.cq_entries = max_in_flight, .flags = IORING_SETUP_CQSIZE};
+    if (const int result = io_uring_queue_init_params(entries, &ring_, &sizes); result < 0)
+      return -result;
     has_ring_ = true;
     static_cast<void>(ended_rings.load(std::memory_order_acquire));
     // This feature came with IORING_OP_READ, in Linux 5.6.
@@ -65,6 +67,9 @@ class UringQueue final : public IoQueue {
   }
 
  private:
+  // Random reads of 4 KiB gain from this depth. The submission queue is shorter, since a kernel may
+  // count the ring against the memlock limit.
+  static constexpr unsigned max_in_flight = 512;
   static constexpr unsigned entries = 128;
 
   struct Submission {
@@ -74,8 +79,9 @@ class UringQueue final : public IoQueue {
 
   void run() {
     while (prepare()) {
-      // What the kernel did not take stays in the ring, and goes with the next call.
-      if (io_uring_submit_and_wait(&ring_, 1) < 0)
+      // What the kernel did not take stays in the ring, and goes with the next call. A full
+      // submission queue may have left requests waiting, so the call does not sleep then.
+      if (io_uring_submit_and_wait(&ring_, io_uring_sq_space_left(&ring_) > 1 ? 1 : 0) < 0)
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
       for (io_uring_cqe* event = nullptr; io_uring_peek_cqe(&ring_, &event) == 0;) {
         std::unique_ptr<Submission> submission(
@@ -114,7 +120,11 @@ class UringQueue final : public IoQueue {
       io_uring_sqe_set_data(entry, nullptr);
     }
     const std::lock_guard lock(mutex_);
-    for (; !waiting_.empty() && in_flight_ < entries - 1; ++in_flight_, waiting_.pop_front()) {
+    // One place in each queue is kept for the poll above.
+    const auto has_room = [&] {
+      return in_flight_ < max_in_flight - 1 && io_uring_sq_space_left(&ring_) > 1;
+    };
+    for (; !waiting_.empty() && has_room(); ++in_flight_, waiting_.pop_front()) {
       Submission* submission = waiting_.front().release();
       const IoRequest& request = submission->request;
       io_uring_sqe* entry = io_uring_get_sqe(&ring_);
