@@ -9,6 +9,7 @@ from ._engine import Engine
 from ._errors import ArgumentError, ChecksumError, MismatchError, NotFoundError
 from ._frameworks import is_dtensor
 from ._frameworks.base import Framework, View, order_after_streams
+from ._garbage import without_collections
 from ._progress import Job
 from ._report import Report, report_from, warn_about
 
@@ -113,7 +114,8 @@ def fill(
     job: Callable[[dict[str, View]], _native.Report],
 ) -> Report:
     """Runs a job that fills the targets, after the work that is queued on their streams."""
-    views, groups = views_of(targets)
+    with without_collections():
+        views, groups = views_of(targets)
     order_after_streams(request, groups, stream)
     try:
         return report_from(job(views))
