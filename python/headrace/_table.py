@@ -200,11 +200,11 @@ def _listed(rows: Any) -> list[Any]:
 
 
 def _adapter_of(tensors: list[Any], default: Framework) -> Framework:
+    if not tensors:
+        return default
     frameworks = {_frameworks.owning(each) for each in tensors}
     if len(frameworks) > 1:
         raise ArgumentError("the tensors of the rows must be of one framework")
-    if not frameworks:
-        return default
     framework = frameworks.pop()
     ordinal = framework.source(tensors[0])[0].ordinal
     if type(default) is framework and default.ordinal == ordinal:

@@ -5,6 +5,7 @@
 
 #include "engine/runtime.hpp"
 #include "model/pieces.hpp"
+#include "node/system.hpp"
 #include "storage/local/file_store.hpp"
 #include "storage/local/page_cache.hpp"
 
@@ -18,11 +19,13 @@ constexpr std::uint64_t max_small_bytes = 32 * MiB;
 constexpr std::uint64_t min_own_run = 16 * KiB;
 
 // Reading a row costs a system call, unless the row is copied from a mapping. That is worth the
-// mapping's page faults only for short rows.
-Mapping mapping_for(storage::Store& store, std::uint64_t row_bytes) {
-  constexpr std::uint64_t max_row_bytes = KiB;
+// mapping's page faults for short rows, and for longer ones if the table serves many gathers. The
+// mapping's page tables are never reclaimed, so the file must not be larger than memory.
+Mapping mapping_for(storage::Store& store, std::uint64_t row_bytes, bool is_reused) {
   const storage::StoreTraits& file = store.traits();
-  if (row_bytes > max_row_bytes || file.descriptor < 0) return {};
+  if (row_bytes > (is_reused ? 8 * KiB : KiB) || file.descriptor < 0 ||
+      (is_reused && file.size > node::available_ram()))
+    return {};
   // On tmpfs, reading a hole through a mapping allocates memory.
   const struct stat status = storage::local::status_of_open_file(file);
   if (status.st_blocks * 512 < status.st_size) return {};
@@ -48,7 +51,8 @@ void copy_repeats(device::Device& device, std::vector<device::Piece> repeats, St
 
 }  // namespace
 
-StoredRows::StoredRows(const model::ModelReader& model, std::size_t tensor, storage::Store* store)
+StoredRows::StoredRows(const model::ModelReader& model, std::size_t tensor, storage::Store* store,
+                       bool is_reused)
     : model_(model), tensor_(tensor) {
   if (info().bytes() == 0) return;
   row_bytes_ = info().bytes() / info().shape[0];
@@ -62,7 +66,7 @@ StoredRows::StoredRows(const model::ModelReader& model, std::size_t tensor, stor
              entry.strides.empty() ? entry.extent.size / rows : entry.strides[0],
              make_verified_blocks(shard, place.entry)});
     storage::Store& own = store != nullptr ? *store : *shard.store;
-    if (!shard.frames) tile.mapping = mapping_for(own, row_bytes_);
+    if (!shard.frames) tile.mapping = mapping_for(own, row_bytes_, is_reused);
     tile.column = {&own, &shard, place.entry, tile.verified.get(), tile.mapping.bytes()};
     has_dense_rows_ = has_dense_rows_ && entry.strides.empty() && tile.stride == row_bytes_;
   }

@@ -16,7 +16,9 @@ namespace headrace::table {
 class StoredRows {
  public:
   /// The model must outlive this. So must `store`, which if set replaces the tensor's one file.
-  StoredRows(const model::ModelReader& model, std::size_t tensor, storage::Store* store);
+  /// `is_reused` says that many calls are likely.
+  StoredRows(const model::ModelReader& model, std::size_t tensor, storage::Store* store,
+             bool is_reused);
 
   const TensorInfo& info() const { return model_.tensors()[tensor_]; }
 

@@ -96,7 +96,7 @@ struct Table::State {
         is_writable(writable),
         device(options.device),
         allocator(options.allocator),
-        rows(model, checked(tensor), store.get()),
+        rows(model, checked(tensor), store.get(), owned_model != nullptr),
         row_shape(rows.info().shape.begin() + 1, rows.info().shape.end()),
         dtype(device::is_cast_source(rows.info().dtype)
                   ? model.options().dtype.value_or(rows.info().dtype)
