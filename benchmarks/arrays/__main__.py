@@ -54,7 +54,9 @@ def main() -> None:
         )
         folders = [Path(stack.enter_context(tempfile.TemporaryDirectory(dir=at))) for at in mounts]
         array = cases.Array(folders, size, arguments.device, engines)
-        rows = [row for case in arguments.cases for row in measure(array, case, arguments.repeats)]
+        # One file lies on one volume.
+        chosen = [case for case in arguments.cases if case != "save" or len(folders) == 1]
+        rows = [row for case in chosen for row in measure(array, case, arguments.repeats)]
     if arguments.device != "cpu":
         print(describe_node(), end="\n\n")
     print(table(["case", "way", "GB/s (range)", "of raw"], rows))

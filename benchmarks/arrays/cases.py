@@ -83,8 +83,17 @@ def loads(array: Array) -> Iterator[Trials]:
     array.clear()
 
 
+def _save_step(array: Array, engine: headrace.Engine) -> object:
+    """The time includes the snapshot, which ends before the first write."""
+    return array.run(engine).save(0, array.state).result()
+
+
+def _save_file(array: Array, engine: headrace.Engine) -> object:
+    return headrace.save(array.state, array.folders[0] / "state.safetensors", engine=engine)
+
+
 @contextlib.contextmanager
-def saves(array: Array) -> Iterator[Trials]:
+def _saves(call: Callable[[Array, headrace.Engine], object], array: Array) -> Iterator[Trials]:
     def write(depth: int) -> tuple[int, float]:
         paths = [folder / "raw" for folder in array.folders]
         measured = ceilings.write_files(paths, array.size // len(paths), depth)
@@ -92,7 +101,7 @@ def saves(array: Array) -> Iterator[Trials]:
         return measured
 
     def save(engine: headrace.Engine) -> float:
-        rate = array.rate(lambda: array.run(engine).save(0, array.state).result())
+        rate = array.rate(lambda: call(array, engine))
         array.clear()
         return rate
 
@@ -126,7 +135,8 @@ def _dataset(shuffle: bool | Literal["full"], array: Array) -> Iterator[Trials]:
 
 CASES: dict[str, Callable[[Array], contextlib.AbstractContextManager[Trials]]] = {
     "load": loads,
-    "save": saves,
+    "checkpoint": partial(_saves, _save_step),
+    "save": partial(_saves, _save_file),
     "dataset": partial(_dataset, False),
     "shuffled": partial(_dataset, True),
 }

@@ -22,7 +22,7 @@ def loop_drives(layout: str, count: int, total_bytes: int) -> Iterator[list[Path
         devices = []
         for number in range(count):
             image = scratch / f"{number}.image"
-            _call("fallocate", "--length", total_bytes // count + (256 << 20), image)
+            _call("fallocate", "--length", f"{(total_bytes // count >> 20) + 256}MiB", image)
             devices.append(_call("losetup", "--find", "--show", image))
             stack.callback(_call, "losetup", "--detach", devices[-1])
         if layout == "striped":

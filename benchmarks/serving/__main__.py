@@ -2,20 +2,21 @@
 
 import argparse
 import collections
+import contextlib
 import itertools
 import json
-import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import uuid
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
 from .. import page_cache
 from ..models import Model, decoder, write_model
+from ..processes import fresh_process
 from ..tables import table
 from . import rank
 
@@ -50,8 +51,13 @@ def write(folder: Path, kind: str, layers: int) -> Model:
 
 def trial(folder: str, loader: str, world: int) -> list[rank.Outcome]:
     meeting = f"file://{folder}/.meeting-{uuid.uuid4()}"
-    with ProcessPoolExecutor(world, multiprocessing.get_context("spawn")) as pool:
-        ranks = [pool.submit(rank.load, folder, loader, meeting, n, world) for n in range(world)]
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(fresh_process("vllm.model_executor.model_loader")).submit(
+                rank.load, folder, loader, meeting, number, world
+            )
+            for number in range(world)
+        ]
         return [each.result() for each in ranks]
 
 
@@ -79,6 +85,7 @@ def main() -> None:
             page_cache.drop(model.files)
             for state in ("cold", "restart"):
                 results[world, state, loader].append(found := trial(folder, loader, world))
+                print(world, state, loader, [each[:4] for each in found], file=sys.stderr)
                 wanted = results[world, "cold", "auto"][0]
                 if [each.checksums for each in found] != [each.checksums for each in wanted]:
                     raise ValueError("the loaders gave different parameters")
