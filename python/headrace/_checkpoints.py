@@ -29,7 +29,6 @@ from ._errors import ArgumentError, FormatError, NotFoundError
 from ._frameworks.base import HOST, View
 from ._garbage import without_collections
 from ._load_into import fill, modules_behind
-from ._log import warn
 from ._pending import Save
 from ._progress import Job
 from ._ranks import OneProcess, rank_in_job, ranks_of
@@ -122,8 +121,8 @@ class Checkpoints:
             state: It may nest dicts, lists, tuples, namespaces and dataclasses of tensors, plain
                 values, random generators, and objects that have `state_dict` and `load_state_dict`.
             metric: A number that ranks the step for `keep_best`. The lowest is the best.
-            names: Names, globs or a predicate that choose the tensors to save. Optimizers and
-                other objects that are not modules are always saved whole.
+            names: Names, globs or a predicate that choose the weights to save of the modules
+                that they match. The rest of the state is saved whole, so that training can resume.
             overlap: Copies parameters and optimizer state off the GPU while training goes on. The
                 next optimizer step waits for the copy, and any other change fails the save.
         """
@@ -158,11 +157,6 @@ class Checkpoints:
         pending = Save(native, encoded.sources.held, is_ordered, job)
         if self._ranks.size > 1 and not threading.main_thread().is_alive():
             pending.result()  # the ranks cannot talk once an exit handler has returned
-        if lost := encoded.omitted_but_trained():
-            warn(
-                f"names= leaves out {len(lost)} of the parameters that the optimizer trains, such "
-                f"as {lost[0]!r}, so training cannot resume exactly from this step."
-            )
         return pending
 
     def steps(self) -> list[int]:

@@ -64,16 +64,66 @@ def test_a_step_of_trainable_weights_resumes_the_whole_module(form, run, device)
     assert everything["model"].keys() == trained.keys()
 
 
-@pytest.mark.filterwarnings("error:names=")
-def test_names_that_leave_out_a_trained_parameter_warn(run):
+def stored_names(run, state, names):
+    run.save(1, state, names=names).result()
+    return set(headrace.load(run.path(1), "cpu"))
+
+
+def test_names_never_leave_out_what_an_optimizer_trains(run):
     config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["model.norm"])
     state = with_optimizer(model := peft.get_peft_model(llama(), config))
-    with pytest.warns(UserWarning, match=r"leaves out 1 of .*model\.norm\."):
-        run.save(1, state, names="*lora_*")
-    run.save(2, {"model": model}, names="*lora_*")
-    run.save(3, state, names=[n for n, each in model.named_parameters() if each.requires_grad])
-    tied = with_optimizer(llama()) | {"sparse": torch.eye(2).to_sparse()}
-    run.save(4, tied, names=dict(tied["model"].named_parameters())).result()
+    trained = {f"model.{n}" for n, each in model.named_parameters() if each.requires_grad}
+    assert stored_names(run, state, "*lora_*") == trained
+    assert stored_names(run, {"model": model}, "*lora_*") == {n for n in trained if "lora_" in n}
+
+
+@pytest.mark.parametrize("names", [["1.weight", "1.bias"], "*1.*", lambda name: ".1." in name])
+def test_names_lose_no_training_state(names, run, device):
+    class Scaled(torch.nn.Identity):
+        scale = torch.zeros(1)
+
+        def get_extra_state(self):
+            return {"scale": self.scale}
+
+        def set_extra_state(self, state):
+            self.scale = state["scale"]
+
+    def build():
+        torch.manual_seed(0)
+        nn = torch.nn
+        layers = nn.Linear(2, 2), nn.Linear(2, 2), nn.BatchNorm1d(2, affine=False), Scaled()
+        model = nn.Sequential(*layers).to(device)
+        model[0].requires_grad_(False).register_buffer("packed", torch.ones(2, 2).int())
+        return with_optimizer(model) | {
+            "ema": torch.optim.swa_utils.AveragedModel(model[1]),
+            "head": nn.Linear(2, 2),
+            "seen": torch.tensor(0),
+            "position": headrace.PerRank(torch.tensor(0)),
+            "rng": [torch.get_rng_state()],
+        }
+
+    def tensors(state):
+        found = {"seen": state["seen"], "at": state["position"].value, "rng": state["rng"][0]}
+        for key in ("model", "ema", "head"):
+            found |= state[key].state_dict(prefix=f"{key}.")
+        extra = found.pop("model.3._extra_state")
+        return found | extra
+
+    saved, state = build(), build()
+    saved["model"][3].scale = torch.ones(1)
+    frozen = {"model.0.weight", "model.0.bias", "model.0.packed"}
+    for name, each in tensors(saved).items():
+        each += name not in frozen
+    assert not frozen & stored_names(run, saved, names)
+    run.restore(state)
+    files.assert_same(tensors(state), tensors(saved))
+
+
+def test_names_in_a_state_without_modules(run):
+    flat = {"a.lora": torch.ones(1), "b.weight": torch.ones(1), "c": torch.ones(1)}
+    assert stored_names(run, flat, "*lora") == {"a.lora"}
+    nested = {"weights": flat, "seen": torch.ones(1), "moments": [torch.ones(1)]}
+    assert stored_names(run, nested, "*lora") == {"weights.a.lora", "seen", "moments.0"}
 
 
 def test_names_may_be_those_of_a_wrapped_module(run):

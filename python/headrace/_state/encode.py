@@ -5,12 +5,11 @@ import contextlib
 import enum
 import json
 import math
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from .. import _frameworks, _native
-from .._arguments import Names, text_of
+from .. import _frameworks
+from .._arguments import Names
 from .._errors import ArgumentError
 from .._save import Sources, source_of
 from .export import description_of
@@ -29,44 +28,12 @@ from .kinds import (
     unwrapped,
 )
 from .objects import has_flat_shards
+from .selection import Selection, Unmatched
 from .wrapped import as_real, is_complex128, is_subclass
-
-#: What wrappers put into `named_parameters()`, but not into the paths of a state.
-_WRAPPER_NAMES = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def child_path(where: str, key: object) -> str:
     return f"{where}.{key}" if where else str(key)
-
-
-class _NameFilter:
-    """The argument `names` of a save."""
-
-    def __init__(self, names: Names) -> None:
-        self._test = names if callable(names) else None
-        several = isinstance(names, Iterable) and not isinstance(names, str | bytes)
-        given: Any = () if callable(names) else names if several else [names]
-        self._exact = {_WRAPPER_NAMES.sub("", text_of(name, "a name")) for name in given}
-        self._globs = [name for name in self._exact if set(name) & set("*?[")]
-        self._matched: set[str] = set()
-
-    def accepts(self, path: str, key_in_module: str) -> bool:
-        if self._test:
-            found = {path} if self._test(path) else set()
-        else:
-            both = {path, key_in_module}
-            found = self._exact & {*both, f"module.{key_in_module}"}  # as DDP names it
-            found.update(g for g in self._globs if any(_native.matches_glob(g, n) for n in both))
-        self._matched |= found
-        return bool(found)
-
-    def check_matched(self) -> None:
-        if (unmatched := self._exact - self._matched) or not self._matched:
-            which = repr(min(unmatched)) if unmatched else "names"
-            raise ArgumentError(
-                f"no tensor of the state matches {which}; a tensor is named by its path in the "
-                "state, such as 'model.layers.0.weight'"
-            )
 
 
 class EncodedState:
@@ -85,24 +52,23 @@ class EncodedState:
         self.modules: list[Any] = []
         self.optimizers: list[Any] = []
         self.has_objects = False
-        self._filter = None if names is None else _NameFilter(names)
+        self._selection = None if names is None else Selection(names, state)
         self._torch_tensor = loaded_type("torch", "Tensor")
         self._dtensor = loaded_type("torch.distributed.tensor", "DTensor")
         self._names_at: dict[object, list[str]] = {}  # so that tied tensors are stored once
         self._tensor_nodes: list[dict[str, Any]] = []
         self._of_optimizers: set[str] = set()
         self._common_optimizers: list[Any] = []  # those that are not per rank
-        self._omitted: dict[str, Any] = {}  # the tensors that `names` left out
         # These three describe the place of the value that is being encoded.
         self._is_own = False
         self._is_whole = False  # `names` leaves out nothing here
-        self._module_path = ""
+        self._module_path: str | None = None
         try:
             node = self._node(state, root)
         except RecursionError:
             raise ArgumentError("the state holds itself, or nests too deep") from None
-        if self._filter:
-            self._filter.check_matched()
+        if self._selection:
+            self._add_needed(self._selection)
         if rank:
             self._rename_own(f"@{rank}")
         try:
@@ -132,28 +98,14 @@ class EncodedState:
             or (name in self._of_optimizers and math.prod(view.shape) > 1)
         }
 
-    def omitted_but_trained(self) -> list[str]:
-        """The paths of the parameters that `names` left out, though a saved optimizer has them."""
-        if not (self._omitted and self.optimizers):
-            return []
-        import torch
-
-        from .._frameworks.torch import plain_parts
-
-        lost = {
-            part.data_ptr()
-            for optimizer in self.optimizers
-            for group in optimizer.param_groups
-            for each in group["params"]
-            if each.requires_grad
-            for part in plain_parts(each)
-        } - {0, *(view.address for view in self.sources.views.values())}
-        return [
-            path
-            for path, tensor in self._omitted.items()
-            if getattr(tensor, "layout", None) is torch.strided  # a sparse tensor has no address
-            and any(part.data_ptr() in lost for part in plain_parts(tensor))
-        ]
+    def _add_needed(self, selection: Selection) -> None:
+        self._selection = None
+        for each in selection.needed(self.modules, self.optimizers):
+            self._is_own = each.is_own
+            each.node.clear()
+            each.node.update(node := self._tensor(each.tensor, each.path))
+            if "tensor" in node:
+                self._tensor_nodes.append(each.node)
 
     def _rename_own(self, suffix: str) -> None:
         for node in self._tensor_nodes:
@@ -258,11 +210,12 @@ class EncodedState:
         path = where.replace("_orig_mod.", "")
         if not path.isascii():
             path = path.encode(errors="backslashreplace").decode()
-        if self._filter:
-            key = path.removeprefix(self._module_path + ".")
-            if not (self._filter.accepts(path, key) or self._is_whole):
-                self._omitted[path] = tensor
-                return {"omitted": None}
+        if selection := self._selection:
+            module = self._module_path
+            if not (selection.matches(path, module) or self._is_whole):
+                node = {"omitted": None}
+                selection.unmatched.append(Unmatched(tensor, path, module, self._is_own, node))
+                return node
         return self._tensor(tensor, path)
 
     def _tensor(self, tensor: Any, path: str) -> dict[str, Any]:
@@ -275,7 +228,7 @@ class EncodedState:
             if not (self._is_own or is_subclass(local)):
                 return self._stored(local, path, tensor) | {"sharded": True}
             # Nothing tells where the inner tensors of a subclass lie in the whole.
-            return {"local": self._within(local, path, _is_own=True, _filter=None)}
+            return {"local": self._within(local, path, _is_own=True, _selection=None)}
         return self._subclass(tensor, path) if is_subclass(tensor) else self._stored(tensor, path)
 
     def _subclass(self, tensor: Any, path: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import dataclasses
 import importlib
 import math
 import pathlib
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -46,6 +47,8 @@ _WRAPPERS = (
     ("torch.nn.parallel", "DataParallel", "module"),
     ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
 )
+#: What wrappers put into `named_parameters()`, but not into the paths of a state.
+WRAPPER_NAMES = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _NAMESPACES = (("argparse", "Namespace"), ("types", "SimpleNamespace"))
 _GENERATORS = (
     ("torch", "Generator"),
