@@ -13,12 +13,14 @@ from .._arguments import Names
 from .._errors import ArgumentError
 from .._save import Sources, source_of
 from .export import description_of
+from .identity import Identities
 from .kinds import (
     COLLECTIONS,
     FACTORIES,
     MAPPINGS,
     PerRank,
     Stateful,
+    child_path,
     class_name,
     encode_leaf,
     fields_of,
@@ -30,10 +32,6 @@ from .kinds import (
 from .objects import has_flat_shards
 from .selection import Selection, Unmatched
 from .wrapped import as_real, is_complex128, is_subclass
-
-
-def child_path(where: str, key: object) -> str:
-    return f"{where}.{key}" if where else str(key)
 
 
 class EncodedState:
@@ -53,6 +51,7 @@ class EncodedState:
         self.optimizers: list[Any] = []
         self.has_objects = False
         self._selection = None if names is None else Selection(names, state)
+        self._identities = Identities(state)
         self._torch_tensor = loaded_type("torch", "Tensor")
         self._dtensor = loaded_type("torch.distributed.tensor", "DTensor")
         self._names_at: dict[object, list[str]] = {}  # so that tied tensors are stored once
@@ -176,7 +175,7 @@ class EncodedState:
             if not is_own:
                 self._common_optimizers.append(value)
             self._of_optimizers.update(each["tensor"] for each in self._tensor_nodes[before:])
-        return {"object": node}
+        return {"object": node} | self._identities.describe(value)
 
     def _items(self, values: Any, where: str) -> list[Any]:
         return [self._node(value, child_path(where, at)) for at, value in enumerate(values)]

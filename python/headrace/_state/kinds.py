@@ -9,7 +9,6 @@ import dataclasses
 import importlib
 import math
 import pathlib
-import re
 import sys
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -46,9 +45,10 @@ _WRAPPERS = (
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
     ("torch.nn.parallel", "DataParallel", "module"),
     ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
+    ("accelerate.scheduler", "AcceleratedScheduler", "scheduler"),
 )
 #: What wrappers put into `named_parameters()`, but not into the paths of a state.
-WRAPPER_NAMES = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _NAMESPACES = (("argparse", "Namespace"), ("types", "SimpleNamespace"))
 _GENERATORS = (
     ("torch", "Generator"),
@@ -67,6 +67,10 @@ class PerRank(Generic[_Value]):
     """
 
     value: _Value
+
+
+def child_path(where: str, key: object) -> str:
+    return f"{where}.{key}" if where else str(key)
 
 
 def split(node: Any) -> tuple[str, Any]:
@@ -150,6 +154,10 @@ LEAVES: dict[str, Callable[[Any], Any]] = {
     "torch_dtype": _torch_dtype,
     "torch_device": lambda name: importlib.import_module("torch").device(name),
 }
+
+
+def wrapper_types() -> tuple[Any, ...]:
+    return tuple(loaded_type(module, name) for module, name, _ in _WRAPPERS)
 
 
 def unwrapped(value: Any) -> Any:

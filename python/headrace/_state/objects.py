@@ -9,7 +9,10 @@ from .kinds import loaded_type
 
 _PARAMETER_SHAPED = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 #: Settings that tell PyTorch's optimizers apart, and that every release of PyTorch saves.
-_TELLING_SETTINGS = ("betas", "momentum", "alpha", "rho", "lr_decay", "etas", "max_iter")
+_TELLING_SETTINGS = (
+    *("betas", "momentum", "alpha", "rho", "lr_decay", "etas", "max_iter"),
+    *("beta2_decay", "dampening", "lambd", "momentum_decay"),
+)
 
 
 class Owner(enum.Enum):

@@ -16,13 +16,15 @@ from .. import _frameworks, _native
 from .._errors import ArgumentError, FormatError, MismatchError, OutOfMemoryError
 from .._load_into import fill
 from .._report import Report
-from .encode import child_path, context_of
+from .encode import context_of
+from .identity import Identities
 from .kinds import (
     COLLECTIONS,
     LEAVES,
     MAPPINGS,
     PerRank,
     Stateful,
+    child_path,
     class_name,
     fields_of,
     is_generator,
@@ -95,6 +97,7 @@ class StateRestorer:
 
     def plan(self, state: Any, text: str) -> Finish:
         node = self._decode(json.loads, text)
+        self._identities = Identities(state)
         if state is not None and not stateful(state):
             self._check_kind(state, node["object"] if split(node)[0] == "object" else node, "")
         finish = self._plan(state, node, "", Owner.USER)
@@ -144,6 +147,11 @@ class StateRestorer:
             return self._per_rank(current, node, where, owner)
         if accessor := stateful(current):
             inner = unwrapped(current)
+            if kind == "object" and (cause := self._identities.mismatch(inner, node, self._strict)):
+                if self._strict:
+                    raise self._mismatch(where, cause)
+                self.missing.append(where)
+                return lambda: current
             node = payload if kind == "object" else node
             finish = self._object(inner, stateful(inner) or accessor, node, where)
             return lambda: (finish(), current)[1]
