@@ -8,7 +8,7 @@ import os
 import pathlib
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from . import _native
@@ -131,14 +131,14 @@ class Checkpoints:
 
         request, is_ordered = _native.SaveRequest(), False
 
-        def encode() -> EncodedState:
+        def encode(differing: Collection[str]) -> EncodedState:
             nonlocal request, is_ordered
             asked.number = count_of(step, "the step")
             asked.metric = None if metric is None else _number_of(metric)
             # Describing a state makes thousands of objects. They could set off a full collection,
             # which in a process with PyTorch takes many times as long as the rest of the call.
             with without_collections():
-                encoded = EncodedState(state, names, self._ranks.rank)
+                encoded = EncodedState(state, names, self._ranks.rank, differing=differing)
             request = make_save_request(engine or self._engine, codec=self._codec)
             request.metadata = {"state": encoded.text}
             if self._ranks.size > 1:  # so that all ranks hear of an earlier failure at this call

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 import sys
 import uuid
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias, TypeVar
 
 from . import _native
 from ._errors import ArgumentError
@@ -14,6 +15,8 @@ from ._frameworks.base import View
 from ._state.encode import EncodedState
 
 _Result = TypeVar("_Result")
+#: Encodes the state, given the names of the loose tensors that differ between ranks.
+_Encode: TypeAlias = Callable[[Collection[str]], EncodedState]
 
 
 class OneProcess:
@@ -29,10 +32,10 @@ class OneProcess:
         return _native.RankGroup()
 
     def plan_save(
-        self, encode: Callable[[], EncodedState], step: _native.StepRequest, call: object
+        self, encode: _Encode, step: _native.StepRequest, call: object
     ) -> tuple[EncodedState, dict[str, View]]:
         """Completes `step`, and returns the state with the tensors that this rank writes."""
-        state = encode()
+        state = encode(())
         for name, whole in state.dtensors.items():
             is_partial = any(placement.is_partial() for placement in whole.placements)
             if is_partial or whole._local_tensor.shape != whole.shape:
@@ -54,6 +57,7 @@ class Group(OneProcess):
         self._group = group
         self.rank, self.size = group.rank(), group.size()
         self._planner = SavePlanner(self.rank)
+        self._differing: set[str] = set()  # the loose tensors that have differed at any save
 
     def together(self, work: Callable[[], _Result], call: object = None) -> _Result:
         return self._gather(lambda: (work(), None), call)[0]
@@ -62,14 +66,23 @@ class Group(OneProcess):
         return self._channels().native_calls  # type: ignore[no-any-return]
 
     def plan_save(
-        self, encode: Callable[[], EncodedState], step: _native.StepRequest, call: object
+        self, encode: _Encode, step: _native.StepRequest, call: object
     ) -> tuple[EncodedState, dict[str, View]]:
-        state, summaries = self._gather(
-            lambda: (state := encode(), self._planner.summarize(state)), call
-        )
-        views, placing = self._planner.share(
-            state, summaries, lambda own: self._gather(lambda: (None, own), None)[1]
-        )
+        from ._group.differences import differing_in, fingerprints_of
+
+        def describe() -> tuple[tuple[EncodedState, dict[str, object]], Any]:
+            state = encode(self._differing)
+            prints = fingerprints_of(state.loose, self._differing, self.rank)
+            digest = hashlib.sha256(repr(prints).encode()).digest()
+            return (state, prints), (digest, self._planner.summarize(state))
+
+        (state, prints), everyone = self._gather(describe, call)
+        while len({digest for digest, _ in everyone}) > 1 and (
+            found := differing_in(self._exchange(prints))
+        ):
+            self._differing |= found
+            (state, prints), everyone = self._gather(describe, call)
+        views, placing = self._planner.share(state, [each for _, each in everyone], self._exchange)
         step.ranks = self._channels().native_saves
         step.file_metadata = placing | ({"state": state.text} if self.rank else {})
         return state, views
@@ -78,6 +91,9 @@ class Group(OneProcess):
         from ._group.channels import channels_of
 
         return channels_of(self._group)
+
+    def _exchange(self, own: Any) -> list[Any]:
+        return self._gather(lambda: (None, own), None)[1]
 
     def _gather(
         self, work: Callable[[], tuple[_Result, Any]], call: object

@@ -5,6 +5,7 @@ import signal
 import time
 
 import files
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -145,6 +146,58 @@ def each_rank_gets_its_own_values(folder, **options):
     assert torch.equal(state["same"].cpu(), same.cpu())
 
 
+class Loader:
+    def __init__(self, seed):
+        self.generator = torch.Generator().manual_seed(seed)
+        self.order = torch.randperm(10_000, generator=self.generator)
+
+    def state_dict(self):
+        return {"generator": self.generator.get_state(), "order": self.order}
+
+    def load_state_dict(self, state):
+        self.generator.set_state(state["generator"])
+        self.order = state["order"]
+
+
+def loose_tensors_that_differ_are_kept_for_each_rank(folder):
+    def build(seed, late):
+        return {
+            "rng": torch.Generator().manual_seed(seed).get_state(),
+            "seen": torch.tensor(seed, device=own_device()),
+            "column": torch.tensor([[0, 0], [0, seed]])[:, 1],
+            "array": numpy.full(seed % 10, 1.0),
+            "late": torch.tensor(late),
+            "same": torch.ones(3),
+            "loader": Loader(seed),
+        }
+
+    def tensors(state):
+        found = state | state["loader"].state_dict()
+        return {key: torch.as_tensor(each) for key, each in found.items() if key != "loader"}
+
+    rank, run = dist.get_rank(), in_group(folder)
+    for step, late in enumerate([7, rank, 7]):
+        if step == 2 and rank == 1:
+            run = in_group(folder)  # it knows nothing of the earlier saves
+        run.save(step, saved := build(rank, late)).result()
+        run.restore(state := build(10 + rank, -1))
+        files.assert_same(tensors(state), tensors(saved))
+        stored = headrace.load(run.path(step), "cpu")
+        assert ("same@1" in stored, "late@1" in stored) == (False, step > 0)
+    headrace.Checkpoints(folder).restore(state := {})
+    assert state["seen"] == 0
+
+
+def names_choose_alike_among_empty_shards(folder):
+    state = trainer("fsdp", own_device())
+    state["model"][0].requires_grad_(False)
+    take_step(state)
+    (run := in_group(folder)).save(1, state, names="1.bias").result()
+    run.restore(fresh := trainer("fsdp", own_device()))
+    files.assert_same(whole_tensors(fresh), whole_tensors(state))
+    assert "model.0.weight" not in headrace.load(run.path(1), "cpu")
+
+
 def damage_that_one_rank_reads_turns_all_back(folder):
     mesh, run = mesh_of(), in_group(folder / "damaged")
     state = {"w": shards_of(torch.zeros(8, 100), mesh, [Shard(0)])}
@@ -236,6 +289,8 @@ def many_cases(folder):
     each_rank_gets_its_own_values(folder / "plain")
     assert in_group(folder / "lost", mirror=folder / "2").restore(state := {}).step == 3
     assert state["plain"] == f"rank {dist.get_rank()}"
+    loose_tensors_that_differ_are_kept_for_each_rank(folder / "loose")
+    names_choose_alike_among_empty_shards(folder / "names")
     damage_that_one_rank_reads_turns_all_back(folder)
     a_failure_on_one_rank_is_raised_on_all(folder)
     ranks_without_a_group_are_told_of_it(folder)

@@ -105,7 +105,12 @@ class Wrapper(optim.Optimizer):
 @pytest.mark.parametrize(
     ("saved", "other"),
     [(optim.AdamW, each) for each in (optim.Adafactor, optim.Adamax, optim.RAdam, Lion)]
-    + [(optim.RMSprop, optim.SGD), (optim.RAdam, Logged), (optim.RAdam, Wrapper)],
+    + [
+        (optim.RMSprop, optim.SGD),
+        (optim.Adafactor, Lion),
+        (optim.RAdam, Logged),
+        (optim.RAdam, Wrapper),
+    ],
 )
 def test_another_kind_of_optimizer_is_refused(saved, other, run, model):
     run.save(1, {"model": model, "optimizer": stepped(model, saved(model.parameters()))})

@@ -5,12 +5,13 @@ import contextlib
 import enum
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from .. import _frameworks
 from .._arguments import Names
 from .._errors import ArgumentError
+from .._frameworks.base import View
 from .._save import Sources, source_of
 from .export import description_of
 from .identity import Identities
@@ -38,10 +39,16 @@ class EncodedState:
     """A state's JSON, the tensors that the JSON names, and what a save must know of those.
 
     `root` is the path of the state itself. `rank` goes into the names of the tensors in `own`.
+    The tensors named in `differing` are added to `own` if they are in `loose`.
     """
 
     def __init__(
-        self, state: Any, names: Names | None = None, rank: int = 0, root: str = ""
+        self,
+        state: Any,
+        names: Names | None = None,
+        rank: int = 0,
+        root: str = "",
+        differing: Collection[str] = (),
     ) -> None:
         self.sources = Sources()
         self.own: set[str] = set()  #: The tensors that differ between ranks.
@@ -57,6 +64,7 @@ class EncodedState:
         self._names_at: dict[object, list[str]] = {}  # so that tied tensors are stored once
         self._tensor_nodes: list[dict[str, Any]] = []
         self._of_optimizers: set[str] = set()
+        self._of_modules: set[str] = set()
         self._common_optimizers: list[Any] = []  # those that are not per rank
         # These three describe the place of the value that is being encoded.
         self._is_own = False
@@ -68,6 +76,10 @@ class EncodedState:
             raise ArgumentError("the state holds itself, or nests too deep") from None
         if self._selection:
             self._add_needed(self._selection)
+        held = self._of_modules.union(self._of_optimizers, self.own, self.dtensors)
+        #: The plain tensors outside modules, optimizers and `PerRank`.
+        self.loose: dict[str, View] = {n: v for n, v in self.sources.views.items() if n not in held}
+        self.own |= self.loose.keys() & differing
         if rank:
             self._rename_own(f"@{rank}")
         try:
@@ -100,7 +112,7 @@ class EncodedState:
     def _add_needed(self, selection: Selection) -> None:
         self._selection = None
         for each in selection.needed(self.modules, self.optimizers):
-            self._is_own = each.is_own
+            self._is_own, self._module_path = each.is_own, each.module
             each.node.clear()
             each.node.update(node := self._tensor(each.tensor, each.path))
             if "tensor" in node:
@@ -184,6 +196,7 @@ class EncodedState:
         kind = next(
             (name for name, type_ in MAPPINGS.items() if isinstance(mapping, type_)), "dict"
         )
+        before = len(self._tensor_nodes)
         pairs = [
             [
                 key if type(key) is str else self._key(key, where),
@@ -198,6 +211,7 @@ class EncodedState:
         # In a PyTorch module's state, `_metadata` records the version of each layer.
         if kind == "ordered_dict" and (versions := vars(mapping).get("_metadata")) is not None:
             node["metadata"] = self._node(versions, where)
+            self._of_modules.update(each["tensor"] for each in self._tensor_nodes[before:])
         return node
 
     def _key(self, key: Any, where: str) -> Any:
@@ -263,6 +277,8 @@ class EncodedState:
                 self.dtensors[name], self.specs[name] = whole, whole._spec
         if self._is_own:
             self.own.add(name)
+        elif self._module_path is not None:
+            self._of_modules.add(name)
         node = {"tensor": name, "framework": framework.__name__.lower(), "gpu": view.ordinal}
         if not framework.allocates and tensor.weak_type:
             node["weak"] = True

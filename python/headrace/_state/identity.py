@@ -16,8 +16,8 @@ from .kinds import (
     unwrapped,
     wrapper_types,
 )
+from .objects import is_stock
 
-_STOCK = "torch.optim."
 _BASES = ("Optimizer", "LRScheduler", "_LRScheduler")
 _MAX_DEPTH = 8  # of wrappers, and of the containers in which parameters are looked for
 
@@ -107,7 +107,7 @@ def _classes_of(value: Any, depth: int = _MAX_DEPTH) -> list[str]:
             if isinstance(each, optimizer):
                 return _classes_of(each, depth - 1)
     bases = [each for each in type(value).__mro__ if each.__name__ not in _BASES]
-    kind = next((each for each in bases if each.__module__.startswith(_STOCK)), type(value))
+    kind = next((each for each in bases if is_stock(each.__module__)), type(value))
     chained = [name for each in vars(value).get("_schedulers", ()) for name in _classes_of(each)]
     return [f"{kind.__module__}:{kind.__qualname__}", *chained]
 
@@ -118,5 +118,5 @@ def _are_alike(first: str, second: str) -> bool:
     Nothing is known about two classes of other libraries.
     """
     names = [each.rpartition(":")[2].lower().replace("adamw", "adam") for each in (first, second)]
-    stock = [n for n, each in zip(names, (first, second), strict=True) if each.startswith(_STOCK)]
+    stock = [n for n, each in zip(names, (first, second), strict=True) if is_stock(each)]
     return all(name in other for name in stock for other in names)

@@ -45,12 +45,12 @@ def owners_in(current: Any) -> Callable[[Any], Owner]:
         )
     if isinstance(current, loaded_type("torch", "Generator")):
         return lambda _: Owner.MODULE
-    is_stock = (
+    is_plain = (
         isinstance(current, loaded_type("torch.optim", "Optimizer"))
         and _has_stock_loader(current)
         and not getattr(current, "_optimizer_load_state_dict_pre_hooks", None)
     )
-    return lambda _: Owner.OPTIMIZER if is_stock else Owner.OBJECT
+    return lambda _: Owner.OPTIMIZER if is_plain else Owner.OBJECT
 
 
 def has_flat_shards(value: Any) -> bool:
@@ -60,8 +60,13 @@ def has_flat_shards(value: Any) -> bool:
     )
 
 
+def is_stock(name: str) -> bool:
+    """Whether a module, or a class named as `MODULE:NAME`, is part of torch.optim."""
+    return name.partition(":")[0].split(".")[:2] == ["torch", "optim"]
+
+
 def _has_stock_loader(optimizer: Any) -> bool:
-    return bool(optimizer.load_state_dict.__module__.startswith("torch.optim."))
+    return is_stock(optimizer.load_state_dict.__module__)
 
 
 def optimizer_casts(optimizer: Any, saved: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
@@ -99,7 +104,7 @@ def group_mismatch(optimizer: Any, saved_groups: Any) -> str | None:
     )
     if names != saved_names and sorted(names) == sorted(saved_names):
         return "its parameters were saved in another order"
-    if type(optimizer).__module__.startswith("torch.optim."):
+    if is_stock(type(optimizer).__module__):
         for name in _TELLING_SETTINGS:
             if name in optimizer.defaults and any(name not in each for each in saved_groups):
                 return f"the step has another kind of optimizer, without the setting {name!r}"
@@ -112,7 +117,7 @@ def optimizer_mismatch(optimizer: Any, saved: Mapping[str, Any]) -> str | None:
     numbers = [group.get("params", ()) for group in saved.get("param_groups", ())]
     if cause := group_mismatch(optimizer, saved.get("param_groups", ())):
         return cause
-    if not type(optimizer).__module__.startswith("torch.optim."):
+    if not is_stock(type(optimizer).__module__):
         return None
     for group, group_numbers in zip(groups, numbers, strict=True):
         for parameter, number in zip(group, group_numbers, strict=True):
