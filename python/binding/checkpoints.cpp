@@ -141,12 +141,14 @@ void bind_run(nb::module_& module) {
 }
 
 // Writes some of a source's tensors to one file, under new names, and small files beside it.
-Report export_tensors(const nb::bytes& source, const nb::bytes& file, const Texts& new_names,
+Report export_tensors(const nb::bytes& source, const nb::bytes& file,
+                      const std::vector<std::pair<std::string, std::string>>& new_names,
                       const Texts& texts, const LoadOptions& request) {
   const std::filesystem::path from = path_from(source);
   const storage::Location to = storage::Location::parse(path_from(file)).absolute();
-  const tools::ConvertOptions options{
-      .load = request, .new_names = new_names, .metadata = Metadata{{"format", "pt"}}};
+  const tools::ConvertOptions options{.load = request,
+                                      .new_names = {new_names.begin(), new_names.end()},
+                                      .metadata = Metadata{{"format", "pt"}}};
   const ReleasedGil released;
   Report report = tools::convert(from, to, options).report;
   checkpoint::save_texts(texts, to.parent(), {.engine = request.engine});

@@ -288,7 +288,7 @@ def prepare_snapshot(gpu: int, size: int, request: SaveRequest, /) -> None: ...
 def export_tensors(
     source: bytes,
     file: bytes,
-    new_names: Mapping[str, str],
+    new_names: list[tuple[str, str]],
     texts: Mapping[str, str],
     request: Request,
     /,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <set>
 
 #include "checkpoint/save_job.hpp"
 #include "format/format.hpp"
@@ -32,6 +33,7 @@ class BatchReader {
   // `stored` numbers the tensor in the model, and `written` in the new file.
   void add(std::size_t stored, std::size_t written, const TensorInfo& result) {
     if (result.bytes() == 0) return;
+    if (!added_.insert(stored).second) flush();  // a read may have each tensor only once
     next_ = {.tensor = written};
     add_slices(stored, result, {}, 8 * result.bytes());
   }
@@ -83,6 +85,7 @@ class BatchReader {
   std::vector<FedBytes> batch_;  // one for each item of the selection
   std::uint64_t bytes_ = 0;
   FedBytes next_;
+  std::set<std::size_t> added_;
 };
 
 // The new files' tensors and metadata.
@@ -91,6 +94,18 @@ struct ConvertPlan {
   std::map<std::string, std::size_t> stored;  ///< By its new name, a tensor's number in the model.
   Metadata metadata;
 };
+
+// Each new name, after the index of its tensor in the selection.
+std::vector<std::pair<std::size_t, std::string>> names_to_write(const model::Selection& selection,
+                                                                const ConvertOptions& options) {
+  std::vector<std::pair<std::size_t, std::string>> names;
+  for (std::size_t i = 0; i < selection.size(); ++i) {
+    const auto [first, last] = options.new_names.equal_range(selection.results[i].name);
+    if (first == last) names.emplace_back(i, selection.results[i].name);
+    for (auto each = first; each != last; ++each) names.emplace_back(i, each->second);
+  }
+  return names;
+}
 
 ConvertPlan plan_conversion(const model::ModelReader& model, const ConvertOptions& options) {
   const LoadOptions& load = options.load;
@@ -110,10 +125,10 @@ ConvertPlan plan_conversion(const model::ModelReader& model, const ConvertOption
   if (!prefix.empty() && std::ranges::any_of(selection.results, has_dot)) prefix += '.';
 
   bool has_prefix = false;
-  for (std::size_t i = 0; i < selection.size(); ++i) {
+  for (const auto& [i, name] : names_to_write(selection, options)) {
     TensorInfo info = selection.results[i];
     const auto type = source_metadata.find(type_key + info.name);
-    if (options.new_names.contains(info.name)) info.name = options.new_names.at(info.name);
+    info.name = name;
     if (info.name.starts_with(prefix)) {
       info.name.erase(0, prefix.size());
       has_prefix = true;

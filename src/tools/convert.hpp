@@ -16,8 +16,8 @@ struct ConvertOptions {
   std::string prefix;
   /// As in SaveOptions.
   std::optional<std::uint64_t> max_shard_size;
-  /// New names for tensors, by their stored names.
-  std::map<std::string, std::string> new_names;
+  /// New names for tensors, by their stored names. A tensor is written once for each new name.
+  std::multimap<std::string, std::string> new_names;
   /// If set, it is written in place of the source's metadata.
   std::optional<Metadata> metadata;
 };

@@ -11,16 +11,15 @@ from .._arguments import make_request
 from .._engine import Engine
 from .._errors import ArgumentError
 from .._report import Report, report_from
+from .adapters import adapter_description, adapter_entries
 from .kinds import MAPPINGS, loaded_type, split
 
 
 def description_of(module: Any) -> dict[str, Any]:
-    """What a module's node keeps for an export: the texts of "files", and the "adapter"'s name."""
+    """What a module's node keeps for an export: the texts of "files", and what adapters.py adds."""
+    if isinstance(module, loaded_type("peft.peft_model", "PeftModel")):
+        return adapter_description(module)
     with contextlib.suppress(TypeError, ValueError):  # a config that is not JSON fails no save
-        if isinstance(module, loaded_type("peft.peft_model", "PeftModel")):
-            config = module.active_peft_config.to_dict()
-            files = {"adapter_config.json": json.dumps(config, default=sorted, indent=2)}
-            return {"files": files, "adapter": module.active_adapter}
         if isinstance(module, loaded_type("transformers.modeling_utils", "PreTrainedModel")):
             config = json.loads(module.config.to_json_string(use_diff=False))
             config["architectures"] = [type(module).__name__.removeprefix("FSDP")]
@@ -42,18 +41,25 @@ def export(step: bytes, folder: bytes, key: str, engine: Engine | None) -> Repor
             f"the step has no module or tensors at {key!r}; its keys are {[*_entries(root)]}"
         )
     file = b"model.safetensors"
-    if adapter := node.get("adapter"):
-        file, own = b"adapter_model.safetensors", rf"(\.modules_to_save)?\.{re.escape(adapter)}\b"
-        entries = {re.sub(own, "", n): each for n, each in entries.items() if re.search(own, n)}
-    new_names: dict[str, str] = {}  # a tied tensor keeps its first name, as transformers expects
+    if "adapter" in node:
+        file, entries = b"adapter_model.safetensors", adapter_entries(node, entries, key)
+    elif "files" in node and any(".base_layer." in name for name in entries):
+        raise ArgumentError(
+            f"{key!r} cannot be exported: it has an adapter's layers, but is not a PeftModel; "
+            "restore the step, and call save_pretrained"
+        )
+    names_of: dict[str, list[str]] = {}
     for name, each in entries.items():
         kind, stored = split(each)
         if kind == "tensor":
-            new_names.setdefault(stored, name.replace("_orig_mod.", ""))
+            names_of.setdefault(stored, []).append(name.replace("_orig_mod.", ""))
         elif not name.endswith("_extra_state"):
             cause = "names= left it out" if kind == "omitted" else "it is not a plain tensor"
             raise ArgumentError(f"{name!r} of {key!r} cannot be exported: {cause}")
-    request.names = list(new_names)
+    request.names = list(names_of)
+    # transformers expects only the first name of a tied tensor, and PEFT all of them.
+    count = None if "adapter" in node else 1
+    new_names = [(stored, name) for stored, names in names_of.items() for name in names[:count]]
     files = {
         name: text
         for name, text in node.get("files", {}).items()
