@@ -24,8 +24,9 @@ model = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Dropout(0.1), torch
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 # With a generator of its own, starting a pass leaves the state of dropout's generator as it is.
+order = torch.Generator()
 loader = torch.utils.data.DataLoader(
-    torch.utils.data.TensorDataset(torch.randn(3200, 8)), 32, generator=torch.Generator()
+    torch.utils.data.TensorDataset(torch.randn(3200, 8)), 32, shuffle=True, generator=order
 )
 model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
 
@@ -41,7 +42,11 @@ if restored := run.restore(state):
     accelerator.print(f"resuming after step {step}")
 
 while step < EPOCHS * len(loader):
-    for (inputs,) in accelerator.skip_first_batches(loader, step % len(loader)):
+    epoch, done = divmod(step, len(loader))
+    # An epoch's order must follow from its number, so that a resumed run skips the same batches.
+    order.manual_seed(epoch)
+    loader.set_epoch(epoch)
+    for (inputs,) in accelerator.skip_first_batches(loader, done):
         optimizer.zero_grad()
         accelerator.backward((model(inputs).squeeze() - inputs.sum(1)).square().mean())
         optimizer.step()

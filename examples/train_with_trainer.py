@@ -18,16 +18,28 @@ STEPS = 100
 
 
 class CheckpointingTrainer(transformers.Trainer):  # type: ignore[misc]
-    """Saves to `run` at the Trainer's `save_steps`. Pass it `optimizers`, which it restores."""
+    """Saves to `run` at the Trainer's `save_steps`."""
 
     def __init__(self, run: headrace.Checkpoints, **options: Any) -> None:
         super().__init__(**options)
+        unsupported = {
+            "load_best_model_at_end": self.args.load_best_model_at_end,
+            "restore_callback_states_from_checkpoint": (
+                self.args.restore_callback_states_from_checkpoint
+            ),
+            "model_init": self.model_init,
+            "fsdp": self.is_fsdp_enabled,
+            "deepspeed": self.is_deepspeed_enabled,
+        }
+        if given := [name for name, value in unsupported.items() if value]:
+            raise ValueError(f"CheckpointingTrainer does not support {', '.join(given)}")
         self._run = run
         self._generators = [random, numpy.random, torch.default_generator]
         self._generators += torch.cuda.default_generators
 
     def resume(self) -> None:
         """Trains from the last step, or from the start if the run has none."""
+        self.create_optimizer()  # so that the step is verified with the optimizer's tensors
         if not (restored := self._run.restore(self._whole_state())):
             self.train()
             return
@@ -41,7 +53,7 @@ class CheckpointingTrainer(transformers.Trainer):  # type: ignore[misc]
             self.train(resume_from_checkpoint=folder)
 
     def _whole_state(self) -> dict[str, Any]:
-        return {
+        state = {
             "model": self.model,
             "optimizer": self.optimizer,
             "scheduler": self.lr_scheduler,
@@ -49,12 +61,19 @@ class CheckpointingTrainer(transformers.Trainer):  # type: ignore[misc]
             "trainer": self.state,
             "rng": self._generators,
         }
+        return {key: value for key, value in state.items() if value is not None}
 
     def _save_checkpoint(self, *_: Any, **__: Any) -> None:
         self._run.save(self.state.global_step, self._whole_state(), overlap=True)
 
     def _load_from_checkpoint(self, *_: Any, **__: Any) -> None:
         """`resume` has filled the model already."""
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The Trainer has made its scheduler by now, which has reset the optimizer's rates."""
+        if checkpoint and self._created_lr_scheduler:
+            state = {"optimizer": self.optimizer, "scheduler": self.lr_scheduler}
+            self._run.restore(state, self._restored_step)
 
     def _load_rng_state(self, *_: Any) -> None:
         """The Trainer calls this once it has skipped the batches that were done."""

@@ -12,6 +12,7 @@ import files
 import lightning
 import pytest
 import torch
+import transformers
 from native import ROOT
 from training_ranks import PROCESSES
 
@@ -101,8 +102,48 @@ def test_the_standalone_package_takes_the_plugin():
     assert trainer.strategy.checkpoint_io is plugin
 
 
-def test_the_accelerate_example_resumes_bit_for_bit_after_a_kill(kill_and_resume):
-    kill_and_resume("train_with_accelerate.py")
+def test_the_accelerate_example_resumes_bit_for_bit_in_any_epoch(kill_and_resume, tmp_path, device):
+    last_line = kill_and_resume("train_with_accelerate.py")
+    example, folder = ROOT / "examples/train_with_accelerate.py", tmp_path / "killed"
+    again = subprocess.check_output(
+        [sys.executable, example, folder, "--device", device], text=True
+    )
+    assert again.splitlines() == ["resuming after step 390", last_line]
+
+
+def example_trainer(folder, device, **settings):
+    """The example's subclass, which is left to make its own optimizer and scheduler."""
+    source = (ROOT / "examples/train_with_trainer.py").read_text()
+    exec(source.partition("parser = ")[0], example := {})
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=14, save_steps=5, warmup_steps=2, use_cpu=device == "cpu", **settings
+    )
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=64, n_embd=16, n_layer=1, n_head=2)
+    data = [{"input_ids": each, "labels": each} for each in torch.randint(64, (32, 8))]
+    return example["CheckpointingTrainer"](
+        headrace.Checkpoints(folder),
+        model=transformers.GPT2LMHeadModel(config),
+        args=arguments,
+        train_dataset=data,
+        eval_dataset=data,
+    )
+
+
+def test_the_trainer_example_resumes_an_optimizer_that_the_trainer_made(tmp_path, device):
+    (unbroken := example_trainer(tmp_path, device)).resume()
+    for step in (10, 14):
+        headrace.Checkpoints(tmp_path).remove(step)
+    (resumed := example_trainer(tmp_path, device)).resume()
+    assert resumed._restored_step == 5
+    files.assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+def test_the_trainer_example_refuses_what_it_would_ignore(tmp_path, device):
+    with pytest.raises(ValueError, match="does not support load_best_model_at_end"):
+        example_trainer(
+            tmp_path, device, load_best_model_at_end=True, eval_strategy="steps", eval_steps=5
+        )
 
 
 def test_the_trainer_example_resumes_and_takes_no_step_past_its_end(
