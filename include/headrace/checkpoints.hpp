@@ -26,11 +26,11 @@ struct CheckpointOptions {
   std::vector<std::filesystem::path> drives;
   /// Steps whose number is a multiple of this stay too.
   std::optional<std::uint64_t> keep_every;
-  /// This many steps with the lowest metrics stay too.
+  /// This many steps with the lowest metrics stay too. While no step has a metric, all stay.
   std::optional<std::uint64_t> keep_best;
   /// A second folder, which gets a copy of each committed step and has the same retention. A save's
   /// `result` waits for the copy, and reports its failure as the fallback "mirror_failed". The next
-  /// save does not wait for it.
+  /// save does not wait for it. If the last copy has failed at exit, an exit status of 0 becomes 1.
   std::optional<std::filesystem::path> mirror;
 };
 
@@ -51,11 +51,13 @@ class Checkpoints {
 
   /// Saves a step as save_async would, once this run's previous save has ended. It replaces a step
   /// of that number, and removes what crashed saves left. `max_shard_size` does not apply.
-  /// `metric` ranks the step for `keep_best`.
+  /// `metric` ranks the step for `keep_best`. Without one, the step keeps the metric of the step
+  /// that it replaces, unless that is stale.
   Save save(std::uint64_t step, const std::map<std::string, Tensor>& tensors,
             const SaveOptions& options = {}, std::optional<double> metric = std::nullopt) const;
 
-  /// The numbers of the committed steps, in the folder or the mirror, ascending.
+  /// The numbers of the committed steps, in the folder or the mirror, ascending. Throws if the
+  /// mirror cannot be listed.
   std::vector<std::uint64_t> steps(const std::optional<Engine>& engine = std::nullopt) const;
 
   /// Fills the targets from that step, or else from the last committed step that is not damaged.
@@ -63,7 +65,7 @@ class Checkpoints {
   /// The whole step is verified before any target is written. It may hold more than the targets.
   ///
   /// The result is unset only if no step was named and nothing in the folder looks like a
-  /// checkpoint.
+  /// checkpoint. If no step was named, a mirror that cannot be listed is an error.
   std::optional<Restored> restore(const std::map<std::string, Tensor>& targets,
                                   std::optional<std::uint64_t> step = std::nullopt,
                                   const LoadOptions& options = {}) const;

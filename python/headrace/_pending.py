@@ -14,6 +14,8 @@ from ._progress import Job
 from ._report import Report, report_from, warn_about
 
 _WATCHER = "headrace-save"
+#: The forked workers in which a thread is waiting to check the mirrors at exit.
+_mirror_watchers: dict[int, threading.Thread] = {}
 
 
 class Save:
@@ -56,9 +58,12 @@ class Save:
     def _finish_unasked(self) -> None:
         """Warns of a mirror that falls behind, since most programs never ask for a result."""
         for reason in self._finish().fallbacks:
-            if reason["code"] == "mirror_failed" and not self._is_asked:
+            if reason["code"] != "mirror_failed":
+                continue
+            if not self._is_asked:
                 with contextlib.suppress(Warning):  # where warnings are errors, `result` raises it
                     warnings.warn(reason["message"], stacklevel=1)
+            _watch_mirrors()
 
     def _finish(self) -> Report:
         """Waits for the report. The first thread that gets it logs it, before any returns."""
@@ -101,6 +106,14 @@ def _watch(native: _native.Save, held: list[object], finish: Callable[[], object
         time.sleep(0.05)
     with contextlib.suppress(Error):  # a failure that the program has seen
         finish()
+
+
+def _watch_mirrors() -> None:
+    """Fails a forked worker whose mirror is still behind at its end. One thread waits for that."""
+    thread = threading.current_thread()
+    if _is_forked_worker() and _mirror_watchers.setdefault(os.getpid(), thread) is thread:
+        threading.main_thread().join()
+        _end_forked_worker()
 
 
 def _is_forked_worker() -> bool:

@@ -69,9 +69,8 @@ std::vector<std::uint64_t> Checkpoints::steps(const std::optional<Engine>& engin
     std::ranges::set_union(own, checkpoint::committed_steps(*run.mirror, storage),
                            std::back_inserter(both));
     return both;
-  } catch (const Error&) {
-    if (own.empty()) throw;  // as in a restore, a run that has steps does without its mirror
-    return own;
+  } catch (const Error& error) {
+    throw checkpoint::unlisted_mirror(error);
   }
 }
 

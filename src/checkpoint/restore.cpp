@@ -99,6 +99,8 @@ std::vector<StepFolder> candidates_in(const Run& run, std::optional<std::uint64_
       order_steps(steps);
     }
   } catch (const Error& error) {
+    // To go on from an older step would be a rollback, after which retention drops the newer ones.
+    if (!number) throw unlisted_mirror(error);
     if (std::ranges::count(steps, StepState::committed, &StepFolder::state) == 0) throw;
     skipped.push_back({"mirror_failed",
                        fmt::format("The mirror was not searched for steps: {}.", error.what()),
@@ -127,6 +129,17 @@ Error missing_manifest(const StepFolder& step) {
 
 Reason passed_over(const StepFolder& step, const Error& cause) {
   return {"damaged_step", fmt::format("Step {} was passed over: {}.", step.number, cause.what()),
+          ""};
+}
+
+// Reports a damaged step that was tried before `restored`, which may be another copy of it.
+Reason damage_before(const StepFolder& restored, const StepFolder& damaged, const Error& cause) {
+  const bool is_copy = damaged.number == restored.number &&
+                       (!damaged.commit_order || damaged.commit_order == restored.commit_order);
+  if (!is_copy) return passed_over(damaged, cause);
+  return {"damaged_step",
+          fmt::format("Step {} was restored from {}, because its other copy is damaged: {}.",
+                      restored.number, restored.folder.redacted(), cause.what()),
           ""};
 }
 
@@ -231,7 +244,7 @@ std::optional<VerifiedStep> find_step(const Run& run, std::optional<std::uint64_
   storage::Backend& storage = Runtime::of(engine).storage();
   std::vector<Reason> skipped;
   const auto candidates = agree_on_candidates(run, number, skipped, ranks, storage);
-  std::optional<Error> latest_damage;
+  std::vector<std::pair<const StepFolder*, Error>> damaged;
   for (const StepFolder& candidate : candidates) {
     if (candidate.is_stale) continue;
     VerifiedStep found;
@@ -243,17 +256,18 @@ std::optional<VerifiedStep> find_step(const Run& run, std::optional<std::uint64_
           has_changed(candidate, storage))
         return find_step(run, number, targets, options, ranks);
       if (ranks.rank == 0) record_damage(candidate, true, storage);
-      if (!latest_damage) latest_damage = error;
-      skipped.push_back(passed_over(candidate, error));
+      damaged.emplace_back(&candidate, error);
       continue;
     }
     // The manifest could not be read a moment ago, so the step's place in the order is unknown.
     if (!candidate.commit_order && !number) return find_step(run, number, targets, options, ranks);
+    for (const auto& [step, cause] : damaged)
+      skipped.push_back(damage_before(candidate, *step, cause));
     if (!number) report_higher_steps(skipped, run.folder, candidates, candidate.number, storage);
     found.restored.report.fallbacks = std::move(skipped);
     return found;
   }
-  if (latest_damage) fail_all_damaged(*latest_damage, candidates);
+  if (!damaged.empty()) fail_all_damaged(damaged.front().second, candidates);
   refuse_foreign_checkpoints(run.folder, storage);
   if (run.mirror) refuse_foreign_checkpoints(*run.mirror, storage);
   return std::nullopt;

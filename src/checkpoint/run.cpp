@@ -5,6 +5,7 @@
 #include <chrono>
 #include <mutex>
 
+#include "checkpoint/save_queue.hpp"
 #include "checkpoint/step_sweep.hpp"
 #include "engine/store_copier.hpp"
 #include "format/names.hpp"
@@ -63,7 +64,7 @@ void copy_step(const StepFolder& step, const Run& mirror, const WriteContext& co
       std::ranges::find_if(step.generations, [](const auto& each) { return each.second.is_live; });
   if (live == step.generations.end()) return;
   // A later save may remove the step at any time, but an open file stays readable.
-  const std::string manifest = model::read_listing(step.folder / format::manifest_name, storage);
+  std::string manifest = model::read_listing(step.folder / format::manifest_name, storage);
   std::map<std::string, std::unique_ptr<storage::Store>> shards;
   for (const std::string& name : live->second.shards)
     shards[name] = context.runtime.open(step.folder / name);
@@ -75,6 +76,12 @@ void copy_step(const StepFolder& step, const Run& mirror, const WriteContext& co
                                             storage::Opening::write_once);
       copier.run(*source, out.get());
       out->sync();
+    }
+    if (copy.replaces) {  // the run's own folder may never have had the replaced step
+      const std::string name = step.folder.redacted();
+      format::Manifest parsed = format::parse_manifest(manifest, name);
+      if (inherit_metric(parsed.metadata, mirror.folder, step.number, storage))
+        manifest = format::manifest_text(parsed, name);
     }
     copy.commit.publish_with_listing(copy.folder / format::manifest_name, manifest);
   });
@@ -161,18 +168,33 @@ void commit_after(const StepFolder& step) {
 }
 
 void update_mirror(const Run& run, std::uint64_t saved, Runtime& runtime, Report& report) {
-  static auto* const one_at_a_time = new PerProcess<std::mutex>();  // a bucket has no lock
-  const std::lock_guard lock(one_at_a_time->get());
+  struct Copies {
+    std::mutex mutex;  // they take turns, since a bucket has no lock
+    std::map<storage::Location, Save> last_failure_by_run;
+  };
+  static auto* const all = new PerProcess<Copies>();
+  Copies& copies = all->get();
+  const std::lock_guard lock(copies.mutex);
+  if (const auto earlier = copies.last_failure_by_run.extract(run.folder))
+    PendingSave::of(earlier.mapped()).is_error_seen = true;
   engine::ReportBuilder copied;
   try {
     copy_new_steps(run, saved, {runtime, copied});
   } catch (const std::exception& error) {
-    copied.fallback({"mirror_failed",
-                     fmt::format("Step {} was saved, but not copied to the mirror {}: {}.", saved,
-                                 run.mirror->redacted(), error.what()),
-                     "The next save tries again."});
+    const std::string message =
+        fmt::format("Step {} was saved, but not copied to the mirror {}: {}.", saved,
+                    run.mirror->redacted(), error.what());
+    copied.fallback({"mirror_failed", message, "The next save tries again."});
+    copies.last_failure_by_run.emplace(run.folder, record_failed_save(message));
   }
   report.merge(copied.report(), Report::Merge::same_bytes);
+}
+
+Error unlisted_mirror(const Error& cause) {
+  return with_message(cause, fmt::format("the run's mirror may hold newer steps, but cannot be "
+                                         "listed: {}; try again, or leave out the mirror to use "
+                                         "only the folder's steps",
+                                         cause.what()));
 }
 
 }  // namespace headrace::checkpoint

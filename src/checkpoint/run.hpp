@@ -44,7 +44,11 @@ void commit_step(const Run& run, std::uint64_t number, const std::optional<std::
 void commit_after(const StepFolder& step);
 
 /// Copies step `saved` to the run's mirror, after any earlier steps that are newer than all of the
-/// mirror's. A failure becomes a fallback of the report.
+/// mirror's. A failure becomes a fallback of the report. It also fails the process at exit, unless
+/// a later call for the run succeeds.
 void update_mirror(const Run& run, std::uint64_t saved, Runtime& runtime, Report& report);
+
+/// The error of a call that needs all of a run's steps, if `cause` kept it from listing the mirror.
+Error unlisted_mirror(const Error& cause);
 
 }  // namespace headrace::checkpoint

@@ -109,7 +109,10 @@ struct StepWriter {
       for (const SaveTensor* tensor : own[i].tensors) files[i].tiles.push_back(tensor->info);
     }
     read_headers(std::span(files).subspan(own.size()), context.storage());
-    publish(step, format::manifest_text(manifest_of(files, metadata), step.folder.redacted()));
+    format::Manifest manifest = manifest_of(files, metadata);
+    if (step.replaces)
+      inherit_metric(manifest.metadata, run.folder, request.number, context.storage());
+    publish(step, format::manifest_text(manifest, step.folder.redacted()));
   }
 
   void refuse_other_saver(const NewStep& step, storage::Backend& storage) const {

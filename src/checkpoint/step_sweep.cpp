@@ -160,6 +160,18 @@ void remove_step(const StepFolder& step, Commit& commit) {
   storage.remove_empty_folder(step.folder);
 }
 
+bool inherit_metric(Metadata& metadata, const storage::Location& run, std::uint64_t number,
+                    storage::Backend& storage) {
+  if (metadata.contains(metric_key)) return false;
+  const double metric = read_metric({.folder = run / format::step_name(number)}, storage);
+  const auto is_stale = [&](const StepFolder& step) {
+    return step.number == number && step.is_stale;
+  };
+  if (std::isnan(metric) || std::ranges::any_of(list_steps(run, storage), is_stale)) return false;
+  metadata[metric_key] = fmt::format("{}", metric);
+  return true;
+}
+
 void drop_old_steps(const std::vector<StepFolder>& earlier, const StepFolder& saved,
                     const CheckpointOptions& options, Metrics& metrics, Commit& commit,
                     Runtime& runtime) {
@@ -171,6 +183,7 @@ void drop_old_steps(const std::vector<StepFolder>& earlier, const StepFolder& sa
   const auto best = options.keep_best
                         ? best_steps(earlier, saved, *options.keep_best, metrics, runtime)
                         : std::set<std::uint64_t>();
+  if (options.keep_best && best.empty()) return;  // with no metric, any step may be the best
   std::uint64_t kept = 1;
   try_each(std::views::reverse(earlier), [&](const StepFolder& step) {
     if (!is_droppable(step)) return;

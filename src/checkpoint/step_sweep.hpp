@@ -30,6 +30,11 @@ inline constexpr const char* metric_key = "headrace.metric";
 /// The metrics of a run's steps, by their position. It is NaN for a step that has none.
 using Metrics = std::map<decltype(StepFolder().position()), double>;
 
+/// If `metadata` has no metric, gives it that of the run's step `number`, which it will replace.
+/// A stale step passes on none, since it held other weights. Returns whether `metadata` changed.
+bool inherit_metric(Metadata& metadata, const storage::Location& run, std::uint64_t number,
+                    storage::Backend& storage);
+
 /// Applies `keep`, `keep_every` and `keep_best` after the commit of step `saved`. `earlier` is the
 /// run's listing from before it. `metrics` spares the next call from reading the manifests again.
 void drop_old_steps(const std::vector<StepFolder>& earlier, const StepFolder& saved,

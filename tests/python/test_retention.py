@@ -1,6 +1,8 @@
 """Which steps a run keeps besides its last ones, and its mirror."""
 
 import shutil
+import subprocess
+import sys
 import threading
 
 import numpy
@@ -54,6 +56,38 @@ def test_without_keep_only_the_last_step_stays_beside_the_best(tmp_path):
     save(run, 2, metric=9).result()  # a step that is replaced gets its new metric
     save(run, 5, metric=5).result()
     assert run.steps() == [4, 5]
+
+
+def test_a_step_that_is_saved_again_without_a_metric_stays_the_best(elsewhere):
+    run = headrace.Checkpoints(elsewhere, 1, keep_best=1)
+    for step, metric in ((1, 0.9), (2, 0.1), (2, None), (3, 0.8), (4, 0.85)):
+        save(run, step, metric=metric).result()
+    assert run.steps() == [2, 4]
+
+
+def test_a_step_that_only_the_mirror_has_keeps_its_metric_too(elsewhere, tmp_path):
+    save(headrace.Checkpoints(tmp_path / "old", mirror=elsewhere), 2, metric=0.1).result()
+    run = headrace.Checkpoints(tmp_path / "new", keep_best=1, mirror=elsewhere)
+    for step, metric in ((restored_step(run), None), (3, 0.8), (4, 0.85)):
+        save(run, step, metric=metric).result()
+    assert (headrace.Checkpoints(elsewhere).steps(), restored_step(run, 2)) == ([2, 4], 2)
+
+
+def test_a_stale_step_passes_on_no_metric(tmp_path):
+    run = headrace.Checkpoints(tmp_path)
+    for step, metric in ((2, 0.1), (1, 0.5), (2, None)):
+        save(run, step, metric=metric).result()
+    assert "headrace.metric" not in headrace.load(run.path(2), "cpu").metadata
+
+
+def test_keep_best_removes_nothing_until_a_step_has_a_metric(tmp_path):
+    run = headrace.Checkpoints(tmp_path, keep_best=2)
+    for step in (1, 2, 3, 4):
+        save(run, step).result()
+    assert run.steps() == [1, 2, 3, 4]
+    for step, metric in ((5, 1), (6, None)):
+        save(run, step, metric=metric).result()
+    assert run.steps() == [5, 6]
 
 
 def test_a_damaged_step_is_not_the_best(tmp_path):
@@ -112,8 +146,10 @@ def test_the_newest_sound_step_of_the_two_is_restored(tmp_path):
     assert restored_step(run) == 3
     damage(mirror.path(3))
     damage(run.path(2))
-    with pytest.warns(UserWarning, match="passed over") as caught:
+    with pytest.warns(UserWarning, match="Step") as caught:
         assert (restored_step(run), len(caught)) == (2, 2)
+    assert "Step 3 was passed over" in str(caught[0].message)
+    assert f"Step 2 was restored from {mirror.path(2)}, because" in str(caught[1].message)
     save(headrace.Checkpoints(tmp_path / "run"), 4).result()
     assert restored_step(run) == 4
 
@@ -155,9 +191,51 @@ def test_a_failing_mirror_is_reported_and_catches_up(bucket, gateway, tmp_path):
     with pytest.warns(UserWarning, match="Step 2 was saved, but not copied.*403"):
         assert save(run, 2).result().fallbacks[-1]["code"] == "mirror_failed"
     with pytest.warns(UserWarning, match="mirror was not searched"):
-        assert (restored_step(run), run.steps()) == (2, [1, 2])
+        assert restored_step(run, 2) == 2
     with pytest.raises(headrace.StorageError, match="403"):  # and does not start afresh
         headrace.Checkpoints(tmp_path / "new node", mirror=f"{bucket.url}/run").restore({})
     gateway.script = lambda request: False
     save(run, 3).result()
     assert headrace.Checkpoints(f"{bucket.url}/run").steps() == [1, 2, 3]
+
+
+def test_an_old_node_does_not_resume_without_the_mirror(bucket, gateway, tmp_path):
+    old, new = (headrace.Checkpoints(tmp_path / n, 2, mirror=f"{bucket.url}/run") for n in "ab")
+    save(old, 30).result()
+    save(new, 70).result()
+    gateway.script = when(lambda request: True, lambda request: request.answer(403))
+    state = {}
+    for call in (old.steps, lambda: old.restore(state)):
+        with pytest.raises(headrace.StorageError, match=r"may hold newer steps.*403"):
+            call()
+    gateway.script = lambda request: False
+    assert (state, restored_step(old)) == ({}, 70)
+
+
+FAILING_MIRROR = """
+import multiprocessing, os, sys, headrace
+def train():
+    open("file", "w").close()
+    run = headrace.Checkpoints("run", mirror="file/mirror")
+    for step in (1, 2):
+        run.save(step, {}).result()
+    if sys.argv[2] == "recovers":
+        os.remove("file")
+    run.save(3, {})
+if sys.argv[1] == "main":
+    train()
+else:
+    worker = multiprocessing.get_context("fork").Process(target=train)
+    worker.start()
+    worker.join()
+    sys.exit(worker.exitcode)
+"""
+
+
+@pytest.mark.parametrize("process", ["main", "forked"])
+@pytest.mark.parametrize(("mirror", "status"), [("fails", 1), ("recovers", 0)])
+def test_a_mirror_that_is_behind_at_exit_fails_the_process(process, mirror, status, tmp_path):
+    command = [sys.executable, "-c", FAILING_MIRROR, process, mirror]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr.count("headrace: Step")) == (status, status), done.stderr
+    assert headrace.Checkpoints(tmp_path / "run").steps() == [1, 2, 3]
