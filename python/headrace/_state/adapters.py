@@ -88,7 +88,8 @@ def _choose_tensors(model: Any) -> dict[str, Any]:
         if own.startswith(f"prompt_encoder.{model.active_adapter}."):
             return {"refusal": f"PEFT computes the prompt with {own!r}"}
         if getattr(each, "requires_grad", False) and others.isdisjoint(own.split(".")):
-            return {"refusal": f"{own!r} is trained, but is no part of the adapter"}
+            cause = f"{own!r} is trained outside the adapter, so only a merged model keeps it"
+            return {"refusal": cause}
     return {"tensors": tensors, "optional": optional}
 
 
