@@ -93,7 +93,9 @@ def pytorchs(state: dict[str, Any], folder: Path, is_tuned: bool) -> Saver:
     """The tuned stager copies to pinned memory that it keeps, on its own thread and stream."""
     has_gpu = torch.cuda.is_available()
     options = StagingOptions(has_gpu, use_shared_memory=False, use_non_blocking_copy=has_gpu)
-    stager = DefaultStager(options) if is_tuned else None
+    stager: Any = DefaultStager(options) if is_tuned else None
+    if stager:  # PyTorch 2.11 closes this after each save, and then fails in the next
+        stager._state_dict_stager.close = lambda: None
 
     def save(step: int) -> Started:
         tensors = {key: each.state_dict() for key, each in state.items()}
