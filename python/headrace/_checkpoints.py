@@ -58,7 +58,7 @@ class Checkpoints:
             and steps with a higher number than the saved one always stay. None means 1 if
             `keep_every` or `keep_best` is given, and otherwise all.
         keep_every: Steps whose number is a multiple of this stay too.
-        keep_best: This many steps with the lowest metrics stay too.
+        keep_best: This many steps with the lowest metrics stay too. While none has one, all stay.
         mirror: A second folder, which gets a copy of each committed step in the background.
         group: A torch.distributed group. All of its ranks must then call `save` and `restore`.
         drives: Folders to spread each step's tensors over, one on each drive.
@@ -120,7 +120,8 @@ class Checkpoints:
         Args:
             state: It may nest dicts, lists, tuples, namespaces and dataclasses of tensors, plain
                 values, random generators, and objects that have `state_dict` and `load_state_dict`.
-            metric: A number that ranks the step for `keep_best`. The lowest is the best.
+            metric: A number that ranks the step for `keep_best`. The lowest is the best. Without
+                one, a step that is saved again keeps its metric.
             names: Names, globs or a predicate that choose the weights to save of the modules
                 that they match. The rest of the state is saved whole, so that training can resume.
             overlap: Copies parameters and optimizer state off the GPU while training goes on. The
@@ -160,7 +161,10 @@ class Checkpoints:
         return pending
 
     def steps(self) -> list[int]:
-        """The numbers of the committed steps, in the folder or the mirror, ascending."""
+        """The numbers of the committed steps, in the folder or the mirror, ascending.
+
+        Raises if the mirror cannot be listed.
+        """
         return self._native.steps(native_engine(self._engine))
 
     def path(self, step: int) -> Any:
