@@ -7,16 +7,15 @@ answer in the module's node.
 import contextlib
 import copy
 import json
-import re
 import warnings
 import weakref
 from typing import Any
 
 from .._errors import ArgumentError
+from .kinds import without_wrappers
 
 #: By model: what its last description depended on, and that description. PEFT is slow to ask.
 _known: weakref.WeakKeyDictionary[Any, tuple[object, dict[str, Any]]] = weakref.WeakKeyDictionary()
-_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def adapter_description(model: Any) -> dict[str, Any]:
@@ -41,7 +40,7 @@ def adapter_entries(node: dict[str, Any], entries: dict[str, Any], key: str) -> 
         raise ArgumentError(
             f"{key!r} cannot be exported: {cause}; restore the step, and save the model with PEFT"
         )
-    entries = {_WRAPPERS.sub("", name): each for name, each in entries.items()}
+    entries = {without_wrappers(name): each for name, each in entries.items()}
     return {
         name: entries[own]
         for name, own in node["tensors"].items()
@@ -63,7 +62,7 @@ def _config_text(model: Any) -> str:
 def _choose_tensors(model: Any) -> dict[str, Any]:
     if len(model.active_adapters) > 1:
         return {"refusal": "several adapters are active"}
-    state = {_WRAPPERS.sub("", n): each for n, each in model.state_dict(keep_vars=True).items()}
+    state = {without_wrappers(n): each for n, each in model.state_dict(keep_vars=True).items()}
     tensors = _ask_peft(model, state)
     if computed := [name for name, own in tensors.items() if not own]:
         return {"refusal": f"PEFT computes {computed[0]!r}, which the step does not hold"}
@@ -125,7 +124,7 @@ def _embedding_keys(model: Any, state: dict[str, Any]) -> list[str]:
         with contextlib.suppress(AttributeError, NotImplementedError):
             layers.append(getattr(model, getter)())
     keys = (
-        _WRAPPERS.sub("", f"{name}.{inner}{tensor}")
+        without_wrappers(f"{name}.{inner}{tensor}")
         for name, module in model.named_modules()
         if module in layers
         for inner in ("", "base_layer.", "token_adapter.base_layer.")

@@ -9,6 +9,7 @@ import dataclasses
 import importlib
 import math
 import pathlib
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -49,6 +50,7 @@ _WRAPPERS = (
 )
 #: What wrappers put into `named_parameters()`, but not into the paths of a state.
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_WRAPPER_NAMES = re.compile(rf"({'|'.join(WRAPPER_ATTRIBUTES)})\.")
 _NAMESPACES = (("argparse", "Namespace"), ("types", "SimpleNamespace"))
 _GENERATORS = (
     ("torch", "Generator"),
@@ -71,6 +73,10 @@ class PerRank(Generic[_Value]):
 
 def child_path(where: str, key: object) -> str:
     return f"{where}.{key}" if where else str(key)
+
+
+def without_wrappers(name: str) -> str:
+    return _WRAPPER_NAMES.sub("", name)
 
 
 def split(node: Any) -> tuple[str, Any]:

@@ -5,16 +5,14 @@ top-level entries, of which the bare tensors are together one part. A part in wh
 nothing is saved whole, and so is whatever belongs to no part.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .. import _native
 from .._arguments import Names, text_of
 from .._errors import ArgumentError
-from .kinds import WRAPPER_ATTRIBUTES, loaded_type
+from .kinds import loaded_type, without_wrappers
 
-_WRAPPER_NAMES = re.compile(rf"({'|'.join(WRAPPER_ATTRIBUTES)})\.")
 #: A buffer that is a matrix of one of these holds quantized weights.
 _QUANTIZED = ("torch.int8", "torch.uint8", "torch.int32")
 
@@ -37,7 +35,7 @@ class Selection:
         self._test = names if callable(names) else None
         several = isinstance(names, Iterable) and not isinstance(names, str | bytes)
         given: Any = () if callable(names) else names if several else [names]
-        self._exact = {_WRAPPER_NAMES.sub("", text_of(name, "a name")) for name in given}
+        self._exact = {without_wrappers(text_of(name, "a name")) for name in given}
         self._globs = [name for name in self._exact if set(name) & set("*?[")]
         self._top_keys = set(map(str, state)) if isinstance(state, Mapping) else set()
         self._used_names: set[str] = set()
