@@ -80,8 +80,8 @@ class SourceChoice {
       return from_instance();
     } catch (const Error& error) {
       if (error.cause() != ErrorCause::denied) throw;
-      return {};  // An instance need not have a role, and a container often cannot reach the
-                  // service.
+      // An instance need not have a role, and a container often cannot reach the service.
+      return {};
     }
   }
 
@@ -135,8 +135,7 @@ class SourceChoice {
     // Environment has no case, because keys in variables are used before any profile.
     fail(ErrorKind::argument,
          "{} is {}, which gives no credentials here; EcsContainer needs the AWS_CONTAINER_* "
-         "variables, "
-         "and Ec2InstanceMetadata needs AWS_EC2_METADATA_DISABLED unset",
+         "variables, and Ec2InstanceMetadata needs AWS_EC2_METADATA_DISABLED unset",
          setting_name("credential_source", profile), quote(profile["credential_source"]));
   }
 
