@@ -230,7 +230,7 @@ VerifiedStep verify_step(const StepFolder& candidate, const RestoreTargets& targ
   Restored restored{candidate.number, step.folder.text(), step.metadata};
   ranks.together([&] { restored.report = verify_plan(*step.reader, plan, options); });
   if (reads_whole_step(*step.reader, plan))
-    record_damage(candidate, false, step.reader->runtime().storage());
+    record_damage(candidate, nullptr, step.reader->runtime().storage());
   return {std::move(step), std::move(restored)};
 }
 
@@ -255,7 +255,7 @@ std::optional<VerifiedStep> find_step(const Run& run, std::optional<std::uint64_
       if (ranks.size == 1 && error.kind() == ErrorKind::not_found &&
           has_changed(candidate, storage))
         return find_step(run, number, targets, options, ranks);
-      if (ranks.rank == 0) record_damage(candidate, true, storage);
+      if (ranks.rank == 0) record_damage(candidate, &error, storage);
       damaged.emplace_back(&candidate, error);
       continue;
     }

@@ -70,7 +70,7 @@ bool has_valid_headers(const StepFolder& step, Runtime& runtime) {
         .open_all();
     return true;
   } catch (const Error& error) {
-    if (is_damage(error)) record_damage(step, true, runtime.storage());
+    if (is_damage(error)) record_damage(step, &error, runtime.storage());
     return false;
   }
 }
@@ -126,7 +126,9 @@ void try_each(const auto& steps, const auto& action) {
 
 }  // namespace
 
-void record_damage(const StepFolder& step, bool is_damaged, storage::Backend& storage) {
+void record_damage(const StepFolder& step, const Error* damage, storage::Backend& storage) {
+  const bool is_damaged = damage != nullptr;
+  if (is_damaged && damage->kind() == ErrorKind::not_found) return;
   for (const auto& [name, generation] : step.generations) {
     if (step.is_link || !generation.is_live || generation.has_damaged_marker == is_damaged)
       continue;

@@ -15,9 +15,10 @@
 
 namespace headrace::checkpoint {
 
-/// Records whether a committed step failed verification, so that later saves in any process do not
-/// count it towards `keep`. Does nothing if the run cannot be written to.
-void record_damage(const StepFolder& step, bool is_damaged, storage::Backend& storage);
+/// Records why a committed step failed verification, or with null that it passed, so that later
+/// saves in any process do not count it towards `keep`. A missing file is not recorded, since its
+/// drive may only be unmounted. Does nothing if the run cannot be written to.
+void record_damage(const StepFolder& step, const Error* damage, storage::Backend& storage);
 
 /// Removes what failed saves, replaced saves and unfinished removals left in these steps' folders.
 void sweep_steps(const std::vector<StepFolder>& steps, Commit& commit);

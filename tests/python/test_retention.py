@@ -102,6 +102,23 @@ def test_a_damaged_step_is_not_the_best(tmp_path):
     assert run.steps() == [2, 3, 4]
 
 
+@pytest.mark.parametrize("saves_meanwhile", [False, True])
+def test_a_drive_that_was_away_for_one_start_costs_no_best_step(tmp_path, saves_meanwhile):
+    run = headrace.Checkpoints(tmp_path / "run", 2, keep_best=1, drives=[tmp_path / "drive"])
+    for step in (1, 2, 3):
+        save(run, step, metric=step).result()
+    (tmp_path / "drive").rename(tmp_path / "away")
+    with pytest.raises(headrace.NotFoundError, match="mount its drive"):
+        run.restore({})
+    if saves_meanwhile:
+        save(run, 4, metric=4).result()
+    shutil.copytree(tmp_path / "away", tmp_path / "drive", dirs_exist_ok=True)
+    for step in (5, 6):
+        save(run, step, metric=step).result()
+    assert run.steps() == [1, 5, 6]
+    assert restored_step(run, 1) == 1
+
+
 def test_bad_arguments_are_refused(tmp_path):
     for name in ("keep_every", "keep_best"):
         for value in (0, -1, "2"):
