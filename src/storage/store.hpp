@@ -44,6 +44,9 @@ struct StoreTraits {
   std::string version;             ///< Changes with the content, as far as that can be told.
   std::string origin;              ///< Location::origin of a remote store, and otherwise empty.
   int descriptor = -1;             ///< Of a local file that stays open as long as the store.
+  /// A mapping may miss later writes: overlayfs copies a file when it is first opened for writing,
+  /// and a descriptor from before then goes on mapping the original.
+  bool maps_stale_copy = false;
 };
 
 /// One aligned read or write that bypasses the page cache, to a drive or to a server.

@@ -23,7 +23,7 @@ constexpr std::uint64_t min_own_run = 16 * KiB;
 // mapping's page tables are never reclaimed, so the file must not be larger than memory.
 Mapping mapping_for(storage::Store& store, std::uint64_t row_bytes, bool is_reused) {
   const storage::StoreTraits& file = store.traits();
-  if (row_bytes > (is_reused ? 8 * KiB : KiB) || file.descriptor < 0 ||
+  if (row_bytes > (is_reused ? 8 * KiB : KiB) || file.descriptor < 0 || file.maps_stale_copy ||
       (is_reused && file.size > node::available_ram()))
     return {};
   // On tmpfs, reading a hole through a mapping allocates memory.

@@ -59,6 +59,7 @@ def replace_all(folder):
     rows = numpy.full((1, 1024), 7)
     headrace.Table(folder / "rows.npy", framework="np", mode="r+").scatter([1], rows)
     numpy.testing.assert_equal(reader.gather([1]), rows)
+    numpy.testing.assert_equal(reader.gather([0, 1])[1:], rows)  # several may come from a mapping
     assert not list(folder.rglob(".headrace*"))
 
 

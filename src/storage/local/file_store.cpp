@@ -25,24 +25,22 @@ namespace fs = std::filesystem;
 // A smaller read is faster by pread, since a copy from a mapping takes more system calls.
 constexpr std::uint64_t min_mapped_copy = 256 * KiB;
 
-bool is_in_memory(int fd) {
-  struct statfs status{};
-  return ::fstatfs(fd, &status) == 0 &&
-         (status.f_type == TMPFS_MAGIC || std::cmp_equal(status.f_type, RAMFS_MAGIC));
-}
-
 fs::path real_folder(const fs::path& path) {
   std::error_code ignored;
   return fs::canonical(path, ignored).parent_path();
 }
 
-StoreTraits traits_of(const fs::path& path, const Descriptor& file, const struct stat& status) {
+StoreTraits traits_of(const fs::path& path, Opening opening, const Descriptor& file,
+                      const struct stat& status) {
+  struct statfs mount{};
+  ::fstatfs(file.get(), &mount);
   return {.name = path.string(),
           .size = static_cast<std::uint64_t>(status.st_size),
           .drive = status.st_dev,
-          .in_memory = is_in_memory(file.get()),
+          .in_memory = mount.f_type == TMPFS_MAGIC || std::cmp_equal(mount.f_type, RAMFS_MAGIC),
           .version = fmt::format("{}.{}", status.st_mtim.tv_sec, status.st_mtim.tv_nsec),
-          .descriptor = file.get()};
+          .descriptor = file.get(),
+          .maps_stale_copy = opening == Opening::read && mount.f_type == OVERLAYFS_SUPER_MAGIC};
 }
 
 // NOLINTNEXTLINE(misc-multiple-inheritance): a store implements its own capabilities
@@ -54,7 +52,7 @@ class FileStore final : public Store, public PageCache {
       : opening_(opening),
         file_(std::move(file)),
         opened_(status),
-        traits_(traits_of(path, file_, status)),
+        traits_(traits_of(path, opening, file_, status)),
         residency_(file_.get(), traits_.size),
         copier_(file_.get(), traits_.size),
         uncached_(file_.get(), fs::absolute(path), opening, traits_, std::move(queue)),
@@ -113,6 +111,11 @@ class FileStore final : public Store, public PageCache {
   }
 
   Mapping map(Extent extent) override {
+    if (traits_.maps_stale_copy) {
+      throw RouteUnavailable(
+          {"mapping_refused",
+           traits_.name + " is on overlayfs, where a mapping may miss later writes.", ""});
+    }
     Mapping window(extent.size, PROT_READ, MAP_SHARED | MAP_POPULATE, file_.get(), extent.offset);
     if (window) return window;
     throw RouteUnavailable(
@@ -200,7 +203,8 @@ std::pair<Descriptor, struct stat> open_regular(const fs::path& path, Opening op
     const int code = errno;
     if (std::error_code ignored; code == ENOENT && fs::is_symlink(path, ignored)) {
       throw Error(ErrorKind::not_found,
-                  fmt::format("{}: is a link to {}, which does not exist; download the file again",
+                  fmt::format("{}: is a link to {}, which does not exist; mount its drive, or "
+                              "download the file again",
                               path.string(), fs::read_symlink(path, ignored).string()),
                   code);
     }
