@@ -10,8 +10,12 @@ PYTHON_SUITES = (
     *("save", "table"),
 )
 # The first counts the process's own reads from drives, which a FUSE daemon makes for it. The second
-# removes a folder with an open file, which libfuse keeps there under another name.
-NOT_ON_FUSE = "thin_slices_read_only_their_own_bytes or (test_damage_costs_a_download and gone)"
+# removes a folder with an open file, which libfuse keeps there under another name. The third needs
+# an atomic rename, but libfuse first moves an open target aside.
+NOT_ON_FUSE = (
+    "thin_slices_read_only_their_own_bytes or (test_damage_costs_a_download and gone)"
+    " or racing_savers_leave_one_whole_result"
+)
 
 
 def cpp_filter(suites=CPP_SUITES):
