@@ -194,6 +194,11 @@ void bind_opening(nb::class_<ModelReader>& reader) {
       .def("tensors", [](const ModelReader& self) { return info_tuples(self.tensors()); })
       .def("metadata", [](const ModelReader& self) { return self.metadata().value_or(Metadata()); })
       .def("refuse_unstored", &ModelReader::refuse_unstored)
+      .def("unstored_names",
+           [](const ModelReader& self) {
+             const auto names = self.unstored_names();
+             return std::vector(names.begin(), names.end());
+           })
       .def("refuse_unreadable", &ModelReader::refuse_unreadable)
       .def("fingerprint", &ModelReader::fingerprint, releases_gil)
       .def("report", &ModelReader::report);

@@ -29,7 +29,6 @@ from ._errors import ArgumentError, NotFoundError
 from ._frameworks.torch import Torch
 from ._progress import Job
 from ._report import report_from, warn_about
-from ._safe_open import safe_open
 from ._slices import from_native, layer_order
 
 _OWN_KEYS = ("source", "device", "read_ahead", "verify", "require", "options")
@@ -62,6 +61,10 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         super().__init__(plain)
         self.load_config = load_config
         self._settings, self._source = settings, settings.get("source")
+        if self._source is not None and not (self._source and isinstance(self._source, str | Path)):
+            raise ArgumentError(f"source must be a path or a URL, not {self._source!r}")
+        if not isinstance(settings.get("options", {}), dict):
+            raise ArgumentError(f"options must be a dict, not {settings['options']!r}")
         self._budget = size_of(settings.get("read_ahead", "256MiB"), "read_ahead")
         threads = {"threads": settings["num_threads"]} if settings.get("num_threads") else {}
         self._options = threads | settings.get("options", {})
@@ -75,10 +78,10 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         # is searched here. vLLM ties the two again after the load if they are equal.
         config, location = model_config.hf_config, self._location_of(model_config)
         if location != model_config.model and getattr(config, "tie_word_embeddings", False):
-            (weights,) = self._files_of(self.Source(location, model_config.revision))
-            with safe_open(weights, "pt", "cpu", engine=self._engine) as file:
-                names = file.keys()
-            if any(name.endswith("lm_head.weight") for name in names):
+            files = self._files_of(self.Source(location, model_config.revision))
+            request = make_request(verify="auto", require=None, engine=self._engine)
+            stored = _native.ModelReader(paths_of(files), request).tensors()
+            if any(name.endswith("lm_head.weight") for name, _, _ in stored):
                 config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
                 model_config.word_embeddings_untied_by_checkpoint = True
         return super().load_model(vllm_config, model_config, *more, **named)
@@ -95,7 +98,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             is_unused_weight=getattr(model, "is_unused_checkpoint_weight", None),
         )
         for source in (primary, *getattr(model, "secondary_weights", ())):
-            yield from self._weights_of(source)
+            yield from self._weights_of(source, model)
 
     def _location_of(self, model_config: Any) -> str:
         """`source` stands for the model that vLLM started with, until a reload names a path."""
@@ -118,11 +121,18 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         patterns = source.allow_patterns_overrides
         folder = os.path.expanduser(source.model_or_path)
         if not os.path.exists(folder) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", folder):
-            folder = self._download(source)
+            try:
+                folder = self._download(source)
+            except OSError as error:
+                raise NotFoundError(
+                    f"{folder}: is no local path, and cannot be downloaded from the hub: {error}"
+                ) from error
         if source.subfolder:
             folder = os.path.join(folder, source.subfolder)
-        if not patterns or not os.path.isdir(folder):
+        if not os.path.isdir(folder):
             return [folder]
+        if not patterns:
+            return [folder, *_extra_files(Path(folder))]
         for pattern in patterns:
             if files := glob.glob(os.path.join(glob.escape(folder), pattern)):
                 return sorted(files)
@@ -154,7 +164,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
                 weight_utils.download_safetensors_index_file_from_hf(name, file, **where)
         return str(snapshot)
 
-    def _weights_of(self, source: Any) -> Iterator[tuple[str, Any]]:
+    def _weights_of(self, source: Any, module: Any) -> Iterator[tuple[str, Any]]:
         files, settings = self._files_of(source), self._settings
         is_remote, is_unused = "://" in files[0], source.is_unused_weight or (lambda name: False)
         request = make_request(
@@ -167,6 +177,9 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         )
         model = _native.ModelReader(paths_of(files), request)
         warn_about(report_from(model.report()))
+        for name in model.unstored_names():
+            if _is_wanted(module, source.prefix + name) and not is_unused(name):
+                model.refuse_unstored(name)
         if self.load_config.release_weight_page_cache and not is_remote:
             found = (file for each in map(Path, files) for file in (each, *each.glob("*")))
             weight_utils.record_checkpoint_files([str(file) for file in found if file.is_file()])
@@ -205,6 +218,33 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             return "cached"
         is_left = "page_cache" in self._options or "HEADRACE_PAGE_CACHE" in os.environ
         return None if is_left or self.load_config.release_weight_page_cache else "cached"
+
+
+def _extra_files(folder: Path) -> list[str]:
+    """What vLLM's own loader reads beside a `model.safetensors` that has no index.
+
+    Mistral's second copy of a model is left out, and so are the shards of an earlier save.
+    """
+    if not (folder / _ENTRY_FILES[0]).exists() or (folder / _ENTRY_FILES[1]).exists():
+        return []
+    is_other_model = re.compile(r"consolidated.*|model(-\d+-of-\d+|\.\w+)?").fullmatch
+    files = sorted(folder.glob("[!.]*.safetensors"))
+    return [str(file) for file in files if not is_other_model(file.stem)]
+
+
+def _is_wanted(module: Any, name: str) -> bool:
+    """Whether a stored name is that of a weight in one of the module's blocks.
+
+    vLLM's own check does not notice that a linear layer's weight is missing. The layer itself may
+    be fused under another name, and a head that is not stored is tied.
+    """
+    if not re.search(r"(?<!lm_head)\.(weight|bias)\w*$", name):
+        return False
+    try:
+        module.get_submodule(name.rsplit(".", 2)[0])
+    except AttributeError:
+        return False
+    return True
 
 
 def _log_report(files: list[str], model: _native.ModelReader) -> None:

@@ -12,6 +12,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <ranges>
 #include <span>
 #include <string_view>
 #include <unordered_map>
@@ -89,6 +90,8 @@ class ModelReader {
   /// Throws if a shard index lists the name and no shard holds it. Call it for a name that the user
   /// asked for.
   void refuse_unstored(std::string_view name) const;
+  /// The names for which `refuse_unstored` may throw.
+  auto unstored_names() const { return std::views::keys(unstored_); }
   /// Why a tensor cannot be read, such as "is sparse", or else null. The dtype and the shape that
   /// `tensors` gives for it mean nothing. A tile of a DCP checkpoint may show a fault only when it
   /// is read.

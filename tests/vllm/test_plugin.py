@@ -1,6 +1,9 @@
 """The plug-in against the real vLLM, with no GPU. `make test-vllm` installs that."""
 
+import contextlib
+import json
 import logging
+import shutil
 import subprocess
 import sys
 import types
@@ -74,6 +77,45 @@ def test_it_gives_the_default_loaders_names_and_bytes(folder):
     assert found == weights(default, config, model)
     assert "other.not.in.the.index" in found
     assert not any(".experts.0." in name for name in found)
+
+
+def test_a_folder_with_no_index_gives_all_its_files(folder, tmp_path):
+    shutil.copy(folder / "config.json", tmp_path)
+    for name in ("model", "model_extra"):
+        headrace.save({name: torch.ones(3)}, tmp_path / f"{name}.safetensors")
+    config = config_of(tmp_path)
+    wanted = weights(loader_for("auto"), config)
+    assert set(wanted) == {"model", "model_extra"}
+    for stale in ("model-00001-of-00002", "model.fp16", "consolidated"):
+        headrace.save({"model": torch.zeros(3)}, tmp_path / f"{stale}.safetensors")
+    assert weights(loader_for(), config) == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "is_needed"),
+    [
+        ("block.o_proj.weight", True),
+        ("block.o_proj.weight_scale", True),
+        ("block.lm_head.weight", False),
+        ("block.rotary_emb.inv_freq", False),
+        ("draft.o_proj.weight", False),
+    ],
+)
+def test_a_weight_that_only_the_index_has_is_an_error(folder, tmp_path, name, is_needed):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    index = json.loads((path := tmp_path / "model.safetensors.index.json").read_text())
+    index["weight_map"][name] = index["weight_map"]["lm_head.weight"]
+    path.write_text(json.dumps(index))
+    model = torch.nn.ModuleDict({"block": torch.nn.Module()})
+    refused = pytest.raises(headrace.FormatError, match=f"lacks tensor '{name}'")
+    with refused if is_needed else contextlib.nullcontext():
+        assert name not in weights(loader_for(), config_of(tmp_path), model)
+
+
+@pytest.mark.parametrize("extra", [{"source": ""}, {"source": 3}, {"options": "a"}])
+def test_a_key_of_the_wrong_kind_is_named(extra):
+    with pytest.raises(headrace.ArgumentError, match=f"{next(iter(extra))} must be"):
+        loader_for(**extra)
 
 
 def test_a_published_model_by_its_name():
