@@ -7,4 +7,6 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     VLLM_TARGET_DEVICE="cpu",
     GLOO_SOCKET_IFNAME="lo",
+    # Otherwise glibc keeps freed buffers, and a rank's peak memory varies with their order.
+    MALLOC_MMAP_THRESHOLD_="131072",
 )
