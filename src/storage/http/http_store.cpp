@@ -264,11 +264,13 @@ void HttpStore::compare_after_read(std::uint64_t offset, std::span<const std::by
 
   struct Comparison {
     DoneCallback done;
-    std::size_t open;
+    std::size_t open = 0;
     std::exception_ptr error;
     std::mutex mutex;
   };
-  const auto all = std::shared_ptr<Comparison>(new Comparison{std::move(done), known.size()});
+  const auto all = std::make_shared<Comparison>();
+  all->done = std::move(done);
+  all->open = known.size();
   for (RangeSamples::Sample& sample : known) {
     const auto now = std::make_shared<std::string>(sample.bytes.size(), '\0');
     RequestSpec spec = request_for(sample.offset, std::as_writable_bytes(std::span(*now)));
