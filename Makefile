@@ -128,7 +128,7 @@ format: .venv/lint
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
-bench: test-build package servers
+bench: test-build package servers file-system-packages
 	$(PIP) --group bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.unmodified
@@ -140,6 +140,8 @@ bench: test-build package servers
 	$(BIN)/python -m benchmarks.feeding
 	$(BIN)/python -m benchmarks.rows
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.arrays
+	$(BIN)/python -m benchmarks.arrays --layout striped
 	@scripts/install-packages fio
 	$(BIN)/python -m benchmarks.tools
 
