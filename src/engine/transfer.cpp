@@ -89,6 +89,8 @@ PlanLimits Transfer::limits_for(storage::Store& store, std::span<const device::P
   const Sizing& sizing = pipeline_.sizing();
   const storage::StoreTraits& file = store.traits();
   PlanLimits limits{sizing.slot_size, sizing.window_size, file.alignment};
+  if (store.remote() != nullptr && state_.read_scope() == nullptr)
+    limits.alignment = std::max(limits.alignment, store.remote()->model_alignment());
   limits.frames = router_.frames_of(store);
   if (limits.frames != nullptr) limits.gpu_decoded_size = router_.open_decoder(store);
   const std::uint64_t end = limits.frames != nullptr ? 0 : pieces.back().end();
@@ -119,9 +121,19 @@ void Transfer::run_own_chunks() {
   }
 }
 
-void Transfer::check_store(storage::Store& store) {
-  fail_if_thrown([&] { store.check_unchanged(); });
-  for (const Reason& reason : store.fallbacks()) state_.report_builder().fallback(reason);
+void Transfer::check_stores(std::span<storage::Store* const> stores) {
+  const storage::ReadScope scope = state_.read_scope();
+  std::vector<storage::RemoteStore*> unconfirmed;
+  for (storage::Store* store : stores) {
+    fail_if_thrown([&] { store->check_unchanged(); });
+    for (const Reason& reason : store->fallbacks()) state_.report_builder().fallback(reason);
+    if (store->remote() != nullptr && store->remote()->has_unconfirmed(scope))
+      unconfirmed.push_back(store->remote());
+  }
+  if (unconfirmed.empty()) return;
+  fail_if_thrown([&] {
+    parallel_for(unconfirmed.size(), [&](std::size_t i) { unconfirmed[i]->confirm(scope); });
+  });
 }
 
 void Transfer::wait(std::optional<std::size_t> item) {
@@ -132,13 +144,10 @@ void Transfer::wait(std::optional<std::size_t> item) {
       while (!state_.wait_for(item, cancel_check_interval)) check_cancelled();
     }
     throw_if_failed();
-    if (!item || stores_.size() == 1) {
-      for (storage::Store* store : stores_) check_store(*store);
-      return;
-    }
+    if (!item || stores_.size() == 1) return check_stores(stores_);
     for (auto at = stores_by_item_.lower_bound({*item, nullptr});
          at != stores_by_item_.end() && at->first == *item; ++at) {
-      check_store(*at->second);
+      check_stores({&at->second, 1});
     }
   } catch (...) {
     cancel();
@@ -156,9 +165,17 @@ void Transfer::cancel() {
 void Transfer::throw_if_failed() {
   if (const auto error = state_.error()) {
     cancel();
-    // A file that shrank makes other things fail, and is the better explanation.
+    // A file that changed makes other things fail, and is the better explanation.
     for (storage::Store* store : stores_) store->check_unchanged();
-    std::rethrow_exception(error);
+    try {
+      std::rethrow_exception(error);
+    } catch (const Error& failure) {
+      for (storage::Store* store : stores_) {
+        if (failure.kind() == ErrorKind::checksum && store->remote() != nullptr)
+          store->remote()->check_prefix();
+      }
+      throw;
+    }
   }
 }
 

@@ -58,7 +58,7 @@ class Transfer {
   void run_own_chunks();
   void fail_if_thrown(auto check);
   void throw_if_failed();
-  void check_store(storage::Store& store);
+  void check_stores(std::span<storage::Store* const> stores);
 
   Pipeline& pipeline_;
   TransferState state_;

@@ -37,6 +37,7 @@ struct Settings {
   std::string cufile_library;
   std::string trace;
   std::string cache_dir;
+  bool trust_server_dates = false;
   std::string s3_endpoint;
   std::string s3_region;
   std::optional<bool> s3_path_style;

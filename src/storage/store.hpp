@@ -49,6 +49,10 @@ struct StoreTraits {
   bool maps_stale_copy = false;
 };
 
+/// The reads of a remote store that must all be of one version. Null stands for those of a whole
+/// model, and any other address for those of one transfer.
+using ReadScope = const void*;
+
 /// One aligned read or write that bypasses the page cache, to a drive or to a server.
 struct Access {
   Direction direction = Direction::read;
@@ -60,6 +64,7 @@ struct Access {
   CancelToken cancel;
   /// For a remote store: download the bytes even if the node's cache has them.
   bool from_server = false;
+  ReadScope scope = nullptr;
 };
 
 /// Called once, from any thread, with the error or else with the route that the bytes took. The
@@ -125,6 +130,15 @@ class RemoteStore {
   virtual std::optional<CacheKey> cache_key() const { return std::nullopt; }
   /// The object's first bytes, as far as they have been downloaded.
   virtual std::string known_prefix() const { return {}; }
+
+  /// Whether the server's replies left open that the scope's reads are of one version.
+  virtual bool has_unconfirmed(ReadScope /*scope*/) const { return false; }
+  /// Reads those again, and throws if they are not.
+  virtual void confirm(ReadScope /*scope*/) {}
+  /// The alignment that the reads of a model's scope need, besides that of the traits.
+  virtual std::uint64_t model_alignment() const { return 1; }
+  /// Throws if the object's first bytes show a change that its validator may have hidden.
+  virtual void check_prefix() {}
 };
 
 /// Thread-safe. A call transfers all that was asked for, or fails.

@@ -7,7 +7,9 @@ import functools
 import hashlib
 import http.server
 import json
+import math
 import os
+import re
 import threading
 
 import numpy
@@ -260,43 +262,133 @@ def test_a_file_that_is_replaced_under_its_date_on_nginx_is_not_mixed(nginx, pub
     with headrace.safe_open(f"{nginx.url}/m.safetensors", "np") as file:
         assert set(file.get_tensor("b")) == {1}
         publish(2, 2, 2, date=1_700_000_000)
-        with pytest.raises(headrace.StorageError, match=r"was changed.*bytes at offset"):
+        with pytest.raises(headrace.StorageError, match="was changed"):
             file.get_tensor("c")
 
 
-def test_a_replacement_with_the_same_date_and_first_bytes_is_not_mixed(nginx, publish):
-    publish(1, 1, 1, date=1_700_000_000)
-    with headrace.open(f"{nginx.url}/m.safetensors") as file:
-        file.read(bytearray(100), 3 * MiB // 2).result()
-        publish(1, 2, 2, date=1_700_000_000)
-        with pytest.raises(headrace.StorageError, match=r"was changed.*bytes at offset"):
-            file.read(bytearray(100), 5 * MiB // 2).result()
+class Replaced:
+    """Serves 48 layers. Once `after` bytes have gone out, one byte of each changes."""
+
+    def __init__(self, web, kind="nginx", save=safetensors.numpy.save_file):
+        self.after, self._web, self._turn = math.inf, web, threading.Lock()
+        for value in (0, 1):
+            (layer := numpy.zeros(MiB, "u1"))[STRAY_AT] = value
+            save({f"{n:02}": layer for n in range(48)}, web.folder / f"{value}.safetensors")
+        (path := web.folder / "m.safetensors").hardlink_to(web.folder / "0.safetensors")
+        self.url, self.size = f"{web.url}/m.safetensors", path.stat().st_size
+        headers = DATED.get(kind) or DATED_TAGS[kind](self.size)
+        self._serve = serving_with({"Last_Modified": REAL_DATE} | headers)
+        web.script = self._script
+
+    def _script(self, request):
+        with self._turn:
+            if sum(self._web.counts) >= self.after:
+                self.after = math.inf
+                os.replace(self._web.folder / "1.safetensors", self._web.folder / "m.safetensors")
+            return self._serve(request)
+
+
+def by_load(url, **options):
+    return load(url, **options).values()
+
+
+def by_iteration(url):
+    return (each for _, each in headrace.iter_tensors(url, framework="np", engine=engine()))
+
+
+def by_single_reads(url):
+    with headrace.safe_open(url, "np", engine=engine()) as file:
+        yield from map(file.get_tensor, file.keys())
+
+
+def by_gathers(url):
+    with headrace.safe_open(url, "np", engine=engine()) as file:
+        for name in file.keys():  # noqa: SIM118 - it is no dict
+            yield {STRAY_AT: file.get_slice(name)[[STRAY_AT]][0]}
+
+
+def by_one_raw_read(url):
+    with headrace.open(url, engine=engine()) as file:
+        file.read(data := bytearray(file.size), 0).result()
+    return safetensors.numpy.load(bytes(data)).values()
+
+
+READERS = [by_load, by_iteration, by_single_reads, by_one_raw_read]
 
 
 @pytest.mark.parametrize("kind", ["nginx", "date"])
-@pytest.mark.parametrize("served", [12, 40, 80])
-def test_a_fine_tune_that_replaces_its_base_during_a_load_is_not_mixed(web, kind, served):
-    """The two have one header, and the same frozen first layers."""
+@pytest.mark.parametrize("read", READERS)
+@pytest.mark.parametrize("served", [3, 12, 40, 75, 100])
+def test_a_replacement_under_the_old_date_is_never_mixed_in(web, kind, read, served):
+    server, seen, failure = Replaced(web, kind), [], ""
+    server.after = served * MiB
+    try:
+        for layer in read(server.url):
+            seen.append(layer[STRAY_AT])
+    except headrace.StorageError as error:
+        failure = str(error)
+    assert len(set(seen)) <= 1
+    assert len(seen) == 48 or re.search("was changed.*bytes at offset", failure)
 
-    def write(tuned):
-        layers = {f"{n:02}": numpy.full(MiB, tuned * (n >= 4), "u1") for n in range(96)}
-        safetensors.numpy.save_file(layers, web.folder / str(tuned))
 
-    write(0), write(1)
-    (path := web.folder / "m.safetensors").hardlink_to(web.folder / "0")
-    headers = DATED.get(kind) or DATED_TAGS[kind](path.stat().st_size)
-    serve = serving_with({"Last_Modified": REAL_DATE} | headers)
-    turn = threading.Lock()
+def test_gathers_from_one_open_file_are_of_one_version(web):
+    layers = by_gathers((server := Replaced(web)).url)
+    next(layers)
+    server.after = 0
+    with pytest.raises(headrace.StorageError, match="was changed"):
+        next(layers)
 
-    def replace_in_time(request):
-        with turn:
-            if sum(web.counts) > served * MiB and (web.folder / "1").exists():
-                os.replace(web.folder / "1", path)
-            return serve(request)
 
-    web.script = replace_in_time
-    with pytest.raises(headrace.StorageError, match=r"was changed.*bytes at offset"):
-        load(f"{web.url}/m.safetensors")
+def test_a_replaced_file_with_checksums_is_not_called_damaged(web):
+    server = Replaced(web, save=headrace.save)
+    server.after = 10 * MiB
+    with pytest.raises(headrace.StorageError, match="was changed"):
+        load(server.url)
+
+
+def test_a_copy_does_not_mix_a_replacement_in(web, run, tmp_path):
+    server = Replaced(web)
+    server.after = 20 * MiB
+    assert "was changed" in run("cp", server.url, tmp_path / "copy").stderr
+    assert not (tmp_path / "copy").exists()
+
+
+@pytest.mark.parametrize("read", READERS)
+def test_the_second_read_takes_a_bounded_share(web, read):
+    server = Replaced(web)
+    assert sum(layer.size for layer in read(server.url)) == 48 * MiB
+    assert 1.9 < sum(web.counts) / server.size < (2.1 if read in READERS[::3] else 3.4)
+
+
+@pytest.mark.parametrize("cause", ["option", "checksums"])
+def test_a_file_is_read_once_if_that_is_safe(web, cause):
+    server = Replaced(web, save=SAVERS["safetensors" if cause == "option" else "headrace"])
+    loaded = load(server.url, trust_server_dates=cause == "option")
+    assert sum(web.counts) < 1.1 * server.size
+    assert "unversioned" not in [reason["code"] for reason in loaded.report.fallbacks]
+
+
+def test_a_second_read_survives_cuts_and_is_reported(web, publish):
+    def script(request):
+        request.serve(**DATED["date"], most=300_001)
+
+    web.script = when(bool, script)
+    loaded = load(publish(1, 2, 3))
+    assert values_of(loaded) == (1, 2, 3)
+    assert any("read twice" in reason["message"] for reason in loaded.report.fallbacks)
+
+
+def test_rows_and_records_cost_no_more_than_their_second_read(web):
+    numpy.save(web.folder / "a.npy", rows := numpy.arange(8 * MiB, dtype="i4").reshape(2048, -1))
+    web.script = serving_with(DATED["date"])
+    table = headrace.Table(f"{web.url}/a.npy", framework="np", engine=engine())
+    for row in range(100, 2000, 100):
+        assert (table.gather(numpy.array([row])) == rows[row]).all()
+    assert 19 * 2 * 16384 <= sum(web.counts) < 2.5 * MiB
+    web.counts.clear()
+    data = headrace.Dataset(f"{web.url}/a.npy", 16, framework="np", engine=engine())
+    assert (numpy.concatenate(list(data)) == rows).all()
+    assert 1.9 < sum(web.counts) / rows.nbytes < 2.2
 
 
 @pytest.mark.parametrize("kind", USELESS)
@@ -376,9 +468,9 @@ def test_an_object_with_only_a_date_is_read_in_ranges_and_watched(web, publish, 
     web.script = serving_with(DATED[kind])
     with headrace.safe_open(publish(1, 1, 1), "np") as file:
         assert set(file.get_tensor("b")) == {1}
-        assert sum(web.counts) < 2 * MiB
+        assert sum(web.counts) < 3 * MiB
         publish(2, 2, 2)
-        with pytest.raises(headrace.StorageError, match=r"was changed.*bytes at offset"):
+        with pytest.raises(headrace.StorageError, match="was changed"):
             file.get_tensor("c")
 
 

@@ -28,6 +28,7 @@ class CachedStore : public Store, public RemoteStore {
   std::uint64_t server() const final { return object_->remote()->server(); }
   unsigned depth() const final { return object_->remote()->depth(); }
   bool is_local(Extent extent) override;
+  void check_prefix() override { object_->remote()->check_prefix(); }
 
  protected:
   /// `drive` is the device that the entry is on.

@@ -75,13 +75,6 @@ void check_range(const std::string& name, Extent asked, const Reply& reply) {
                   quote(reply.header("content-range"))));
 }
 
-Error changed_error(const std::string& name, std::string_view evidence) {
-  return {
-      ErrorKind::storage,
-      fmt::format("{}: was changed while it was being read ({}); load it again", name, evidence),
-      ErrorCause::changed};
-}
-
 // Whether a file begins with a checksum of a header that holds the checksums of all its data.
 // Another program may carry Headrace's checksums into a file with new data, but not their layout.
 bool begins_with_checksum(std::string_view start) {
@@ -130,6 +123,11 @@ HttpStore::HttpStore(RetryingClient client, Opening opening) : UrlStore(std::mov
   is_cacheable_ =
       is_immutable() || relies_on(Strength::tag) ||
       (relies_on(Strength::dated_tag) && (prefix_.size() == traits_.size || is_verified));
+  if (relies_on_date() && prefix_.size() < traits_.size && !begins_with_checksum(prefix_) &&
+      !client_.network().settings().trust_server_dates) {
+    second_read_.emplace(client_, traits_.size,
+                         [this](Extent range) { return request_for(range); });
+  }
 }
 
 HttpStore::HttpStore(RetryingClient client, std::uint64_t size) : UrlStore(std::move(client)) {
@@ -240,9 +238,13 @@ void HttpStore::check_reply(const Request& sent, const Reply& reply) const {
 }
 
 RequestSpec HttpStore::request_for(std::uint64_t offset, std::span<std::byte> out) const {
-  RequestSpec spec{.range = Extent{offset, out.size()},
-                   .sink = out,
-                   .check = std::bind_front(&HttpStore::check_reply, this)};
+  RequestSpec spec = request_for({offset, out.size()});
+  spec.sink = out;
+  return spec;
+}
+
+RequestSpec HttpStore::request_for(Extent range) const {
+  RequestSpec spec{.range = range, .check = std::bind_front(&HttpStore::check_reply, this)};
   // If-Match with a weak tag would never match.
   if (validator_.tag.starts_with('"') && !is_immutable())
     spec.headers = {"If-Match: " + validator_.tag};
@@ -250,44 +252,18 @@ RequestSpec HttpStore::request_for(std::uint64_t offset, std::span<std::byte> ou
 }
 
 // A file can be replaced by another with the same date, as by 'cp -p'.
-void HttpStore::compare_after_read(std::uint64_t offset, std::span<const std::byte> range,
-                                   bool is_last, CancelToken cancel, DoneCallback done) {
-  if (!relies_on(Strength::date) && !relies_on(Strength::dated_tag)) return done(nullptr);
-  std::unique_lock lock(mutex_);
-  samples_.add(offset, range);
-  std::vector<RangeSamples::Sample> known;
-  if (is_last) known = samples_.take_turn();
-  if (is_last || relies_on(Strength::date))
-    known.push_back({0, prefix_.substr(0, first_read_size)});
-  lock.unlock();
-  if (known.empty()) return done(nullptr);
-
-  struct Comparison {
-    DoneCallback done;
-    std::size_t open = 0;
-    std::exception_ptr error;
-    std::mutex mutex;
-  };
-  const auto all = std::make_shared<Comparison>();
-  all->done = std::move(done);
-  all->open = known.size();
-  for (RangeSamples::Sample& sample : known) {
-    const auto now = std::make_shared<std::string>(sample.bytes.size(), '\0');
-    RequestSpec spec = request_for(sample.offset, std::as_writable_bytes(std::span(*now)));
-    client_.start(
-        std::move(spec), cancel,
-        [this, all, now, was = std::move(sample)](std::exception_ptr error, const Reply&) {
-          if (!error && *now != was.bytes) {
-            error = std::make_exception_ptr(changed_error(
-                client_.name(), fmt::format("its bytes at offset {} differ", was.offset)));
-          }
-          std::unique_lock ending(all->mutex);
-          if (!all->error) all->error = std::move(error);
-          if (--all->open > 0) return;
-          ending.unlock();
-          all->done(std::move(all->error));
-        });
-  }
+void HttpStore::compare_prefix(CancelToken cancel, DoneCallback done) const {
+  const auto now = std::make_shared<std::string>(std::min(first_read_size, traits_.size), '\0');
+  client_.start(request_for(0, std::as_writable_bytes(std::span(*now))), cancel,
+                [this, now, done = std::move(done)](std::exception_ptr error, const Reply&) {
+                  if (!error) {
+                    const std::lock_guard lock(mutex_);
+                    if (!now->starts_with(std::string_view(prefix_).substr(0, now->size())))
+                      error = std::make_exception_ptr(
+                          changed_error(client_.name(), "its first bytes differ"));
+                  }
+                  done(std::move(error));
+                });
 }
 
 std::uint64_t HttpStore::copy_known(std::uint64_t offset, std::span<std::byte> out) const {
@@ -301,30 +277,51 @@ std::uint64_t HttpStore::copy_known(std::uint64_t offset, std::span<std::byte> o
 }
 
 void HttpStore::start(const Access& access, Completion done) {
-  const auto out = access.bytes.first(access.needed);
+  const auto out = access.bytes.first(
+      second_read_ ? std::min(access.bytes.size(), traits_.size - access.offset) : access.needed);
   const std::uint64_t known = copy_known(access.offset, out);
   if (known == out.size()) return done(nullptr, Route::remote);
-  DoneCallback end = [done = std::move(done)](std::exception_ptr error) {
+  const bool is_known = second_read_ && second_read_->begin_read();
+  DoneCallback end = [=, this, done = std::move(done)](std::exception_ptr error) {
+    try {
+      if (second_read_ && !error) second_read_->add(access.scope, access.offset, out, is_known);
+    } catch (...) {
+      error = std::current_exception();
+    }
+    if (second_read_) second_read_->end_read();
     done(std::move(error), Route::remote);
   };
   ++running_reads_;
-  const std::uint64_t offset = access.offset + known;
-  const auto rest = out.subspan(known);
-  client_.start(request_for(offset, rest), access.cancel,
-                [this, offset, rest, cancel = access.cancel, end = std::move(end)](
-                    std::exception_ptr error, const Reply&) {
-                  const bool is_last = --running_reads_ == 0;
-                  if (error) return end(std::move(error));
-                  compare_after_read(offset, rest, is_last, cancel, end);
-                });
+  client_.start(
+      request_for(access.offset + known, out.subspan(known)), access.cancel,
+      [this, cancel = access.cancel, end = std::move(end)](std::exception_ptr error, const Reply&) {
+        const bool is_last = --running_reads_ == 0;
+        const bool compares =
+            is_last ? relies_on_date() : relies_on(Strength::date) && !second_read_;
+        if (error || !compares) return end(std::move(error));
+        compare_prefix(cancel, end);
+      });
+}
+
+void HttpStore::read_and_record(std::uint64_t offset, std::span<std::byte> out) {
+  if (!second_read_) return static_cast<void>(client_.perform(request_for(offset, out)));
+  const std::uint64_t begin = align_down(offset, SecondRead::block_size);
+  const std::uint64_t end = align_up(offset + out.size(), SecondRead::block_size);
+  std::vector<std::byte> blocks(std::min(end, traits_.size) - begin);
+  const bool is_known = second_read_->knows_all_blocks();
+  client_.perform(request_for(begin, blocks));
+  second_read_->add(nullptr, begin, blocks, is_known);
+  std::ranges::copy(std::span(blocks).subspan(offset - begin, out.size()), out.begin());
 }
 
 void HttpStore::read(std::uint64_t offset, std::span<std::byte> out) {
   const std::uint64_t known = copy_known(offset, out);
   if (known == out.size()) return;
   const auto rest = out.subspan(known);
-  client_.perform(request_for(offset + known, rest));
-  await(std::bind_front(&HttpStore::compare_after_read, this, offset + known, rest, true));
+  read_and_record(offset + known, rest);
+  check_prefix();
+  // No transfer follows the read of a whole text.
+  if (known > 0 && offset + out.size() == traits_.size) confirm(nullptr);
   const std::lock_guard lock(mutex_);
   if (offset + known == prefix_.size() && offset + out.size() <= max_prefix_size) {
     prefix_.append(reinterpret_cast<const char*>(rest.data()), rest.size());
@@ -336,6 +333,18 @@ std::string HttpStore::known_prefix() const {
   return prefix_;
 }
 
+bool HttpStore::has_unconfirmed(ReadScope scope) const {
+  return second_read_ && second_read_->has_unconfirmed(scope);
+}
+
+void HttpStore::confirm(ReadScope scope) {
+  if (second_read_) second_read_->confirm(scope);
+}
+
+void HttpStore::check_prefix() {
+  if (relies_on_date()) await(std::bind_front(&HttpStore::compare_prefix, this));
+}
+
 std::optional<RemoteStore::CacheKey> HttpStore::cache_key() const {
   if (!is_cacheable_) return std::nullopt;
   return CacheKey{client_.target().identity(), relies_on(Strength::dated_tag)};
@@ -343,14 +352,15 @@ std::optional<RemoteStore::CacheKey> HttpStore::cache_key() const {
 
 std::vector<Reason> HttpStore::fallbacks() {
   const bool misses_cache = !is_cacheable_ && !client_.network().settings().cache_dir.empty();
-  if (!misses_cache && !spool_) return {};
-  if (relies_on(Strength::dated_tag)) {
+  if (!misses_cache && !spool_ && !second_read_) return {};
+  if (relies_on(Strength::dated_tag) || second_read_) {
     return {{"unversioned",
-             fmt::format("The server's ETag for {} follows only the file's date and size, which a "
-                         "change can keep, so the file is not cached.",
-                         traits_.name),
+             fmt::format("The server tells versions of {} apart only by date and size, which a "
+                         "change can keep, so the file is {}not cached.",
+                         traits_.name, second_read_ ? "read twice, and " : ""),
              "Load a file that Headrace saved or packed, or have the server send a Repr-Digest "
-             "header or an ETag that is a hash of the content."}};
+             "header or a strong ETag that is a hash of the content. If a new file always has a "
+             "new date, the option trust_server_dates reads it once."}};
   }
   return {{"unversioned",
            fmt::format("The server gives {} no ETag that shows whether its bytes have changed, so "

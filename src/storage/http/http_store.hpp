@@ -5,8 +5,8 @@
 #include <mutex>
 #include <optional>
 
-#include "storage/http/range_samples.hpp"
 #include "storage/http/retrying_client.hpp"
+#include "storage/http/second_read.hpp"
 #include "storage/http/spool.hpp"
 #include "storage/http/validator.hpp"
 #include "storage/scheme.hpp"
@@ -40,9 +40,9 @@ class UrlStore : public Store, public RemoteStore {
 ///
 /// Every reply must carry the validator of the first. If that is only a date, the object's first
 /// bytes (its *prefix*) are compared again after each read. If it is an ETag made of a date, they
-/// are compared after the last of the reads that overlap in time. In both cases, so are samples of
-/// the earlier ranges after that last read. An object with no usable validator cannot be read in
-/// ranges, so it is downloaded in one reply when it is opened.
+/// are compared after the last of the reads that overlap in time. Unless the prefix depends on all
+/// the data, such an object needs a SecondRead too. An object with no usable validator cannot be
+/// read in ranges, so it is downloaded in one reply when it is opened.
 class HttpStore : public UrlStore {
  public:
   /// Waits for the object's prefix, whose reply tells the size and the version. Opening::read is
@@ -61,6 +61,12 @@ class HttpStore : public UrlStore {
   /// fixes the checksums by which its reader verifies the rest.
   std::optional<CacheKey> cache_key() const override;
   std::string known_prefix() const override;
+  bool has_unconfirmed(ReadScope scope) const override;
+  void confirm(ReadScope scope) override;
+  std::uint64_t model_alignment() const override {
+    return second_read_ ? SecondRead::block_size : 1;
+  }
+  void check_prefix() override;
   /// The header X-Linked-Etag, in which the hub gives the hash of a file. May be empty.
   const std::string& linked_tag() const { return linked_tag_; }
 
@@ -71,6 +77,9 @@ class HttpStore : public UrlStore {
   bool relies_on(Strength strength) const {
     return !is_immutable() && validator_.strength == strength;
   }
+  bool relies_on_date() const {
+    return relies_on(Strength::date) || relies_on(Strength::dated_tag);
+  }
 
   void read_prefix();
   void wait_for_date_to_pass();
@@ -78,9 +87,10 @@ class HttpStore : public UrlStore {
   std::string make_version() const;
 
   std::uint64_t copy_known(std::uint64_t offset, std::span<std::byte> out) const;
+  RequestSpec request_for(Extent range) const;
   RequestSpec request_for(std::uint64_t offset, std::span<std::byte> out) const;
-  void compare_after_read(std::uint64_t offset, std::span<const std::byte> range, bool is_last,
-                          CancelToken cancel, DoneCallback done);
+  void read_and_record(std::uint64_t offset, std::span<std::byte> out);
+  void compare_prefix(CancelToken cancel, DoneCallback done) const;
   void check_first_reply(const Reply& reply) const;
   void check_reply(const Request& sent, const Reply& reply) const;
   bool is_other_version(const Reply& reply) const;
@@ -90,10 +100,10 @@ class HttpStore : public UrlStore {
   Validator validator_;
   bool is_cacheable_ = is_immutable();
   std::optional<Spool> spool_;
+  std::optional<SecondRead> second_read_;
   std::atomic<unsigned> running_reads_ = 0;
-  mutable std::mutex mutex_;  // guards the next two
+  mutable std::mutex mutex_;  // guards prefix_
   std::string prefix_;
-  RangeSamples samples_;
 };
 
 }  // namespace headrace::storage::http

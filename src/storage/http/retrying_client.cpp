@@ -145,11 +145,17 @@ class RetryingCall final : public HttpCall, public std::enable_shared_from_this<
     if (!std::exchange(is_checked_, true) && spec_.check) spec_.check(request_, reply);
   }
 
+  std::uint64_t to_keep() const { return spec_.resumes ? spec_.range->size : spec_.sink.size(); }
+
   bool keep(Reply& reply, std::span<const std::byte> bytes) {
-    if (reply.is_success() && !spec_.sink.empty()) {
-      if (bytes.size() > spec_.sink.size() - kept_)
+    if (reply.is_success() && to_keep() > 0) {
+      if (bytes.size() > to_keep() - kept_)
         fail_protocol("the server sent more than was asked for");
-      std::memcpy(&spec_.sink[kept_], bytes.data(), bytes.size());
+      if (spec_.resumes) {
+        spec_.receive(kept_, bytes);
+      } else {
+        std::memcpy(&spec_.sink[kept_], bytes.data(), bytes.size());
+      }
       kept_ += bytes.size();
       return true;
     }
@@ -178,9 +184,9 @@ class RetryingCall final : public HttpCall, public std::enable_shared_from_this<
     if (reply.status == spec_.accepted_status && reply.status != 0)
       return succeed(std::move(reply));
     // With all of a range at hand, it does not matter how the reply ended.
-    if (kept_ > kept_before_ && kept_ == spec_.sink.size()) reply.fault = Fault::none;
+    if (kept_ > kept_before_ && kept_ == to_keep()) reply.fault = Fault::none;
     if (reply.is_success() && reply.fault == Fault::none && !hides_failure(reply)) {
-      if (kept_ == spec_.sink.size()) return succeed(std::move(reply));
+      if (kept_ == to_keep()) return succeed(std::move(reply));
       // A server may give less of a range than was asked.
       if (kept_ - kept_before_ >= min_progress) return send(request_.url);
       reply.fault = Fault::broken;
@@ -281,7 +287,7 @@ class RetryingCall final : public HttpCall, public std::enable_shared_from_this<
   decltype(Reply::headers) passed_headers_;
   std::exception_ptr failure_;
   std::optional<Clock::time_point> waiting_for_credentials_since_;
-  std::uint64_t kept_ = 0;         // bytes in the sink
+  std::uint64_t kept_ = 0;         // bytes that a retry does not ask for
   std::uint64_t kept_before_ = 0;  // kept_ when this request was sent
   std::uint64_t received_ = 0;     // by spec_.receive, in this request
   std::uint64_t max_received_ = 0;

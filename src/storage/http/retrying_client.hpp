@@ -25,6 +25,8 @@ struct RequestSpec {
   /// Otherwise this, if set, receives a successful body piece by piece, and may throw. A retry
   /// starts again at offset 0.
   std::function<void(std::uint64_t offset, std::span<const std::byte>)> receive;
+  /// For `receive`: a retry asks only for the rest of the range, as with a sink.
+  bool resumes = false;
   /// Otherwise a body of up to this size becomes Reply::text.
   std::uint64_t max_text_size = 64 * MiB;
   /// Sees each reply before any of its body is kept, and may throw.
