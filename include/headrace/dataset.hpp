@@ -77,7 +77,7 @@ struct DatasetOptions {
   /// MiB, or what a loaded state used.
   std::optional<std::uint64_t> shuffle_window_bytes;
   /// The most bytes on the device for records that are read ahead. Unset means 512 MiB or three
-  /// windows, or more where batches are large.
+  /// windows, or more where batches are large or the shards lie on many drives.
   std::optional<std::uint64_t> memory_budget;
 
   /// `verify`, `require`, `engine` and `allocator` are as in LoadOptions.

@@ -111,6 +111,7 @@ Catalog::Catalog(const Source& source, const DatasetOptions& options, const Runt
     shards_.push_back({files[i].absolute(), shard.file.version, shard.file.size, shard.layout});
     samples.push_back(shard.sample_checksum);
     bounds_.push_back(records() + shard.records);
+    drives_.insert(shard.file.drive);
     file_bytes_ += shard.file.size;
     min_read_ = std::max(min_read_, shard.min_read);
     is_checked_ = is_checked_ && shard.is_checked;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "dataset/field.hpp"
@@ -36,6 +37,8 @@ class Catalog {
   /// The smallest efficient read in bytes: a page, a checksum block, a frame or a remote request.
   std::uint64_t min_read() const { return min_read_; }
   std::size_t shards() const { return shards_.size(); }
+  /// The number of drives that hold shards.
+  std::size_t drives() const { return drives_.size(); }
   bool is_remote() const { return shards_[0].location.is_remote(); }
   /// A checksum of how many records each shard has.
   std::uint32_t sizes_checksum() const { return sizes_checksum_; }
@@ -68,6 +71,7 @@ class Catalog {
   std::vector<ShardEntry> shards_;     // none is empty, unless it is the only one
   std::vector<std::uint64_t> bounds_;  // shard i has records bounds_[i] to bounds_[i + 1]
   std::vector<std::uint64_t> source_bounds_{0};
+  std::set<std::uint64_t> drives_;
   std::vector<TensorInfo> stored_;
   std::vector<Field> fields_;
   std::uint64_t record_bytes_ = 0;

@@ -7,7 +7,11 @@
 namespace headrace::dataset {
 namespace {
 
-constexpr std::uint64_t default_budget = 512 * MiB;
+// In order, only the drives whose shards lie within the budget are busy.
+std::uint64_t default_budget(const Catalog& catalog, const DatasetOptions& options) {
+  const std::uint64_t drives = options.shuffle ? 1 : catalog.drives();
+  return std::clamp(drives * 160 * MiB, 512 * MiB, 2048 * MiB);
+}
 
 DatasetOptions checked(DatasetOptions options, std::uint64_t batch) {
   if (batch == 0) fail(ErrorKind::argument, "batch_size must be at least 1");
@@ -50,7 +54,8 @@ std::uint64_t DatasetConfig::ring_capacity(const Order& order) const {
   const std::uint64_t min_records = std::min(order.size(), align_up(largest - 1, window) + window);
   const auto budget = options.memory_budget;
   const std::uint64_t affordable =
-      budget ? *budget / bytes : std::max(default_budget / bytes, min_records + min_records / 2);
+      budget ? *budget / bytes
+             : std::max(default_budget(catalog, options) / bytes, min_records + min_records / 2);
   if (affordable >= order.size()) return order.size();
   if (affordable < min_records) {
     fail(ErrorKind::argument,

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "model/tensor_read.hpp"
 #include "node/system.hpp"
 #include "telemetry/counters.hpp"
 #include "util/error.hpp"
@@ -32,7 +31,8 @@ engine::TransferConfig transfer_config_for(const DatasetConfig& config, std::uin
   return {.require = require,
           .is_prefetch = true,
           .fills_cache = fills_cache,
-          .caches_all = caches_all};
+          .caches_all = caches_all,
+          .stands_alone = true};
 }
 
 }  // namespace
@@ -73,15 +73,7 @@ std::vector<Tensor> Epoch::next(Stream stream) {
   wait_for(begin + std::min(left, config_.batch), device_stream(stream));
   const std::uint64_t count = std::min({left, config_.largest_batch, prefetcher_.ready() - begin});
 
-  if (batch_infos_.empty() || batch_infos_[0].shape[0] != count) {
-    batch_infos_.clear();
-    for (const Field& field : config_.catalog.fields()) {
-      Shape& shape = batch_infos_.emplace_back(field.delivered).shape;
-      shape.insert(shape.begin(), count);
-    }
-  }
-  auto [batch, is_from_allocator] =
-      allocate(config_, pipeline_.device(), batch_infos_, "a batch", "batch_size");
+  auto [batch, is_from_allocator] = allocate_batch(count, left / count);
   if (config_.options.documents) add_documents(batch, begin, device_stream(stream));
   auto fence = gather(begin, batch, device_stream(stream));
   // Memory that the engine allocated is not ordered by any stream, so wait for the gather here.
@@ -89,6 +81,33 @@ std::vector<Tensor> Epoch::next(Stream stream) {
   prefetcher_.consumed(begin + count, std::move(fence));
   ++batches_;
   return std::move(batch);
+}
+
+// Unless the caller manages memory, this also allocates some of the `batches - 1` later ones.
+model::Allocated Epoch::allocate_batch(std::uint64_t records, std::uint64_t batches) {
+  device::Device& device = pipeline_.device();
+  if (batch_infos_.empty() || batch_infos_[0].shape[0] != records) {
+    batch_infos_.clear();
+    spare_tensors_.clear();
+    for (const Field& field : config_.catalog.fields()) {
+      Shape& shape = batch_infos_.emplace_back(field.delivered).shape;
+      shape.insert(shape.begin(), records);
+    }
+  }
+  const DatasetOptions& options = config_.options;
+  if (options.allocator || options.memory_budget || config_.largest_batch > config_.batch)
+    return allocate(config_, device, batch_infos_, "a batch", "batch_size");
+  if (spare_tensors_.empty()) {
+    for (const TensorInfo& tensor : batch_infos_)
+      batches = std::min(batches, model::sharing_one_allocation(device, tensor.bytes()));
+    std::vector<TensorInfo> infos;
+    for (; batches > 0; --batches) std::ranges::copy(batch_infos_, std::back_inserter(infos));
+    spare_tensors_ = allocate(config_, device, infos, "batches", "batch_size").tensors;
+  }
+  const auto first = spare_tensors_.end() - std::ssize(batch_infos_);
+  model::Allocated batch{{first, spare_tensors_.end()}};
+  spare_tensors_.erase(first, spare_tensors_.end());
+  return batch;
 }
 
 // Waits for the records before `position`. Only the time in which the consumer's stream is idle

@@ -8,6 +8,7 @@
 
 #include "dataset/cache_filler.hpp"
 #include "dataset/prefetcher.hpp"
+#include "model/tensor_read.hpp"
 
 namespace headrace::dataset {
 
@@ -31,6 +32,7 @@ class Epoch {
  private:
   Stream device_stream(Stream stream) const { return config_.device.is_host() ? nullptr : stream; }
   Ring make_ring() const;
+  model::Allocated allocate_batch(std::uint64_t records, std::uint64_t batches);
   void wait_for(std::uint64_t position, Stream stream);
   std::unique_ptr<device::Fence> gather(std::uint64_t position, std::span<const Tensor> batch,
                                         Stream stream);
@@ -44,6 +46,7 @@ class Epoch {
   const std::uint64_t end_;
   const Ring ring_;
   std::vector<TensorInfo> batch_infos_;  // the tensors of the latest batch
+  std::vector<Tensor> spare_tensors_;    // for whole batches of those
   std::atomic<std::uint64_t> batches_ = 0;
   std::atomic<double> waited_ = 0;
   std::atomic<double> filled_seconds_ = 0;

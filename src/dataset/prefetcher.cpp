@@ -11,7 +11,7 @@ namespace {
 // Waking a thread costs the consumer more than a batch does, so this many fences may accumulate.
 constexpr std::size_t max_fences = 256;
 // More reads or blocks than this in flight would only take memory to plan, and wait in a queue.
-constexpr std::size_t max_reads = 16;
+constexpr std::size_t max_reads = 64;
 constexpr std::uint64_t max_blocks = 32768;
 
 }  // namespace

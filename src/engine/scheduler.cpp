@@ -9,6 +9,8 @@ namespace {
 // The kernel lets one thread at a time write a file's cached pages, and the others spin, which
 // slows that one. A second chunk is enough to overlap the copy from the device.
 constexpr unsigned max_cached_writes = 2;
+// A drive needs a second chunk while the first is on its way to the device.
+constexpr unsigned min_drive_depth = 2;
 // A few idle queues are kept, since making one anew would cost each small write three allocations.
 constexpr std::size_t kept_write_queues = 4;
 
@@ -103,6 +105,19 @@ Scheduler::Queue* Scheduler::next_cached_write() {
   return nullptr;
 }
 
+// The drives that have reads share the queue depth, since more slots in use at once spill from the
+// CPU's cache. DMA does not pass through that cache, and writes gain from their depth.
+unsigned Scheduler::depth_of(const Queue& drive) const {
+  const ChunkTask& next = *drive.waiting.front();
+  if (next.chunk.route == Route::direct || next.direction() == Direction::write)
+    return sizing_.queue_depth;
+  const auto busy = std::ranges::count_if(drives_, [&](const auto& each) {
+    return each.first.second == Direction::read && !each.second.waiting.empty();
+  });
+  return std::max(std::min(min_drive_depth, sizing_.queue_depth),
+                  sizing_.queue_depth / static_cast<unsigned>(busy));
+}
+
 Scheduler::Queue* Scheduler::next_queue() {
   if (!begun_.waiting.empty() && !is_pinning()) return &begun_;
   if (Queue* server = next_server()) return server;
@@ -114,7 +129,7 @@ Scheduler::Queue* Scheduler::next_queue() {
   unsigned reading = 0;
   for (auto& [drive, queue] : drives_) {
     reading += queue.running;
-    if (queue.running >= sizing_.queue_depth || !can_start(queue)) continue;
+    if (!can_start(queue) || queue.running >= depth_of(queue)) continue;
     if (least_busy == nullptr || queue.running < least_busy->running) least_busy = &queue;
   }
   if (least_busy != nullptr) {

@@ -62,6 +62,7 @@ class Scheduler {
   SlotPool& pool_of(const ChunkTask& task);
   Queue* next_server();
   Queue* next_cached_write();
+  unsigned depth_of(const Queue& drive) const;
   Queue* next_queue();
   bool fits_subslot(const ChunkTask& task) const;
   bool has_slot_for(const ChunkTask& task);

@@ -1,6 +1,7 @@
 #include "model/tensor_read.hpp"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "device/overflow.hpp"
 #include "engine/strides.hpp"
@@ -17,6 +18,35 @@ namespace {
 constexpr std::uint64_t min_batch_bytes = 64 * MiB;
 constexpr std::uint64_t max_batch_bytes = 1024 * MiB;
 constexpr std::size_t max_batch_tensors = 2048;
+
+// Aligns the next tensor as cudaMalloc does, and for DMA unless the tensors are small.
+std::uint64_t padded(std::uint64_t bytes) {
+  return align_up(bytes, bytes < 64 * KiB ? 512 : 4 * KiB);
+}
+
+std::vector<Region> allocate_on(device::Device& device, std::span<const TensorInfo> wanted) {
+  struct OfOneSize {
+    std::uint64_t left = 0;  // tensors that have no region yet
+    Region rest;             // of the latest allocation
+  };
+  std::unordered_map<std::uint64_t, OfOneSize> by_size;
+  for (const TensorInfo& tensor : wanted) ++by_size[tensor.bytes()].left;
+  std::vector<Region> regions;
+  regions.reserve(wanted.size());
+  for (const TensorInfo& tensor : wanted) {
+    const std::uint64_t bytes = tensor.bytes();
+    auto& [left, rest] = by_size[bytes];
+    const std::uint64_t step = padded(bytes);
+    if (rest.size == 0) {
+      const std::uint64_t count = std::min(left, sharing_one_allocation(device, bytes));
+      rest = device.allocate((count - 1) * step + bytes);
+    }
+    regions.push_back(rest.subrange(0, bytes));
+    rest = rest.size > bytes ? rest.subrange(step, rest.size - step) : Region();
+    --left;
+  }
+  return regions;
+}
 
 }  // namespace
 
@@ -198,14 +228,17 @@ void TensorRead::add_item(PiecesByShard& all, std::size_t item) {
   }
 }
 
+std::uint64_t sharing_one_allocation(const device::Device& device, std::uint64_t bytes) {
+  if (device.traits().id.is_host() || padded(bytes) - bytes >= bytes / 16) return 1;
+  return std::clamp<std::uint64_t>(64 * MiB / bytes, 1, 16);
+}
+
 Allocated allocate_tensors(std::span<const TensorInfo> wanted, Allocator* allocator,
                            device::Device& device) {
   std::vector<Region> regions;
   if (allocator != nullptr) regions = allocator->allocate(wanted);
   Allocated made{{}, !regions.empty()};
-  if (!made.is_from_allocator) {
-    for (const TensorInfo& tensor : wanted) regions.push_back(device.allocate(tensor.bytes()));
-  }
+  if (!made.is_from_allocator) regions = allocate_on(device, wanted);
   made.tensors.reserve(wanted.size());
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     const std::uint64_t bytes = wanted[i].bytes();

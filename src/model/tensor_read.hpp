@@ -94,6 +94,10 @@ struct Allocated {
   bool is_from_allocator = false;
 };
 
+/// The most tensors of this size that one call of `allocate_tensors` puts into one allocation of
+/// the device. An allocation on a GPU takes longer than filling a few megabytes.
+std::uint64_t sharing_one_allocation(const device::Device& device, std::uint64_t bytes);
+
 /// New tensors from the allocator, or from the device if there is no allocator or it declines.
 /// Throws std::bad_alloc when memory is full.
 Allocated allocate_tensors(std::span<const TensorInfo> wanted, Allocator* allocator,

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <future>
 #include <numeric>
+#include <set>
 #include <thread>
 
 #include "dataset/prefetcher.hpp"
@@ -324,6 +325,37 @@ INSTANTIATE_TEST_SUITE_P(On, DatasetStreams, testing::Values(Hardware::deferred,
                          hardware_name);
 
 class DatasetMemory : public Datasets {};
+
+TEST_P(DatasetMemory, IsSharedBySomeBatchesThatAllKeepTheirBytes) {
+  const Records all = write({403}, 1000);
+  DatasetOptions options = raw_options(1000);
+  options.allocator = nullptr;
+  Dataset data(paths, 10, options);
+  std::vector<Tensor> batches;
+  for (auto batch = data.next(); !batch.empty(); batch = data.next()) batches.push_back(batch[0]);
+  Bytes got;
+  std::set<void*> allocations;
+  for (const Tensor& batch : batches) {
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(batch.memory.data) % 16, 0U);
+    allocations.insert(batch.memory.owner.get());
+    got += download(batch.memory);
+  }
+  EXPECT_TRUE(got == std::accumulate(all.begin(), all.end(), Bytes()));
+  EXPECT_EQ(allocations.size(), 4U);
+  batches.clear();
+  EXPECT_EQ(deferred.usage().allocated, 0U);
+}
+
+TEST_P(DatasetMemory, GrowsWithTheDrivesOfAnEpochInOrder) {
+  write({1, 1, 1, 1, 1}, MiB);
+  for (const fs::path& shard : paths) fs::resize_file(shard, 200 * MiB);
+  faults.drive = [](const fs::path& file) { return fs::hash_value(file); };
+  DatasetOptions options = raw_options(MiB);
+  options.allocator = nullptr;
+  Dataset data(paths, 1, options);
+  data.next();
+  EXPECT_EQ(deferred.usage().allocated / (100 * MiB), 8U);
+}
 
 TEST_P(DatasetMemory, IsTheBudgetAndIsGivenBack) {
   write({3000}, 1000);
