@@ -7,6 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "checkpoint/memory_sums.hpp"
 #include "checkpoint/restore.hpp"
 #include "checkpoint/save.hpp"
 #include "checkpoint/save_queue.hpp"
@@ -161,6 +162,12 @@ void bind_checkpoints(nb::module_& module) {
   bind_step_request(module);
   bind_run(module);
   module.def("export_tensors", export_tensors);
+  module.def(
+      "fingerprints_of",
+      [](const Views& views, const std::vector<int>& gpus, const SaveOptions& request) {
+        return checkpoint::fingerprints_of(tensors_from(views), gpus, request);
+      },
+      releases_gil);
   module.def(
       "prepare_snapshot",
       [](int gpu, std::uint64_t bytes, const SaveOptions& request) {

@@ -39,6 +39,9 @@ from ._state.export import export
 from ._state.restore import StateRestorer, Stored, check_restorable
 
 _Slices = Mapping[str, list[Bounds]]
+_MAX_LISTED = 20
+_UNFITTING = "these per-rank values do not fit, and any that the state had are left as they were"
+_OF_FIRST = "every rank gets rank 0's values of the tensors that differed between ranks"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,7 +135,7 @@ class Checkpoints:
 
         request, is_ordered = _native.SaveRequest(), False
 
-        def encode(differing: Collection[str]) -> EncodedState:
+        def encode(differing: Collection[str]) -> tuple[EncodedState, _native.SaveRequest]:
             nonlocal request, is_ordered
             asked.number = count_of(step, "the step")
             asked.metric = None if metric is None else _number_of(metric)
@@ -145,7 +148,7 @@ class Checkpoints:
             if self._ranks.size > 1:  # so that all ranks hear of an earlier failure at this call
                 self._native.wait_for_saves()
             is_ordered = encoded.sources.order(request, stream)
-            return encoded
+            return encoded, request
 
         encoded, views = self._ranks.plan_save(encode, asked, f"save step {step} to {self._place}")
         with contextlib.ExitStack() as stack:
@@ -231,6 +234,11 @@ def _name_of(location: bytes) -> str:
     return os.fsdecode(_native.redacted(location))
 
 
+def _listed(names: list[str]) -> str:
+    rest = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(map(repr, names[:_MAX_LISTED])) + rest
+
+
 def _number_of(metric: Any) -> float:
     with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
         if not isinstance(metric, str | bytes):
@@ -288,13 +296,20 @@ class _StateTargets:
     def complete(self, native: _native.Report) -> Report:
         """Adds to a report what was left out of the state and of the step."""
         report, restorer = report_from(native), self._restorer
-        if restorer.unfitting:
-            message = (
-                f"The step was saved by {self._saved_by} ranks and is restored by "
-                f"{self._ranks.size}, so these per-rank values do not fit, and any that the state "
-                f"had are left as they were: {', '.join(map(repr, restorer.unfitting))}."
-            )
-            report.fallbacks.append(Reason(code="other_world_size", message=message, fix=""))
+        for names, effect in (
+            (restorer.unfitting, _UNFITTING),
+            (restorer.of_first_rank, _OF_FIRST),
+        ):
+            if names:
+                message = (
+                    f"The step was saved by {self._saved_by} ranks and is restored by "
+                    f"{self._ranks.size}, so {effect}: {_listed(names)}."
+                )
+                report.fallbacks.append(Reason(code="other_world_size", message=message, fix=""))
+        report.fallbacks.extend(
+            Reason(code="other_adapter", message=message, fix="")
+            for message in restorer.other_adapters
+        )
         return dataclasses.replace(report, missing=restorer.missing, unexpected=restorer.unexpected)
 
     def _check_modules(self) -> None:

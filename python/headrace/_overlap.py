@@ -20,6 +20,7 @@ from ._errors import Error
 from ._frameworks import is_dtensor
 from ._frameworks.base import HOST
 from ._frameworks.torch import Torch, is_plain, plain_parts
+from ._state.adapters import adapter_description, is_peft_model
 from ._state.encode import EncodedState
 from ._state.kinds import PerRank, fields_of, unwrapped
 
@@ -94,6 +95,8 @@ class Reservation:
         """A state with nothing but modules may be restored only to be evaluated."""
         parts = list(_parts_of(state, _MAX_DEPTH))
         if not all(isinstance(each, torch.nn.Module) for each in parts):
+            for each in filter(is_peft_model, parts):
+                adapter_description(each)  # only the first is slow
             tensors = [tensor for each in parts for tensor in _tensors_of(each)]
             # Adam's two moments are pinned for now, since the first step takes longest.
             fresh = [each for each in parts if isinstance(each, _ADAMS) and not each.state]

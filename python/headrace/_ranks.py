@@ -15,8 +15,9 @@ from ._frameworks.base import View
 from ._state.encode import EncodedState
 
 _Result = TypeVar("_Result")
-#: Encodes the state, given the names of the loose tensors that differ between ranks.
-_Encode: TypeAlias = Callable[[Collection[str]], EncodedState]
+#: Encodes the state, given the names of the plain tensors that differ between ranks. It also
+#: returns the request, which is ordered after the work on the tensors.
+_Encode: TypeAlias = Callable[[Collection[str]], tuple[EncodedState, _native.SaveRequest]]
 
 
 class OneProcess:
@@ -35,7 +36,7 @@ class OneProcess:
         self, encode: _Encode, step: _native.StepRequest, call: object
     ) -> tuple[EncodedState, dict[str, View]]:
         """Completes `step`, and returns the state with the tensors that this rank writes."""
-        state = encode(())
+        state, _ = encode(())
         for name, whole in state.dtensors.items():
             is_partial = any(placement.is_partial() for placement in whole.placements)
             if is_partial or whole._local_tensor.shape != whole.shape:
@@ -57,7 +58,7 @@ class Group(OneProcess):
         self._group = group
         self.rank, self.size = group.rank(), group.size()
         self._planner = SavePlanner(self.rank)
-        self._differing: set[str] = set()  # the loose tensors that have differed at any save
+        self._differing: set[str] = set()  # the plain tensors that have differed at any save
 
     def together(self, work: Callable[[], _Result], call: object = None) -> _Result:
         return self._gather(lambda: (work(), None), call)[0]
@@ -71,8 +72,8 @@ class Group(OneProcess):
         from ._group.differences import differing_in, fingerprints_of
 
         def describe() -> tuple[tuple[EncodedState, dict[str, object]], Any]:
-            state = encode(self._differing)
-            prints = fingerprints_of(state.loose, self._differing, self.rank)
+            state, request = encode(self._differing)
+            prints = fingerprints_of(state, request)
             digest = hashlib.sha256(repr(prints).encode()).digest()
             return (state, prints), (digest, self._planner.summarize(state))
 

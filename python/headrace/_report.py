@@ -72,6 +72,7 @@ WARNED_CODES = {
     "stale_step",
     "foreign_checkpoint",
     "mirror_failed",
+    "other_adapter",
     "other_world_size",
     "shadowed",
     "sweep_failed",

@@ -1,7 +1,6 @@
 #include "checkpoint/overlap.hpp"
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "model/shard.hpp"
 #include "util/crc32c.hpp"
@@ -9,9 +8,6 @@
 
 namespace headrace::checkpoint {
 namespace {
-
-// One block of GPU threads sums a segment, and one launch takes 256 segments.
-constexpr std::uint64_t overlap_segment_size = 2 * MiB;
 
 // The remainder of a whole stored tensor, from the checksums of its blocks.
 std::uint32_t stored_remainder(const model::Shard::Entry& entry, const format::Checksums& stored) {
@@ -46,42 +42,24 @@ std::unique_ptr<Overlap> Overlap::start(std::vector<SaveTensor>& tensors,
                              overlap->report_builder_);
   if (!overlap->snapshot_->is_whole()) return nullptr;
 
-  std::vector<device::Piece> pieces;
+  std::vector<std::span<std::byte>> ranges;
   for (const SaveTensor& tensor : tensors) {
     if (!is_deferred(tensor)) continue;
-    const std::uint64_t bytes = tensor.info.bytes();
-    for (std::uint64_t skip = 0; skip < bytes; skip += overlap_segment_size) {
-      overlap->segments_.push_back(
-          {static_cast<std::uint32_t>(pieces.size()),
-           static_cast<std::uint32_t>(std::min(overlap_segment_size, bytes - skip)), skip});
-    }
-    pieces.push_back(tensor.pieces[0]);
-    overlap->deferred_.push_back(tensor.info.name);
+    overlap->deferred_.emplace(tensor.info.name, ranges.size());
+    ranges.emplace_back(tensor.pieces[0].first_target(), tensor.info.bytes());
   }
-  device::Device& gpu = runtime.pipeline(first->device).device();
-  overlap->summed_ = gpu.sum_on_stream({pieces, overlap->segments_}, options.stream);
+  overlap->sums_.emplace(runtime.pipeline(first->device).device(), ranges, options.stream);
   std::erase_if(tensors, is_captured);
   return overlap;
 }
 
-Overlap::~Overlap() {
-  try {
-    if (summed_) summed_->wait();  // the kernels write to memory of the fence
-  } catch (...) {                  // NOLINT(bugprone-empty-catch): nobody wants the sums any more
-  }
-}
-
 void Overlap::check_unchanged(const storage::Location& file) {
-  if (summed_) std::exchange(summed_, nullptr)->wait();
-  std::unordered_map<std::string_view, std::uint32_t> at_call;
-  for (const device::Segment& segment : segments_) {
-    std::uint32_t& remainder = at_call[deferred_[segment.piece]];
-    remainder = crc_move_past(remainder, segment.size) ^ segment.remainder;
-  }
+  const std::vector<std::uint32_t> at_call = sums_.value().wait();
   const model::Shard shard(Runtime::of(engine_).open(file), Verify::always);
   for (const model::Shard::Entry& entry : shard.entries) {
-    const auto found = at_call.find(entry.info.name);
-    if (found == at_call.end() || found->second == stored_remainder(entry, shard.checksums.value()))
+    const auto found = deferred_.find(entry.info.name);
+    if (found == deferred_.end() ||
+        at_call[found->second] == stored_remainder(entry, shard.checksums.value()))
       continue;
     fail(ErrorKind::argument,
          "tensor {} was changed while overlap=True was copying it, and not by an optimizer's step; "
@@ -95,7 +73,7 @@ void prepare_snapshot(DeviceId gpu, std::uint64_t bytes, Runtime& runtime) {
   device::Device& device = runtime.pipeline(gpu).device();
   // Empty segments read nothing, and leave the device with room for the results of as many.
   const device::Piece nothing;
-  std::vector<device::Segment> segments(1024 + bytes / overlap_segment_size);
+  std::vector<device::Segment> segments(1024 + bytes / MemorySums::segment_size);
   device.sum({{&nothing, 1}, segments})->wait();
   const std::uint64_t on_gpu = std::min(bytes, runtime.settings().snapshot_gpu_budget);
   for (const auto& [memory, size] : {std::pair(gpu, on_gpu), {DeviceId(), bytes - on_gpu}}) {

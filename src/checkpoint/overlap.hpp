@@ -8,8 +8,10 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
+#include "checkpoint/memory_sums.hpp"
 #include "checkpoint/snapshot.hpp"
 #include "headrace/save.hpp"
 
@@ -33,7 +35,6 @@ class Overlap {
                                         const SaveOptions& options);
   Overlap(const Overlap&) = delete;
   Overlap& operator=(const Overlap&) = delete;
-  ~Overlap();
 
   Snapshot& snapshot() { return *snapshot_; }
   /// Throws if a written file holds a deferred tensor with other values than it had at the call.
@@ -45,9 +46,8 @@ class Overlap {
   const Engine engine_;
   engine::ReportBuilder report_builder_;
   std::optional<Snapshot> snapshot_;
-  std::vector<std::string> deferred_;  // a segment's `piece` is an index into this
-  std::vector<device::Segment> segments_;
-  std::unique_ptr<device::Fence> summed_;
+  std::unordered_map<std::string, std::size_t> deferred_;  // each one's index among the sums
+  std::optional<MemorySums> sums_;
 };
 
 /// Does ahead of time what slows the first snapshot of this many bytes on a GPU: it pins the

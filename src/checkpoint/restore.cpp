@@ -94,6 +94,13 @@ std::vector<StepFolder> candidates_in(const Run& run, std::optional<std::uint64_
   try {
     if (run.mirror) {
       const auto mirrored = steps_to_consider(*run.mirror, number, storage);
+      if (!number && !steps.empty() && run.mirror->is_local() && !storage.exists(*run.mirror)) {
+        skipped.push_back(
+            {"mirror_failed",
+             fmt::format("The run has steps, but its mirror {} does not exist.",
+                         run.mirror->redacted()),
+             "Unless the mirror is new, mount its file system, which may hold newer steps."});
+      }
       std::ranges::for_each(mirrored, commit_after);
       steps.insert(steps.begin(), mirrored.begin(), mirrored.end());
       order_steps(steps);

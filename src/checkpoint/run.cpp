@@ -118,6 +118,7 @@ Run::Run(const Checkpoints& checkpoints)
 void commit_step(const Run& run, std::uint64_t number, const std::optional<std::string>& generation,
                  const WriteContext& context, const std::function<void(NewStep&)>& write) {
   storage::Backend& storage = context.storage();
+  check_mounted(run.folder);
   storage.make_folders(run.folder);
   LastSave last = exchange_last_save(run.folder, {});  // so the save after a failure lists the run
   const bool lists_run = run.options.keep || last.unlisted_saves_left == 0 ||

@@ -9,6 +9,7 @@
 #include "format/names.hpp"
 #include "model/folder.hpp"
 #include "model/shard.hpp"
+#include "node/mounts.hpp"
 #include "util/error.hpp"
 
 namespace headrace::checkpoint {
@@ -31,6 +32,7 @@ std::map<std::uint64_t, Names> remote_steps(const storage::Location& run,
 // The names in a run's folder, or none if the first save has yet to make that folder. Throws if no
 // save could, because the path leads through a file or a broken link.
 Names local_run_names(const storage::Location& run, storage::Backend& storage) {
+  check_mounted(run);
   if (storage.exists(run)) return storage.visible_names(run);
   storage::Location above = run.absolute().parent();
   while (!storage.exists(above)) above = above.parent();
@@ -185,6 +187,19 @@ StepFolder read_step(const storage::Location& run, std::uint64_t number,
   }
   step.number = number;
   return step;
+}
+
+void check_mounted(const storage::Location& run) {
+  if (!run.is_local()) return;
+  for (auto folder = run.absolute().path(); folder.has_relative_path();
+       folder = folder.parent_path()) {
+    if (!node::awaits_mount(folder)) continue;
+    throw Error(ErrorKind::storage,
+                fmt::format("{}: /etc/fstab has a file system for {}, which is not mounted; mount "
+                            "it, or make a folder there to use the drive beneath it",
+                            run.redacted(), folder.string()),
+                ENODEV);
+  }
 }
 
 std::vector<StepFolder> list_steps(const storage::Location& run, storage::Backend& storage) {

@@ -67,6 +67,9 @@ StepFolder read_step(const storage::Location& run, std::uint64_t number, storage
 StepFolder describe_step(const storage::Location& folder, std::vector<std::string> names,
                          storage::Backend& storage);
 
+/// Throws if the run's folder lies on a file system that is not mounted, and so would look empty.
+void check_mounted(const storage::Location& run);
+
 /// The manifest in a folder.
 format::Manifest read_manifest(const storage::Location& folder, storage::Backend& storage);
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <fstream>
+#include <sstream>
 
 #include "util/text.hpp"
 
@@ -52,6 +53,26 @@ std::vector<Mount> read_mounts(const fs::path& root) {
                       std::string(fields[5]).append(",").append(dash[3])});
   }
   return mounts;
+}
+
+bool awaits_mount(const fs::path& folder) {
+  std::error_code error;
+  if (fs::exists(folder, error) && !fs::is_empty(folder, error)) return false;
+  const fs::path real = fs::weakly_canonical(folder, error);
+  const std::vector<Mount> mounts = read_mounts();
+  const auto is_mounted = [&](const fs::path& point) {
+    return std::ranges::count(mounts, point.string(), &Mount::point) > 0;
+  };
+  std::ifstream table("/etc/fstab");
+  for (std::string line; std::getline(table, line);) {
+    std::string source;
+    std::string point;
+    if (!(std::istringstream(line) >> source >> point) || source.starts_with('#')) continue;
+    // Resolving the path of a mounted file system could wait for its server.
+    if (!point.starts_with('/') || is_mounted(unescape(point))) continue;
+    if (fs::weakly_canonical(unescape(point), error) / "" == real / "") return !is_mounted(real);
+  }
+  return false;
 }
 
 std::string device_numbers(std::uint64_t device) {

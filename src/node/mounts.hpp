@@ -26,6 +26,10 @@ struct Mount {
 /// The mounts of this process. Empty if they cannot be read. `root` is the folder that holds proc/.
 std::vector<Mount> read_mounts(const std::filesystem::path& root = "/");
 
+/// Whether /etc/fstab has a file system for this folder, which is not mounted, and hides nothing:
+/// the folder is empty or absent.
+bool awaits_mount(const std::filesystem::path& folder);
+
 /// An st_dev, as "major:minor".
 std::string device_numbers(std::uint64_t device);
 

@@ -193,3 +193,48 @@ def test_a_step_that_names_only_its_adapter_restores(base, run, tmp_path, monkey
     assert run.restore(state).step == 1
     with pytest.raises(headrace.ArgumentError, match="does not record"):
         run.export(1, tmp_path / "out", "model")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"lora_alpha": 32},
+        {"use_rslora": True},
+        {"alpha_pattern": {"q_proj": 2}},
+        {"alora_invocation_tokens": [3]},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:aLoRA")
+def test_an_adapter_with_another_meaning_is_not_restored_in_silence(change, base, run):
+    train(saved := peft.get_peft_model(base(), lora()))
+    run.save(1, {"model": saved})
+    state = {"model": (model := peft.get_peft_model(base(), lora(**change)))}
+    with pytest.raises(headrace.MismatchError, match=f"was saved with {next(iter(change))}="):
+        run.restore(state)
+    with pytest.warns(UserWarning, match="'model' was restored, but its adapter has"):
+        run.restore(state, strict=False)
+    assert all(map(torch.equal, model.parameters(), saved.parameters()))
+    assert run.restore({"model": peft.get_peft_model(base(), lora(lora_dropout=0.1))}).step == 1
+
+
+def test_a_restore_asks_peft_ahead_of_the_first_save(base, run, tmp_path, monkeypatch):
+    model = peft.get_peft_model(base(), lora())
+    run.restore(state := {"model": model, "optimizer": torch.optim.Adam(model.parameters())})
+    monkeypatch.delattr(peft, "get_peft_model_state_dict")
+    run.save(1, state)
+    run.export(1, tmp_path / "out", "model")
+    assert (tmp_path / "out/adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize("init", ["pissa", "pissa_niter_2"])
+def test_an_initialization_that_changes_the_base_model_resumes(init, base, run):
+    def build(seed, init):
+        torch.manual_seed(seed)
+        return peft.get_peft_model(base(), lora(r=4, init_lora_weights=init))
+
+    run.save(1, {"model": (saved := build(1, init))}, names=train(saved))
+    run.restore({"model": (model := build(2, init))})
+    assert torch.equal(model(TOKENS).logits, saved(TOKENS).logits)
+    if init == "pissa":
+        with pytest.raises(headrace.MismatchError, match="init_lora_weights='pissa'"):
+            run.restore({"model": build(2, True)})

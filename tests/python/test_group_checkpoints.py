@@ -95,7 +95,7 @@ def test_a_step_of_four_nccl_ranks_restores_on_two(kind, tmp_path):
 
 
 def replicas_are_written_once_and_shared(folder):
-    rank, world, device = dist.get_rank(), dist.get_world_size(), own_device()
+    world, device = dist.get_world_size(), own_device()
     torch.manual_seed(0)
     norm, huge = torch.nn.BatchNorm1d(8000).to(device), torch.randn(1001, 1000).to(device)
     saved = {"huge": huge, "many": list(torch.randn(30, 10_000)), "norm": norm}
@@ -108,7 +108,7 @@ def replicas_are_written_once_and_shared(folder):
     pairs = torch.randn(5, 2, dtype=torch.cdouble)
     saved["complex"] = shards_of(pairs, mesh, [Shard(0)] * 2)
     saved["empty"] = shards_of(torch.ones(0, 3), mesh, [Replicate(), Shard(0)])
-    norm.running_mean += rank + 1
+    norm.running_mean += 1
     run = in_group(folder / "shared")
     for step in (1, 2):
         sizes = from_all(run.save(step, saved).result().bytes)
@@ -184,8 +184,53 @@ def loose_tensors_that_differ_are_kept_for_each_rank(folder):
         files.assert_same(tensors(state), tensors(saved))
         stored = headrace.load(run.path(step), "cpu")
         assert ("same@1" in stored, "late@1" in stored) == (False, step > 0)
-    headrace.Checkpoints(folder).restore(state := {})
+    with pytest.warns(UserWarning, match="between ranks: 'rng', 'column', .*'loader.order'"):
+        headrace.Checkpoints(folder).restore(state := {})
     assert state["seen"] == 0
+
+
+def one_element_that_differs_is_kept_for_each_rank(folder):
+    def build(mark):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(300, 300), torch.nn.BatchNorm1d(300))
+        model(torch.randn(4, 300)).sum().backward()
+        optimizer = torch.optim.Adam(model.to(own_device()).parameters())
+        optimizer.step()
+        odd = {f"replay{n}": torch.zeros(2_000, device=own_device()).double() for n in range(20)}
+        odd |= {
+            "large": torch.zeros(1_300_000, device=own_device()),
+            "transposed": torch.zeros(200, 300, device=own_device()).T,
+            "reversed": numpy.zeros(30_000)[::-2],
+        }
+        inner = {
+            "expert": model[0].weight.data,
+            "moment": optimizer.state[model[0].weight]["exp_avg"],
+            "mean": model[1].running_mean,
+        }
+        for each in (odd | inner).values():
+            each[len(each) - 7] = mark
+        same = torch.ones(100, 100, device=own_device()).T
+        return {"model": model, "optimizer": optimizer, "same": same} | odd, odd | inner
+
+    def tensors(found):
+        return {key: torch.tensor(each.tolist()) for key, each in found.items()}
+
+    rank, run = dist.get_rank(), in_group(folder)
+    for step, mark in enumerate([0, rank]):
+        saved, wanted = build(mark)
+        run.save(step, saved, overlap=True).result()
+        state, got = build(-1)
+        run.restore(state)
+        got["moment"] = state["optimizer"].state[state["model"][0].weight]["exp_avg"]
+        files.assert_same(tensors(got), tensors(wanted))
+        own = [name for name in headrace.load(run.path(step), "cpu") if name.endswith("@1")]
+        assert len(own) == step * len(wanted)
+    with pytest.warns(UserWarning, match="rank 0's values.*'model.0.weight'") as caught:
+        headrace.Checkpoints(folder).restore(state)
+    assert "running_mean" not in str(caught[0].message)
+    assert not state["model"][0].weight[-7].any()
+    with pytest.raises(headrace.ArgumentError, match=r"'0.weight'.*differed between the ranks"):
+        run.export(1, folder / "exported", "model")
 
 
 def names_choose_alike_among_empty_shards(folder):
@@ -290,6 +335,7 @@ def many_cases(folder):
     assert in_group(folder / "lost", mirror=folder / "2").restore(state := {}).step == 3
     assert state["plain"] == f"rank {dist.get_rank()}"
     loose_tensors_that_differ_are_kept_for_each_rank(folder / "loose")
+    one_element_that_differs_is_kept_for_each_rank(folder / "one")
     names_choose_alike_among_empty_shards(folder / "names")
     damage_that_one_rank_reads_turns_all_back(folder)
     a_failure_on_one_rank_is_raised_on_all(folder)

@@ -256,3 +256,42 @@ def test_a_mirror_that_is_behind_at_exit_fails_the_process(process, mirror, stat
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr.count("headrace: Step")) == (status, status), done.stderr
     assert headrace.Checkpoints(tmp_path / "run").steps() == [1, 2, 3]
+
+
+def test_a_mirror_that_has_vanished_is_reported(tmp_path):
+    run = headrace.Checkpoints(tmp_path / "run", mirror=tmp_path / "mirror")
+    assert run.restore({}) is None
+    run.save(1, {"w": numpy.ones(3)}).result()
+    shutil.rmtree(tmp_path / "mirror")
+    with pytest.warns(UserWarning, match="mirror .* does not exist"):
+        assert run.restore({}).step == 1
+
+
+UNMOUNTED = """
+import os, subprocess, sys, numpy, pytest, headrace
+os.chdir(sys.argv[1])
+subprocess.run(["mount", "--bind", "fstab", "/etc/fstab"], check=True)
+state = {"w": numpy.ones(3)}
+mirrored, alone = headrace.Checkpoints("run", mirror="my nfs/a/b"), headrace.Checkpoints("link/c")
+for call in (mirrored.restore, alone.restore, lambda state: alone.save(1, state).result()):
+    with pytest.raises(headrace.StorageError, match="which is not mounted"):
+        call(state)
+assert not os.listdir("my nfs")
+subprocess.run(["mount", "-t", "tmpfs", "none", "my nfs"], check=True)
+assert mirrored.restore(state) is None
+mirrored.save(1, state).result()
+subprocess.run(["umount", "my nfs"], check=True)
+with pytest.warns(UserWarning, match="not copied.*not mounted"):
+    mirrored.save(2, state).result()
+os.mkdir("my nfs/c")
+assert alone.restore(state) is None
+mirrored.save(3, state).result()
+"""
+
+
+@pytest.mark.parametrize("point", [r"my\040nfs/", "link"])
+def test_a_file_system_that_is_not_mounted_is_not_an_empty_run(point, own_mounts, tmp_path):
+    (tmp_path / "my nfs").mkdir()
+    (tmp_path / "link").symlink_to("my nfs")
+    (tmp_path / "fstab").write_text(f"# a comment\nserver:/x\t{tmp_path}/{point} nfs rw 0 0\n")
+    subprocess.run([*own_mounts, sys.executable, "-c", UNMOUNTED, tmp_path], check=True)

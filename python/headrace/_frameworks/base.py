@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,6 +22,10 @@ class View(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int]  # in bytes
     ordinal: int
+
+    def size(self) -> int:
+        """The elements' bytes."""
+        return math.prod(self.shape) * _native.bit_width(self.dtype) // 8
 
     def identity(self) -> str:
         """A key that is equal for tensors that view the same elements of the same memory."""

@@ -9,19 +9,15 @@ its own share, so planning takes no longer with more ranks.
 import hashlib
 import heapq
 import json
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .. import _native
 from .._errors import ArgumentError
 from .._frameworks.base import View
-from .._frameworks.torch import plain_parts, stored_sizes
-from .._state.encode import EncodedState
+from .._frameworks.torch import stored_sizes
+from .._state.encode import LARGE_BYTES, EncodedState
 from .places import corner_of
 
-#: Smaller tensors that are not trained, such as a loss, are taken from the first rank.
-_MIN_SHARED_BYTES = 16 << 10
 #: A tensor is cut by rows if it is larger than this, and than a quarter of one rank's share.
 _MIN_CUT_BYTES = 1 << 20
 
@@ -87,13 +83,6 @@ class SavePlanner:
         return own, self._metadata
 
     def _describe(self, state: EncodedState, names: list[str]) -> None:
-        trained = state.trained(by_all_ranks=True)
-        buffers = {
-            part.data_ptr()
-            for module in state.modules
-            for buffer in module.buffers()
-            for part in plain_parts(buffer)
-        }
         layouts: dict[Any, int] = {None: 0}
         coordinates: list[tuple[int, ...] | None] = [()]
         by_spec: dict[Any, tuple[int, Sequence[int], Sequence[int]]] = {}
@@ -101,7 +90,7 @@ class SavePlanner:
         self._lines: list[str] = []
         for name in names:
             view, spec = state.sources.views[name], state.specs.get(name)
-            size = math.prod(view.shape) * _native.bit_width(view.dtype) // 8
+            size = view.size()
             if spec is not None and spec not in by_spec:
                 layout = layouts.setdefault((spec.mesh, spec.placements), len(layouts))
                 if layout == len(coordinates):
@@ -109,13 +98,11 @@ class SavePlanner:
                     self._shards.append([])
                 by_spec[spec] = layout, *_place_of(name, state.dtensors[name])
             layout, corner, shape = by_spec.get(spec) or (0, [0] * len(view.shape), view.shape)
-            # Buffers differ between ranks, and DDP takes the first rank's.
-            is_shared = spec is not None or (
-                view.address not in buffers and (name in trained or size >= _MIN_SHARED_BYTES)
-            )
+            # The first rank writes the small plain tensors, so that a restore opens few files.
+            is_shared = spec is not None or size >= LARGE_BYTES
             rows = view.shape[0] if view.shape and view.dtype != "F4" else 1
             self._shards[layout].append(_Shard(name, size, rows, corner, shape, is_shared))
-            self._lines.append(f"{name!r} ({view.dtype} {shape})\0{layout} {is_shared}")
+            self._lines.append(f"{name!r} ({view.dtype} {shape})\0{layout}")
         text = "\n".join(self._lines) + str([key and key[1] for key in layouts])
         self._summary: Summary = hashlib.sha256(text.encode()).digest(), coordinates
 

@@ -1,21 +1,38 @@
-"""Choosing the tensors of a PEFT model that an export writes, and their names.
+"""What a step records of a PEFT model: its adapter's config, and the tensors of an export.
 
-PEFT decides both from the live model, which an export lacks. So a save asks PEFT, and records the
-answer in the module's node.
+PEFT chooses and names those tensors from the live model, which an export lacks. So a save asks
+PEFT, and records the answer in the module's node.
 """
 
 import contextlib
 import copy
 import json
+import re
 import warnings
 import weakref
 from typing import Any
 
 from .._errors import ArgumentError
-from .kinds import without_wrappers
+from .kinds import loaded_type, split, without_wrappers
 
 #: By model: what its last description depended on, and that description. PEFT is slow to ask.
 _known: weakref.WeakKeyDictionary[Any, tuple[object, dict[str, Any]]] = weakref.WeakKeyDictionary()
+#: The settings that do not change what an adapter computes from its restored tensors, or whose
+#: change shows in the tensors' names or shapes.
+_HARMLESS = re.compile(
+    r"base_model_name_or_path|revision|inference_mode|task_type|auto_mapping|peft_version"
+    r"|r|rank_pattern|bias|target_.*|.*_modules|modules_to_save|layers_to_transform|layers_pattern"
+    r"|.*dropout|init_.*|prompt_tuning_init.*|tokenizer_.*|(runtime|loftq|eva|corda|lora_ga)_config"
+    r"|tinit|tfinal|total_step|deltaT|beta[12]|orth_reg_weight"  # AdaLoRA's schedule
+)
+#: These values of `init_lora_weights` subtract the new adapter from the base model's weights. The
+#: first kind depends on data or on random numbers, so a restart cannot repeat it.
+_UNREPEATABLE_INITS = ("pissa_niter", "corda", "lora_ga")
+_SUBTRACTING_INITS = (*_UNREPEATABLE_INITS, "pissa", "olora", "loftq")
+
+
+def is_peft_model(value: Any) -> bool:
+    return isinstance(value, loaded_type("peft.peft_model", "PeftModel"))
 
 
 def adapter_description(model: Any) -> dict[str, Any]:
@@ -31,6 +48,37 @@ def adapter_description(model: Any) -> dict[str, Any]:
     except Exception as error:  # what only an export needs fails no save
         described = {"refusal": f"its adapter could not be described ({error!r})"}
     return {"adapter": model.active_adapter} | described
+
+
+def adapter_mismatch(value: Any, node: dict[str, Any]) -> str | None:
+    """Why the tensors in this node would mean something else to the object, if it is PEFT's."""
+    text = node.get("files", {}).get("adapter_config.json")
+    if not (text and is_peft_model(value) and node["adapter"] in value.peft_config):
+        return None
+    config = value.peft_config[node["adapter"]].to_dict()
+    now, saved = json.loads(json.dumps(config, default=sorted)), json.loads(text)
+    keys = [key for key in saved if key in now and not _HARMLESS.fullmatch(key)]
+    inits = (str(each.get("init_lora_weights")) for each in (now, saved))
+    if any(each.startswith(_SUBTRACTING_INITS) for each in inits) and any(
+        name.endswith(".base_layer.weight") and "omitted" in each
+        for name, each in split(node["object"])[1]
+    ):
+        keys.append("init_lora_weights")
+    for key in keys:
+        own, then = now.get(key), saved.get(key)
+        # The order within a pattern counts, since its first match wins.
+        if own != then or (key.endswith("_pattern") and [*(own or ())] != [*(then or ())]):
+            return f"its adapter has {key}={own!r}, and was saved with {key}={then!r}"
+    return None
+
+
+def unrepeatable_weights(value: Any) -> list[Any]:
+    """The weights of a PEFT model's base that loading that base again would not give."""
+    configs = value.peft_config.values() if is_peft_model(value) else ()
+    inits = (str(getattr(each, "init_lora_weights", "")) for each in configs)
+    if not any(each.startswith(_UNREPEATABLE_INITS) for each in inits):
+        return []
+    return [each for name, each in value.named_parameters() if name.endswith(".base_layer.weight")]
 
 
 def adapter_entries(node: dict[str, Any], entries: dict[str, Any], key: str) -> dict[str, Any]:

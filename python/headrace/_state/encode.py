@@ -11,7 +11,6 @@ from typing import Any
 from .. import _frameworks
 from .._arguments import Names
 from .._errors import ArgumentError
-from .._frameworks.base import View
 from .._save import Sources, source_of
 from .export import description_of
 from .identity import Identities
@@ -34,12 +33,15 @@ from .objects import has_flat_shards
 from .selection import Selection, Unmatched
 from .wrapped import as_real, is_complex128, is_subclass
 
+#: The size from which a tensor counts as data, and not as a counter or a statistic.
+LARGE_BYTES = 16 << 10
+
 
 class EncodedState:
     """A state's JSON, the tensors that the JSON names, and what a save must know of those.
 
     `root` is the path of the state itself. `rank` goes into the names of the tensors in `own`.
-    The tensors named in `differing` are added to `own` if they are in `loose`.
+    The tensors named in `differing` are added to `own` if they are `plain`.
     """
 
     def __init__(
@@ -64,8 +66,6 @@ class EncodedState:
         self._names_at: dict[object, list[str]] = {}  # so that tied tensors are stored once
         self._tensor_nodes: list[dict[str, Any]] = []
         self._of_optimizers: set[str] = set()
-        self._of_modules: set[str] = set()
-        self._common_optimizers: list[Any] = []  # those that are not per rank
         # These three describe the place of the value that is being encoded.
         self._is_own = False
         self._is_whole = False  # `names` leaves out nothing here
@@ -76,10 +76,11 @@ class EncodedState:
             raise ArgumentError("the state holds itself, or nests too deep") from None
         if self._selection:
             self._add_needed(self._selection)
-        held = self._of_modules.union(self._of_optimizers, self.own, self.dtensors)
-        #: The plain tensors outside modules, optimizers and `PerRank`.
-        self.loose: dict[str, View] = {n: v for n, v in self.sources.views.items() if n not in held}
-        self.own |= self.loose.keys() & differing
+        #: The tensors that are neither DTensors nor per rank by their place in the state.
+        self.plain = self.sources.views.keys() - self.own - self.dtensors.keys()
+        self.differing = self.plain.intersection(differing)
+        self.own |= self.differing
+        self._mark_differing()
         if rank:
             self._rename_own(f"@{rank}")
         try:
@@ -87,15 +88,11 @@ class EncodedState:
         except (RecursionError, ValueError) as error:
             raise ArgumentError(f"the state cannot be saved: {error}") from None
 
-    def trained(self, *, by_all_ranks: bool = False) -> set[str]:
-        """The tensors that only an optimizer's step changes: its parameters and its state.
-
-        `by_all_ranks` ignores per-rank optimizers, so that all ranks get the same answer.
-        """
+    def trained(self) -> set[str]:
+        """The tensors that only an optimizer's step changes: its parameters and its state."""
         from .._frameworks.torch import plain_parts
 
-        optimizers = self._common_optimizers if by_all_ranks else self.optimizers
-        groups = [group["params"] for each in optimizers for group in each.param_groups] or [
+        groups = [group["params"] for each in self.optimizers for group in each.param_groups] or [
             [each for each in module.parameters() if each.requires_grad] for module in self.modules
         ]
         addresses = {
@@ -117,6 +114,23 @@ class EncodedState:
             each.node.update(node := self._tensor(each.tensor, each.path))
             if "tensor" in node:
                 self._tensor_nodes.append(each.node)
+
+    def _mark_differing(self) -> None:
+        """Marks those that a restore by other ranks must report: all but losses and statistics."""
+        if not self.differing:
+            return
+        buffers = {
+            each.data_ptr()
+            for module in self.modules
+            for each in module.buffers()
+            if type(each) is self._torch_tensor
+        }
+        for node in self._tensor_nodes:
+            if node["tensor"] in self.differing:
+                view = self.sources.views[node["tensor"]]
+                is_minor = view.address in buffers or math.prod(view.shape) <= 1
+                if not is_minor or view.size() >= LARGE_BYTES:
+                    node["differs"] = True
 
     def _rename_own(self, suffix: str) -> None:
         for node in self._tensor_nodes:
@@ -184,8 +198,6 @@ class EncodedState:
         node = self._within(accessor.get(), where, _is_whole=True, _is_own=is_own)
         if isinstance(value, loaded_type("torch.optim", "Optimizer")):
             self.optimizers.append(value)
-            if not is_own:
-                self._common_optimizers.append(value)
             self._of_optimizers.update(each["tensor"] for each in self._tensor_nodes[before:])
         return {"object": node} | self._identities.describe(value)
 
@@ -196,7 +208,6 @@ class EncodedState:
         kind = next(
             (name for name, type_ in MAPPINGS.items() if isinstance(mapping, type_)), "dict"
         )
-        before = len(self._tensor_nodes)
         pairs = [
             [
                 key if type(key) is str else self._key(key, where),
@@ -211,7 +222,6 @@ class EncodedState:
         # In a PyTorch module's state, `_metadata` records the version of each layer.
         if kind == "ordered_dict" and (versions := vars(mapping).get("_metadata")) is not None:
             node["metadata"] = self._node(versions, where)
-            self._of_modules.update(each["tensor"] for each in self._tensor_nodes[before:])
         return node
 
     def _key(self, key: Any, where: str) -> Any:
@@ -277,8 +287,6 @@ class EncodedState:
                 self.dtensors[name], self.specs[name] = whole, whole._spec
         if self._is_own:
             self.own.add(name)
-        elif self._module_path is not None:
-            self._of_modules.add(name)
         node = {"tensor": name, "framework": framework.__name__.lower(), "gpu": view.ordinal}
         if not framework.allocates and tensor.weak_type:
             node["weak"] = True

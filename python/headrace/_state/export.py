@@ -11,13 +11,13 @@ from .._arguments import make_request
 from .._engine import Engine
 from .._errors import ArgumentError
 from .._report import Report, report_from
-from .adapters import adapter_description, adapter_entries
+from .adapters import adapter_description, adapter_entries, is_peft_model
 from .kinds import MAPPINGS, loaded_type, split
 
 
 def description_of(module: Any) -> dict[str, Any]:
     """What a module's node keeps for an export: the texts of "files", and what adapters.py adds."""
-    if isinstance(module, loaded_type("peft.peft_model", "PeftModel")):
+    if is_peft_model(module):
         return adapter_description(module)
     with contextlib.suppress(TypeError, ValueError):  # a config that is not JSON fails no save
         if isinstance(module, loaded_type("transformers.modeling_utils", "PreTrainedModel")):
@@ -51,6 +51,11 @@ def export(step: bytes, folder: bytes, key: str, engine: Engine | None) -> Repor
     names_of: dict[str, list[str]] = {}
     for name, each in entries.items():
         kind, stored = split(each)
+        if kind == "tensor" and each.get("differs"):
+            raise ArgumentError(
+                f"{name!r} of {key!r} cannot be exported: it differed between the ranks; to take "
+                "rank 0's values, restore the step in one process, and save the model"
+            )
         if kind == "tensor":
             names_of.setdefault(stored, []).append(name.replace("_orig_mod.", ""))
         elif not name.endswith("_extra_state"):

@@ -16,6 +16,7 @@ from .. import _frameworks, _native
 from .._errors import ArgumentError, FormatError, MismatchError, OutOfMemoryError
 from .._load_into import fill
 from .._report import Report
+from .adapters import adapter_mismatch
 from .encode import context_of
 from .identity import Identities
 from .kinds import (
@@ -94,6 +95,8 @@ class StateRestorer:
         self.missing: list[str] = []  #: The paths that only the state has.
         self.unexpected: list[str] = []  #: The paths that only the step has, and are not read.
         self.unfitting: list[str] = []  #: The paths of values for another number of ranks.
+        self.of_first_rank: list[str] = []  #: The tensors whose other ranks' values are lost.
+        self.other_adapters: list[str] = []  #: What differs in the configs of PEFT adapters.
 
     def plan(self, state: Any, text: str) -> Finish:
         node = self._decode(json.loads, text)
@@ -152,6 +155,10 @@ class StateRestorer:
                     raise self._mismatch(where, cause)
                 self.missing.append(where)
                 return lambda: current
+            if kind == "object" and (cause := adapter_mismatch(inner, node)):
+                if self._strict:
+                    raise self._mismatch(where, cause)
+                self.other_adapters.append(f"{where or 'The state'!r} was restored, but {cause}.")
             node = payload if kind == "object" else node
             finish = self._object(inner, stateful(inner) or accessor, node, where)
             return lambda: (finish(), current)[1]
@@ -210,6 +217,8 @@ class StateRestorer:
         if kind == "subclass":
             return self._subclass(current, node, owner)
         if kind == "tensor":
+            if node.get("differs") and not self._has_same_ranks:
+                self.of_first_rank.append(payload)
             return self.targets.plan(current, node, owner, like)
         if current is not None and not is_complex128(current) and owner.is_strict:
             raise MismatchError(f"it is {current.dtype}, but was saved as complex128")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from .. import _native
 from .._arguments import Names, text_of
 from .._errors import ArgumentError
+from .adapters import unrepeatable_weights
 from .kinds import loaded_type, without_wrappers
 
 #: A buffer that is a matrix of one of these holds quantized weights.
@@ -80,11 +81,12 @@ class Selection:
 
 
 def _changing(modules: list[Any], optimizers: list[Any]) -> Iterator[Any]:
-    """The parameters and buffers that training may change."""
+    """The parameters and buffers that training, or the start of it, may change."""
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             yield from (each for each in group["params"] if each.requires_grad)
     for module in modules:
+        yield from unrepeatable_weights(module)
         yield from (b for b in module.buffers() if b.ndim < 2 or str(b.dtype) not in _QUANTIZED)
 
 

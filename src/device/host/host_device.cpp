@@ -293,6 +293,20 @@ class HostDevice final : public Device {
     return nullptr;
   }
 
+  std::unique_ptr<Fence> sum_on_stream(const CopyList& list, void* stream) override {
+    constexpr std::size_t in_a_task = 16;
+    capture({}, stream);
+    const std::size_t count = list.segments.size();
+    in_parallel("headrace-copy", align_up(count, in_a_task) / in_a_task, [&](std::size_t task) {
+      for (std::size_t i = task * in_a_task; i < std::min(count, (task + 1) * in_a_task); ++i) {
+        Segment& segment = list.segments[i];
+        segment.remainder =
+            crc_remainder({list.pieces[segment.piece].first_target() + segment.skip, segment.size});
+      }
+    });
+    return nullptr;
+  }
+
   std::unique_ptr<Fence> capture(std::span<const Capture> captures, void* stream) override {
     if (!is_idle(stream)) {
       const auto reached = std::make_shared<std::promise<void>>();
