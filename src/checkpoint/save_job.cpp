@@ -77,11 +77,27 @@ struct BackgroundSave {
   Report run(PendingSave& pending) {
     SaveQueue& queue = SaveQueue::get();
     const CancelScope scope(pending.cancel_source.token());
-    const std::vector<SaveTensor>& tensors = snapshot->wait();
-    if (snapshot->is_whole()) queue.mark_sources_read(pending);
+    WriteContext context{Runtime::of(engine), *report_builder, require, std::nullopt, codec};
+    const auto on_read = [&] { queue.mark_sources_read(pending); };
+    std::jthread watcher;
+    if (snapshot->is_whole() && snapshot->stages().size() > 1) {
+      // This thread may wait for a lock or for other ranks, which the caller must not.
+      watcher = std::jthread([&] {
+        try {
+          snapshot->wait();
+          on_read();
+        } catch (...) {  // NOLINT(bugprone-empty-catch): the writer meets the same error
+        }
+      });
+      context.stages = snapshot->stages();
+      context.stages.front().wait();
+    } else {
+      snapshot->wait();
+      if (snapshot->is_whole()) on_read();
+      context.on_sources_read = on_read;
+    }
     queue.wait_for_turn(pending);
-    write(tensors, {Runtime::of(engine), *report_builder, require, std::nullopt, codec,
-                    [&] { queue.mark_sources_read(pending); }});
+    write(snapshot->tensors(), context);
     Report report = report_builder->report();
     report.device = devices;
     report.snapshot = snapshot->bytes();

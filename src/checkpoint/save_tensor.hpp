@@ -27,6 +27,7 @@ struct SaveTensor {
   bool is_source = true;  ///< The pieces are the caller's own memory, and not a snapshot's.
   /// All of the tensor, in place of `pieces`, if a snapshot holds it encoded. `owner` owns it.
   std::span<const EncodedFrame> encoded;
+  std::size_t stage = 0;  ///< The stage of its snapshot by which the copy has ended.
 };
 
 /// Describes the tensors, in name order. Throws for a tensor that cannot be saved.

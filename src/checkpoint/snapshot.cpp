@@ -10,12 +10,31 @@
 namespace headrace::checkpoint {
 namespace {
 
+constexpr std::size_t first_stage_slabs = 4;
+
 const char* place_name(DeviceId source, DeviceId memory) {
   if (source.is_host()) return "host";
   return memory.is_host() ? "pinned" : "gpu";
 }
 
 }  // namespace
+
+std::size_t SlabWriter::first_slab_of(std::size_t stage) const {
+  // The host's own copies end within the call, so they are all one stage.
+  if (stage > 0 && device_.traits().id.is_host()) return SIZE_MAX;
+  return ((std::size_t{1} << stage) - 1) * first_stage_slabs;
+}
+
+std::size_t SlabWriter::last_stage() const {
+  std::size_t stage = 0;
+  while (first_slab_of(stage + 1) < captures_.size()) ++stage;
+  return stage;
+}
+
+std::span<const device::Capture> SlabWriter::captures(std::size_t stage) const {
+  const std::size_t end = std::min(captures_.size(), first_slab_of(stage + 1));
+  return std::span(captures_).first(end).subspan(first_slab_of(stage));
+}
 
 bool SlabWriter::extend_to(std::uint64_t end, engine::ReportBuilder& report_builder) {
   const std::uint64_t size = pool_.slab_size();
@@ -89,10 +108,11 @@ SlabWriter& Snapshot::writer_for(Runtime& runtime, DeviceId source, DeviceId mem
 // Makes the tensor stand for its plain copy in that memory, if there is room.
 bool Snapshot::place(Runtime& runtime, SaveTensor& tensor, DeviceId memory,
                      engine::ReportBuilder& report_builder) {
-  auto copy = writer_for(runtime, tensor.device, memory).add(tensor, report_builder);
+  SlabWriter& writer = writer_for(runtime, tensor.device, memory);
+  auto copy = writer.add(tensor, report_builder);
   if (!copy) return false;
   bytes_[place_name(tensor.device, memory)] += tensor.info.bytes();
-  tensor = {tensor.info, memory, std::move(*copy), nullptr, false};
+  tensor = {tensor.info, memory, std::move(*copy), nullptr, false, {}, writer.last_stage()};
   return true;
 }
 
@@ -132,14 +152,26 @@ void Snapshot::capture(Runtime& runtime, Stream stream) {
     device::Device& device = runtime.pipeline(DeviceId::from_ordinal(ordinals.first)).device();
     const bool is_host = device.traits().id.is_host();
     // The host waits for a GPU's stream only if that may still be filling pinned host tensors.
-    if (is_host && gpu != nullptr && has_pinned(sources_, *gpu)) fences_.wait();
-    fences_.add(device.capture(writer.captures(), is_host && gpu != nullptr ? nullptr : stream));
+    if (is_host && gpu != nullptr && has_pinned(sources_, *gpu)) stages_.front().fences.wait();
+    for (std::size_t stage = 0; stage <= writer.last_stage(); ++stage) {
+      if (stage == stages_.size()) passed_.emplace_back(stages_.emplace_back().passed.get_future());
+      stages_[stage].fences.add(
+          device.capture(writer.captures(stage), is_host && gpu != nullptr ? nullptr : stream));
+    }
     if (!is_host) gpu = &device;
   }
 }
 
 const std::vector<SaveTensor>& Snapshot::wait() {
-  fences_.wait();
+  for (; !stages_.empty(); stages_.pop_front()) {
+    try {
+      stages_.front().fences.wait();
+      stages_.front().passed.set_value();
+    } catch (...) {
+      stages_.front().passed.set_exception(std::current_exception());
+    }
+  }
+  for (const std::shared_future<void>& stage : passed_) stage.get();
   sources_.clear();
   return tensors_;
 }

@@ -1,6 +1,9 @@
 // Snapshot: a save's copy of the tensors, which lets the caller change them during the save.
+// The copies end in *stages*, each twice as large as the one before, so that writing starts early.
 #pragma once
 
+#include <deque>
+#include <future>
 #include <map>
 #include <memory>
 #include <optional>
@@ -29,10 +32,13 @@ class SlabWriter {
   std::pair<std::span<std::byte>, bool> take(std::uint64_t size,
                                              engine::ReportBuilder& report_builder);
   device::Device& device() const { return device_; }
-  /// The copies to pass to Device::capture.
-  const std::vector<device::Capture>& captures() const { return captures_; }
+  /// The stage of the latest tensor.
+  std::size_t last_stage() const;
+  /// One stage's copies, to pass to Device::capture.
+  std::span<const device::Capture> captures(std::size_t stage) const;
 
  private:
+  std::size_t first_slab_of(std::size_t stage) const;
   bool extend_to(std::uint64_t end, engine::ReportBuilder& report_builder);
 
   device::SlabPool& pool_;
@@ -60,11 +66,20 @@ class Snapshot {
   bool is_whole() const { return !bytes_.contains(streamed); }
   /// The bytes in each kind of memory, for the report's `snapshot`.
   const std::map<std::string, std::uint64_t>& bytes() const { return bytes_; }
+  /// A tensor may be read once `wait` has passed its stage.
+  const std::vector<SaveTensor>& tensors() const { return tensors_; }
+  /// Another thread may wait for these while `wait` runs.
+  std::span<const std::shared_future<void>> stages() const { return passed_; }
   /// Waits for the copies, and returns the tensors to write.
   const std::vector<SaveTensor>& wait();
 
  private:
   static constexpr const char* streamed = "streamed";
+
+  struct Stage {
+    device::FenceSet fences;
+    std::promise<void> passed;
+  };
 
   SlabWriter& writer_for(Runtime& runtime, DeviceId source, DeviceId memory);
   bool place(Runtime& runtime, SaveTensor& tensor, DeviceId memory,
@@ -78,7 +93,8 @@ class Snapshot {
   // By the ordinals of the source's device and of the device that holds the copy.
   std::map<std::pair<int, int>, SlabWriter> writers_;
   std::map<std::string, std::uint64_t> bytes_;
-  device::FenceSet fences_;  // last, so that the copies end before their memory is freed
+  std::vector<std::shared_future<void>> passed_;
+  std::deque<Stage> stages_;  // yet to pass; last, so that copies end before their memory is freed
 };
 
 }  // namespace headrace::checkpoint

@@ -23,6 +23,8 @@ constexpr std::size_t max_open_shards = 32;
 // An upload keeps a part or two in memory until its header is known.
 constexpr std::size_t max_open_uploads = 8;
 
+using Choice = std::function<bool(const SaveTensor&)>;
+
 // Stores the checksums of one tensor's blocks as they are computed.
 class ChecksumRecorder final : public device::BlockSums {
  public:
@@ -76,14 +78,12 @@ class ShardWriter {
     return framing;
   }
 
-  /// The pieces to write, by their device's ordinal: of the tensors whose `is_source` equals
-  /// `of_sources`, or of all if that is unset. Each tensor may be taken once.
-  std::map<int, std::vector<device::Piece>> take_pieces(std::optional<bool> of_sources) {
+  /// The pieces of the chosen tensors, by their device's ordinal. Each tensor may be taken once.
+  std::map<int, std::vector<device::Piece>> take_pieces(const Choice& is_chosen) {
     std::map<int, std::vector<device::Piece>> pieces;
     for (std::size_t i = 0; i < shard_.tensors.size(); ++i) {
       const SaveTensor& tensor = *shard_.tensors[i];
-      if (tensor.is_source != of_sources.value_or(tensor.is_source) || tensor.pieces.empty())
-        continue;
+      if (tensor.pieces.empty() || !is_chosen(tensor)) continue;
       ChecksumRecorder& recorder = add_recorder(i);
       for (device::Piece piece : tensor.pieces) {
         piece.origin += header_.entries()[i].offset;
@@ -158,19 +158,16 @@ class ShardWriter {
   std::deque<ChecksumRecorder> recorders_;
 };
 
-void write_tensors(std::deque<ShardWriter>& files, bool of_sources, const WriteContext& context) {
-  std::map<int, engine::Transfer> transfers;
-  const engine::TransferConfig config{Direction::write, context.require, context.stream};
-  for (ShardWriter& file : files) {
-    for (const auto& [ordinal, pieces] : file.take_pieces(of_sources)) {
-      engine::Pipeline& pipeline = context.runtime.pipeline(DeviceId::from_ordinal(ordinal));
-      engine::Transfer& transfer =
-          transfers.try_emplace(ordinal, pipeline, context.report_builder, config).first->second;
-      transfer.admit(file.store());
-      transfer.add(file.store(), pieces);
-    }
+// Waits for a stage of the snapshot, and returns the first that has not passed; SIZE_MAX if all
+// have. The wait cannot be cancelled, as the save cannot end before the copies do.
+std::size_t wait_for_stage(std::size_t stage, const WriteContext& context) {
+  for (const std::size_t first = stage; stage < context.stages.size(); ++stage) {
+    const std::shared_future<void>& passed = context.stages[stage];
+    if (stage > first && passed.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
+      return stage;
+    passed.get();
   }
-  for (auto& [ordinal, transfer] : transfers) transfer.wait();
+  return SIZE_MAX;
 }
 
 void write_plain(std::deque<ShardWriter>& files, bool are_last, const WriteContext& context) {
@@ -179,10 +176,35 @@ void write_plain(std::deque<ShardWriter>& files, bool are_last, const WriteConte
     for (ShardWriter& file : files) file.write_from_feed(context);
     return;
   }
+  std::map<int, engine::Transfer> transfers;
+  const engine::TransferConfig config{Direction::write, context.require, context.stream};
+  const auto start = [&](const Choice& is_chosen) {
+    for (ShardWriter& file : files) {
+      for (const auto& [ordinal, pieces] : file.take_pieces(is_chosen)) {
+        engine::Pipeline& pipeline = context.runtime.pipeline(DeviceId::from_ordinal(ordinal));
+        engine::Transfer& transfer =
+            transfers.try_emplace(ordinal, pipeline, context.report_builder, config).first->second;
+        transfer.admit(file.store());
+        transfer.add(file.store(), pieces);
+      }
+    }
+  };
+  const auto finish = [&] {
+    for (auto& [ordinal, transfer] : transfers) transfer.wait();
+    transfers.clear();
+  };
   // The caller's own memory goes first, since the caller may be waiting to reuse it.
-  write_tensors(files, true, context);
+  start(&SaveTensor::is_source);
+  finish();
   if (are_last && context.on_sources_read) context.on_sources_read();
-  write_tensors(files, false, context);
+  for (std::size_t first = 0; first != SIZE_MAX;) {
+    const std::size_t end = wait_for_stage(first, context);
+    start([&](const SaveTensor& tensor) {
+      return !tensor.is_source && first <= tensor.stage && tensor.stage < end;
+    });
+    first = end;
+  }
+  finish();
 }
 
 // Appends the frames that lie whole within runs of neighbouring pieces.
@@ -202,7 +224,7 @@ void add_gpu_frames(std::vector<GpuFrames>& all, GpuFrames run,
 // For the CPU to encode them, tensors are written into the packer's buffers as they would be into a
 // file, so they may have any device and any strides.
 void pack_tensors(ShardWriter& file, Codec codec, const WriteContext& context) {
-  const auto pieces = file.take_pieces(std::nullopt);
+  const auto pieces = file.take_pieces([](const SaveTensor&) { return true; });
   PackSource source{.framing = file.framing(codec), .header = [&] { return file.final_header(); }};
   source.encoded = file.take_encoded(source.framing);
   std::map<engine::Pipeline*, engine::PieceIterator> iterators;
@@ -232,18 +254,26 @@ void pack_tensors(ShardWriter& file, Codec codec, const WriteContext& context) {
   for (const Reason& reason : gathered.report().fallbacks) context.report_builder.fallback(reason);
 }
 
-}  // namespace
-
-void write_shards(std::span<NewShard> shards, const WriteContext& context) {
+void check_encoded(std::span<const NewShard> shards, std::optional<Codec> codec) {
+  const auto is_encoded = [](const SaveTensor* tensor) { return !tensor->encoded.empty(); };
   for (const NewShard& shard : shards) {
-    const auto is_encoded = [](const SaveTensor* tensor) { return !tensor->encoded.empty(); };
-    if (context.codec != Codec::ans && std::ranges::any_of(shard.tensors, is_encoded))
+    if (codec != Codec::ans && std::ranges::any_of(shard.tensors, is_encoded))
       fail(ErrorKind::argument,
            "the state was staged with the codec ans, and needs that to be saved");
   }
+}
+
+}  // namespace
+
+void write_shards(std::span<NewShard> shards, const WriteContext& context) {
+  check_encoded(shards, context.codec);
   while (!shards.empty()) {
     std::deque<ShardWriter> files;
     const bool are_remote = shards.front().location.is_remote();
+    // A packer takes a file's tensors in order, and an upload keeps partly written parts in memory.
+    if (are_remote || context.codec) {
+      for (const std::shared_future<void>& stage : context.stages) stage.get();
+    }
     const std::size_t max_open = are_remote ? max_open_uploads : max_open_shards;
     for (; !shards.empty() && files.size() < max_open; shards = shards.subspan(1)) {
       files.emplace_back(shards.front(), context.runtime);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <optional>
 #include <span>
 #include <string>
@@ -39,6 +40,8 @@ struct WriteContext {
   std::function<void()> on_sources_read;
   /// If set, it supplies the bytes, and the tensors' pieces are not read. `codec` must be unset.
   TensorFeed feed;
+  /// If the tensors are a snapshot whose copies may be under way: its stages. None is a source.
+  std::span<const std::shared_future<void>> stages;
 
   storage::Backend& storage() const { return runtime.storage(); }
   /// The file name of a shard that an index or a manifest lists as `listed`.

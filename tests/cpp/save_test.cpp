@@ -1,6 +1,7 @@
 #include <future>
 
 #include "rig.hpp"
+#include "util/error.hpp"
 
 namespace headrace::test {
 namespace {
@@ -316,6 +317,32 @@ TEST_P(SnapshotMemory, IsReusedAndGivesWayWhenRefused) {
   EXPECT_EQ(report.snapshot, (Places{{"streamed", MiB}}));
   EXPECT_THAT(codes(report.fallbacks),
               testing::IsSupersetOf({"no_gpu_snapshot", "pinning_refused"}));
+  deferred.set({});
+  expect_saved(path, model);
+}
+
+TEST_P(SnapshotMemory, IsWrittenStageByStageAndAFailedStageFailsTheSave) {
+  settings.snapshot_host_budget = 64 * MiB;
+  const TestModel model = even_model(61, 1'000'003);
+  const Tensors tensors = on_device(model);
+  const SaveOptions one_engine = saving();
+  std::promise<void> has_written;
+  std::once_flag once;
+  faults.before_write = [&](auto&, Extent) {
+    std::call_once(once, [&] { has_written.set_value(); });
+  };
+  deferred.set({.before_capture = [written = has_written.get_future().share()](std::uint64_t at) {
+    if (at < 32 * MiB) return;
+    EXPECT_EQ(written.wait_for(std::chrono::seconds(20)), std::future_status::ready);
+  }});
+  EXPECT_FALSE(save_async(tensors, path, one_engine).result().snapshot.contains("streamed"));
+  expect_saved(path, model);
+
+  deferred.set({.before_capture = [](std::uint64_t at) {
+    if (at >= 48 * MiB) fail(ErrorKind::device, "a pretended fault");
+  }});
+  const Save failing = save_async(on_device(even_model(60, 1'000'003)), path, one_engine);
+  EXPECT_TRUE(fails([&] { failing.result(); }, ErrorKind::device, "pretended"));
   deferred.set({});
   expect_saved(path, model);
 }

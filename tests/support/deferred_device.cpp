@@ -98,11 +98,16 @@ class DeferredGpu::Front final : public device::Device {
   std::unique_ptr<device::Fence> capture(std::span<const device::Capture> captures,
                                          void* stream) override {
     const Stream earlier = stream == nullptr ? Stream() : *static_cast<Stream*>(stream);
+    std::unique_lock lock(gpu_.mutex_);
+    const auto before = gpu_.faults_.before_capture;
+    lock.unlock();
     return std::make_unique<FutureFence>(std::async(
-        std::launch::async, [this, earlier, all = std::vector(captures.begin(), captures.end())] {
+        std::launch::async, [=, this, all = std::vector(captures.begin(), captures.end())] {
           if (earlier.valid()) earlier.wait();
-          for (const auto& [view, pieces] : all)
+          for (const auto& [view, pieces] : all) {
+            if (before) before(view.offset);
             collect(view, {pieces}, device::CopyMode::blocking);
+          }
           return std::exception_ptr();
         }));
   }

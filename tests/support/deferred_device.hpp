@@ -40,6 +40,8 @@ class DeferredGpu {
     int failing_delivery = -1;  ///< Counted from 0.
     std::uint64_t capacity = arena_size;
     std::shared_future<void> hold_mappings;  ///< No mapping is pinned until it is ready.
+    /// Is called before a snapshot's slab with this offset is filled.
+    std::function<void(std::uint64_t)> before_capture;
   };
 
   explicit DeferredGpu(std::uint64_t seed);

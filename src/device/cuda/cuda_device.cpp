@@ -138,16 +138,16 @@ class CudaDevice final : public Device {
     return fences_.fenced(stream, [&](CudaFence&) {
       std::uint64_t unbroken = 0;
       for (const auto& [view, pieces] : captures) {
-        // The copy engine serves no other stream, not even to read a loss, until this one waits for
-        // a kernel. An event does not have that effect.
-        if (unbroken >= max_unbroken_copies) {
-          check_cuda(launch_sums({.count = 1}, nullptr, stream), "launch a kernel");
-          unbroken = 0;
-        }
-        unbroken += view.on_device ? 0 : view.bytes.size();
         for (const Group& group : group_pieces(pieces, view.bytes.size())) {
           group.by_kernel ? queue_kernels(Direction::write, view, group.pieces, stream)
                           : queue_copies(Direction::write, view, group.pieces, stream);
+        }
+        // The copy engine serves no other stream, not even to read a loss, until this one waits for
+        // a kernel. An event does not have that effect.
+        unbroken += view.on_device ? 0 : view.bytes.size();
+        if (unbroken >= max_unbroken_copies) {
+          check_cuda(launch_sums({.count = 1}, nullptr, stream), "launch a kernel");
+          unbroken = 0;
         }
       }
     });
