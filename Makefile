@@ -140,6 +140,7 @@ bench: test-build package servers file-system-packages
 	$(BIN)/python -m benchmarks.feeding
 	$(BIN)/python -m benchmarks.rows
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.arrays
 	$(BIN)/python -m benchmarks.arrays --layout striped
 	@scripts/install-packages fio

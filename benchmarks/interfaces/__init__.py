@@ -1,0 +1,1 @@
+"""Each feature through Python, C++ and the command."""
