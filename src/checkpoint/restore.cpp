@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/foreign_checkpoints.hpp"
+#include "checkpoint/origin.hpp"
 #include "checkpoint/save_queue.hpp"
 #include "checkpoint/step_sweep.hpp"
 #include "format/manifest.hpp"
@@ -91,9 +92,11 @@ std::vector<StepFolder> steps_to_consider(const storage::Location& run,
 std::vector<StepFolder> candidates_in(const Run& run, std::optional<std::uint64_t> number,
                                       std::vector<Reason>& skipped, storage::Backend& storage) {
   auto steps = steps_to_consider(run.folder, number, storage);
+  const std::vector<StepFolder> own = steps;
+  std::vector<StepFolder> mirrored;
   try {
     if (run.mirror) {
-      const auto mirrored = steps_to_consider(*run.mirror, number, storage);
+      mirrored = steps_to_consider(*run.mirror, number, storage);
       if (!number && !steps.empty() && run.mirror->is_local() && !storage.exists(*run.mirror)) {
         skipped.push_back(
             {"mirror_failed",
@@ -113,6 +116,7 @@ std::vector<StepFolder> candidates_in(const Run& run, std::optional<std::uint64_
                        fmt::format("The mirror was not searched for steps: {}.", error.what()),
                        ""});
   }
+  if (!number && !own.empty()) check_same_origin(own.back(), mirrored, storage);
   if (number && steps.empty()) {
     throw Error(ErrorKind::not_found,
                 fmt::format("{}: has no step {}", run.folder.redacted(), *number), ENOENT);
@@ -286,6 +290,7 @@ std::optional<Restored> restore_step(const Run& run, std::optional<std::uint64_t
                                      const RestoreTargets& targets, const LoadOptions& options,
                                      const RankGroup& ranks) {
   std::optional<VerifiedStep> found = find_step(run, number, targets, options, ranks);
+  set_origin(run, found ? found->step.metadata[origin_key] : format::unique_token());
   if (!found) return std::nullopt;
   const auto fill = [&](const std::map<std::string, Tensor>& round,
                         const RestoreTargets::Slices& slices) {

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <mutex>
 
+#include "checkpoint/origin.hpp"
 #include "checkpoint/save_queue.hpp"
 #include "checkpoint/step_sweep.hpp"
 #include "engine/store_copier.hpp"
@@ -92,7 +93,8 @@ void copy_new_steps(const Run& run, std::uint64_t saved, const WriteContext& con
   Run mirror = run;
   mirror.folder = run.mirror.value();
   std::set<decltype(StepFolder().position())> mirrored;
-  for (const StepFolder& step : list_steps(mirror.folder, storage)) {
+  const std::vector<StepFolder> before = list_steps(mirror.folder, storage);
+  for (const StepFolder& step : before) {
     if (step.state == StepState::committed) mirrored.insert(step.position());
   }
   for (const StepFolder& step : list_steps(run.folder, storage)) {
@@ -100,8 +102,9 @@ void copy_new_steps(const Run& run, std::uint64_t saved, const WriteContext& con
     const bool is_wanted =
         next == mirrored.end() || (step.number == saved && *next != step.position());
     try {
-      if (is_wanted && step.state == StepState::committed && !is_known_damaged(step))
-        copy_step(step, mirror, context);
+      if (!is_wanted || step.state != StepState::committed || is_known_damaged(step)) continue;
+      check_same_origin(step, before, storage);
+      copy_step(step, mirror, context);
     } catch (const Error&) {
       if (!has_changed(step, storage)) throw;
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "checkpoint/origin.hpp"
 #include "checkpoint/ranks.hpp"
 #include "checkpoint/save_job.hpp"
 #include "checkpoint/save_queue.hpp"
@@ -153,9 +154,10 @@ struct StepWriter {
 Save start_writer(const Run& run, StepRequest step, const std::map<std::string, Tensor>& tensors,
                   const SaveOptions& options, const std::shared_ptr<bool>& has_begun) {
   Metadata metadata = metadata_to_save(options);
-  for (const char* key : {metric_key, ranks_key, saver_key}) metadata.erase(key);
+  for (const char* key : {metric_key, ranks_key, saver_key, origin_key}) metadata.erase(key);
   if (step.metric) metadata[metric_key] = fmt::format("{}", *step.metric);
   if (step.ranks.size > 1) metadata[ranks_key] = std::to_string(step.ranks.size);
+  if (const std::string origin = origin_of(run); !origin.empty()) metadata[origin_key] = origin;
   if (!step.saver.empty()) metadata[saver_key] = step.saver;
 
   std::vector<SaveTensor> sources = save_tensors_of(tensors, options.stream);

@@ -295,3 +295,26 @@ def test_a_file_system_that_is_not_mounted_is_not_an_empty_run(point, own_mounts
     (tmp_path / "link").symlink_to("my nfs")
     (tmp_path / "fstab").write_text(f"# a comment\nserver:/x\t{tmp_path}/{point} nfs rw 0 0\n")
     subprocess.run([*own_mounts, sys.executable, "-c", UNMOUNTED, tmp_path], check=True)
+
+
+def test_a_fresh_start_without_the_mirror_does_not_roll_it_back(tmp_path):
+    def start(node):
+        run = headrace.Checkpoints(tmp_path / node, keep=1, mirror=tmp_path / "mirror")
+        return run, run.restore({})
+
+    start("first")[0].save(8, {"n": 8}).result()
+    start("second")[0].save(9, {"n": 9}).result()
+    (tmp_path / "mirror").rename(tmp_path / "unmounted")
+    run, restored = start("third")
+    assert restored is None
+    run.save(1, {"n": 1}).result()
+    shutil.rmtree(tmp_path / "mirror")
+    (tmp_path / "unmounted").rename(tmp_path / "mirror")
+    with pytest.warns(UserWarning, match="not copied.*fresh start"):
+        run.save(2, {"n": 2}).result()
+    with pytest.raises(headrace.StorageError, match=r"fresh start that did not see .*0009"):
+        run.restore({})
+    assert headrace.Checkpoints(tmp_path / "mirror").steps() == [9]
+    run.restore(state := {}, 9)
+    run.save(10, state).result()
+    assert start("fourth")[1].step == 10
