@@ -96,7 +96,7 @@ class Reservation:
         parts = list(_parts_of(state, _MAX_DEPTH))
         if not all(isinstance(each, torch.nn.Module) for each in parts):
             for each in filter(is_peft_model, parts):
-                adapter_description(each)  # only the first is slow
+                adapter_description(each)  # caches PEFT's slow answer for the first save
             tensors = [tensor for each in parts for tensor in _tensors_of(each)]
             # Adam's two moments are pinned for now, since the first step takes longest.
             fresh = [each for each in parts if isinstance(each, _ADAMS) and not each.state]

@@ -92,7 +92,7 @@ std::vector<StepFolder> steps_to_consider(const storage::Location& run,
 std::vector<StepFolder> candidates_in(const Run& run, std::optional<std::uint64_t> number,
                                       std::vector<Reason>& skipped, storage::Backend& storage) {
   auto steps = steps_to_consider(run.folder, number, storage);
-  const std::vector<StepFolder> own = steps;
+  const auto own_last = steps.empty() ? std::nullopt : std::optional(steps.back());
   std::vector<StepFolder> mirrored;
   try {
     if (run.mirror) {
@@ -116,7 +116,7 @@ std::vector<StepFolder> candidates_in(const Run& run, std::optional<std::uint64_
                        fmt::format("The mirror was not searched for steps: {}.", error.what()),
                        ""});
   }
-  if (!number && !own.empty()) check_same_origin(own.back(), mirrored, storage);
+  if (!number && own_last) check_same_origin(*own_last, mirrored, storage);
   if (number && steps.empty()) {
     throw Error(ErrorKind::not_found,
                 fmt::format("{}: has no step {}", run.folder.redacted(), *number), ENOENT);

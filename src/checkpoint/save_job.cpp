@@ -81,7 +81,7 @@ struct BackgroundSave {
     const auto on_read = [&] { queue.mark_sources_read(pending); };
     std::jthread watcher;
     if (snapshot->is_whole() && snapshot->stages().size() > 1) {
-      // This thread may wait for a lock or for other ranks, which the caller must not.
+      // A thread of its own reports the snapshot's end, since the writer may wait for a lock.
       watcher = std::jthread([&] {
         try {
           snapshot->wait();

@@ -40,7 +40,7 @@ struct WriteContext {
   std::function<void()> on_sources_read;
   /// If set, it supplies the bytes, and the tensors' pieces are not read. `codec` must be unset.
   TensorFeed feed;
-  /// If the tensors are a snapshot whose copies may be under way: its stages. None is a source.
+  /// The stages of the snapshot that holds all the tensors, if its copies may still be under way.
   std::span<const std::shared_future<void>> stages;
 
   storage::Backend& storage() const { return runtime.storage(); }

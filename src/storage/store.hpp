@@ -64,6 +64,7 @@ struct Access {
   CancelToken cancel;
   /// For a remote store: download the bytes even if the node's cache has them.
   bool from_server = false;
+  /// For a remote store: the reads whose version this read must share.
   ReadScope scope = nullptr;
 };
 
@@ -131,9 +132,9 @@ class RemoteStore {
   /// The object's first bytes, as far as they have been downloaded.
   virtual std::string known_prefix() const { return {}; }
 
-  /// Whether the server's replies left open that the scope's reads are of one version.
+  /// Whether the scope has reads that are not yet known to be of one version.
   virtual bool has_unconfirmed(ReadScope /*scope*/) const { return false; }
-  /// Reads those again, and throws if they are not.
+  /// Repeats the scope's reads, and throws unless they are of one version.
   virtual void confirm(ReadScope /*scope*/) {}
   /// The alignment that the reads of a model's scope need, besides that of the traits.
   virtual std::uint64_t model_alignment() const { return 1; }

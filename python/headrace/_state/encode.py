@@ -116,7 +116,7 @@ class EncodedState:
                 self._tensor_nodes.append(each.node)
 
     def _mark_differing(self) -> None:
-        """Marks those that a restore by other ranks must report: all but losses and statistics."""
+        """Marks the differing tensors that a restore at another world size must report."""
         if not self.differing:
             return
         buffers = {

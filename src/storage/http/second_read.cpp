@@ -108,7 +108,7 @@ void SecondRead::confirm_shared() {
   is_settled_ = is_settled_ || settles;
 }
 
-// It reads only the blocks that `read` lacks. If the object is replaced meanwhile, the sums are of
+// Downloads the blocks that `read` lacks. If the object is replaced meanwhile, the sums are of
 // two versions. All later ranges are then of the new one, and so is each earlier range that passes
 // the comparison which follows.
 void SecondRead::sum_all_blocks(std::vector<Range> read) {

@@ -66,10 +66,10 @@ class SecondRead {
   std::uint64_t ended_reads_ = 0;
   std::map<ReadScope, std::vector<Range>> ranges_;
   // These are for the scope that all of a model's reads share.
-  std::size_t confirmed_ = 0;  // its first ranges
+  std::size_t confirmed_ = 0;  // the number of leading ranges that passed a comparison
   std::uint64_t repeated_bytes_ = 0;
   std::vector<std::uint32_t> all_sums_;
-  bool is_settled_ = false;
+  bool is_settled_ = false;  // a comparison has passed since all_sums_ was filled
 };
 
 }  // namespace headrace::storage::http
