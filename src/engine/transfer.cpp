@@ -131,9 +131,15 @@ void Transfer::check_stores(std::span<storage::Store* const> stores) {
       unconfirmed.push_back(store->remote());
   }
   if (unconfirmed.empty()) return;
-  fail_if_thrown([&] {
-    parallel_for(unconfirmed.size(), [&](std::size_t i) { unconfirmed[i]->confirm(scope); });
-  });
+  try {
+    fail_if_thrown([&] {
+      parallel_for(unconfirmed.size(), [&](std::size_t i) { unconfirmed[i]->confirm(scope); });
+    });
+  } catch (...) {
+    // After an interruption, a later wait must not take the bytes for confirmed.
+    state_.fail(std::make_exception_ptr(cancelled_error("the transfer")));
+    throw;
+  }
 }
 
 void Transfer::wait(std::optional<std::size_t> item) {

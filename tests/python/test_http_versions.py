@@ -10,7 +10,9 @@ import json
 import math
 import os
 import re
+import signal
 import threading
+import time
 
 import numpy
 import pytest
@@ -344,6 +346,28 @@ def test_a_replaced_file_with_checksums_is_not_called_damaged(web):
     server.after = 10 * MiB
     with pytest.raises(headrace.StorageError, match="was changed"):
         load(server.url)
+
+
+def test_a_read_whose_second_read_was_interrupted_does_not_succeed(web):
+    server, interrupted = Replaced(web), threading.Event()
+    server.after, serve, asked = 10 * MiB, web.script, set()
+
+    def script(request):
+        wanted = request.headers["Range"]
+        if wanted in asked and not wanted.startswith("bytes=0-") and not interrupted.is_set():
+            interrupted.set()
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(1)
+        asked.add(wanted)
+        return serve(request)
+
+    web.script = script
+    with headrace.open(server.url, engine=engine()) as file:
+        transfer = file.read(bytearray(file.size), 0)
+        with pytest.raises(KeyboardInterrupt):
+            transfer.result()
+        with pytest.raises(headrace.StorageError):
+            transfer.result()
 
 
 def test_a_copy_does_not_mix_a_replacement_in(web, run, tmp_path):
