@@ -18,6 +18,7 @@ from .. import page_cache
 from ..models import Model, decoder, write_model, write_weights
 from ..processes import fresh_process
 from ..servers.minio import run_minio
+from ..servers.nginx import run_nginx
 from ..servers.process import find_program, free_port, serving
 from ..tables import table
 from ..trial import take_turns
@@ -42,6 +43,16 @@ def web_server(model: Model, rate: float, latency: float) -> Iterator[list[str]]
     command = [sys.executable, "-m", "benchmarks.servers.ranges", folder, port, rate, latency]
     with serving(list(map(str, command)), port, folder / "log"):
         yield [f"http://127.0.0.1:{port}/{Path(file).name}" for file in model.files]
+
+
+def from_nginx(model: Model, urls: list[str]) -> Trials:
+    ways = {"load": with_headrace, "safe_open": loaders.with_single_reads}
+    settings = {"trusting the dates": {"HEADRACE_TRUST_SERVER_DATES": "1"}, "by default": {}}
+    return {
+        f"{way}, {setting}": alone(rate_of, loader, urls, model, variables)
+        for way, loader in ways.items()
+        for setting, variables in settings.items()
+    }
 
 
 def from_s3(model: Model, urls: list[str]) -> Trials:
@@ -106,6 +117,10 @@ def measure(folder: Path, layers: int) -> Iterator[tuple[str, Callable[[], Trial
                 ),
             },
         )
+    if program := find_program("nginx"):
+        with run_nginx(program, free_port(), folder / "nginx", folder) as url:
+            urls = [f"{url}/{Path(file).name}" for file in model.files]
+            yield "nginx", lambda: from_nginx(model, urls)
     (folder / "s3").mkdir()
     with run_minio(find_program("minio") or "minio", folder / "s3") as minio:
         os.environ.update(minio.variables)

@@ -27,6 +27,17 @@ def with_headrace() -> Load:
     return lambda urls: headrace.load(urls, DEVICE)
 
 
+def with_single_reads() -> Load:
+    import headrace
+
+    def load(urls: list[str]) -> Tensors:
+        with headrace.safe_open(urls, "pt", DEVICE) as model:
+            names = model.keys()
+            return {name: model.get_tensor(name) for name in names}
+
+    return load
+
+
 def with_runai() -> Load:
     from runai_model_streamer import SafetensorsStreamer
 

@@ -13,11 +13,13 @@ namespace {
 
 using CountsByName = std::map<std::string, std::uint64_t>;
 
-void raise_in_python(const Error& error) {
+void raise_in_python(const Error& error) try {
   const nb::object exception =
       nb::module_::import_("headrace._errors")
           .attr("from_native")(error.kind(), error.what(), error.system_error(), error.cause());
   PyErr_SetObject(exception.type().ptr(), exception.ptr());
+} catch (nb::python_error& other) {
+  other.restore();  // such as a KeyboardInterrupt that was pending
 }
 
 void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {

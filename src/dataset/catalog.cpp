@@ -47,7 +47,7 @@ ShardSummary summarize_shard(const storage::Location& location, const DatasetOpt
   const RecordFile file(runtime.open(location), options, [&](const format::FileProbe& raw) {
     return layout = find_raw_layout(raw, location, options, runtime.storage());
   });
-  if (options.documents) document_finder(file, layout, options, runtime.storage());
+  if (options.documents) document_finder(file, layout, options, runtime.storage(), nullptr);
   const auto& tensors = file.tensors();
   return {file.store().traits(),
           records_of(file),
@@ -142,16 +142,19 @@ std::unique_ptr<storage::Store> Catalog::open_store(std::size_t shard) const {
   return store;
 }
 
-std::unique_ptr<RecordFile> Catalog::open(std::size_t shard) const {
+std::unique_ptr<RecordFile> Catalog::open(
+    std::size_t shard, const std::shared_ptr<storage::SecondRead>& shared) const {
   const ShardEntry& listed = shards_[shard];
   auto file = std::make_unique<RecordFile>(open_store(shard), options_,
                                            [&](const format::FileProbe&) { return listed.layout; });
   if (file->records() != bounds_[shard + 1] - bounds_[shard] ||
       !std::ranges::equal(records_of(*file), stored_, is_same))
     fail_changed(file->store());
+  file->store().share_version(shared);
   file->remember_checks(listed.verified);
   if (options_.documents)
-    file->find_documents = document_finder(*file, listed.layout, options_, runtime_.storage());
+    file->find_documents =
+        document_finder(*file, listed.layout, options_, runtime_.storage(), shared);
   return file;
 }
 

@@ -39,7 +39,7 @@ class Catalog {
   std::size_t shards() const { return shards_.size(); }
   /// The number of drives that hold shards.
   std::size_t drives() const { return drives_.size(); }
-  bool is_remote() const { return shards_[0].location.is_remote(); }
+  bool is_remote(std::size_t shard = 0) const { return shards_[shard].location.is_remote(); }
   /// A checksum of how many records each shard has.
   std::uint32_t sizes_checksum() const { return sizes_checksum_; }
   /// A checksum of samples of each shard's records. It does not depend on names or dates.
@@ -52,9 +52,12 @@ class Catalog {
     const auto end = std::ranges::upper_bound(bounds_, record);
     return {static_cast<std::size_t>(end - bounds_.begin() - 1), record - end[-1], *end - record};
   }
+  std::uint64_t first_record(std::size_t shard) const { return bounds_[shard]; }
   /// These reopen a shard, and throw if it has changed since the catalog was made.
   std::unique_ptr<storage::Store> open_store(std::size_t shard) const;
-  std::unique_ptr<RecordFile> open(std::size_t shard) const;
+  /// The shard and its index of documents join `shared`, if that is set.
+  std::unique_ptr<RecordFile> open(std::size_t shard,
+                                   const std::shared_ptr<storage::SecondRead>& shared) const;
 
  private:
   struct ShardEntry {

@@ -118,7 +118,8 @@ FindDocuments scan_tokens(const RecordFile& file, std::uint64_t token, std::uint
 }  // namespace
 
 FindDocuments document_finder(const RecordFile& file, const format::RawLayout& layout,
-                              const DatasetOptions& options, storage::Backend& storage) {
+                              const DatasetOptions& options, storage::Backend& storage,
+                              const std::shared_ptr<storage::SecondRead>& shared) {
   const std::string& name = file.store().traits().name;
   if (file.records() == 0) return nullptr;
   const TensorInfo& record = file.columns()[0].record;
@@ -143,9 +144,10 @@ FindDocuments document_finder(const RecordFile& file, const format::RawLayout& l
         "{}: does not say where its documents begin; as `documents`, give the token that ends each",
         name);
   }
-  return search_megatron_index(storage.open(storage::Location::from_text(layout.megatron_index),
-                                            storage::Opening::immutable),
-                               device::width_of(record.dtype));
+  auto index = storage.open(storage::Location::from_text(layout.megatron_index),
+                            storage::Opening::immutable);
+  index->share_version(shared);
+  return search_megatron_index(std::move(index), device::width_of(record.dtype));
 }
 
 }  // namespace headrace::dataset

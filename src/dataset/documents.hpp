@@ -11,8 +11,10 @@
 namespace headrace::dataset {
 
 /// Throws unless something tells where the file's documents begin: `options.end_token`, the shard
-/// itself, or the Megatron index that `layout` names. The file must outlive the result.
+/// itself, or the Megatron index that `layout` names, which then joins `shared`. The file must
+/// outlive the result.
 FindDocuments document_finder(const RecordFile& file, const format::RawLayout& layout,
-                              const DatasetOptions& options, storage::Backend& storage);
+                              const DatasetOptions& options, storage::Backend& storage,
+                              const std::shared_ptr<storage::SecondRead>& shared);
 
 }  // namespace headrace::dataset

@@ -31,8 +31,7 @@ engine::TransferConfig transfer_config_for(const DatasetConfig& config, std::uin
   return {.require = require,
           .is_prefetch = true,
           .fills_cache = fills_cache,
-          .caches_all = caches_all,
-          .stands_alone = true};
+          .caches_all = caches_all};
 }
 
 }  // namespace

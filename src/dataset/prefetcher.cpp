@@ -105,6 +105,7 @@ void Prefetcher::free_delivered(Lock& lock) {
 }
 
 void Prefetcher::complete_all() {
+  const CancelScope scope(stop_.token());
   try {
     for (Lock lock(mutex_);;) {
       to_complete_.wait(lock, [&] { return stop_.is_cancelled() || !in_flight_.empty(); });

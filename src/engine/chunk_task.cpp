@@ -111,7 +111,7 @@ std::vector<storage::Access> ChunkTask::accesses() const {
   const bool insists_on_server = state->config().require == Route::remote;
   for (const auto& [offset, size] : chunk.extents) {
     all.push_back({direction(), offset, rest.first(size), std::min(size, end - offset),
-                   state->cancel_token(), insists_on_server, state->read_scope()});
+                   state->cancel_token(), insists_on_server});
     rest = rest.subspan(size);
   }
   return all;

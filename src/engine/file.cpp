@@ -143,7 +143,6 @@ FileTransfer File::State::start(std::span<const FileRange> ranges, engine::Trans
     if (range.buffer.owner) state->held.push_back(range.buffer.owner);
   }
   config.is_small = sorted.bytes <= max_small_bytes;
-  config.stands_alone = true;
   for (const auto& [ordinal, lists] : sorted.by_device) {
     engine::Pipeline& pipeline = Runtime::of(engine).pipeline(DeviceId::from_ordinal(ordinal));
     state->transfers.emplace_back(pipeline, state->report_builder, config).admit(*store);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "storage/second_read.hpp"
+
 namespace headrace::engine {
 namespace {
 
@@ -89,8 +91,6 @@ PlanLimits Transfer::limits_for(storage::Store& store, std::span<const device::P
   const Sizing& sizing = pipeline_.sizing();
   const storage::StoreTraits& file = store.traits();
   PlanLimits limits{sizing.slot_size, sizing.window_size, file.alignment};
-  if (store.remote() != nullptr && state_.read_scope() == nullptr)
-    limits.alignment = std::max(limits.alignment, store.remote()->model_alignment());
   limits.frames = router_.frames_of(store);
   if (limits.frames != nullptr) limits.gpu_decoded_size = router_.open_decoder(store);
   const std::uint64_t end = limits.frames != nullptr ? 0 : pieces.back().end();
@@ -122,18 +122,20 @@ void Transfer::run_own_chunks() {
 }
 
 void Transfer::check_stores(std::span<storage::Store* const> stores) {
-  const storage::ReadScope scope = state_.read_scope();
-  std::vector<storage::RemoteStore*> unconfirmed;
+  std::vector<storage::SecondRead*> unconfirmed;
   for (storage::Store* store : stores) {
     fail_if_thrown([&] { store->check_unchanged(); });
     for (const Reason& reason : store->fallbacks()) state_.report_builder().fallback(reason);
-    if (store->remote() != nullptr && store->remote()->has_unconfirmed(scope))
-      unconfirmed.push_back(store->remote());
+    storage::SecondRead* const again =
+        store->remote() != nullptr ? store->remote()->second_read() : nullptr;
+    if (again != nullptr && again->has_unconfirmed() &&
+        (unconfirmed.empty() || unconfirmed.back() != again))
+      unconfirmed.push_back(again);
   }
   if (unconfirmed.empty()) return;
   try {
     fail_if_thrown([&] {
-      parallel_for(unconfirmed.size(), [&](std::size_t i) { unconfirmed[i]->confirm(scope); });
+      parallel_for(unconfirmed.size(), [&](std::size_t i) { unconfirmed[i]->confirm(); });
     });
   } catch (...) {
     // After an interruption, a later wait must not take the bytes for confirmed.

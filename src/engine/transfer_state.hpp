@@ -41,8 +41,6 @@ struct TransferConfig {
   /// The rest of the files is welcome in the page cache too, so the kernel may read more than is
   /// needed.
   bool caches_all = false;
-  /// The bytes need not be of the same version of a file as those of other transfers.
-  bool stands_alone = false;
   /// Set for a read of a model, which a later process may well repeat. Returns the bytes that the
   /// page cache would have to hold. It is called at most once for each job; see CachePolicy.
   std::function<std::uint64_t()> cache_footprint;
@@ -64,7 +62,6 @@ class TransferState {
 
   ReportBuilder& report_builder() const { return report_builder_; }
   const TransferConfig& config() const { return config_; }
-  storage::ReadScope read_scope() const { return config_.stands_alone ? this : nullptr; }
 
   void open(const Plan& plan);
   /// Each opened chunk is closed once, and only after `fail` if an error ended it.

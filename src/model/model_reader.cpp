@@ -104,10 +104,17 @@ std::string source_name(const Source& source) {
 }  // namespace
 
 struct ModelReader::Dcp {
-  storage::Location folder;
+  storage::Location location;  // of the metadata
+  std::string version;
   format::torch::DcpMetadata metadata;
   std::shared_ptr<void> unpickler =
       format::torch::keep_unpickler();  // for the files, which open later
+
+  // Call this after opening a file. A save keeps the files' names, and writes the metadata last.
+  void check_unchanged(Runtime& runtime) const {
+    if (runtime.open(location)->traits().version != version)
+      throw storage::changed_error(location.parent().redacted(), "it was saved again");
+  }
 };
 
 const Shard& ModelReader::Place::shard() const { return file->open(); }
@@ -209,7 +216,7 @@ void ModelReader::add_file(FoundFile file) {
     return add_manifest(location, format::parse_manifest(read_listing(store), store.traits().name));
   if (format::looks_like_json(start)) return add_shard_index(location, read_listing(store));
   if (format::torch::looks_like_dcp_metadata(start))
-    return add_dcp(location, probe_of(store, start));
+    return add_dcp(location, store.traits().version, probe_of(store, start));
 
   format::TensorIndex index = read_tensor_index(store, start, options_.verify);
   if (index.split) splits_.emplace_back(location, *index.split);
@@ -312,6 +319,7 @@ const Shard& ModelReader::add_shard(Shard opened,
     if (!metadata_ || !metadata_->contains(key)) late_metadata_[key] = std::move(make_text);
   }
   if (opened.metadata) add_metadata(std::move(*opened.metadata));
+  opened.store->share_version(second_read_);
   File& file = *files_.emplace_back(std::make_unique<File>(std::move(opened)));
   const Shard& shard = file.open();
   unlisted_shards_.push_back(&shard);
@@ -336,11 +344,13 @@ void ModelReader::add_manifest(const storage::Location& location, format::Manife
   if (!manifest.metadata.empty()) add_metadata(std::move(manifest.metadata));
 }
 
-void ModelReader::add_dcp(const storage::Location& location, const format::FileProbe& file) {
+void ModelReader::add_dcp(const storage::Location& location, const std::string& version,
+                          const format::FileProbe& file) {
   const Dcp& dcp = *dcps_.emplace_back(
-      std::make_unique<Dcp>(Dcp{location.parent(), format::torch::parse_dcp_metadata(file)}));
+      std::make_unique<Dcp>(Dcp{location, version, format::torch::parse_dcp_metadata(file)}));
   faults_.insert(dcp.metadata.faults.begin(), dcp.metadata.faults.end());
-  add_tiles(dcp.folder, dcp.metadata.manifest, [this, &dcp](auto store, std::size_t number) {
+  add_tiles(location.parent(), dcp.metadata.manifest, [this, &dcp](auto store, std::size_t number) {
+    dcp.check_unchanged(runtime_);
     auto index = format::torch::parse_dcp_file(probe_of(*store, {}), dcp.metadata, number);
     return Shard(std::move(store), std::move(index), options_.verify);
   });
@@ -353,7 +363,9 @@ void ModelReader::add_tiles(const storage::Location& folder, const format::Manif
   for (std::size_t number = 0; number < manifest.files.size(); ++number) {
     const format::Manifest::File& listed = manifest.files[number];
     const auto open = [this, parse, number, location = folder / listed.name] {
-      return parse(open_listed_file(location, runtime_.storage()), number);
+      auto store = open_listed_file(location, runtime_.storage());
+      store->share_version(second_read_);
+      return parse(std::move(store), number);
     };
     File& file = *files_.emplace_back(std::make_unique<File>(folder.is_remote(), open));
     for (std::size_t i = 0; i < listed.tiles.size(); ++i) {
@@ -440,11 +452,15 @@ const format::torch::DcpMetadata* ModelReader::dcp() const {
 
 std::string ModelReader::read_dcp_value(const std::string& name) const {
   const auto& [file, archive] = dcps_.at(0)->metadata.values.at(name);
-  const auto store = runtime_.open(dcps_[0]->folder / file);
+  const auto store = runtime_.open(dcps_[0]->location.parent() / file);
+  dcps_[0]->check_unchanged(runtime_);
+  store->share_version(second_read_);
   const std::uint64_t size = store->traits().size;
   if (archive.end() > size)
     format::fail_truncated(store->traits().name, size, archive.end() - size, false);
-  return read_text(*store, archive.offset, archive.size);
+  std::string value = read_text(*store, archive.offset, archive.size);
+  second_read_->confirm();
+  return value;
 }
 
 void ModelReader::open_all() const {
@@ -503,6 +519,17 @@ std::uint32_t ModelReader::fingerprint() const {
     for (const format::Manifest::File& file : dcp->metadata.manifest.files) all += file.digest;
   }
   return crc32c(std::as_bytes(std::span(all)));
+}
+
+void ModelReader::expect_only(std::size_t tensor) {
+  second_read_->expect([this, tensor](const std::string& name) {
+    std::vector<Extent> extents;
+    for (const Place& place : places(tensor)) {
+      if (const Shard& shard = place.shard(); shard.name() == name)
+        extents.push_back(shard.entries[place.entry].extent);
+    }
+    return extents;
+  });
 }
 
 // A file that a manifest lists does not open without valid checksums, so it need not be asked.

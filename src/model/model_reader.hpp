@@ -22,6 +22,7 @@
 #include "format/manifest.hpp"
 #include "model/shard.hpp"
 #include "storage/location.hpp"
+#include "storage/second_read.hpp"
 #include "util/fork.hpp"
 
 namespace headrace {
@@ -41,9 +42,8 @@ namespace headrace::model {
 /// Tensors are numbered in file order. Every header is checked by the constructor, except those of
 /// a checkpoint, whose files are opened when first needed, since a rank needs few of them.
 ///
-/// Thread-safe. The reader keeps to one version of each file, and a read fails if the file has
-/// changed. The reader must outlive
-/// every read that was started on it.
+/// Thread-safe. The reader keeps to one version of its files, and a read fails if one has changed.
+/// The reader must outlive every read that was started on it.
 class ModelReader {
   class File;
 
@@ -115,6 +115,9 @@ class ModelReader {
   /// the manifests, samples of the other files, and the locations of those without checksums.
   std::uint32_t fingerprint() const;
 
+  /// Says that no other tensor will be read, which can save downloads. Call it before any read.
+  void expect_only(std::size_t tensor);
+
   /// Tells a report whether reads of this model are verified, and if not, why.
   void describe(engine::ReportBuilder& report_builder) const;
   /// Counts the reads that have no report of their own. A forked child starts a new one.
@@ -139,7 +142,8 @@ class ModelReader {
   void add_file(FoundFile file);
   void add_shard_index(const storage::Location& location, const std::string& text);
   void add_manifest(const storage::Location& location, format::Manifest parsed);
-  void add_dcp(const storage::Location& location, const format::FileProbe& file);
+  void add_dcp(const storage::Location& location, const std::string& version,
+               const format::FileProbe& file);
   /// The manifest must live as long as the reader.
   void add_tiles(const storage::Location& folder, const format::Manifest& manifest,
                  const ParseListed& parse);
@@ -157,6 +161,7 @@ class ModelReader {
   const LoadOptions options_;  // its `engine` keeps the runtime alive
   Runtime& runtime_;
   std::string name_;
+  const std::shared_ptr<storage::SecondRead> second_read_ = std::make_shared<storage::SecondRead>();
   std::vector<std::unique_ptr<File>> files_;
   std::vector<const Shard*> unlisted_shards_;  // those that no manifest lists
   std::deque<format::Manifest> manifests_;

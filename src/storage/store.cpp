@@ -52,4 +52,8 @@ std::optional<Reason> Store::uncached_refusal() {
   return Reason{"in_memory", traits().name + " is in memory, where there is no drive.", ""};
 }
 
+void Store::share_version(const std::shared_ptr<SecondRead>& shared) {
+  if (shared && remote() != nullptr) remote()->join(shared);
+}
+
 }  // namespace headrace::storage

@@ -49,9 +49,7 @@ struct StoreTraits {
   bool maps_stale_copy = false;
 };
 
-/// The reads of a remote store that must all be of one version. Null stands for those of a whole
-/// model, and any other address for those of one transfer.
-using ReadScope = const void*;
+class SecondRead;
 
 /// One aligned read or write that bypasses the page cache, to a drive or to a server.
 struct Access {
@@ -64,8 +62,6 @@ struct Access {
   CancelToken cancel;
   /// For a remote store: download the bytes even if the node's cache has them.
   bool from_server = false;
-  /// For a remote store: the reads whose version this read must share.
-  ReadScope scope = nullptr;
 };
 
 /// Called once, from any thread, with the error or else with the route that the bytes took. The
@@ -132,12 +128,11 @@ class RemoteStore {
   /// The object's first bytes, as far as they have been downloaded.
   virtual std::string known_prefix() const { return {}; }
 
-  /// Whether the scope has reads that are not yet known to be of one version.
-  virtual bool has_unconfirmed(ReadScope /*scope*/) const { return false; }
-  /// Repeats the scope's reads, and throws unless they are of one version.
-  virtual void confirm(ReadScope /*scope*/) {}
-  /// The alignment that the reads of a model's scope need, besides that of the traits.
-  virtual std::uint64_t model_alignment() const { return 1; }
+  /// If set, no read may reach the user until this has confirmed it.
+  virtual SecondRead* second_read() { return nullptr; }
+  /// Makes the store's reads be of one version with those of the other stores that join `shared`.
+  /// Call it at most once, while nothing reads the store.
+  virtual void join(const std::shared_ptr<SecondRead>& /*shared*/) {}
   /// Throws if the object's first bytes show a change that its validator may have hidden.
   virtual void check_prefix() {}
 };
@@ -185,6 +180,8 @@ class Store {
   Store& require_local();
   /// Why the route `staged`, which is `local()->start`, cannot work, as far as that is known yet.
   std::optional<Reason> uncached_refusal();
+  /// RemoteStore::join, for a remote store and a `shared` that is set. Otherwise it does nothing.
+  void share_version(const std::shared_ptr<SecondRead>& shared);
 };
 
 }  // namespace headrace::storage

@@ -53,7 +53,7 @@ void copy_repeats(device::Device& device, std::vector<device::Piece> repeats, St
 
 StoredRows::StoredRows(const model::ModelReader& model, std::size_t tensor, storage::Store* store,
                        bool is_reused)
-    : model_(model), tensor_(tensor), is_reused_(is_reused) {
+    : model_(model), tensor_(tensor) {
   if (info().bytes() == 0) return;
   row_bytes_ = info().bytes() / info().shape[0];
   for (const model::ModelReader::Place& place : model.places(tensor)) {
@@ -98,10 +98,9 @@ RunList StoredRows::runs_of(std::span<const std::uint64_t> index) const {
   return list;
 }
 
-void StoredRows::move_some(engine::TransferConfig config, std::span<const std::uint64_t> index,
-                           const RowMemory& memory) const {
+void StoredRows::move_some(const engine::TransferConfig& config,
+                           std::span<const std::uint64_t> index, const RowMemory& memory) const {
   engine::Pipeline& pipeline = model_.runtime().pipeline(memory.row.memory.device);
-  config.stands_alone = is_reused_;
   RowTransfer transfer(pipeline, model_.report_builder(), config);
   for (const Tile& tile : tiles_) transfer.admit(tile.column);
   const bool reads = config.direction == Direction::read;

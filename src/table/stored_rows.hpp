@@ -16,7 +16,7 @@ namespace headrace::table {
 class StoredRows {
  public:
   /// The model must outlive this. So must `store`, which if set replaces the tensor's one file.
-  /// `is_reused` says that many calls are likely, and that they are no part of a model's load.
+  /// `is_reused` says that many calls are likely.
   StoredRows(const model::ModelReader& model, std::size_t tensor, storage::Store* store,
              bool is_reused);
 
@@ -45,7 +45,7 @@ class StoredRows {
     std::byte* address = nullptr;
   };
 
-  void move_some(engine::TransferConfig config, std::span<const std::uint64_t> index,
+  void move_some(const engine::TransferConfig& config, std::span<const std::uint64_t> index,
                  const RowMemory& memory) const;
   RunList runs_of(std::span<const std::uint64_t> index) const;
   std::vector<device::Piece> pieces_of(const Tile& tile, std::span<const Move> moves,
@@ -53,7 +53,6 @@ class StoredRows {
 
   const model::ModelReader& model_;
   const std::size_t tensor_;
-  const bool is_reused_;
   std::uint64_t row_bytes_ = 0;
   std::vector<Tile> tiles_;     // by their first rows
   bool has_dense_rows_ = true;  // each row is one run of one file

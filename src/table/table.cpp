@@ -177,6 +177,7 @@ Table::Table(const Source& source, const std::optional<std::string>& name,
   auto model = is_array ? std::make_unique<ModelReader>(source, std::move(*index), load)
                         : open_model(source, load, name.has_value());
   const std::size_t tensor = tensor_named(*model, name);
+  model->expect_only(tensor);
   if (options.is_writable) check_writable(*model, tensor, is_array);
   // Another table may write an array's rows meanwhile, so its file is not taken as immutable.
   std::unique_ptr<storage::Store> store;

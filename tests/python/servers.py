@@ -21,7 +21,8 @@ from files import write
 import headrace
 from benchmarks.servers import ranges
 from benchmarks.servers.minio import run_minio
-from benchmarks.servers.process import find_program, free_port, serving
+from benchmarks.servers.nginx import run_nginx
+from benchmarks.servers.process import find_program, free_port
 
 MiB = 1 << 20
 SPECS = {
@@ -300,17 +301,10 @@ def gateway(minio, bucket, start_server, monkeypatch):
 
 
 NGINX = """
-daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
-http {{
-  access_log off; client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t;
-  uwsgi_temp_path t; scgi_temp_path t; gzip on; gzip_types *;
-  server {{
-    listen 127.0.0.1:{plain}; listen 127.0.0.1:{secure} ssl; root {root};
-    ssl_certificate {keys}/public.crt; ssl_certificate_key {keys}/private.key;
-    location /closing/ {{ alias {root}/; keepalive_timeout 0; }}
-    location /insecure {{ return 302 http://127.0.0.1:{plain}/model.safetensors; }}
-  }}
-}}
+gzip on; gzip_types *; listen 127.0.0.1:{secure} ssl;
+ssl_certificate {keys}/public.crt; ssl_certificate_key {keys}/private.key;
+location /closing/ {{ alias {root}/; keepalive_timeout 0; }}
+location /insecure {{ return 302 http://127.0.0.1:{plain}/model.safetensors; }}
 """
 
 
@@ -328,15 +322,11 @@ def certificate(tmp_path_factory):
 def nginx(web, certificate, tmp_path):
     """It serves the scripted server's folder, also over TLS with a certificate of its own."""
     program = find_program("nginx") or pytest.skip("needs nginx")
-    folder = tmp_path / "nginx"
-    folder.mkdir()
     plain, secure = free_port(), free_port()
-    (folder / "nginx.conf").write_text(
-        NGINX.format(plain=plain, secure=secure, root=web.folder, keys=certificate)
-    )
-    with serving([program, "-p", str(folder), "-c", "nginx.conf"], secure, folder / "log"):
+    directives = NGINX.format(plain=plain, secure=secure, root=web.folder, keys=certificate)
+    with run_nginx(program, plain, tmp_path / "nginx", web.folder, directives) as url:
         yield types.SimpleNamespace(
-            url=f"http://127.0.0.1:{plain}",
+            url=url,
             secure_url=f"https://127.0.0.1:{secure}",
             certificate=str(certificate / "public.crt"),
         )

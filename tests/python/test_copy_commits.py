@@ -6,9 +6,11 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 
 import numpy
 import pytest
+import safetensors.numpy
 from files import contents
 from native import build_library
 from servers import when
@@ -265,3 +267,26 @@ def test_steps_are_committed_one_by_one_from_the_last_saved(run_killed, tmp_path
         if has_ended:
             break
     assert [steps for steps, _ in itertools.groupby(seen)] == [[], [2], [2, 3], [1, 2, 3]]
+
+
+@pytest.mark.parametrize("command", ["cp", "pack"])
+def test_a_model_that_is_replaced_during_its_copy_is_not_mixed(bucket, gateway, tmp_path, command):
+    for version in (1, 2):
+        write_model(folder := tmp_path / str(version), version)
+        for name in "ab":
+            tensor = numpy.full(1 << 20, version, numpy.uint8)
+            safetensors.numpy.save_file({name: tensor}, folder / f"{name}.safetensors")
+    succeed("cp", tmp_path / "1", f"{bucket.url}/model")
+    reads = itertools.count()
+
+    def script(request):
+        """The first shard's data has gone out when the second's begins, or when it is opened."""
+        is_data = not request.headers.get("Range", "bytes=0-").startswith("bytes=0-")
+        if "a.safetensors" in request.path and is_data:
+            has_begun.set()
+        if "b.safetensors" in request.path and has_begun.is_set() and next(reads) == 0:
+            succeed("cp", tmp_path / "2", f"{bucket.url}/model")
+
+    has_begun, gateway.script = threading.Event(), script
+    succeed(command, f"{bucket.url}/model", tmp_path / "copy")
+    assert version_at(tmp_path / "copy") == 2

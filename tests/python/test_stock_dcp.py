@@ -157,3 +157,17 @@ def test_only_asking_for_an_unreadable_tensor_fails(tmp_path):
     for name, cause in (("wide", "complex128"), ("conj", "conj or neg bit")):
         with pytest.raises(headrace.FormatError, match=f"'{name}' has the .*{cause}"):
             headrace.load(tmp_path, "cpu", names=name)
+
+
+@pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
+@pytest.mark.parametrize("place", ["drive", "server"])
+def test_tensors_of_another_save_do_not_join_the_values_that_were_read(web, place):
+    class SavesAgain(dcp.DefaultLoadPlanner):
+        def resolve_tensor(self, item):
+            dcp.save({"step": 2, "a": torch.full([9], 2)}, checkpoint_id=web.folder / "step")
+            return super().resolve_tensor(item)
+
+    dcp.save(state := {"step": 1, "a": torch.full([9], 1)}, checkpoint_id=web.folder / "step")
+    reader = Reader(f"{web.folder if place == 'drive' else web.url}/step")
+    with pytest.raises(dcp.CheckpointException, match="saved again"):
+        dcp.load(state, storage_reader=reader, planner=SavesAgain())

@@ -20,61 +20,6 @@ constexpr std::uint64_t first_read_size = 64 * KiB;
 // An object of up to this size can be read even from a server that ignores ranges.
 constexpr std::uint64_t max_prefix_size = 16 * MiB;
 
-struct ContentRange {
-  Extent extent;
-  std::uint64_t total = 0;
-};
-
-// Reads "bytes 0-99/1234".
-std::optional<ContentRange> content_range_of(const Reply& reply) {
-  const std::string text = lower_case(reply.header("content-range"));
-  if (!text.starts_with("bytes ")) return std::nullopt;
-  const auto halves = split(std::string_view(text).substr(6), '/');
-  const auto ends = split(halves[0], '-');
-  if (halves.size() != 2 || ends.size() != 2) return std::nullopt;
-  const auto first = parse_number<std::uint64_t>(ends[0]);
-  const auto last = parse_number<std::uint64_t>(ends[1]);
-  const auto total = parse_number<std::uint64_t>(halves[1]);
-  if (!first || !last || !total || *first > *last || *last >= *total || *total > INT64_MAX / 2) {
-    return std::nullopt;
-  }
-  return ContentRange{{*first, *last - *first + 1}, *total};
-}
-
-// Whether the reply holds the whole object. Some servers give status 200 for a range too.
-bool is_whole(const Reply& reply) {
-  return reply.status == 200 && reply.header("content-range").empty();
-}
-
-[[noreturn]] void fail_no_ranges(const std::string& name) {
-  throw protocol_failure(name, "read",
-                         "the server ignores the Range header, and answers with the whole object "
-                         "(status 200); download the file, or use a server that has ranges");
-}
-
-// Throws unless the reply holds the bytes that were asked for, or the first of them.
-void check_range(const std::string& name, Extent asked, const Reply& reply) {
-  const std::string coding = lower_case(reply.header("content-encoding"));
-  for (const std::string_view compression : {"gzip", "deflate", "br", "zstd", "compress"}) {
-    if (coding.find(compression) == std::string::npos) continue;
-    throw protocol_failure(
-        name, "read",
-        fmt::format("the server compresses it with {}; serve it as it is", compression));
-  }
-  if (is_whole(reply)) return;
-  const auto range = content_range_of(reply);
-  const auto length = parse_number<std::uint64_t>(reply.header("content-length"));
-  if (range && range->extent.offset == asked.offset && range->extent.size <= asked.size &&
-      length.value_or(0) <= range->extent.size) {
-    return;
-  }
-  throw protocol_failure(
-      name, "read",
-      fmt::format("the server answers a request for bytes {}-{} with status {} and the range {}",
-                  asked.offset, asked.end() - 1, reply.status,
-                  quote(reply.header("content-range"))));
-}
-
 // Whether a file begins with a checksum of a header that holds the checksums of all its data.
 // Another program may carry Headrace's checksums into a file with new data, but not their layout.
 bool begins_with_checksum(std::string_view start) {
@@ -123,16 +68,26 @@ HttpStore::HttpStore(RetryingClient client, Opening opening) : UrlStore(std::mov
   is_cacheable_ =
       is_immutable() || relies_on(Strength::tag) ||
       (relies_on(Strength::dated_tag) && (prefix_.size() == traits_.size || is_verified));
-  if (relies_on_date() && prefix_.size() < traits_.size && !begins_with_checksum(prefix_) &&
-      !client_.network().settings().trust_server_dates) {
-    second_read_.emplace(client_, traits_.size,
-                         [this](Extent range) { return request_for(range); });
+  version_ = std::make_shared<ObjectVersion>(client_, traits_.size, validator_, first_origin_);
+  if (relies_on_date() && !client_.network().settings().trust_server_dates) begin_second_read();
+}
+
+void HttpStore::begin_second_read() {
+  std::span prefix = std::as_bytes(std::span(prefix_));
+  if (prefix.size() < traits_.size) {
+    is_read_twice_ = !begins_with_checksum(prefix_);
+    prefix = prefix.first(align_down(prefix.size(), SecondRead::block_size));
   }
+  second_read_ = std::make_shared<SecondRead>(version_, prefix, is_read_twice_);
+  if (!is_read_twice_) return;
+  prefix_.resize(prefix.size());
+  traits_.alignment = SecondRead::block_size;
 }
 
 HttpStore::HttpStore(RetryingClient client, std::uint64_t size) : UrlStore(std::move(client)) {
   traits_.size = size;
   traits_.version = make_version();
+  version_ = std::make_shared<ObjectVersion>(client_, size, validator_, first_origin_);
 }
 
 void HttpStore::read_prefix() {
@@ -216,38 +171,9 @@ void HttpStore::check_first_reply(const Reply& reply) const {
     fail_no_ranges(client_.name());
 }
 
-bool HttpStore::is_other_version(const Reply& reply) const {
-  if (reply.status == 412 || reply.status == 416) return true;
-  if (!reply.is_success()) return false;
-  if (const auto range = content_range_of(reply); range && range->total != traits_.size)
-    return true;
-  // Each of a hub's delivery networks has tags of its own.
-  if (is_immutable()) {
-    return !validator_.tag.empty() && WebUrl(reply.url).origin() == first_origin_ &&
-           reply.header("etag") != validator_.tag;
-  }
-  return !validator_.matches(reply);
-}
-
-void HttpStore::check_reply(const Request& sent, const Reply& reply) const {
-  if (is_other_version(reply))
-    throw changed_error(client_.name(), fmt::format("status {}", reply.status));
-  if (!reply.is_success()) return;
-  if (is_whole(reply) && sent.range->size != traits_.size) fail_no_ranges(client_.name());
-  check_range(client_.name(), *sent.range, reply);
-}
-
 RequestSpec HttpStore::request_for(std::uint64_t offset, std::span<std::byte> out) const {
-  RequestSpec spec = request_for({offset, out.size()});
+  RequestSpec spec = version_->request_for({offset, out.size()});
   spec.sink = out;
-  return spec;
-}
-
-RequestSpec HttpStore::request_for(Extent range) const {
-  RequestSpec spec{.range = range, .check = std::bind_front(&HttpStore::check_reply, this)};
-  // If-Match with a weak tag would never match.
-  if (validator_.tag.starts_with('"') && !is_immutable())
-    spec.headers = {"If-Match: " + validator_.tag};
   return spec;
 }
 
@@ -278,39 +204,47 @@ std::uint64_t HttpStore::copy_known(std::uint64_t offset, std::span<std::byte> o
 
 void HttpStore::start(const Access& access, Completion done) {
   const auto out = access.bytes.first(
-      second_read_ ? std::min(access.bytes.size(), traits_.size - access.offset) : access.needed);
+      is_read_twice_ ? std::min(access.bytes.size(), traits_.size - access.offset) : access.needed);
   const std::uint64_t known = copy_known(access.offset, out);
   if (known == out.size()) return done(nullptr, Route::remote);
-  const bool is_known = second_read_ && second_read_->begin_read();
-  DoneCallback end = [=, this, done = std::move(done)](std::exception_ptr error) {
-    try {
-      if (second_read_ && !error) second_read_->add(access.scope, access.offset, out, is_known);
-    } catch (...) {
-      error = std::current_exception();
-    }
-    if (second_read_) second_read_->end_read();
+  DoneCallback end = [done = std::move(done)](std::exception_ptr error) {
     done(std::move(error), Route::remote);
   };
+  if (is_read_twice_)
+    return start_recorded(access.offset, out, known, access.cancel, std::move(end));
   ++running_reads_;
   client_.start(
       request_for(access.offset + known, out.subspan(known)), access.cancel,
       [this, cancel = access.cancel, end = std::move(end)](std::exception_ptr error, const Reply&) {
         const bool is_last = --running_reads_ == 0;
-        const bool compares =
-            is_last ? relies_on_date() : relies_on(Strength::date) && !second_read_;
-        if (error || !compares) return end(std::move(error));
+        if (error || !(is_last ? relies_on_date() : relies_on(Strength::date)))
+          return end(std::move(error));
         compare_prefix(cancel, end);
       });
 }
 
+// Reads whole blocks, of which the first `known` bytes are in place.
+void HttpStore::start_recorded(std::uint64_t offset, std::span<std::byte> blocks,
+                               std::uint64_t known, CancelToken cancel, DoneCallback done) {
+  const SecondRead::Generation began = second_read_->begin_read();
+  client_.start(request_for(offset + known, blocks.subspan(known)), cancel,
+                [=, this, done = std::move(done)](std::exception_ptr error, const Reply&) {
+                  try {
+                    if (!error) second_read_->add(object_number_, offset, blocks, began);
+                  } catch (...) {
+                    error = std::current_exception();
+                  }
+                  second_read_->end_read();
+                  done(std::move(error));
+                });
+}
+
 void HttpStore::read_and_record(std::uint64_t offset, std::span<std::byte> out) {
-  if (!second_read_) return static_cast<void>(client_.perform(request_for(offset, out)));
+  if (!is_read_twice_) return static_cast<void>(client_.perform(request_for(offset, out)));
   const std::uint64_t begin = align_down(offset, SecondRead::block_size);
   const std::uint64_t end = align_up(offset + out.size(), SecondRead::block_size);
   std::vector<std::byte> blocks(std::min(end, traits_.size) - begin);
-  const bool is_known = second_read_->knows_all_blocks();
-  client_.perform(request_for(begin, blocks));
-  second_read_->add(nullptr, begin, blocks, is_known);
+  await(std::bind_front(&HttpStore::start_recorded, this, begin, std::span(blocks), 0));
   std::ranges::copy(std::span(blocks).subspan(offset - begin, out.size()), out.begin());
 }
 
@@ -321,7 +255,7 @@ void HttpStore::read(std::uint64_t offset, std::span<std::byte> out) {
   read_and_record(offset + known, rest);
   check_prefix();
   // No transfer follows the read of a whole text.
-  if (known > 0 && offset + out.size() == traits_.size) confirm(nullptr);
+  if (is_read_twice_ && known > 0 && offset + out.size() == traits_.size) second_read_->confirm();
   const std::lock_guard lock(mutex_);
   if (offset + known == prefix_.size() && offset + out.size() <= max_prefix_size) {
     prefix_.append(reinterpret_cast<const char*>(rest.data()), rest.size());
@@ -333,12 +267,10 @@ std::string HttpStore::known_prefix() const {
   return prefix_;
 }
 
-bool HttpStore::has_unconfirmed(ReadScope scope) const {
-  return second_read_ && second_read_->has_unconfirmed(scope);
-}
-
-void HttpStore::confirm(ReadScope scope) {
-  if (second_read_) second_read_->confirm(scope);
+void HttpStore::join(const std::shared_ptr<SecondRead>& shared) {
+  if (!second_read_) return;
+  object_number_ = shared->absorb(*second_read_);
+  second_read_ = shared;
 }
 
 void HttpStore::check_prefix() {
@@ -352,12 +284,12 @@ std::optional<RemoteStore::CacheKey> HttpStore::cache_key() const {
 
 std::vector<Reason> HttpStore::fallbacks() {
   const bool misses_cache = !is_cacheable_ && !client_.network().settings().cache_dir.empty();
-  if (!misses_cache && !spool_ && !second_read_) return {};
-  if (relies_on(Strength::dated_tag) || second_read_) {
+  if (!misses_cache && !spool_ && !is_read_twice_) return {};
+  if (relies_on(Strength::dated_tag) || is_read_twice_) {
     return {{"unversioned",
              fmt::format("The server tells versions of {} apart only by date and size, which a "
                          "change can keep, so the file is {}not cached.",
-                         traits_.name, second_read_ ? "read twice, and " : ""),
+                         traits_.name, is_read_twice_ ? "read twice, and " : ""),
              "Load a file that Headrace saved or packed, or have the server send a Repr-Digest "
              "header or a strong ETag that is a hash of the content. If a new file always has a "
              "new date, the option trust_server_dates reads it once."}};

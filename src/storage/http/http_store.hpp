@@ -5,8 +5,8 @@
 #include <mutex>
 #include <optional>
 
+#include "storage/http/range_requests.hpp"
 #include "storage/http/retrying_client.hpp"
-#include "storage/http/second_read.hpp"
 #include "storage/http/spool.hpp"
 #include "storage/http/validator.hpp"
 #include "storage/scheme.hpp"
@@ -41,8 +41,8 @@ class UrlStore : public Store, public RemoteStore {
 /// Every reply must carry the validator of the first. If that is only a date, the object's first
 /// bytes (its *prefix*) are compared again after each read. If it is an ETag made of a date, they
 /// are compared after the last of the reads that overlap in time. Unless the prefix depends on all
-/// the data, such an object needs a SecondRead too. An object with no usable validator cannot be
-/// read in ranges, so it is downloaded in one reply when it is opened.
+/// the data, such an object is read twice instead; see SecondRead. An object with no usable
+/// validator cannot be read in ranges, so it is downloaded in one reply when it is opened.
 class HttpStore : public UrlStore {
  public:
   /// Waits for the object's prefix, whose reply tells the size and the version. Opening::read is
@@ -61,11 +61,8 @@ class HttpStore : public UrlStore {
   /// fixes the checksums by which its reader verifies the rest.
   std::optional<CacheKey> cache_key() const override;
   std::string known_prefix() const override;
-  bool has_unconfirmed(ReadScope scope) const override;
-  void confirm(ReadScope scope) override;
-  std::uint64_t model_alignment() const override {
-    return second_read_ ? SecondRead::block_size : 1;
-  }
+  SecondRead* second_read() override { return second_read_.get(); }
+  void join(const std::shared_ptr<SecondRead>& shared) override;
   void check_prefix() override;
   /// The header X-Linked-Etag, in which the hub gives the hash of a file. May be empty.
   const std::string& linked_tag() const { return linked_tag_; }
@@ -84,23 +81,26 @@ class HttpStore : public UrlStore {
   void read_prefix();
   void wait_for_date_to_pass();
   void download_whole();
+  void begin_second_read();
   std::string make_version() const;
 
   std::uint64_t copy_known(std::uint64_t offset, std::span<std::byte> out) const;
-  RequestSpec request_for(Extent range) const;
   RequestSpec request_for(std::uint64_t offset, std::span<std::byte> out) const;
+  void start_recorded(std::uint64_t offset, std::span<std::byte> blocks, std::uint64_t known,
+                      CancelToken cancel, DoneCallback done);
   void read_and_record(std::uint64_t offset, std::span<std::byte> out);
   void compare_prefix(CancelToken cancel, DoneCallback done) const;
   void check_first_reply(const Reply& reply) const;
-  void check_reply(const Request& sent, const Reply& reply) const;
-  bool is_other_version(const Reply& reply) const;
 
   std::string first_origin_;  // of the first reply, after redirects
   std::string linked_tag_;
   Validator validator_;
   bool is_cacheable_ = is_immutable();
   std::optional<Spool> spool_;
-  std::optional<SecondRead> second_read_;
+  std::shared_ptr<const ObjectVersion> version_;
+  std::shared_ptr<SecondRead> second_read_;
+  std::size_t object_number_ = 0;  // in second_read_
+  bool is_read_twice_ = false;
   std::atomic<unsigned> running_reads_ = 0;
   mutable std::mutex mutex_;  // guards prefix_
   std::string prefix_;

@@ -5,8 +5,10 @@
 #include <set>
 
 #include "checkpoint/run_steps.hpp"
+#include "format/format.hpp"
 #include "format/manifest.hpp"
 #include "model/folder.hpp"
+#include "storage/second_read.hpp"
 #include "tools/copy/file_set.hpp"
 #include "util/error.hpp"
 
@@ -73,6 +75,25 @@ bool has_new_shards(std::span<const FileCopy> copies, storage::Backend& storage)
   });
 }
 
+// The numbers of the files that make up sharded models, and so must be of one revision.
+std::vector<std::size_t> parts_of_models(std::span<const FileCopy> copies) {
+  std::set<storage::Location> with_listing;
+  for (const FileCopy& copy : copies) {
+    if (model::is_listing_name(copy.from.name())) with_listing.insert(copy.from.parent());
+  }
+  std::vector<std::size_t> parts;
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    const std::string name = copies[i].from.name();
+    const bool holds_weights = copies[i].is_shard || format::is_model_file_name(name) ||
+                               name.ends_with(".bin") || name.ends_with(".distcp");
+    if (model::is_listing_name(name) || model::has_generation(name) ||
+        (holds_weights && (with_listing.contains(copies[i].from.parent()) ||
+                           format::NumberedName::parse(format::plain_name(name)))))
+      parts.push_back(i);
+  }
+  return parts;
+}
+
 bool shows_outdated_plan(const Error& error) {
   return error.kind() == ErrorKind::not_found || error.cause() == ErrorCause::changed;
 }
@@ -117,15 +138,17 @@ void Copier::run(const std::function<CopyPlan()>& plan_files) {
 void Copier::commit(std::span<const FileCopy> copies, CopyPlan& plan) {
   if (copies.empty()) return;
   storage::Backend& storage = runtime.storage();
-  // A save into the source removes the shards that it supersedes, but an open file stays readable.
+  // A save into the source replaces or removes shards, but an open file keeps to its version.
   std::vector<std::unique_ptr<storage::Store>> sources(copies.size());
   const auto open = [&](std::size_t i) {
     sources[i] =
         plan.opened ? std::move(plan.opened) : model::open_listed_file(copies[i].from, storage);
   };
-  model::for_each_file_at(copies[0].from, copies.size(), [&](std::size_t i) {
-    const std::string name = copies[i].from.name();
-    if (model::is_listing_name(name) || model::has_generation(name)) open(i);
+  const std::vector<std::size_t> parts = parts_of_models(copies);
+  const auto second_read = std::make_shared<storage::SecondRead>();
+  model::for_each_file_at(copies[0].from, parts.size(), [&](std::size_t i) {
+    open(parts[i]);
+    sources[parts[i]]->share_version(second_read);
   });
   if (plan.is_listed && has_new_shards(copies, storage)) {
     throw Error(ErrorKind::storage,
