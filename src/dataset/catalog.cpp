@@ -6,6 +6,7 @@
 #include "dataset/raw_file.hpp"
 #include "dataset/shard_list.hpp"
 #include "storage/backend.hpp"
+#include "storage/second_read.hpp"
 #include "util/cancel.hpp"
 #include "util/crc32c.hpp"
 #include "util/error.hpp"
@@ -26,6 +27,7 @@ struct ShardSummary {
   std::optional<Reason> stale_reason;
   std::uint32_t sample_checksum = 0;
   format::RawLayout layout;
+  std::shared_ptr<storage::SecondRead> second_read;
 };
 
 Records records_of(const RecordFile& file) {
@@ -47,7 +49,10 @@ ShardSummary summarize_shard(const storage::Location& location, const DatasetOpt
   const RecordFile file(runtime.open(location), options, [&](const format::FileProbe& raw) {
     return layout = find_raw_layout(raw, location, options, runtime.storage());
   });
-  if (options.documents) document_finder(file, layout, options, runtime.storage(), nullptr);
+  const auto second_read =
+      file.store().second_read() != nullptr ? std::make_shared<storage::SecondRead>() : nullptr;
+  file.store().share_version(second_read);
+  if (options.documents) document_finder(file, layout, options, runtime.storage(), second_read);
   const auto& tensors = file.tensors();
   return {file.store().traits(),
           records_of(file),
@@ -56,7 +61,8 @@ ShardSummary summarize_shard(const storage::Location& location, const DatasetOpt
           tensors && tensors->is_checked(),
           tensors && tensors->is_stale ? std::optional(tensors->stale_reason()) : std::nullopt,
           file.sample_checksum(),
-          layout};
+          layout,
+          second_read};
 }
 
 bool is_same(const TensorInfo& a, const TensorInfo& b) {
@@ -108,7 +114,8 @@ Catalog::Catalog(const Source& source, const DatasetOptions& options, const Runt
     check_same_fields(shard, first);
     // Keep an absolute location, since the working directory may change before the shard is
     // reopened.
-    shards_.push_back({files[i].absolute(), shard.file.version, shard.file.size, shard.layout});
+    shards_.push_back({files[i].absolute(), shard.file.version, shard.file.size, shard.layout,
+                       shard.second_read});
     samples.push_back(shard.sample_checksum);
     bounds_.push_back(records() + shard.records);
     drives_.insert(shard.file.drive);
@@ -142,19 +149,18 @@ std::unique_ptr<storage::Store> Catalog::open_store(std::size_t shard) const {
   return store;
 }
 
-std::unique_ptr<RecordFile> Catalog::open(
-    std::size_t shard, const std::shared_ptr<storage::SecondRead>& shared) const {
+std::unique_ptr<RecordFile> Catalog::open(std::size_t shard) const {
   const ShardEntry& listed = shards_[shard];
   auto file = std::make_unique<RecordFile>(open_store(shard), options_,
                                            [&](const format::FileProbe&) { return listed.layout; });
   if (file->records() != bounds_[shard + 1] - bounds_[shard] ||
       !std::ranges::equal(records_of(*file), stored_, is_same))
     fail_changed(file->store());
-  file->store().share_version(shared);
+  file->store().share_version(listed.second_read);
   file->remember_checks(listed.verified);
   if (options_.documents)
     file->find_documents =
-        document_finder(*file, listed.layout, options_, runtime_.storage(), shared);
+        document_finder(*file, listed.layout, options_, runtime_.storage(), listed.second_read);
   return file;
 }
 

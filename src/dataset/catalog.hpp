@@ -39,7 +39,7 @@ class Catalog {
   std::size_t shards() const { return shards_.size(); }
   /// The number of drives that hold shards.
   std::size_t drives() const { return drives_.size(); }
-  bool is_remote(std::size_t shard = 0) const { return shards_[shard].location.is_remote(); }
+  bool is_remote() const { return shards_[0].location.is_remote(); }
   /// A checksum of how many records each shard has.
   std::uint32_t sizes_checksum() const { return sizes_checksum_; }
   /// A checksum of samples of each shard's records. It does not depend on names or dates.
@@ -55,9 +55,7 @@ class Catalog {
   std::uint64_t first_record(std::size_t shard) const { return bounds_[shard]; }
   /// These reopen a shard, and throw if it has changed since the catalog was made.
   std::unique_ptr<storage::Store> open_store(std::size_t shard) const;
-  /// The shard and its index of documents join `shared`, if that is set.
-  std::unique_ptr<RecordFile> open(std::size_t shard,
-                                   const std::shared_ptr<storage::SecondRead>& shared) const;
+  std::unique_ptr<RecordFile> open(std::size_t shard) const;
 
  private:
   struct ShardEntry {
@@ -65,6 +63,8 @@ class Catalog {
     std::string version;
     std::uint64_t size = 0;
     format::RawLayout layout;  // used only if the file is raw
+    // What has been read of the shard and of its index of documents, if that is needed.
+    std::shared_ptr<storage::SecondRead> second_read;
     // For each column. Only the thread that opens the shard changes the list.
     mutable std::vector<std::unique_ptr<table::VerifiedBlocks>> verified;
   };

@@ -11,7 +11,7 @@ RingReader::RingReader(const Catalog& catalog, const Order& order, const Ring& r
     : catalog_(catalog),
       order_(order),
       ring_(ring),
-      versions_(catalog, order, order.window_begin(first)),
+      share_(std::make_shared<RankShare>(catalog, order, order.window_begin(first))),
       shards_(std::clamp<std::size_t>(node::descriptors_for(node::Quota::dataset_shards), 4, 4096)),
       file_of_shard_(catalog.shards()),
       first_window_(order.window_begin(first)) {
@@ -91,8 +91,11 @@ std::size_t RingReader::open_files(RingRead& read, std::span<Run> runs) {
     ++count;
   }
   read.files.clear();
-  read.files = shards_.find_or_open(shards, catalog_.is_remote(),
-                                    [&](std::size_t shard) { return versions_.open(shard); });
+  read.files = shards_.find_or_open(shards, catalog_.is_remote(), [&](std::size_t shard) {
+    auto file = catalog_.open(shard);
+    share_->announce(shard, *file);
+    return file;
+  });
   return count;
 }
 

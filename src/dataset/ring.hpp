@@ -6,7 +6,7 @@
 
 #include "dataset/catalog.hpp"
 #include "dataset/order.hpp"
-#include "dataset/shard_versions.hpp"
+#include "dataset/rank_share.hpp"
 #include "storage/descriptor_cache.hpp"
 #include "table/row_transfer.hpp"
 
@@ -66,7 +66,7 @@ class RingReader {
   const Catalog& catalog_;
   const Order& order_;
   const Ring& ring_;
-  ShardVersions versions_;
+  const std::shared_ptr<RankShare> share_;
   ShardCache shards_;
   std::vector<std::size_t> file_of_shard_;  // the latest Run::file of each
   const std::uint64_t first_window_;

@@ -126,8 +126,7 @@ void Transfer::check_stores(std::span<storage::Store* const> stores) {
   for (storage::Store* store : stores) {
     fail_if_thrown([&] { store->check_unchanged(); });
     for (const Reason& reason : store->fallbacks()) state_.report_builder().fallback(reason);
-    storage::SecondRead* const again =
-        store->remote() != nullptr ? store->remote()->second_read() : nullptr;
+    storage::SecondRead* const again = store->second_read();
     if (again != nullptr && again->has_unconfirmed() &&
         (unconfirmed.empty() || unconfirmed.back() != again))
       unconfirmed.push_back(again);

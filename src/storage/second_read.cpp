@@ -1,6 +1,7 @@
 #include "storage/second_read.hpp"
 
 #include <algorithm>
+#include <mutex>
 
 #include "util/crc32c.hpp"
 #include "util/error.hpp"
@@ -12,6 +13,16 @@ constexpr std::uint64_t block_size = SecondRead::block_size;
 constexpr std::uint64_t request_size = 4 * MiB;
 // A request takes about as long as this many bytes do.
 constexpr std::uint64_t request_cost = 32 * KiB;
+
+using Lock = std::unique_lock<std::mutex>;
+
+// A fork waits for this lock, so that a child inherits whole records.
+Lock lock_all() {
+  static std::mutex mutex;
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+  return Lock(mutex);
+}
 
 // Adds the bytes that follow the first `offset` of a range.
 void add_to_sums(std::vector<std::uint32_t>& sums, std::uint64_t offset,
@@ -51,8 +62,9 @@ SecondRead::SecondRead(std::shared_ptr<const RangeSource> source, std::span<cons
 
 std::size_t SecondRead::absorb(SecondRead& other) {
   Object& object = other.objects_.at(0);
-  const Lock lock(mutex_);
-  const auto [found, is_new] = by_identity_.emplace(object.source->identity(), objects_.size());
+  const std::string identity = object.source->identity();
+  const Lock lock = lock_all();
+  const auto [found, is_new] = by_identity_.emplace(identity, objects_.size());
   const std::size_t number = found->second;
   if (is_new) objects_.push_back({object.source, object.is_read_twice});
   if (objects_[number].source->size() != object.source->size())
@@ -71,16 +83,24 @@ std::size_t SecondRead::absorb(SecondRead& other) {
   return number;
 }
 
+void SecondRead::expect(Expected expected) {
+  const Lock lock = lock_all();
+  std::uint64_t size = 0;
+  for (const Object& object : objects_) size += object.source->size();
+  expected_ = all_repeated_bytes_ > size / 4 ? nullptr : std::move(expected);
+  expected_bytes_ = repeated_bytes_ = 0;
+}
+
 SecondRead::Generation SecondRead::begin_read() {
-  const Lock lock(mutex_);
-  ++begun_reads_;
+  const Lock lock = lock_all();
+  ++activity_.get().begun_reads;
   return generation_;
 }
 
 void SecondRead::end_read() {
-  const Lock lock(mutex_);
-  ++ended_reads_;
-  changed_.notify_all();
+  const Lock lock = lock_all();
+  ++activity_.get().ended_reads;
+  activity_.get().changed.notify_all();
 }
 
 void SecondRead::add(std::size_t object, std::uint64_t offset, std::span<const std::byte> bytes,
@@ -88,7 +108,7 @@ void SecondRead::add(std::size_t object, std::uint64_t offset, std::span<const s
   if (offset % block_size != 0) throw std::logic_error("a range must begin a block");
   std::vector<std::uint32_t> sums;
   add_to_sums(sums, 0, bytes);
-  const Lock lock(mutex_);
+  const Lock lock = lock_all();
   deliver({object, {offset, bytes.size()}}, sums, began);
 }
 
@@ -131,19 +151,21 @@ bool SecondRead::needs_comparison() const {
 }
 
 bool SecondRead::has_unconfirmed() const {
-  const Lock lock(mutex_);
+  const Lock lock = lock_all();
   return needs_comparison();
 }
 
 void SecondRead::confirm() {
-  Lock lock(mutex_);
+  Lock lock = lock_all();
+  Activity& activity = activity_.get();
   const std::uint64_t wanted = deliveries_;
   // A range that is in flight now would make the others stale again.
-  const std::uint64_t begun = begun_reads_;
-  const bool expects_more = begun > ended_reads_ || confirmed_ > 0;
-  wait_cancellably(changed_, lock, [&] { return ended_reads_ >= begun && !is_confirming_; });
+  const std::uint64_t begun = activity.begun_reads;
+  const bool expects_more = begun > activity.ended_reads || confirmed_ > 0;
+  wait_cancellably(activity.changed, lock,
+                   [&] { return activity.ended_reads >= begun && !activity.is_confirming; });
   if (confirmed_ >= wanted || !needs_comparison()) return;
-  is_confirming_ = true;
+  activity.is_confirming = true;
   lock.unlock();
   std::exception_ptr error;
   try {
@@ -152,14 +174,14 @@ void SecondRead::confirm() {
     error = std::current_exception();
   }
   lock.lock();
-  is_confirming_ = false;
-  changed_.notify_all();
+  activity.is_confirming = false;
+  activity.changed.notify_all();
   if (error) std::rethrow_exception(error);
 }
 
 void SecondRead::compare(bool expects_more) {
   if (expects_more) sum_ahead_if_cheaper();
-  Lock lock(mutex_);
+  Lock lock = lock_all();
   const Generation generation = generation_;
   const std::uint64_t deliveries = deliveries_;
   const auto count = std::ssize(stale_);
@@ -197,16 +219,17 @@ std::vector<SecondRead::Range> SecondRead::requests_for(std::vector<Range> range
 }
 
 std::vector<SecondRead::Range> SecondRead::expected_ranges() const {
-  Lock lock(mutex_);
+  Lock lock = lock_all();
   std::vector<std::pair<std::size_t, const RangeSource*>> sources;
   for (std::size_t i = 0; i < objects_.size(); ++i) {
     if (objects_[i].is_read_twice) sources.emplace_back(i, objects_[i].source.get());
   }
+  const Expected expected = expected_;
   lock.unlock();
   std::vector<Range> ranges;
   for (const auto& [number, source] : sources) {
     const std::uint64_t size = source->size();
-    for (const Extent extent : expected_ ? expected_(source->name()) : std::vector{whole}) {
+    for (const Extent extent : expected ? expected(source->name()) : std::vector{whole}) {
       if (extent.offset < size)
         ranges.push_back({number, {extent.offset, std::min(extent.size, size - extent.offset)}});
     }
@@ -217,18 +240,21 @@ std::vector<SecondRead::Range> SecondRead::expected_ranges() const {
 // If an object is replaced meanwhile, the sums are of two versions. Each later range is then of the
 // new version, and so is each earlier range that passes the comparison which follows.
 void SecondRead::sum_ahead_if_cheaper() {
-  Lock lock(mutex_);
+  Lock lock = lock_all();
   if (generation_ == compared_) return;
-  repeated_bytes_ += cost_of(requests_for(stale_, false));
-  lock.unlock();
+  const std::uint64_t cost = cost_of(requests_for(stale_, false));
+  all_repeated_bytes_ += cost;
+  repeated_bytes_ += cost;
   if (repeated_bytes_ <= expected_bytes_ / 4) return;
+  lock.unlock();
   std::vector<Range> expected = expected_ranges();
+  lock.lock();
   expected_bytes_ = cost_of(expected);
   if (repeated_bytes_ <= expected_bytes_ / 4) return;
-  lock.lock();
   const std::vector<Range> requests = requests_for(std::move(expected), true);
   lock.unlock();
   download(requests);
+  lock.lock();
   expected_ = nullptr;
   expected_bytes_ = repeated_bytes_ = 0;
 }
@@ -244,7 +270,7 @@ void SecondRead::download(std::span<const Range> requests) {
     const auto sums = std::make_shared<std::vector<std::uint32_t>>();
     source.start(range.extent, std::bind_front(add_to_sums, std::ref(*sums)), stop.token(),
                  [&, sums](std::exception_ptr failure) {
-                   const Lock lock(mutex_);
+                   const Lock lock = lock_all();
                    try {
                      if (!failure) record(range, *sums, false);
                    } catch (...) {
@@ -255,7 +281,7 @@ void SecondRead::download(std::span<const Range> requests) {
                    has_ended.notify_one();
                  });
   };
-  Lock lock(mutex_);
+  Lock lock = lock_all();
   const auto wait_for_fewer_than = [&](std::size_t count) {
     wait_cancellably(has_ended, lock, [&] { return error || started - ended < count; });
     if (error) std::rethrow_exception(error);

@@ -13,7 +13,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -22,6 +21,7 @@
 #include "util/arithmetic.hpp"
 #include "util/cancel.hpp"
 #include "util/extent.hpp"
+#include "util/fork.hpp"
 
 namespace headrace::storage {
 
@@ -66,8 +66,9 @@ class SecondRead {
   /// Takes over the one object of `other`, which nobody else uses, and returns its number here.
   /// Throws if the object was here before, in another version.
   std::size_t absorb(SecondRead& other);
-  /// Limits the blocks that are summed ahead. Other reads remain safe. Call it before `confirm`.
-  void expect(Expected expected) { expected_ = std::move(expected); }
+  /// Limits the blocks that are next summed ahead. Other reads remain safe. A job whose
+  /// expectations keep changing sums all the blocks in the end.
+  void expect(Expected expected);
 
   /// These enclose a request and its `add`.
   Generation begin_read();
@@ -103,7 +104,13 @@ class SecondRead {
     std::size_t object = 0;
     Extent extent;
   };
-  using Lock = std::unique_lock<std::mutex>;
+  // The work in progress, none of which goes on in a forked child.
+  struct Activity {
+    std::condition_variable changed;
+    std::uint64_t begun_reads = 0;
+    std::uint64_t ended_reads = 0;
+    bool is_confirming = false;
+  };
 
   // These four need the lock.
   bool needs_comparison() const;
@@ -116,26 +123,23 @@ class SecondRead {
   void sum_ahead_if_cheaper();
   void download(std::span<const Range> requests);
 
-  // Only the thread that confirms uses these.
-  Expected expected_;
-  std::uint64_t expected_bytes_ = 0;  // 0 until it is needed
-  std::uint64_t repeated_bytes_ = 0;
-  Generation compared_ = 0;  // the generation of the last comparison that passed
-
-  mutable std::mutex mutex_;  // guards what follows
-  std::condition_variable changed_;
+  // One lock for all instances guards what follows.
+  PerProcess<Activity> activity_;
   std::vector<Object> objects_;
   std::unordered_map<std::string, std::size_t> by_identity_;
   bool has_read_twice_ = false;
-  bool is_confirming_ = false;
-  std::uint64_t begun_reads_ = 0;
-  std::uint64_t ended_reads_ = 0;
   Generation generation_ = 1;
   // Each delivered range is current if a request for it began in this generation, and else stale.
   std::vector<Range> current_;
   std::vector<Range> stale_;
   std::uint64_t deliveries_ = 0;
   std::uint64_t confirmed_ = 0;  // of the deliveries
+  Generation compared_ = 0;      // that of the last comparison which passed
+  Expected expected_;
+  std::uint64_t expected_bytes_ = 0;  // 0 until it is needed
+  // The cost of all comparisons, and of those since `expected_` was set or used.
+  std::uint64_t all_repeated_bytes_ = 0;
+  std::uint64_t repeated_bytes_ = 0;
 };
 
 }  // namespace headrace::storage

@@ -129,7 +129,7 @@ class RemoteStore {
   virtual std::string known_prefix() const { return {}; }
 
   /// If set, no read may reach the user until this has confirmed it.
-  virtual SecondRead* second_read() { return nullptr; }
+  virtual SecondRead* version_record() { return nullptr; }
   /// Makes the store's reads be of one version with those of the other stores that join `shared`.
   /// Call it at most once, while nothing reads the store.
   virtual void join(const std::shared_ptr<SecondRead>& /*shared*/) {}
@@ -180,6 +180,8 @@ class Store {
   Store& require_local();
   /// Why the route `staged`, which is `local()->start`, cannot work, as far as that is known yet.
   std::optional<Reason> uncached_refusal();
+  /// RemoteStore::version_record, or null for a local store.
+  SecondRead* second_read() { return remote() != nullptr ? remote()->version_record() : nullptr; }
   /// RemoteStore::join, for a remote store and a `shared` that is set. Otherwise it does nothing.
   void share_version(const std::shared_ptr<SecondRead>& shared);
 };

@@ -290,3 +290,18 @@ def test_a_model_that_is_replaced_during_its_copy_is_not_mixed(bucket, gateway, 
     has_begun, gateway.script = threading.Event(), script
     succeed(command, f"{bucket.url}/model", tmp_path / "copy")
     assert version_at(tmp_path / "copy") == 2
+
+
+def test_a_file_that_is_empty_when_its_copy_starts_is_copied_whole(bucket, gateway, tmp_path):
+    write_model(source := tmp_path / "model", 1)
+    shard = (source / "b.safetensors").read_bytes()
+    (source / "b.safetensors").write_bytes(b"")
+    uploads = itertools.count()
+
+    def script(request):
+        if request.command == "PUT" and next(uploads) == 0:
+            (source / "b.safetensors").write_bytes(shard)
+
+    gateway.script = script
+    succeed("cp", source, f"{bucket.url}/model")
+    assert version_at(f"{bucket.url}/model") == 1

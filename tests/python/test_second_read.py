@@ -1,6 +1,7 @@
 """A server that tells versions apart only by date and size, and a replacement that keeps both."""
 
 import functools
+import itertools
 import json
 import math
 import re
@@ -173,6 +174,23 @@ def test_rows_and_records_are_of_one_version(web, read, served):
     assert len(arrived) == (1024 if read is rows_by_rank else 2048) or has_failed
 
 
+@pytest.mark.parametrize("batches", [20, 128])
+def test_a_later_pass_keeps_to_the_version_of_the_earlier_ones(web, batches):
+    def write(folder, version):
+        (rows := rows_of(0))[100:900, 2000] = version
+        numpy.save(folder / "a.npy", rows)
+        return "a.npy"
+
+    server = Replaced(web, write)
+    data = headrace.Dataset(server.url, 16, framework="np", engine=engine(), memory_budget="1MiB")
+    assert len(list(itertools.islice(data, batches))) == batches
+    server.after = 0
+    for _ in range(2):
+        data.load_state_dict(data.state_dict())
+        with pytest.raises(headrace.StorageError, match="was changed"):
+            list(itertools.chain(data, data))
+
+
 @pytest.mark.parametrize("small_first", [False, True])
 def test_a_shard_that_came_in_one_reply_belongs_to_the_version_too(web, small_first):
     def write(folder, version):
@@ -300,6 +318,19 @@ def test_a_rank_downloads_no_other_ranks_records(web, read):
     assert sum(web.counts) < 0.5 * server.size
 
 
+def test_a_ranks_epochs_come_to_cost_one_read_each(web):
+    numpy.save(web.folder / "a.npy", numpy.zeros((8192, 1024), "i4"))
+    web.script = serving_with(DATED["date"])
+    options = {"shuffle": True, "rank": 0, "world_size": 16, "shuffle_window_bytes": "512KiB"}
+    data = headrace.Dataset(f"{web.url}/a.npy", 16, framework="np", engine=engine(), **options)
+    shares = []
+    for _ in range(8):
+        web.counts.clear()
+        assert len(list(data)) == 32
+        shares.append(sum(web.counts) / (2 * MiB))
+    assert (shares[0] < 8, shares[-1] < 3) == (True, True), shares
+
+
 def test_a_table_downloads_no_other_tensor(web):
     server = Replaced(web, shards)
     table = headrace.Table(server.url, "20", framework="np", engine=engine())
@@ -322,3 +353,20 @@ def test_a_second_read_survives_cuts_and_is_reported(web):
     loaded = load(f"{web.url}/{one_file(web.folder, 1)}")
     assert [layer[STRAY_AT] for layer in loaded.values()] == [1] * 48
     assert any("read twice" in reason["message"] for reason in loaded.report.fallbacks)
+
+
+def test_a_forked_child_waits_for_no_read_of_its_parent(web, python):
+    server = Replaced(web, one_file)
+    web.latency = 0.1
+    script = """
+import os, signal, sys, time, headrace
+file = headrace.open(sys.argv[1])
+pending = file.read(bytearray(1 << 20), 1 << 20)
+time.sleep(0.03)
+if os.fork() == 0:
+    signal.alarm(20)
+    file.read(bytearray(100), 5 << 20).result()
+    os._exit(0)
+print(os.wait()[1], pending.result().bytes)
+"""
+    assert python(script, server.url) == f"0 {MiB}"

@@ -28,7 +28,7 @@ class CachedStore : public Store, public RemoteStore {
   std::uint64_t server() const final { return object_->remote()->server(); }
   unsigned depth() const final { return object_->remote()->depth(); }
   bool is_local(Extent extent) override;
-  SecondRead* second_read() final { return object_->remote()->second_read(); }
+  SecondRead* version_record() final { return object_->second_read(); }
   void join(const std::shared_ptr<SecondRead>& shared) final { object_->remote()->join(shared); }
   void check_prefix() override { object_->remote()->check_prefix(); }
 

@@ -253,7 +253,9 @@ void HttpStore::read(std::uint64_t offset, std::span<std::byte> out) {
   if (known == out.size()) return;
   const auto rest = out.subspan(known);
   read_and_record(offset + known, rest);
-  check_prefix();
+  // For a short range from further on, the comparison would cost far more than the read.
+  if (known > 0 || !(is_read_twice_ || client_.network().settings().trust_server_dates))
+    check_prefix();
   // No transfer follows the read of a whole text.
   if (is_read_twice_ && known > 0 && offset + out.size() == traits_.size) second_read_->confirm();
   const std::lock_guard lock(mutex_);

@@ -61,7 +61,7 @@ class HttpStore : public UrlStore {
   /// fixes the checksums by which its reader verifies the rest.
   std::optional<CacheKey> cache_key() const override;
   std::string known_prefix() const override;
-  SecondRead* second_read() override { return second_read_.get(); }
+  SecondRead* version_record() override { return second_read_.get(); }
   void join(const std::shared_ptr<SecondRead>& shared) override;
   void check_prefix() override;
   /// The header X-Linked-Etag, in which the hub gives the hash of a file. May be empty.

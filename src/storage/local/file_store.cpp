@@ -5,6 +5,8 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <utility>
 
@@ -30,15 +32,41 @@ fs::path real_folder(const fs::path& path) {
   return fs::canonical(path, ignored).parent_path();
 }
 
-StoreTraits traits_of(const fs::path& path, Opening opening, const Descriptor& file,
-                      const struct stat& status) {
+struct statfs mount_of(const Descriptor& file) {
   struct statfs mount{};
   ::fstatfs(file.get(), &mount);
+  return mount;
+}
+
+// Whether inode numbers last, and a ctime moves only when its file is changed. Network and FUSE
+// file systems promise neither.
+bool has_exact_status(const struct statfs& mount) {
+  constexpr std::array<std::uint64_t, 5> types{EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
+                                               TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC};
+  return std::ranges::count(types, static_cast<std::uint64_t>(mount.f_type)) > 0;
+}
+
+// A writer can put the old mtime back, as 'cp -p' does, but not the ctime. That also moves with a
+// file's name, links, mode and owner, so it shows a write only if those are the same.
+bool shows_hidden_write(const struct stat& opened, const struct stat& now, const fs::path& path) {
+  const auto others = [](const struct stat& status) {
+    return std::tie(status.st_ino, status.st_nlink, status.st_mode, status.st_uid, status.st_gid);
+  };
+  if (now.st_ctim.tv_sec == opened.st_ctim.tv_sec && now.st_ctim.tv_nsec == opened.st_ctim.tv_nsec)
+    return false;
+  struct stat named{};
+  return others(now) == others(opened) && ::stat(path.c_str(), &named) == 0 &&
+         others(named) == others(opened);
+}
+
+StoreTraits traits_of(const fs::path& path, Opening opening, const Descriptor& file,
+                      const struct stat& status, const struct statfs& mount) {
   return {.name = path.string(),
           .size = static_cast<std::uint64_t>(status.st_size),
           .drive = status.st_dev,
           .in_memory = mount.f_type == TMPFS_MAGIC || std::cmp_equal(mount.f_type, RAMFS_MAGIC),
-          .version = fmt::format("{}.{}", status.st_mtim.tv_sec, status.st_mtim.tv_nsec),
+          .version = fmt::format("{}.{} {}", status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+                                 has_exact_status(mount) ? status.st_ino : 0),
           .descriptor = file.get(),
           .maps_stale_copy = opening == Opening::read && mount.f_type == OVERLAYFS_SUPER_MAGIC};
 }
@@ -52,10 +80,12 @@ class FileStore final : public Store, public PageCache {
       : opening_(opening),
         file_(std::move(file)),
         opened_(status),
-        traits_(traits_of(path, opening, file_, status)),
+        mount_(mount_of(file_)),
+        path_(fs::absolute(path)),
+        traits_(traits_of(path, opening, file_, status, mount_)),
         residency_(file_.get(), traits_.size),
         copier_(file_.get(), traits_.size),
-        uncached_(file_.get(), fs::absolute(path), opening, traits_, std::move(queue)),
+        uncached_(file_.get(), path_, opening, traits_, std::move(queue)),
         cufile_(cufile->session()),
         direct_(cufile::open_cufile_store(
             cufile, *this, opening >= Opening::update ? real_folder(path) : fs::path(),
@@ -142,8 +172,15 @@ class FileStore final : public Store, public PageCache {
   }
 
   void check_unchanged() override {
-    if (opening_ == Opening::immutable)
-      check_file_unchanged(opened_, status_of_open_file(traits_), traits_, StayedOpen::yes);
+    if (opening_ != Opening::immutable) return;
+    const struct stat now = status_of_open_file(traits_);
+    check_file_unchanged(opened_, now, traits_, StayedOpen::yes);
+    if (!has_exact_status(mount_) || !shows_hidden_write(opened_, now, path_)) return;
+    throw Error(ErrorKind::storage,
+                traits_.name +
+                    ": was changed while it was being read, by a write that kept its date, or by a "
+                    "chmod or the like; load it again",
+                ErrorCause::changed);
   }
 
   std::vector<Reason> fallbacks() override {
@@ -180,6 +217,8 @@ class FileStore final : public Store, public PageCache {
   const Opening opening_;
   const Descriptor file_;
   const struct stat opened_;
+  const struct statfs mount_;
+  const fs::path path_;  // absolute
   StoreTraits traits_;
   Residency residency_;
   MappedCopier copier_;

@@ -171,6 +171,7 @@ void Copier::commit(std::span<const FileCopy> copies, CopyPlan& plan) {
 void Copier::copy_bytes(storage::Store& source, storage::Store& out) {
   start_progress(source.traits().size);
   store_copier.run(source, &out);
+  source.check_unchanged();  // an empty file has had no read to check it
 }
 
 void Copier::start_progress(std::uint64_t size) {
