@@ -2,7 +2,8 @@
 # lack. Sets AWS_OBJECT to one object file, and AWS_INCLUDE_DIR.
 #
 # The object's symbols get the prefix headrace_, so that a program can link AWS's SDK too. The
-# header aws/renamed.h maps the names. The library's getenv is in src/storage/s3/aws_chain.cpp.
+# header aws/renamed.h maps the names. Two functions that the library calls are replaced by those
+# at the end of src/storage/s3/aws_chain.cpp.
 set(HEADRACE_AWS_BUILD "$ENV{HEADRACE_AWS_BUILD}" CACHE PATH
     "A folder in which several builds share aws-c-auth")
 if(NOT HEADRACE_AWS_BUILD)
@@ -44,7 +45,8 @@ function(headrace_build_aws folder requirements)
                --start-group ${archives} --end-group)
   headrace_run(${CMAKE_NM} --extern-only --defined-only --portability ${work}/aws.o)
   string(REGEX REPLACE "([^ \n]+) [^\n]*" "\\1 headrace_\\1" names "${output}")
-  file(WRITE ${work}/names "${names}getenv headrace_aws_getenv\n")
+  file(WRITE ${work}/names "${names}getenv headrace_aws_getenv\n"
+       "X509_STORE_set_default_paths headrace_aws_default_paths\n")
   string(REGEX MATCHALL "\n(g_)?aws_[^\n]+" public "\n${names}")
   string(REGEX REPLACE ";?\n" "\n#define " defines "${public}")
   file(WRITE ${folder}/include/aws/renamed.h "#pragma once${defines}\n")

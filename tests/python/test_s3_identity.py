@@ -6,6 +6,7 @@ import hashlib
 import json
 import shlex
 import ssl
+import subprocess
 import time
 import urllib.parse
 
@@ -105,14 +106,29 @@ def test_a_token_goes_to_the_region_s_sts_through_the_proxy(
     }
 
 
-def test_a_token_goes_only_to_a_server_that_is_trusted(
-    url, service, token_file, certificate, run, monkeypatch
-):
+@pytest.fixture
+def secure_sts(service, certificate, monkeypatch):
     """The endpoint for all other services has the same host, without TLS."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate / "public.crt", certificate / "private.key")
     service.socket = context.wrap_socket(service.socket, server_side=True)
     monkeypatch.setenv("AWS_ENDPOINT_URL_STS", service.url.replace("http:", "https:"))
+
+
+def test_the_systems_certificates_count_for_sts(
+    url, token_file, secure_sts, certificate, own_mounts, command, monkeypatch
+):
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    script = 'mount --bind "$1" /etc/ssl/certs/ca-certificates.crt && exec "$0" load "$2"'
+    words = [*own_mounts, "sh", "-c", script, command, certificate / "public.crt", url]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_token_goes_only_to_a_server_that_is_trusted(
+    url, service, token_file, secure_sts, certificate, run, monkeypatch
+):
     assert "TLS" in run("load", url).stderr
     assert not service.seen
     monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate / "public.crt"))

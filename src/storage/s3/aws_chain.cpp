@@ -330,3 +330,8 @@ Credentials fetch_identity(const AwsProfile& profile, IdentityKind kind,
 extern "C" const char* headrace_aws_getenv(const char* name) {
   return headrace::storage::s3::Endpoints::variable(name);
 }
+
+// It calls this in place of X509_STORE_set_default_paths, which would parse the system's
+// certificates for 20 ms before a process's first signature. Each TLS context loads them again by
+// name anyway.
+extern "C" int headrace_aws_default_paths(void* /*store*/) { return 1; }
