@@ -67,7 +67,9 @@ def specs(dtypes):
 def described(tensor):
     """What makes two tensors of one framework equal, bit for bit."""
     if isinstance(tensor, torch.Tensor):
-        dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+        # A copy of booleans turns each byte but 0 into 1, on some devices.
+        bits = tensor.detach().view(torch.uint8) if tensor.dtype == torch.bool else tensor.detach()
+        dense = torch.empty(bits.shape, dtype=bits.dtype).copy_(bits)
         return (
             tensor.dtype,
             tuple(tensor.shape),
