@@ -114,8 +114,8 @@ Catalog::Catalog(const Source& source, const DatasetOptions& options, const Runt
     check_same_fields(shard, first);
     // Keep an absolute location, since the working directory may change before the shard is
     // reopened.
-    shards_.push_back({files[i].absolute(), shard.file.version, shard.file.size, shard.layout,
-                       shard.second_read});
+    shards_.push_back({files[i].absolute(), shard.file.version, shard.file.status, shard.file.size,
+                       shard.layout, shard.second_read});
     samples.push_back(shard.sample_checksum);
     bounds_.push_back(records() + shard.records);
     drives_.insert(shard.file.drive);
@@ -144,7 +144,9 @@ void Catalog::describe(engine::ReportBuilder& report_builder) const {
 std::unique_ptr<storage::Store> Catalog::open_store(std::size_t shard) const {
   const ShardEntry& listed = shards_[shard];
   auto store = runtime_.open(listed.location);
-  if (store->traits().version != listed.version || store->traits().size != listed.size)
+  const storage::StoreTraits& now = store->traits();
+  if (now.version != listed.version || now.size != listed.size ||
+      now.status.shows_write_since(listed.status))
     fail_changed(*store);
   return store;
 }

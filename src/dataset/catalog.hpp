@@ -61,6 +61,7 @@ class Catalog {
   struct ShardEntry {
     storage::Location location;
     std::string version;
+    storage::FileStatus status;
     std::uint64_t size = 0;
     format::RawLayout layout;  // used only if the file is raw
     // What has been read of the shard and of its index of documents, if that is needed.

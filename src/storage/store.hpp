@@ -8,6 +8,7 @@
 // A store with none of them is plain memory, and has only the route `cached`.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <exception>
 #include <functional>
@@ -35,6 +36,17 @@ enum class Opening : std::uint8_t {
   write_once,
 };
 
+/// A writer can put a local file's old mtime back, as 'cp -p' does, but not its ctime. That also
+/// moves with the file's links, mode and owner, so it shows a write only if those are the same.
+struct FileStatus {
+  std::int64_t changed = 0;  ///< The ctime in nanoseconds, or 0 where it is not reliable.
+  std::array<std::uint64_t, 4> attributes{};
+
+  bool shows_write_since(const FileStatus& earlier) const {
+    return changed != earlier.changed && attributes == earlier.attributes;
+  }
+};
+
 struct StoreTraits {
   std::string name;                ///< The redacted location.
   std::uint64_t size = 0;          ///< When the store was opened.
@@ -47,6 +59,7 @@ struct StoreTraits {
   /// A mapping may miss later writes: overlayfs copies a file when it is first opened for writing,
   /// and a descriptor from before then goes on mapping the original.
   bool maps_stale_copy = false;
+  FileStatus status;  ///< When the store was opened.
 };
 
 class SecondRead;

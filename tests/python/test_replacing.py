@@ -181,10 +181,17 @@ def test_a_new_name_or_mode_is_no_rewrite(two_versions, change):
         assert file.get_tensor("a")[0] == 1
 
 
-def test_a_dataset_notices_a_shard_that_was_replaced_under_its_date(two_versions):
+@pytest.mark.parametrize("command", [["mv"], ["cp", "-p"]])
+def test_a_dataset_notices_a_shard_that_was_replaced_under_its_date(two_versions, command):
     old, new = two_versions
     data = headrace.Dataset(old, 10, framework="np")
     assert len(list(data)) == 10
-    new.replace(old)
+    subprocess.run([*command, new, old], check=True)
     with pytest.raises(headrace.StorageError, match="was changed"):
         list(data)
+
+
+def test_a_dataset_goes_on_after_a_shard_gets_a_new_mode(two_versions):
+    data = headrace.Dataset(two_versions[0], 10, framework="np")
+    two_versions[0].chmod(0o400)
+    assert len(list(data)) == 10

@@ -225,7 +225,7 @@ void HttpStore::start(const Access& access, Completion done) {
 
 // Reads whole blocks, of which the first `known` bytes are in place.
 void HttpStore::start_recorded(std::uint64_t offset, std::span<std::byte> blocks,
-                               std::uint64_t known, CancelToken cancel, DoneCallback done) {
+                               std::uint64_t known, CancelToken cancel, DoneCallback done) try {
   const SecondRead::Generation began = second_read_->begin_read();
   client_.start(request_for(offset + known, blocks.subspan(known)), cancel,
                 [=, this, done = std::move(done)](std::exception_ptr error, const Reply&) {
@@ -237,6 +237,9 @@ void HttpStore::start_recorded(std::uint64_t offset, std::span<std::byte> blocks
                   second_read_->end_read();
                   done(std::move(error));
                 });
+} catch (...) {
+  second_read_->end_read();
+  throw;
 }
 
 void HttpStore::read_and_record(std::uint64_t offset, std::span<std::byte> out) {

@@ -46,17 +46,10 @@ bool has_exact_status(const struct statfs& mount) {
   return std::ranges::count(types, static_cast<std::uint64_t>(mount.f_type)) > 0;
 }
 
-// A writer can put the old mtime back, as 'cp -p' does, but not the ctime. That also moves with a
-// file's name, links, mode and owner, so it shows a write only if those are the same.
-bool shows_hidden_write(const struct stat& opened, const struct stat& now, const fs::path& path) {
-  const auto others = [](const struct stat& status) {
-    return std::tie(status.st_ino, status.st_nlink, status.st_mode, status.st_uid, status.st_gid);
-  };
-  if (now.st_ctim.tv_sec == opened.st_ctim.tv_sec && now.st_ctim.tv_nsec == opened.st_ctim.tv_nsec)
-    return false;
-  struct stat named{};
-  return others(now) == others(opened) && ::stat(path.c_str(), &named) == 0 &&
-         others(named) == others(opened);
+FileStatus status_from(const struct stat& status, const struct statfs& mount) {
+  if (!has_exact_status(mount)) return {};
+  return {status.st_ctim.tv_sec * 1'000'000'000 + status.st_ctim.tv_nsec,
+          {status.st_nlink, status.st_mode, status.st_uid, status.st_gid}};
 }
 
 StoreTraits traits_of(const fs::path& path, Opening opening, const Descriptor& file,
@@ -68,7 +61,8 @@ StoreTraits traits_of(const fs::path& path, Opening opening, const Descriptor& f
           .version = fmt::format("{}.{} {}", status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
                                  has_exact_status(mount) ? status.st_ino : 0),
           .descriptor = file.get(),
-          .maps_stale_copy = opening == Opening::read && mount.f_type == OVERLAYFS_SUPER_MAGIC};
+          .maps_stale_copy = opening == Opening::read && mount.f_type == OVERLAYFS_SUPER_MAGIC,
+          .status = status_from(status, mount)};
 }
 
 // NOLINTNEXTLINE(misc-multiple-inheritance): a store implements its own capabilities
@@ -175,7 +169,10 @@ class FileStore final : public Store, public PageCache {
     if (opening_ != Opening::immutable) return;
     const struct stat now = status_of_open_file(traits_);
     check_file_unchanged(opened_, now, traits_, StayedOpen::yes);
-    if (!has_exact_status(mount_) || !shows_hidden_write(opened_, now, path_)) return;
+    if (!status_from(now, mount_).shows_write_since(traits_.status)) return;
+    // A rename moves the ctime too.
+    if (struct stat named{}; ::stat(path_.c_str(), &named) != 0 || named.st_ino != now.st_ino)
+      return;
     throw Error(ErrorKind::storage,
                 traits_.name +
                     ": was changed while it was being read, by a write that kept its date, or by a "
