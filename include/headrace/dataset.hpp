@@ -150,6 +150,8 @@ class Dataset {
                       std::uint64_t next);
   /// The state may be of any world size. The ranks then share what remained of its epoch.
   void load_state_dict(const DatasetState& state);
+  /// Throws if `load_state_dict` would, and changes nothing.
+  void check_state_dict(const DatasetState& state) const;
 
   DatasetState state_dict() const;
 

@@ -103,6 +103,7 @@ void bind_dataset(nb::module_& module) {
       .def("set_worker", &Dataset::set_worker, releases_gil)
       .def("follow_workers", &Dataset::follow_workers, releases_gil)
       .def("load_state_dict", &Dataset::load_state_dict, releases_gil)
+      .def("check_state_dict", &Dataset::check_state_dict, releases_gil)
       .def("state_dict", &Dataset::state_dict)
       .def("report", &Dataset::report);
 }

@@ -233,6 +233,11 @@ class Dataset:
         self._native.load_state_dict(state_of(state))
         self._processes.note_choice(keeps_epoch=False)
 
+    def _check_state_dict(self, state: Mapping[str, int]) -> None:
+        """Raises if `load_state_dict` would, and keeps the position."""
+        self._processes.update()
+        self._native.check_state_dict(state_of(state))
+
     def _skip_batches(self, count: int) -> None:
         """Makes the next pass start after that many batches of the epoch."""
         if self._batch_size is None:

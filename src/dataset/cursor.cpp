@@ -106,8 +106,8 @@ OrderConfig with_sizes(OrderConfig config, const DatasetState& state, const std:
 
 [[noreturn]] void fail_other_order(std::string_view differences) {
   fail(ErrorKind::mismatch,
-       "the state is of another order of records: {}give the same shards and arguments, or begin "
-       "an epoch with set_epoch",
+       "the state is of another order of records: {}give the same shards and arguments, or "
+       "leave the dataset out of what is restored, and begin an epoch with set_epoch",
        differences);
 }
 

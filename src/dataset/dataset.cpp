@@ -144,6 +144,10 @@ void Dataset::load_state_dict(const DatasetState& state) {
   state_->with_cursor([&](Cursor& cursor) { cursor = loaded; });
 }
 
+void Dataset::check_state_dict(const DatasetState& state) const {
+  state_->with_cursor([&](Cursor copy) { copy.load(state); });
+}
+
 DatasetState Dataset::state_dict() const {
   return state_->with_cursor(std::mem_fn(&Cursor::state));
 }

@@ -446,3 +446,20 @@ def test_a_tight_budget_halves_the_default_window(tmp_path):
         return data.state_dict()["window_records"] * 512
 
     assert (window(), window(memory_budget="256MiB")) == (256 << 20, 128 << 20)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_state_of_other_shards_is_refused_before_a_restore_changes_anything(tmp_path, strict):
+    def state_with(shard):
+        numpy.save(tmp_path / f"{shard}.npy", numpy.zeros((8, 4)))
+        data = headrace.Dataset(str(tmp_path / "*.npy"), 4, framework="np")
+        return {"weight": numpy.full(3, shard), "data": data}
+
+    run = headrace.Checkpoints(tmp_path / "run")
+    run.save(1, state_with(0)).result()
+    state = state_with(1)
+    with pytest.raises(headrace.MismatchError, match=r"'data' cannot be .* leave the dataset out"):
+        run.restore(state, strict=strict)
+    assert state["weight"].tolist() == [1, 1, 1]
+    run.restore({"weight": state["weight"]}, strict=strict)
+    assert state["weight"].tolist() == [0, 0, 0]

@@ -328,6 +328,12 @@ class StateRestorer:
         if is_optimizer:
             for value, dtype in optimizer_casts(current, finish()):
                 self.targets.expect_cast(value, dtype)
+        # A subclass may keep another state.
+        if type(current) is loaded_type("headrace._dataset", "Dataset"):
+            try:
+                current._check_state_dict(finish())
+            except MismatchError as error:
+                raise self._mismatch(where, error) from None
         # Before the state is planned, a value is built only to be checked.
         return lambda: self._is_planned and accessor.set(finish())
 
