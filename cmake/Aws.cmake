@@ -2,7 +2,7 @@
 # lack. Sets AWS_OBJECT to one object file, and AWS_INCLUDE_DIR.
 #
 # The object's symbols get the prefix headrace_, so that a program can link AWS's SDK too. The
-# header aws/renamed.h maps the names. Two functions that the library calls are replaced by those
+# header aws/renamed.h maps the names. Three functions that the library calls are replaced by those
 # at the end of src/storage/s3/aws_chain.cpp.
 set(HEADRACE_AWS_BUILD "$ENV{HEADRACE_AWS_BUILD}" CACHE PATH
     "A folder in which several builds share aws-c-auth")
@@ -40,13 +40,14 @@ function(headrace_build_aws folder requirements)
   headrace_run(${CMAKE_COMMAND} --build ${work}/build --target aws-c-auth)
 
   file(GLOB archives ${work}/build/aws-c-*/*.a ${work}/build/deps/S2N/install/*/libs2n.a)
-  headrace_run(${CMAKE_LINKER} -r -o ${work}/aws.o
+  headrace_run(${CMAKE_LINKER} -r -o ${work}/aws.o --wrap=s2n_connection_get_delay
                --whole-archive ${work}/build/aws-c-auth/libaws-c-auth.a --no-whole-archive
                --start-group ${archives} --end-group)
   headrace_run(${CMAKE_NM} --extern-only --defined-only --portability ${work}/aws.o)
   string(REGEX REPLACE "([^ \n]+) [^\n]*" "\\1 headrace_\\1" names "${output}")
   file(WRITE ${work}/names "${names}getenv headrace_aws_getenv\n"
-       "X509_STORE_set_default_paths headrace_aws_default_paths\n")
+       "X509_STORE_set_default_paths headrace_aws_default_paths\n"
+       "__wrap_s2n_connection_get_delay headrace_aws_closing_delay\n")
   string(REGEX MATCHALL "\n(g_)?aws_[^\n]+" public "\n${names}")
   string(REGEX REPLACE ";?\n" "\n#define " defines "${public}")
   file(WRITE ${folder}/include/aws/renamed.h "#pragma once${defines}\n")

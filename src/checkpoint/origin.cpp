@@ -15,10 +15,7 @@ struct Origins {
   std::map<storage::Location, std::string> by_folder;
 };
 
-Origins& origins() {
-  static auto* const all = new PerProcess<Origins>();
-  return all->get();
-}
+Origins& origins() { return one_per_process<Origins>(); }
 
 std::string recorded_origin(const StepFolder& step, storage::Backend& storage) try {
   return read_manifest(step.folder, storage).metadata[origin_key];

@@ -37,8 +37,7 @@ LastSave exchange_last_save(const storage::Location& run, const LastSave& next) 
     std::mutex mutex;
     std::map<storage::Location, LastSave> by_folder;
   };
-  static auto* const all = new PerProcess<Runs>();
-  Runs& runs = all->get();
+  auto& runs = one_per_process<Runs>();
   const std::lock_guard lock(runs.mutex);
   LastSave before = std::exchange(runs.by_folder[run], next);
   if (next.unlisted_saves_left == 0 && next.metrics.empty()) runs.by_folder.erase(run);
@@ -176,8 +175,7 @@ void update_mirror(const Run& run, std::uint64_t saved, Runtime& runtime, Report
     std::mutex mutex;  // they take turns, since a bucket has no lock
     std::map<storage::Location, Save> last_failure_by_run;
   };
-  static auto* const all = new PerProcess<Copies>();
-  Copies& copies = all->get();
+  auto& copies = one_per_process<Copies>();
   const std::lock_guard lock(copies.mutex);
   if (const auto earlier = copies.last_failure_by_run.extract(run.folder))
     PendingSave::of(earlier.mapped()).is_error_seen = true;

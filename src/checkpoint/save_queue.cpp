@@ -32,10 +32,7 @@ void check_process(const PendingSave& save) {
 
 }  // namespace
 
-SaveQueue& SaveQueue::get() {
-  static auto* const queue = new PerProcess<SaveQueue>();
-  return queue->get();
-}
+SaveQueue& SaveQueue::get() { return one_per_process<SaveQueue>(); }
 
 void SaveQueue::add(const std::shared_ptr<PendingSave>& save, bool uses_gpu) {
   std::atomic<bool>& is_registered = has_exit_handler(uses_gpu);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "util/fork.hpp"
+
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "codec/ans_rows.cpp"
@@ -82,7 +84,7 @@ Word* push_rows(const Ranges& ranges, std::span<const std::uint8_t> plane, State
   const hn::Rebind<Word, PushLanes> words;
   const hn::Rebind<std::uint8_t, PushLanes> bytes;
   const std::size_t lanes = hn::Lanes(ints);
-  static const Packs packs = make_packs(lanes);
+  const Packs& packs = made_once([&] { return make_packs(lanes); });
   const auto entries = std::bit_cast<std::array<std::int32_t, symbols>>(ranges);
   auto own = std::bit_cast<std::array<std::int32_t, coders>>(states);
   for (const std::uint8_t* row = plane.data() + plane.size(); row != plane.data();) {

@@ -5,6 +5,7 @@
 
 #include "node/library_search.hpp"
 #include "util/error.hpp"
+#include "util/fork.hpp"
 
 namespace headrace::codec {
 namespace {
@@ -32,8 +33,7 @@ Calls load() {
 }
 
 const Calls& calls() {
-  static const Calls& loaded = *new Calls(load());
-  return loaded;
+  return made_once([] { return load(); });
 }
 
 class Gdeflate final : public Compressor {

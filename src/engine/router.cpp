@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "util/error.hpp"
+#include "util/fork.hpp"
 #include "util/reason.hpp"
 
 namespace headrace::engine {
@@ -58,10 +59,10 @@ SharedReason Router::direct_refusal(storage::Store& store) const {
     const bool cpu_decodes = known.frames != nullptr && !known.gpu_decodes;
     return cpu_decodes ? share(packed_reason()) : store.dma_refusal(config_.direction);
   }
-  // Never destroyed, since a transfer may start while the process exits.
-  static const SharedReason* const host_memory = new SharedReason(
-      share({{"host_memory", "The bytes are in host memory, and DMA reaches only a GPU.", ""}}));
-  return *host_memory;
+  return made_once([] {
+    return share(
+        {{"host_memory", "The bytes are in host memory, and DMA reaches only a GPU.", ""}});
+  });
 }
 
 void Router::admit(storage::Store& store, const codec::Frames* frames) {

@@ -4,6 +4,7 @@
 #include "device/host/host_device.hpp"
 #include "headrace/version.hpp"
 #include "util/error.hpp"
+#include "util/fork.hpp"
 #include "util/text.hpp"
 
 namespace headrace {
@@ -64,9 +65,7 @@ Engine::Engine(const Options& options) {
 }
 
 Engine Engine::shared() {
-  // Never destroyed: CUDA may be gone by the time that static destructors run.
-  static const Engine* const engine = new Engine();
-  return *engine;
+  return made_once([] { return Engine(); });
 }
 
 std::string_view version() { return HEADRACE_VERSION; }

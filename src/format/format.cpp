@@ -9,19 +9,20 @@
 #include "format/packed/packed.hpp"
 #include "format/safetensors/safetensors.hpp"
 #include "format/torch/torch_file.hpp"
+#include "util/fork.hpp"
 #include "util/text.hpp"
 
 namespace headrace::format {
 namespace {
 
 std::vector<const Format*>& format_table() {
-  // Never destroyed, since a background thread may still be reading at exit.
-  static auto& table = *new std::vector<const Format*>{
-      &npy::npy_format,
-      &safetensors::safetensors_format,
-      &packed::packed_format,
-  };
-  return table;
+  return made_once([] {
+    return std::vector<const Format*>{
+        &npy::npy_format,
+        &safetensors::safetensors_format,
+        &packed::packed_format,
+    };
+  });
 }
 
 // Only the files of a model are in these formats, so datasets never take a shard for one of them.

@@ -3,19 +3,20 @@
 #include "storage/http/http_store.hpp"
 #include "storage/hub/hub.hpp"
 #include "storage/s3/s3.hpp"
+#include "util/fork.hpp"
 
 namespace headrace::storage {
 namespace {
 
 std::vector<const Scheme*>& scheme_table() {
-  // Never destroyed, since a save may still be running while the process exits.
-  static auto* const table = new std::vector<const Scheme*>{
-      &http::http_scheme,
-      &http::https_scheme,
-      &s3::s3_scheme,
-      &hub::hub_scheme,
-  };
-  return *table;
+  return made_once([] {
+    return std::vector<const Scheme*>{
+        &http::http_scheme,
+        &http::https_scheme,
+        &s3::s3_scheme,
+        &hub::hub_scheme,
+    };
+  });
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "storage/second_read.hpp"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <mutex>
 
@@ -17,12 +19,12 @@ constexpr std::uint64_t request_cost = 32 * KiB;
 using Lock = std::unique_lock<std::mutex>;
 
 // A fork waits for this lock, so that a child inherits whole records.
-Lock lock_all() {
-  static std::mutex mutex;
-  [[maybe_unused]] static const int registered =
-      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
-  return Lock(mutex);
-}
+constinit std::mutex all_records;
+void before_fork() { all_records.lock(); }
+void after_fork() { all_records.unlock(); }
+[[maybe_unused]] const int registered = pthread_atfork(before_fork, after_fork, after_fork);
+
+Lock lock_all() { return Lock(all_records); }
 
 // Adds the bytes that follow the first `offset` of a range.
 void add_to_sums(std::vector<std::uint32_t>& sums, std::uint64_t offset,

@@ -2,6 +2,7 @@
 #include "storage/store.hpp"
 
 #include "util/error.hpp"
+#include "util/fork.hpp"
 
 namespace headrace::storage {
 namespace {
@@ -32,11 +33,11 @@ void Store::start(const Access& access, Completion done) {
 }
 
 SharedReason Store::dma_refusal(Direction /*direction*/) {
-  // Never destroyed, since a transfer may start while the process exits.
-  static const auto* const reason = new SharedReason(share(Reason{
-      "url", "The bytes of a URL pass through host memory, from the network or the node's cache.",
-      ""}));
-  return *reason;
+  return made_once([] {
+    return share(Reason{
+        "url", "The bytes of a URL pass through host memory, from the network or the node's cache.",
+        ""});
+  });
 }
 
 Store& Store::require_local() {

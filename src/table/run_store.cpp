@@ -10,6 +10,7 @@
 #include "storage/local/file_io.hpp"
 #include "storage/local/page_cache.hpp"
 #include "util/error.hpp"
+#include "util/fork.hpp"
 
 namespace headrace::table {
 namespace {
@@ -115,10 +116,10 @@ void RunStore::read(std::uint64_t offset, std::span<std::byte> out) {
 }
 
 SharedReason RunStore::dma_refusal(Direction /*direction*/) {
-  // Never destroyed, since a transfer may start while the process exits.
-  static const auto* const reason = new SharedReason(
-      share(Reason{"in_page_cache", "Some ranges are in the page cache, which is faster.", ""}));
-  return *reason;
+  return made_once([] {
+    return share(
+        Reason{"in_page_cache", "Some ranges are in the page cache, which is faster.", ""});
+  });
 }
 
 }  // namespace headrace::table

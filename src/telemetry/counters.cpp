@@ -66,10 +66,7 @@ void add_totals(Stats& stats) {
 
 }  // namespace
 
-Counters& Counters::shared() {
-  static auto& counters = *new PerProcess<Counters>;
-  return counters.get();
-}
+Counters& Counters::shared() { return one_per_process<Counters>(); }
 
 Counters::Shard& Counters::own_shard() {
   static std::atomic<std::size_t> threads = 0;

@@ -5,13 +5,13 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "util/fork.hpp"
 #include "util/json_output.hpp"
 
 namespace headrace::telemetry {
 
 Recorder& Recorder::shared() {
-  static auto* const recorder = new Recorder;
-  return *recorder;
+  return made_once([] { return Recorder(); });
 }
 
 Recorder::Recorder() {

@@ -58,8 +58,7 @@ Trace& Trace::at(const fs::path& path) {
     std::mutex mutex;
     std::map<fs::path, Trace> by_path;
   };
-  static auto& all = *new PerProcess<Traces>;
-  Traces& traces = all.get();
+  auto& traces = one_per_process<Traces>();
   const std::lock_guard lock(traces.mutex);
   return traces.by_path.try_emplace(fs::absolute(path), path).first->second;
 }
@@ -148,8 +147,7 @@ void Trace::append(const std::string& events) {
 namespace {
 
 nvtxDomainHandle_t nvtx_domain() {
-  static auto* const handle = nvtxDomainCreateA("Headrace");
-  return handle;
+  return made_once([] { return nvtxDomainCreateA("Headrace"); });
 }
 
 }  // namespace

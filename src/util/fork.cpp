@@ -7,71 +7,77 @@
 #include <mutex>
 #include <set>
 #include <thread>
-#include <utility>
 
 namespace headrace::inline util {
 namespace {
 
-struct ParentOnlyDescriptors {
-  std::mutex mutex;
-  std::set<int> descriptors;
-};
-
-ParentOnlyDescriptors& parent_only();
-
-// The descriptors are replaced and not closed, since their owners may still close them.
-void blank_in_child() {
-  if (!parent_only().descriptors.empty()) {
-    const int nothing = ::open("/dev/null", O_RDONLY | O_CLOEXEC);
-    for (const int fd : parent_only().descriptors) ::dup3(nothing, fd, O_CLOEXEC);
-    ::close(nothing);
-    parent_only().descriptors.clear();
-  }
-  parent_only().mutex.unlock();
-}
-
-// Never destroyed, since a save may go on while the process exits.
-ParentOnlyDescriptors& parent_only() {
-  static auto* const all = [] {
-    pthread_atfork([] { parent_only().mutex.lock(); }, [] { parent_only().mutex.unlock(); },
-                   blank_in_child);
-    return new ParentOnlyDescriptors();
-  }();
-  return *all;
-}
-
-std::mutex fork_delay;
+constinit std::atomic<pid_t> own_id = 0;  // 0 until it is asked for
+std::shared_mutex fork_delay;
 thread_local bool holds_fork_delay = false;
+constinit std::mutex parent_only_mutex;
+
+std::set<int>& parent_only() {
+  return made_once([] { return std::set<int>(); });
+}
 
 // The wait is bounded, because a library may itself call pthread_atfork, which waits for the fork.
-void take_fork_delay() {
-  for (int tries = 0; !fork_delay.try_lock(); ++tries) {
-    if (tries == 2000) return;
+bool take_fork_delay() {
+  for (int tries = 0; tries < 2000; ++tries) {
+    if (fork_delay.try_lock()) return true;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  holds_fork_delay = true;
+  return false;
 }
 
-void release_fork_delay() {
-  if (std::exchange(holds_fork_delay, false)) fork_delay.unlock();
+void before_fork() {
+  holds_fork_delay = take_fork_delay();
+  parent_only_mutex.lock();
 }
+
+void after_fork_in_parent() {
+  parent_only_mutex.unlock();
+  if (holds_fork_delay) fork_delay.unlock();
+}
+
+void after_fork_in_child() {
+  own_id = 0;
+  std::construct_at(&fork_delay);  // no holder exists here
+  // The descriptors are replaced and not closed, since their owners may still close them.
+  if (!parent_only().empty()) {
+    const int nothing = ::open("/dev/null", O_RDONLY | O_CLOEXEC);
+    for (const int fd : parent_only()) ::dup3(nothing, fd, O_CLOEXEC);
+    ::close(nothing);
+    parent_only().clear();
+  }
+  parent_only_mutex.unlock();
+}
+
+// Handlers that were registered at their first use would miss a fork that had already begun.
+[[maybe_unused]] const int registered =
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 
 }  // namespace
 
-std::unique_lock<std::mutex> delay_forks() {
-  [[maybe_unused]] static const int registered =
-      pthread_atfork(take_fork_delay, release_fork_delay, release_fork_delay);
-  return std::unique_lock(fork_delay);
+pid_t process_id() {
+  if (own_id == 0) own_id = ::getpid();
+  return own_id;
 }
 
+ProcessLock::ProcessLock(std::atomic<pid_t>& holder) : holder_(holder) {
+  while (holder.exchange(process_id()) == process_id())
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+}
+
+std::shared_lock<std::shared_mutex> delay_forks() { return std::shared_lock(fork_delay); }
+
 void keep_from_children(int fd) {
-  const std::lock_guard lock(parent_only().mutex);
-  parent_only().descriptors.insert(fd);
+  const std::lock_guard lock(parent_only_mutex);
+  parent_only().insert(fd);
 }
 
 void stop_keeping_from_children(int fd) {
-  const std::lock_guard lock(parent_only().mutex);
-  parent_only().descriptors.erase(fd);
+  const std::lock_guard lock(parent_only_mutex);
+  parent_only().erase(fd);
 }
 
 }  // namespace headrace::inline util

@@ -1,22 +1,42 @@
 // Fork safety: state and descriptors that a forked child must not use.
 #pragma once
 
-#include <pthread.h>
-#include <unistd.h>
+#include <sys/types.h>
 
 #include <atomic>
 #include <memory>
-#include <mutex>
+#include <shared_mutex>
 
 namespace headrace::inline util {
 
 /// getpid without the system call, which a small transfer would otherwise make a dozen times.
-inline pid_t process_id() {
-  static pid_t id = [] {
-    pthread_atfork(nullptr, nullptr, [] { id = getpid(); });
-    return getpid();
-  }();
-  return id;
+pid_t process_id();
+
+/// Holds a lock that a forked child finds free. `holder` begins as 0.
+class ProcessLock {
+ public:
+  explicit ProcessLock(std::atomic<pid_t>& holder);
+  ProcessLock(const ProcessLock&) = delete;
+  ProcessLock& operator=(const ProcessLock&) = delete;
+  ~ProcessLock() { holder_ = 0; }
+
+ private:
+  std::atomic<pid_t>& holder_;
+};
+
+/// The result of this lambda's first call. Use it in place of a function's static variable, for
+/// which a child waits forever if it was forked while another thread made the value. The value is
+/// never destroyed, since a job may still run while the process exits.
+template <class Make>
+auto& made_once(Make make) {
+  using Value = decltype(make());
+  static constinit std::atomic<Value*> made = nullptr;
+  static constinit std::atomic<pid_t> maker = 0;
+  if (made == nullptr) [[unlikely]] {
+    const ProcessLock lock(maker);
+    if (made == nullptr) made = new Value(make());
+  }
+  return *made.load();
 }
 
 /// A T that a forked child does not inherit. The parent's holds threads and locks that do not
@@ -48,9 +68,15 @@ class PerProcess {
   std::atomic<Owned*> owned_{new Owned};
 };
 
-/// While the lock is held, a fork on another thread waits, for up to two seconds. Hold it to start
-/// a library, which a child would otherwise find half started, and wait for forever.
-[[nodiscard]] std::unique_lock<std::mutex> delay_forks();
+/// This process's one T. It is never destroyed.
+template <class T>
+T& one_per_process() {
+  return made_once([] { return PerProcess<T>(); }).get();
+}
+
+/// While the lock is held, a fork on another thread waits, for up to two seconds. Hold it to call a
+/// library whose locks a child would otherwise find taken. Several threads may hold it at once.
+[[nodiscard]] std::shared_lock<std::shared_mutex> delay_forks();
 
 /// Makes a forked child have /dev/null under this descriptor, until `stop_keeping_from_children`.
 /// Otherwise a data loader's worker would hold a killed saver's lock, and the disk space of a

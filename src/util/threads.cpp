@@ -40,10 +40,7 @@ class SignalsBlocked {
 };
 
 struct OwnThreads {
-  static OwnThreads& get() {
-    static auto& own = *new PerProcess<OwnThreads>;
-    return own.get();
-  }
+  static OwnThreads& get() { return one_per_process<OwnThreads>(); }
 
   std::mutex mutex;
   std::set<pid_t> running;
@@ -86,6 +83,8 @@ void set_affinity(std::thread& thread, std::span<const int> cpus) {
 
 std::thread start_thread(const char* name, std::span<const int> cpus, std::function<void()> body) {
   try {
+    // A child that is forked while glibc clears a stack for reuse frees that stack's data again.
+    const auto delay = delay_forks();
     const SignalsBlocked blocked;
     std::thread thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);

@@ -129,7 +129,10 @@ def test_the_systems_certificates_count_for_sts(
 def test_a_token_goes_only_to_a_server_that_is_trusted(
     url, service, token_file, secure_sts, certificate, run, monkeypatch
 ):
-    assert "TLS" in run("load", url).stderr
+    monkeypatch.setenv("HEADRACE_RETRY_SECONDS", "9")  # less than s2n's least delay after an error
+    said = run("load", url).stderr
+    assert "TLS" in said
+    assert "AWS_CA_BUNDLE" in said
     assert not service.seen
     monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate / "public.crt"))
     assert_loads(run, url)
@@ -240,6 +243,19 @@ def test_a_pod_s_identity_is_asked_for_with_its_token(url, container, run, tmp_p
     monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(tmp_path / "token"))
     assert_loads(run, url)
     assert [each.headers["Authorization"] for each in container.seen] == ["the-pods-token"]
+
+
+def test_a_pod_s_token_with_a_line_break_is_named(url, container, run, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("the-pods-token\n")
+    monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(tmp_path / "token"))
+    assert "has a line break" in run("load", url).stderr
+
+
+def test_a_container_s_untrusted_service_is_named(url, container, secure_sts, run, monkeypatch):
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", container.url.replace("http", "https"))
+    said = run("load", url).stderr
+    assert "the container's credential service" in said
+    assert "AWS_CA_BUNDLE" in said
 
 
 def test_credentials_that_a_server_refuses_are_fetched_again(
@@ -373,3 +389,31 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
     start = "import os, sys, time, headrace" if has_botocore else WITHOUT_BOTOCORE
     assert python(start + script, url) == "7"
+
+
+def test_children_that_are_forked_all_through_a_first_job_can_work(url, token_file, python):
+    script = """
+import signal, threading
+threading.Thread(target=lambda: headrace.open(sys.argv[1]).close()).start()
+for _ in range(25):
+    time.sleep(0.002)
+    if os.fork() == 0:
+        signal.alarm(60)
+        time.sleep(0.3)  # leaves the cores to the parent
+        headrace.open(sys.argv[1]).close()
+        os._exit(7)
+print({os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(25)})
+"""
+    for _ in range(3):
+        assert python(WITHOUT_BOTOCORE + script, url) == "{7}"
+
+
+def test_a_missing_token_is_not_taken_for_a_missing_object(url, token_file, python, tmp_path):
+    (tmp_path / "token").unlink()
+    script = """
+try:
+    headrace.open(sys.argv[1])
+except OSError as error:
+    print(isinstance(error, PermissionError), isinstance(error, FileNotFoundError))
+"""
+    assert python(WITHOUT_BOTOCORE + script, url) == "True False"

@@ -30,7 +30,8 @@ class Numpy(Framework):
 
     @classmethod
     def source(cls, tensor: Any) -> tuple[View, object]:
-        if isinstance(tensor, numpy.ma.MaskedArray):
+        # NumPy imports `ma` at its first use, which a plain array need not wait for.
+        if type(tensor) is not numpy.ndarray and isinstance(tensor, numpy.ma.MaskedArray):
             raise ArgumentError("it is a masked array; save its data and its mask apart")
         if not tensor.dtype.isnative:
             tensor = tensor.astype(tensor.dtype.newbyteorder())

@@ -13,6 +13,7 @@
 #include "node/json_text.hpp"
 #include "util/arithmetic.hpp"
 #include "util/cancel.hpp"
+#include "util/fork.hpp"
 #include "util/handles.hpp"
 #include "util/spawn.hpp"
 
@@ -114,9 +115,7 @@ std::shared_ptr<PythonSession> shared_session() {
     std::mutex mutex;
     std::weak_ptr<PythonSession> session;
   };
-  // Never destroyed, since a background thread may still be reading at exit.
-  static auto& registries = *new PerProcess<Registry>;
-  Registry& registry = registries.get();
+  auto& registry = one_per_process<Registry>();
   const std::lock_guard lock(registry.mutex);
   auto session = registry.session.lock();
   if (!session) registry.session = session = std::make_shared<PythonSession>();

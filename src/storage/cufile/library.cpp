@@ -9,6 +9,7 @@
 
 #include "node/library_search.hpp"
 #include "util/error.hpp"
+#include "util/fork.hpp"
 #include "util/handles.hpp"
 #include "util/reason.hpp"
 
@@ -45,8 +46,8 @@ Library::Library(void* loaded)
     : calls_([loaded](const char* name) { return dlsym(loaded, name); }) {}
 
 Library* Library::load(const fs::path& path, std::string& failures) {
-  static auto& mutex = *new std::mutex;
-  static auto& by_handle = *new std::map<void*, Library*>;
+  static constinit std::atomic<pid_t> loader = 0;
+  auto& by_handle = made_once([] { return std::map<void*, Library*>(); });
   // The library's calls to its own functions must not bind to the drop-in, or to the other
   // libcufile that PyTorch has loaded.
   const int binding = dlsym(RTLD_DEFAULT, "cuFileRead") != nullptr ? RTLD_DEEPBIND : 0;
@@ -59,7 +60,7 @@ Library* Library::load(const fs::path& path, std::string& failures) {
     dlclose(loaded);
     return nullptr;
   }
-  const std::lock_guard lock(mutex);
+  const ProcessLock lock(loader);
   Library*& library = by_handle[loaded];
   if (library == nullptr) library = new Library(loaded);
   return library;

@@ -19,8 +19,10 @@ constexpr std::chrono::milliseconds watch_interval{50};
 CURLM* new_multi() {
   const auto delay = delay_forks();
   // OpenSSL must not clean up at exit, since a save may still be running then.
-  static const bool is_ready = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr) == 1 &&
-                               curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK;
+  const bool is_ready = made_once([] {
+    return OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr) == 1 &&
+           curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK;
+  });
   if (CURLM* multi = is_ready ? curl_multi_init() : nullptr) return multi;
   fail(ErrorKind::out_of_memory, "libcurl cannot start");
 }

@@ -7,6 +7,7 @@
 
 #include "util/arithmetic.hpp"
 #include "util/error.hpp"
+#include "util/fork.hpp"
 #include "util/text.hpp"
 
 namespace headrace::storage::http {
@@ -97,7 +98,7 @@ void CurlTransfer::set_connection(const Request& request) {
   set(CURLOPT_UPLOAD_BUFFERSIZE, buffer_size);
   set(CURLOPT_ERRORBUFFER, detail_.data());
   const TrustStore& trust = request.trust;
-  static const char* const usual = system_certificates();
+  const char* const usual = made_once([] { return system_certificates(); });
   if (const char* file = trust.file.empty() ? usual : trust.file.c_str()) set(CURLOPT_CAINFO, file);
   if (!trust.searches_folder) {
     set(CURLOPT_CAPATH, static_cast<const char*>(nullptr));

@@ -8,6 +8,7 @@
 #include "storage/http/web_url.hpp"
 #include "storage/location.hpp"
 #include "util/error.hpp"
+#include "util/fork.hpp"
 #include "util/text.hpp"
 
 namespace headrace::storage::http {
@@ -43,16 +44,18 @@ bool is_from_other_origin(const Request& sent, const Reply& reply) {
 }
 
 std::string describe_status(const Request& sent, const Reply& reply, const ServerError& error) {
-  static const std::map<long, std::string_view> phrases{{400, "bad request"},
-                                                        {401, "unauthorized"},
-                                                        {403, "forbidden"},
-                                                        {404, "not found"},
-                                                        {407, "the proxy needs a login"},
-                                                        {429, "too many requests"},
-                                                        {500, "server error"},
-                                                        {502, "bad gateway"},
-                                                        {503, "unavailable"},
-                                                        {504, "gateway timeout"}};
+  const auto& phrases = made_once([] {
+    return std::map<long, std::string_view>{{400, "bad request"},
+                                            {401, "unauthorized"},
+                                            {403, "forbidden"},
+                                            {404, "not found"},
+                                            {407, "the proxy needs a login"},
+                                            {429, "too many requests"},
+                                            {500, "server error"},
+                                            {502, "bad gateway"},
+                                            {503, "unavailable"},
+                                            {504, "gateway timeout"}};
+  });
   std::string said = error.code;
   if (!error.message.empty()) said += (said.empty() ? "" : ": ") + error.message;
   if (said.empty() && phrases.contains(reply.status)) said = phrases.at(reply.status);

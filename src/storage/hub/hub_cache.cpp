@@ -10,6 +10,7 @@
 #include "storage/local/file_system.hpp"
 #include "util/error.hpp"
 #include "util/files.hpp"
+#include "util/fork.hpp"
 #include "util/text.hpp"
 
 namespace headrace::storage::hub {
@@ -50,11 +51,7 @@ constexpr std::uint64_t max_listing_size = 1024 * MiB;
 // The refs and listings that wait for the first file of their snapshot. Thread-safe.
 class PendingFiles {
  public:
-  static PendingFiles& of_process() {
-    // Never destroyed, since a load may run while the process exits.
-    static auto* const pending = new PerProcess<PendingFiles>();
-    return pending->get();
-  }
+  static PendingFiles& of_process() { return one_per_process<PendingFiles>(); }
 
   void add(const fs::path& file, std::string text, const fs::path& snapshot) {
     std::unique_lock lock(mutex_);

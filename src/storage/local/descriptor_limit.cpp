@@ -30,11 +30,7 @@ struct ReopenedStores {
   DescriptorCache<const ReopeningStore*, ReopenedStore> cache;
 };
 
-ReopenedStores& reopened_stores() {
-  // Never destroyed, since a load may run while the process exits.
-  static auto* const stores = new PerProcess<ReopenedStores>();
-  return stores->get();
-}
+ReopenedStores& reopened_stores() { return one_per_process<ReopenedStores>(); }
 
 // Reads an immutable file that is open only while it is in the descriptor cache.
 // NOLINTNEXTLINE(misc-multiple-inheritance): a store implements its own capabilities

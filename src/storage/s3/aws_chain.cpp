@@ -43,11 +43,7 @@ struct LastRequest {
   aws_http_on_incoming_body_fn* take_body = nullptr;
 };
 
-LastRequest& last_request() {
-  // Never destroyed, since a fetch may still run at exit.
-  static auto& requests = *new PerProcess<LastRequest>;
-  return requests.get();
-}
+LastRequest& last_request() { return one_per_process<LastRequest>(); }
 
 void record_connection(aws_http_connection_manager* manager,
                        aws_http_connection_manager_on_connection_setup_fn* callback, void* data) {
@@ -82,7 +78,7 @@ aws_http_stream* record_refusal(aws_http_connection* connection,
   return aws_http_connection_make_request(connection, &options);
 }
 
-Error library_failure(int code) {
+SourceFailure library_failure(int code) {
   const LastRequest& last = last_request();
   std::string cause = aws_error_str(last.connection_error != 0 ? last.connection_error : code);
   if (last.connection_error == 0 && last.status >= 300) {
@@ -97,7 +93,13 @@ Error library_failure(int code) {
     }
   }
   if (cause.ends_with('.')) cause.pop_back();
-  return {ErrorKind::storage, cause, ErrorCause::denied};
+  std::string_view advice;
+  if (last.connection_error == AWS_IO_TLS_ERROR_NEGOTIATION_FAILURE) {
+    advice = "if the service's certificate is of a private authority, name that in AWS_CA_BUNDLE";
+  } else if (last.connection_error != 0 || last.status >= 500) {
+    advice = "check the service's address, and that it is up";
+  }
+  return {cause, advice};
 }
 
 template <class Object>
@@ -227,14 +229,16 @@ auto parsed_config(const AwsProfile& profile) {
 // Completes the options, and asks the provider that `create` makes of them.
 Credentials fetch_from(const AwsProfile& profile, const std::string& service, auto* create,
                        auto options, int tries = 1) {
-  static aws_auth_http_system_vtable functions = [] {
+  // A fetch takes the locks of the library and of OpenSSL.
+  const auto delay = delay_forks();
+  auto& functions = made_once([] {
     aws_auth_http_system_vtable usual = *g_aws_credentials_provider_http_function_table;
     usual.aws_http_connection_manager_new = Endpoints::connect_to;
     usual.aws_http_connection_manager_acquire_connection = record_connection;
     usual.aws_http_connection_make_request = record_refusal;
     usual.aws_http_stream_get_incoming_response_status = record_status;
     return usual;
-  }();
+  });
   LastRequest& last = last_request();
   const std::lock_guard turn(last.turn);
   last.status = last.connection_error = 0;
@@ -335,3 +339,14 @@ extern "C" const char* headrace_aws_getenv(const char* name) {
 // certificates for 20 ms before a process's first signature. Each TLS context loads them again by
 // name anyway.
 extern "C" int headrace_aws_default_paths(void* /*store*/) { return 1; }
+
+extern "C" const char* headrace_s2n_connection_get_last_message_name(void* connection);
+extern "C" std::uint64_t headrace_s2n_connection_get_delay(void* connection);
+
+// It calls this in place of s2n_connection_get_delay. After an error, s2n waits for up to 30 s, so
+// that the time reveals nothing about the data. A handshake that fails has carried no data.
+extern "C" std::uint64_t headrace_aws_closing_delay(void* connection) {
+  const char* const stage = headrace_s2n_connection_get_last_message_name(connection);
+  const bool is_handshake = stage != nullptr && std::string_view(stage) != "APPLICATION_DATA";
+  return is_handshake ? 0 : headrace_s2n_connection_get_delay(connection);
+}

@@ -10,8 +10,17 @@
 
 #include "headrace/options.hpp"
 #include "storage/s3/aws_profile.hpp"
+#include "util/error.hpp"
 
 namespace headrace::storage::s3 {
+
+/// A source has given no credentials.
+struct SourceFailure : Error {
+  SourceFailure(std::string_view cause, std::string_view own_advice)
+      : Error(ErrorKind::storage, cause, ErrorCause::denied), advice(own_advice) {}
+
+  std::string_view advice;  ///< A literal. It is empty unless the service was not reached.
+};
 
 struct AwsRole {
   std::string arn;

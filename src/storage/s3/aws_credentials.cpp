@@ -52,9 +52,18 @@ Credentials ask_source(const std::string& origin, std::string_view advice, auto 
     return checked_credentials(fetch(), origin);
   } catch (const Error& error) {
     if (error.cause() != ErrorCause::denied) throw;
+    if (const auto* known = dynamic_cast<const SourceFailure*>(&error);
+        known != nullptr && !known->advice.empty())
+      advice = known->advice;
     throw with_message(
         error, fmt::format("{} gave no credentials ({}); {}", origin, error.what(), advice));
   }
+}
+
+// The failure is no `not_found`, which a caller would take for an absent object.
+std::string read_token(const std::string& origin, const std::string& file) {
+  if (auto token = read_small_file(file)) return *token;
+  throw Error(ErrorKind::storage, system_failure(origin, "read", errno).what(), ErrorCause::denied);
 }
 
 std::string setting_name(std::string_view key, const AwsProfile& profile) {
@@ -143,10 +152,10 @@ class SourceChoice {
                                 const std::string& session) const {
     const std::string origin = "the web identity token in " + quote(file);
     if (arn.empty()) fail(ErrorKind::argument, "{} needs AWS_ROLE_ARN or a role_arn", origin);
-    if (!read_small_file(file)) throw system_failure(origin, "read", errno);
-    return ask_source(origin, fmt::format("check that {} trusts the token", quote(arn)), [&] {
-      return exchange_web_identity(selected_, {arn, or_own_name(session)}, file);
-    });
+    read_token(origin, file);
+    return ask_source(
+        origin, fmt::format("check that the token is current, and that {} trusts it", quote(arn)),
+        [&] { return exchange_web_identity(selected_, {arn, or_own_name(session)}, file); });
   }
 
   std::optional<Credentials> from_keys_or_login(const AwsProfile& profile) const {
@@ -167,6 +176,13 @@ class SourceChoice {
   }
 
   Credentials from_container() const {
+    if (const auto file = node::environment_variable({"AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"});
+        !file.empty()) {
+      const std::string origin = "the container's token in " + quote(file);
+      if (read_token(origin, file).find_first_of("\r\n") != std::string::npos)
+        fail(ErrorKind::argument, "{} has a line break, which a header cannot hold; remove it",
+             origin);
+    }
     return from_service(IdentityKind::container, "the container's credential service",
                         "check the AWS_CONTAINER_* variables, and the role of the task or the pod");
   }
