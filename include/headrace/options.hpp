@@ -70,6 +70,9 @@ struct Options {
   std::optional<std::string> cache_dir;
   /// The most bytes in that folder. The default is half of its file system.
   std::optional<std::uint64_t> cache_size;
+  /// True promises that a local file never changes under its old date and size. A chmod or a backup
+  /// is then never taken for such a change.
+  std::optional<bool> trust_file_dates;
   /// True promises that a web server's file never changes under its old date and size. Such a file
   /// is then read once, and not twice.
   std::optional<bool> trust_server_dates;

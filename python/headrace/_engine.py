@@ -36,6 +36,7 @@ class Options:
         retry_seconds: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
+        trust_file_dates: bool | None = None,
         trust_server_dates: bool | None = None,
         s3_endpoint: str | None = None,
         s3_region: str | None = None,

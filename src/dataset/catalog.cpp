@@ -145,9 +145,8 @@ std::unique_ptr<storage::Store> Catalog::open_store(std::size_t shard) const {
   const ShardEntry& listed = shards_[shard];
   auto store = runtime_.open(listed.location);
   const storage::StoreTraits& now = store->traits();
-  if (now.version != listed.version || now.size != listed.size ||
-      now.status.shows_write_since(listed.status))
-    fail_changed(*store);
+  if (now.version != listed.version || now.size != listed.size) fail_changed(*store);
+  if (now.status.shows_write_since(listed.status)) throw storage::hidden_write_error(now.name);
   return store;
 }
 

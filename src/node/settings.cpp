@@ -58,6 +58,7 @@ constexpr std::array switches{
     Switch{"direct", &Options::direct, &Settings::direct},
     Switch{"force_cufile", &Options::force_cufile, &Settings::force_cufile},
     Switch{"counters", &Options::counters, &Settings::counters},
+    Switch{"trust_file_dates", &Options::trust_file_dates, &Settings::trust_file_dates},
     Switch{"trust_server_dates", &Options::trust_server_dates, &Settings::trust_server_dates},
     Switch{"s3_path_style", &Options::s3_path_style, nullptr},
     Switch{"s3_requester_pays", &Options::s3_requester_pays, &Settings::s3_requester_pays},

@@ -37,6 +37,7 @@ struct Settings {
   std::string cufile_library;
   std::string trace;
   std::string cache_dir;
+  bool trust_file_dates = false;
   bool trust_server_dates = false;
   std::string s3_endpoint;
   std::string s3_region;

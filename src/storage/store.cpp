@@ -13,6 +13,15 @@ Reason not_on_node(const Store& store) {
 
 }  // namespace
 
+Error hidden_write_error(const std::string& name) {
+  return {ErrorKind::storage,
+          name +
+              ": was changed since it was opened, by a write that kept its date, or only by a "
+              "chmod, a backup or the like; open it again, and set the option trust_file_dates if "
+              "every write here changes the date",
+          ErrorCause::changed};
+}
+
 Mapping PageCache::map(Extent /*extent*/) {
   throw RouteUnavailable({"mapping_refused", "Only a local file can be mapped.", ""});
 }

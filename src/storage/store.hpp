@@ -39,13 +39,16 @@ enum class Opening : std::uint8_t {
 /// A writer can put a local file's old mtime back, as 'cp -p' does, but not its ctime. That also
 /// moves with the file's links, mode and owner, so it shows a write only if those are the same.
 struct FileStatus {
-  std::int64_t changed = 0;  ///< The ctime in nanoseconds, or 0 where it is not reliable.
+  std::int64_t changed = 0;  ///< The ctime in nanoseconds, or 0 where it is not relied on.
   std::array<std::uint64_t, 4> attributes{};
 
   bool shows_write_since(const FileStatus& earlier) const {
     return changed != earlier.changed && attributes == earlier.attributes;
   }
 };
+
+/// The error for a file whose status `shows_write_since` it was first opened.
+Error hidden_write_error(const std::string& name);
 
 struct StoreTraits {
   std::string name;                ///< The redacted location.

@@ -6,7 +6,7 @@
 #include "engine/runtime.hpp"
 #include "model/pieces.hpp"
 #include "node/system.hpp"
-#include "storage/local/file_store.hpp"
+#include "storage/local/file_version.hpp"
 #include "storage/local/page_cache.hpp"
 
 namespace headrace::table {

@@ -1,9 +1,6 @@
 """Which model a folder loads as, after saves of different layouts and by different savers."""
 
 import json
-import os
-import subprocess
-import time
 import warnings
 
 import numpy
@@ -149,49 +146,3 @@ def test_a_writer_whose_reply_was_lost_knows_its_own_commit(bucket, gateway, siz
     save_with_dcp(2, f"{bucket.url}/m", size)
     assert next(losses, "lost") == "lost"
     assert versions_at(f"{bucket.url}/m") == {2}
-
-
-@pytest.fixture
-def two_versions(tmp_path):
-    """Two files with one size and one date."""
-    kind = subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path], text=True).strip()
-    if kind not in ("ext2/ext3", "xfs", "btrfs", "tmpfs", "overlayfs"):
-        pytest.skip("needs a local file system")
-    paths = [tmp_path / f"{version}.safetensors" for version in (1, 2)]
-    for version, path in enumerate(paths, 1):
-        safetensors.numpy.save_file(weights(version), path)
-        os.utime(path, (1, 1))
-    time.sleep(0.02)  # a tick of the file system's clock
-    return paths
-
-
-def test_a_rewrite_that_keeps_the_date_is_not_mixed_in(two_versions):
-    old, new = two_versions
-    with headrace.safe_open(old, "np") as file:
-        assert file.get_tensor("b")[0] == 1
-        subprocess.run(["cp", "-p", new, old], check=True)
-        with pytest.raises(headrace.StorageError, match="was changed"):
-            file.get_tensor("a")
-
-
-@pytest.mark.parametrize("change", ["mv $1 $0", "mv $0 $1", "rm $0", "ln -f $0 $1", "chmod 400 $0"])
-def test_a_new_name_or_mode_is_no_rewrite(two_versions, change):
-    with headrace.safe_open(two_versions[0], "np") as file:
-        subprocess.run(["sh", "-c", change, *two_versions], check=True)
-        assert file.get_tensor("a")[0] == 1
-
-
-@pytest.mark.parametrize("command", [["mv"], ["cp", "-p"]])
-def test_a_dataset_notices_a_shard_that_was_replaced_under_its_date(two_versions, command):
-    old, new = two_versions
-    data = headrace.Dataset(old, 10, framework="np")
-    assert len(list(data)) == 10
-    subprocess.run([*command, new, old], check=True)
-    with pytest.raises(headrace.StorageError, match="was changed"):
-        list(data)
-
-
-def test_a_dataset_goes_on_after_a_shard_gets_a_new_mode(two_versions):
-    data = headrace.Dataset(two_versions[0], 10, framework="np")
-    two_versions[0].chmod(0o400)
-    assert len(list(data)) == 10

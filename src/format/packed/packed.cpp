@@ -6,6 +6,7 @@
 #include "codec/compressor.hpp"
 #include "format/digest.hpp"
 #include "format/names.hpp"
+#include "format/safetensors/checksums.hpp"
 #include "node/memory.hpp"
 #include "util/crc32c.hpp"
 #include "util/error.hpp"
@@ -139,6 +140,14 @@ std::string packed_header(const codec::Framing& framing, std::string_view header
   packed_magic.copy(preamble.mark.data(), packed_magic.size());
   preamble.own_crc = crc_of(preamble);
   return std::string(preamble.text()).append(header).append(index);
+}
+
+// Another program may carry Headrace's checksums into a file with new data, but not their layout.
+bool begins_with_checksum(std::string_view start) {
+  const std::uint64_t data_start =
+      safetensors::length_prefix_size + integer_at<std::uint64_t>(start, 0);
+  return looks_packed(start) ||
+         (safetensors::has_own_key_layout(start) && data_start % safetensors::data_alignment == 0);
 }
 
 }  // namespace headrace::format::packed

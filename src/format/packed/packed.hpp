@@ -21,4 +21,8 @@ std::uint64_t packed_header_size(const codec::Framing& framing);
 std::string packed_header(const codec::Framing& framing, std::string_view header,
                           std::string index);
 
+/// Whether a file, packed or not, begins with a checksum of a header that holds the checksums of
+/// all its data.
+bool begins_with_checksum(std::string_view start);
+
 }  // namespace headrace::format::packed

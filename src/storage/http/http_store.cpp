@@ -3,8 +3,6 @@
 #include <cstring>
 
 #include "format/packed/packed.hpp"
-#include "format/safetensors/checksums.hpp"
-#include "format/sniff.hpp"
 #include "storage/backend.hpp"
 #include "storage/http/failures.hpp"
 #include "storage/http/web_url.hpp"
@@ -19,16 +17,6 @@ namespace {
 constexpr std::uint64_t first_read_size = 64 * KiB;
 // An object of up to this size can be read even from a server that ignores ranges.
 constexpr std::uint64_t max_prefix_size = 16 * MiB;
-
-// Whether a file begins with a checksum of a header that holds the checksums of all its data.
-// Another program may carry Headrace's checksums into a file with new data, but not their layout.
-bool begins_with_checksum(std::string_view start) {
-  namespace safetensors = format::safetensors;
-  const std::uint64_t data_start =
-      safetensors::length_prefix_size + format::integer_at<std::uint64_t>(start, 0);
-  return format::packed::looks_packed(start) ||
-         (safetensors::has_own_key_layout(start) && data_start % safetensors::data_alignment == 0);
-}
 
 class HttpBackend final : public Backend {
  public:
@@ -64,7 +52,8 @@ HttpStore::HttpStore(RetryingClient client, Opening opening) : UrlStore(std::mov
   if (needs_validator() && validator_.is_recent) wait_for_date_to_pass();
   if (needs_validator() && validator_.strength == Strength::none) download_whole();
   traits_.version = make_version();
-  const bool is_verified = opening == Opening::immutable && begins_with_checksum(prefix_);
+  const bool is_verified =
+      opening == Opening::immutable && format::packed::begins_with_checksum(prefix_);
   is_cacheable_ =
       is_immutable() || relies_on(Strength::tag) ||
       (relies_on(Strength::dated_tag) && (prefix_.size() == traits_.size || is_verified));
@@ -75,7 +64,7 @@ HttpStore::HttpStore(RetryingClient client, Opening opening) : UrlStore(std::mov
 void HttpStore::begin_second_read() {
   std::span prefix = std::as_bytes(std::span(prefix_));
   if (prefix.size() < traits_.size) {
-    is_read_twice_ = !begins_with_checksum(prefix_);
+    is_read_twice_ = !format::packed::begins_with_checksum(prefix_);
     prefix = prefix.first(align_down(prefix.size(), SecondRead::block_size));
   }
   second_read_ = std::make_shared<SecondRead>(version_, prefix, is_read_twice_);

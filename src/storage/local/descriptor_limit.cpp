@@ -7,7 +7,7 @@
 
 #include "node/system.hpp"
 #include "storage/descriptor_cache.hpp"
-#include "storage/local/file_store.hpp"
+#include "storage/local/file_version.hpp"
 #include "storage/local/local_backend.hpp"
 #include "util/error.hpp"
 #include "util/fork.hpp"

@@ -1,5 +1,6 @@
 #include "storage/local/file_io.hpp"
 
+#include "storage/local/io_queue.hpp"
 #include "telemetry/counters.hpp"
 #include "util/arithmetic.hpp"
 #include "util/error.hpp"
@@ -56,6 +57,14 @@ int pwrite_all(const Descriptor& file, std::uint64_t offset, std::span<const std
     bytes = bytes.subspan(static_cast<std::size_t>(count));
   }
   return 0;
+}
+
+void perform_whole(int descriptor, Access access, const StoreTraits& file) {
+  const auto attempt = [&] {
+    return IoRequest{descriptor, access.direction, access.offset, access.bytes}.perform();
+  };
+  while (access.needed > 0 && advance_access(access, attempt(), file, true)) {
+  }
 }
 
 }  // namespace headrace::storage::local

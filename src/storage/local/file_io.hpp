@@ -23,4 +23,7 @@ int pread_all(const Descriptor& file, std::uint64_t offset, std::span<std::byte>
 /// Writes all of `bytes`. Returns 0, or the errno of the failure.
 int pwrite_all(const Descriptor& file, std::uint64_t offset, std::span<const std::byte> bytes);
 
+/// Transfers all of an access through the page cache, on this thread.
+void perform_whole(int descriptor, Access access, const StoreTraits& file);
+
 }  // namespace headrace::storage::local

@@ -5,13 +5,12 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
-#include <algorithm>
-#include <array>
 #include <atomic>
 #include <utility>
 
 #include "storage/cufile/cufile_store.hpp"
 #include "storage/local/file_io.hpp"
+#include "storage/local/file_version.hpp"
 #include "storage/local/mapped_copier.hpp"
 #include "storage/local/page_cache.hpp"
 #include "storage/local/uncached_file.hpp"
@@ -32,37 +31,17 @@ fs::path real_folder(const fs::path& path) {
   return fs::canonical(path, ignored).parent_path();
 }
 
-struct statfs mount_of(const Descriptor& file) {
-  struct statfs mount{};
-  ::fstatfs(file.get(), &mount);
-  return mount;
-}
-
-// Whether inode numbers last, and a ctime moves only when its file is changed. Network and FUSE
-// file systems promise neither.
-bool has_exact_status(const struct statfs& mount) {
-  constexpr std::array<std::uint64_t, 5> types{EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
-                                               TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC};
-  return std::ranges::count(types, static_cast<std::uint64_t>(mount.f_type)) > 0;
-}
-
-FileStatus status_from(const struct stat& status, const struct statfs& mount) {
-  if (!has_exact_status(mount)) return {};
-  return {status.st_ctim.tv_sec * 1'000'000'000 + status.st_ctim.tv_nsec,
-          {status.st_nlink, status.st_mode, status.st_uid, status.st_gid}};
-}
-
 StoreTraits traits_of(const fs::path& path, Opening opening, const Descriptor& file,
-                      const struct stat& status, const struct statfs& mount) {
+                      const struct stat& status, const struct statfs& mount,
+                      const std::optional<FileVersion>& version) {
   return {.name = path.string(),
           .size = static_cast<std::uint64_t>(status.st_size),
           .drive = status.st_dev,
           .in_memory = mount.f_type == TMPFS_MAGIC || std::cmp_equal(mount.f_type, RAMFS_MAGIC),
-          .version = fmt::format("{}.{} {}", status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
-                                 has_exact_status(mount) ? status.st_ino : 0),
+          .version = version ? version->text() : "",
           .descriptor = file.get(),
           .maps_stale_copy = opening == Opening::read && mount.f_type == OVERLAYFS_SUPER_MAGIC,
-          .status = status_from(status, mount)};
+          .status = version ? version->status() : FileStatus()};
 }
 
 // NOLINTNEXTLINE(misc-multiple-inheritance): a store implements its own capabilities
@@ -70,22 +49,20 @@ class FileStore final : public Store, public PageCache {
  public:
   FileStore(const fs::path& path, Opening opening, Descriptor file, const struct stat& status,
             std::shared_ptr<SharedIoQueue> queue,
-            const std::shared_ptr<cufile::CuFileEngine>& cufile)
-      : opening_(opening),
-        file_(std::move(file)),
-        opened_(status),
-        mount_(mount_of(file_)),
-        path_(fs::absolute(path)),
-        traits_(traits_of(path, opening, file_, status, mount_)),
+            const std::shared_ptr<cufile::CuFileEngine>& cufile, const struct statfs& mount,
+            std::optional<FileVersion> version)
+      : file_(std::move(file)),
+        version_(std::move(version)),
+        traits_(traits_of(path, opening, file_, status, mount, version_)),
         residency_(file_.get(), traits_.size),
         copier_(file_.get(), traits_.size),
-        uncached_(file_.get(), path_, opening, traits_, std::move(queue)),
+        uncached_(file_.get(), fs::absolute(path), opening, traits_, std::move(queue)),
         cufile_(cufile->session()),
         direct_(cufile::open_cufile_store(
             cufile, *this, opening >= Opening::update ? real_folder(path) : fs::path(),
             [this] { return uncached_.descriptor(); })) {
-    // After a header or a probe is read, read-ahead would put tensors in the page cache.
-    if (opening == Opening::immutable || !residency_.uses_mincore()) stop_read_ahead(file_.get());
+    // After a probe is read, read-ahead would put tensors in the page cache.
+    if (!residency_.uses_mincore()) stop_read_ahead(file_.get());
   }
 
   const StoreTraits& traits() const override { return traits_; }
@@ -106,14 +83,16 @@ class FileStore final : public Store, public PageCache {
 
   void read(std::uint64_t offset, std::span<std::byte> out) override {
     if (traits_.in_memory && out.size() >= min_mapped_copy && copier_.copy(offset, out)) return;
-    through_cache({Direction::read, offset, out, out.size()});
+    perform_whole(file_.get(), {Direction::read, offset, out, out.size()}, traits_);
   }
 
   void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
-    through_cache({Direction::write,
+    perform_whole(file_.get(),
+                  {Direction::write,
                    offset,
                    {const_cast<std::byte*>(bytes.data()), bytes.size()},
-                   bytes.size()});
+                   bytes.size()},
+                  traits_);
   }
 
   std::optional<Reason> bypass_refusal() override {
@@ -166,18 +145,7 @@ class FileStore final : public Store, public PageCache {
   }
 
   void check_unchanged() override {
-    if (opening_ != Opening::immutable) return;
-    const struct stat now = status_of_open_file(traits_);
-    check_file_unchanged(opened_, now, traits_, StayedOpen::yes);
-    if (!status_from(now, mount_).shows_write_since(traits_.status)) return;
-    // A rename moves the ctime too.
-    if (struct stat named{}; ::stat(path_.c_str(), &named) != 0 || named.st_ino != now.st_ino)
-      return;
-    throw Error(ErrorKind::storage,
-                traits_.name +
-                    ": was changed while it was being read, by a write that kept its date, or by a "
-                    "chmod or the like; load it again",
-                ErrorCause::changed);
+    if (version_) version_->check(traits_);
   }
 
   std::vector<Reason> fallbacks() override {
@@ -203,19 +171,8 @@ class FileStore final : public Store, public PageCache {
   }
 
  private:
-  void through_cache(Access access) const {
-    const auto attempt = [&] {
-      return IoRequest{file_.get(), access.direction, access.offset, access.bytes}.perform();
-    };
-    while (access.needed > 0 && advance_access(access, attempt(), traits_, true)) {
-    }
-  }
-
-  const Opening opening_;
   const Descriptor file_;
-  const struct stat opened_;
-  const struct statfs mount_;
-  const fs::path path_;  // absolute
+  const std::optional<FileVersion> version_;  // of an immutable file
   StoreTraits traits_;
   Residency residency_;
   MappedCopier copier_;
@@ -256,29 +213,19 @@ std::pair<Descriptor, struct stat> open_regular(const fs::path& path, Opening op
 
 std::unique_ptr<Store> open_file_store(const fs::path& path, Opening opening,
                                        const std::shared_ptr<SharedIoQueue>& queue,
-                                       const std::shared_ptr<cufile::CuFileEngine>& cufile) {
+                                       const std::shared_ptr<cufile::CuFileEngine>& cufile,
+                                       bool trusts_dates) {
   auto [file, status] = open_regular(path, opening);
-  return std::make_unique<FileStore>(path, opening, std::move(file), status, queue, cufile);
-}
-
-struct stat status_of_open_file(const StoreTraits& file) {
-  struct stat now{};
-  if (::fstat(file.descriptor, &now) != 0) throw system_failure(file.name, "examine", errno);
-  return now;
-}
-
-void check_file_unchanged(const struct stat& opened, const struct stat& now,
-                          const StoreTraits& file, StayedOpen stayed_open) {
-  const auto version = [stayed_open](const struct stat& status) {
-    const timespec& time = stayed_open == StayedOpen::yes ? status.st_mtim : status.st_ctim;
-    return std::tie(status.st_dev, status.st_ino, status.st_size, time.tv_sec, time.tv_nsec);
-  };
-  if (version(now) == version(opened)) return;
-  if (now.st_ino == opened.st_ino && now.st_size < opened.st_size)
-    throw io_failure(file, Direction::read, static_cast<std::uint64_t>(now.st_size), 0);
-  throw Error(ErrorKind::storage,
-              file.name + ": was changed while it was being read; load it again",
-              ErrorCause::changed);
+  struct statfs mount{};
+  ::fstatfs(file.get(), &mount);
+  std::optional<FileVersion> version;
+  if (opening == Opening::immutable) {
+    // After a header is read, read-ahead would put tensors in the page cache.
+    stop_read_ahead(file.get());
+    version.emplace(path, file.get(), status, mount, trusts_dates);
+  }
+  return std::make_unique<FileStore>(path, opening, std::move(file), status, queue, cufile, mount,
+                                     std::move(version));
 }
 
 }  // namespace headrace::storage::local

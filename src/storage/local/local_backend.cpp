@@ -236,9 +236,9 @@ class LocalBackend final : public Backend {
 std::shared_ptr<Backend> make_local_backend(const node::Settings& settings, OpenFile open_file) {
   if (!open_file) {
     open_file = [queue = std::make_shared<SharedIoQueue>(settings),
-                 cufile = std::make_shared<cufile::CuFileEngine>(settings)](const fs::path& path,
-                                                                            Opening opening) {
-      return open_file_store(path, opening, queue, cufile);
+                 cufile = std::make_shared<cufile::CuFileEngine>(settings),
+                 trusts_dates = settings.trust_file_dates](const fs::path& path, Opening opening) {
+      return open_file_store(path, opening, queue, cufile, trusts_dates);
     };
   }
   return std::make_shared<LocalBackend>(std::move(open_file));
