@@ -7,7 +7,7 @@ CPP_SUITES = (
 PYTHON_SUITES = (
     *("cache", "checkpoints", "convert", "copy_commits", "cp", "crashes", "dcp", "file"),
     *("hub_cache", "modes", "pack_command", "page_cache", "replacing", "restricted", "retention"),
-    *("save", "table"),
+    *("rewrites", "save", "table"),
 )
 # The first counts the process's own reads from drives, which a FUSE daemon makes for it. The second
 # removes a folder with an open file, which libfuse keeps there under another name. The third needs
