@@ -83,7 +83,7 @@ struct BackgroundSave {
     std::jthread watcher;
     if (snapshot->is_whole() && snapshot->stages().size() > 1) {
       // A thread of its own reports the snapshot's end, since the writer may wait for a lock.
-      const auto delay = delay_forks();  // as start_thread does
+      const ForkDelay delay;  // as start_thread does
       watcher = std::jthread([&] {
         try {
           snapshot->wait();

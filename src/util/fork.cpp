@@ -12,7 +12,8 @@ namespace headrace::inline util {
 namespace {
 
 constinit std::atomic<pid_t> own_id = 0;  // 0 until it is asked for
-std::shared_mutex fork_delay;
+constexpr int forking = -1;
+constinit std::atomic<int> fork_delays = 0;  // their number, or `forking`
 thread_local bool holds_fork_delay = false;
 constinit std::mutex parent_only_mutex;
 
@@ -23,7 +24,7 @@ std::set<int>& parent_only() {
 // The wait is bounded, because a library may itself call pthread_atfork, which waits for the fork.
 bool take_fork_delay() {
   for (int tries = 0; tries < 2000; ++tries) {
-    if (fork_delay.try_lock()) return true;
+    if (int none = 0; fork_delays.compare_exchange_strong(none, forking)) return true;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   return false;
@@ -36,12 +37,12 @@ void before_fork() {
 
 void after_fork_in_parent() {
   parent_only_mutex.unlock();
-  if (holds_fork_delay) fork_delay.unlock();
+  if (holds_fork_delay) fork_delays = 0;
 }
 
 void after_fork_in_child() {
   own_id = 0;
-  std::construct_at(&fork_delay);  // no holder exists here
+  fork_delays = 0;
   // The descriptors are replaced and not closed, since their owners may still close them.
   if (!parent_only().empty()) {
     const int nothing = ::open("/dev/null", O_RDONLY | O_CLOEXEC);
@@ -68,7 +69,17 @@ ProcessLock::ProcessLock(std::atomic<pid_t>& holder) : holder_(holder) {
     std::this_thread::sleep_for(std::chrono::microseconds(50));
 }
 
-std::shared_lock<std::shared_mutex> delay_forks() { return std::shared_lock(fork_delay); }
+ForkDelay::ForkDelay() {
+  for (;;) {
+    if (int count = fork_delays; count == forking) {
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    } else if (fork_delays.compare_exchange_weak(count, count + 1)) {
+      return;
+    }
+  }
+}
+
+ForkDelay::~ForkDelay() { --fork_delays; }
 
 void keep_from_children(int fd) {
   const std::lock_guard lock(parent_only_mutex);

@@ -5,7 +5,6 @@
 
 #include <atomic>
 #include <memory>
-#include <shared_mutex>
 
 namespace headrace::inline util {
 
@@ -74,9 +73,15 @@ T& one_per_process() {
   return made_once([] { return PerProcess<T>(); }).get();
 }
 
-/// While the lock is held, a fork on another thread waits, for up to two seconds. Hold it to call a
-/// library whose locks a child would otherwise find taken. Several threads may hold it at once.
-[[nodiscard]] std::shared_lock<std::shared_mutex> delay_forks();
+/// While this exists, a fork on another thread waits, for up to two seconds. Hold one to call a
+/// library whose locks a child would otherwise find taken. Several may exist at once.
+class ForkDelay {
+ public:
+  ForkDelay();
+  ForkDelay(const ForkDelay&) = delete;
+  ForkDelay& operator=(const ForkDelay&) = delete;
+  ~ForkDelay();
+};
 
 /// Makes a forked child have /dev/null under this descriptor, until `stop_keeping_from_children`.
 /// Otherwise a data loader's worker would hold a killed saver's lock, and the disk space of a

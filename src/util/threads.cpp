@@ -84,7 +84,7 @@ void set_affinity(std::thread& thread, std::span<const int> cpus) {
 std::thread start_thread(const char* name, std::span<const int> cpus, std::function<void()> body) {
   try {
     // A child that is forked while glibc clears a stack for reuse frees that stack's data again.
-    const auto delay = delay_forks();
+    const ForkDelay delay;
     const SignalsBlocked blocked;
     std::thread thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);

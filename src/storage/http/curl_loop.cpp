@@ -17,7 +17,7 @@ namespace {
 constexpr std::chrono::milliseconds watch_interval{50};
 
 CURLM* new_multi() {
-  const auto delay = delay_forks();
+  const ForkDelay delay;
   // OpenSSL must not clean up at exit, since a save may still be running then.
   const bool is_ready = made_once([] {
     return OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr) == 1 &&

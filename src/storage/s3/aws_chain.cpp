@@ -230,7 +230,7 @@ auto parsed_config(const AwsProfile& profile) {
 Credentials fetch_from(const AwsProfile& profile, const std::string& service, auto* create,
                        auto options, int tries = 1) {
   // A fetch takes the locks of the library and of OpenSSL.
-  const auto delay = delay_forks();
+  const ForkDelay delay;
   auto& functions = made_once([] {
     aws_auth_http_system_vtable usual = *g_aws_credentials_provider_http_function_table;
     usual.aws_http_connection_manager_new = Endpoints::connect_to;

@@ -16,7 +16,7 @@ namespace headrace::storage::s3 {
 
 /// The allocator that the library's functions take. The first call initialises the library.
 inline aws_allocator* aws_library() {
-  const auto delay = delay_forks();
+  const ForkDelay delay;
   return made_once([] {
     aws_auth_library_init(aws_default_allocator());
     return aws_default_allocator();
