@@ -83,14 +83,17 @@ struct BackgroundSave {
     std::jthread watcher;
     if (snapshot->is_whole() && snapshot->stages().size() > 1) {
       // A thread of its own reports the snapshot's end, since the writer may wait for a lock.
-      const ForkDelay delay;  // as start_thread does
-      watcher = std::jthread([&] {
+      const auto watch = [&] {
         try {
           snapshot->wait();
           on_read();
         } catch (...) {  // NOLINT(bugprone-empty-catch): the writer meets the same error
         }
-      });
+      };
+      {
+        const ForkDelay delay;  // as in start_thread
+        watcher = std::jthread(watch);
+      }
       context.stages = snapshot->stages();
       context.stages.front().wait();
     } else {
